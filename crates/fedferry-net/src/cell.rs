@@ -1,0 +1,230 @@
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use fedferry_core::Map;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use crate::connect::{Dialer, Listener};
+use crate::exchange::Exchange;
+use crate::hub::{Hub, Policy};
+use crate::path::Path;
+use crate::serve::{Handler, Handlers};
+use crate::{Arrival, Error, Fault, Message, Request, Security, Settings, Url, header, lock, name};
+
+/// How long a neighbour gets to answer a goodbye.
+const FAREWELL: Duration = Duration::from_millis(500);
+
+/// Sets up a [`Cell`].
+pub struct Builder {
+    name: String,
+    settings: Settings,
+    policy: Policy,
+}
+
+impl Builder {
+    /// Uses other limits.
+    pub fn settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// Decides by name which cells may dial in, after their certificate is checked. A refused one is told the reason.
+    pub fn admit(mut self, admit: impl Fn(&str) -> Result<(), String> + Send + Sync + 'static) -> Self {
+        self.policy.admit = Some(Box::new(admit));
+        self
+    }
+
+    /// Checks every frame from a cell that dialed in. It runs on the link's reader, so it must be quick.
+    pub fn guard(mut self, guard: impl Fn(&Arrival<'_>) -> Result<(), String> + Send + Sync + 'static) -> Self {
+        self.policy.guard = Some(Box::new(guard));
+        self
+    }
+
+    /// Passes on messages that are meant for other cells, instead of turning them back.
+    pub fn forward(mut self) -> Self {
+        self.policy.forward = true;
+        self
+    }
+
+    /// Makes the cell. It has no links yet.
+    pub fn build(self) -> Result<Cell, Error> {
+        let Self { name, settings, policy } = self;
+        if !(Duration::from_millis(100)..=Duration::from_secs(365 * 24 * 3600)).contains(&settings.idle) {
+            return Err(Error::Invalid(format!(
+                "the idle limit must be between 0.1 s and a year, not {:?}",
+                settings.idle
+            )));
+        }
+        Cell::register(Arc::new(Hub { name: name.clone(), settings, policy, ..Hub::default() }), name, None)
+    }
+}
+
+/// A named endpoint. Clones share it; when the last one is dropped, its links are cut.
+#[derive(Clone)]
+pub struct Cell(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    hub: Arc<Hub>,
+    handlers: Arc<Handlers>,
+    parent: Option<Cell>,
+}
+
+impl Cell {
+    /// Starts to set up a cell with this name.
+    pub fn builder(name: &str) -> Builder {
+        Builder { name: name.into(), settings: Settings::default(), policy: Policy::default() }
+    }
+
+    /// A cell one level below this one, in the same process and on the same links.
+    pub fn child(&self, segment: &str) -> Result<Cell, Error> {
+        Self::register(self.0.hub.clone(), format!("{}.{segment}", self.0.name), Some(self.clone()))
+    }
+
+    fn register(hub: Arc<Hub>, name: String, parent: Option<Cell>) -> Result<Self, Error> {
+        name::check_name(&name)?;
+        let handlers = Arc::new(Handlers::new());
+        if !Arc::ptr_eq(&hub.cells.entry(name.clone()).or_insert(handlers.clone()), &handlers) {
+            return Err(Error::Invalid(format!("the cell {name} exists already")));
+        }
+        Ok(Self(Arc::new(Inner { name, hub, handlers, parent })))
+    }
+
+    /// Its full name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its limits.
+    pub fn settings(&self) -> Settings {
+        self.0.hub.settings
+    }
+
+    /// Serves `topic`, or every other topic if it is `*`. Requests run concurrently, whether plain or streamed.
+    ///
+    /// Read a streamed request before replying: once the reply starts, the asker stops sending.
+    pub fn handle<F, A>(&self, channel: &str, topic: &str, handler: F)
+    where
+        F: Fn(Request) -> A + Send + Sync + 'static,
+        A: Future<Output = Result<Message, Fault>> + Send + 'static,
+    {
+        let handler: Handler = Arc::new(move |request| Box::pin(handler(request)));
+        self.0.handlers.insert((channel.into(), topic.into()), handler);
+    }
+
+    /// Accepts links at `url`, and returns it with the port that was bound.
+    pub async fn listen(&self, url: &Url, security: &Security) -> Result<Url, Error> {
+        Listener::start(&self.0.hub, url, security).await
+    }
+
+    /// Makes one link, to the cell `expected` if that is given, and returns the name of the cell it leads to.
+    pub async fn connect(&self, url: &Url, security: &Security, expected: Option<&str>) -> Result<String, Error> {
+        Ok(Dialer::new(&self.0.hub, url, security, expected)?.connect().await?.peer.clone())
+    }
+
+    /// Keeps a link to the cell `peer` up, in the background. Each failure is logged with its stage and cause.
+    pub fn keep_connected(&self, url: &Url, security: &Security, peer: &str) -> Result<(), Error> {
+        self.0.hub.spawn_connector(Dialer::new(&self.0.hub, url, security, Some(peer))?.keep_connected());
+        Ok(())
+    }
+
+    /// Whether some link leads towards the cell `peer`.
+    pub fn is_connected(&self, peer: &str) -> bool {
+        self.0.hub.link_towards(peer).is_ok()
+    }
+
+    /// Waits until some link leads towards `peer`. Cancel-safe.
+    pub async fn connected(&self, peer: &str) {
+        _ = self.0.hub.links_changed.subscribe().wait_for(|()| self.is_connected(peer)).await;
+    }
+
+    /// Waits for the end of the link that now leads towards `peer`, and returns the cause. Cancel-safe.
+    pub async fn disconnected(&self, peer: &str) -> Error {
+        match self.0.hub.link_towards(peer) {
+            Ok(link) => link.closed().await,
+            Err(error) => error,
+        }
+    }
+
+    /// Puts `headers` on everything that this cell and its family send over links that they dialed.
+    pub fn set_credentials(&self, headers: Map) {
+        *lock(&self.0.hub.credentials) = headers;
+    }
+
+    /// Asks the cell `to`, and returns its reply as soon as that starts to arrive.
+    ///
+    /// `patience` bounds silence, not the total time: it restarts whenever more of the request is consumed, and whenever
+    /// a fedferry peer reports that its handler is still at work. Dropping the future abandons a half-sent request.
+    pub async fn request(
+        &self,
+        to: &str,
+        channel: &str,
+        topic: &str,
+        message: Message,
+        patience: Duration,
+    ) -> Result<Message, Error> {
+        Exchange::new(&self.path(to)?, patience).request(channel, topic, message).await
+    }
+
+    /// Sends a message that gets no reply. Success means that all of it is queued, not that it arrived.
+    pub async fn notify(&self, to: &str, channel: &str, topic: &str, message: Message) -> Result<(), Error> {
+        Exchange::new(&self.path(to)?, self.settings().idle).send(channel, topic, message).await
+    }
+
+    fn path(&self, to: &str) -> Result<Path, Error> {
+        let hub = self.0.hub.clone();
+        Ok(Path { link: hub.link_towards(to)?, hub, here: self.0.name.clone(), there: to.into() })
+    }
+
+    /// Stops the cell within `deadline`. Handlers get half of that to finish; then the neighbours are told, and what
+    /// is queued is sent. A [child](Self::child) only stops taking requests, and leaves the links alone.
+    pub async fn shutdown(&self, deadline: Duration) {
+        if self.0.parent.is_none() {
+            _ = timeout(deadline, self.wind_down(deadline / 2)).await;
+        }
+        self.0.stop();
+    }
+
+    async fn wind_down(&self, for_handlers: Duration) {
+        let hub = &self.0.hub;
+        hub.stopping.cancel();
+        hub.handlers_running.close();
+        _ = timeout(for_handlers, hub.handlers_running.wait()).await;
+        let mut goodbyes = JoinSet::new();
+        for link in hub.links.iter().map(|link| link.clone()) {
+            let path = Path { hub: hub.clone(), here: hub.name.clone(), there: link.peer.clone(), link };
+            goodbyes.spawn(async move {
+                path.link.leaving.store(true, Ordering::Relaxed);
+                let bye = Exchange::new(&path, FAREWELL).request(header::CELL_CHANNEL, header::BYE, Message::default());
+                _ = bye.await; // a neighbour that does not answer learns it from the closed link
+                path.link.drain();
+                path.link.closed().await
+            });
+        }
+        goodbyes.join_all().await;
+    }
+}
+
+impl Inner {
+    fn stop(&self) {
+        self.hub.cells.remove_if(&self.name, |_, handlers| Arc::ptr_eq(handlers, &self.handlers));
+        self.handlers.clear(); // they often hold clones of the cell
+        if self.parent.is_none() {
+            self.hub.stopping.cancel();
+            self.hub.killed.cancel();
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl std::fmt::Debug for Cell {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Cell").field(&self.0.name).finish()
+    }
+}

@@ -1,0 +1,151 @@
+//! What the cells of one process share: links, routing, and the tables that match answers to questions.
+
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use dashmap::DashMap;
+use fedferry_core::stream::{self, Packet};
+use fedferry_core::{Frame, Map, Value};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::exchange::Exchanges;
+use crate::inbound::Ended;
+use crate::link::Link;
+use crate::path::Path;
+use crate::serve::{self, Handlers};
+use crate::{Arrival, Error, Fault, Settings, header, name};
+
+type Admit = Box<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
+type Guard = Box<dyn Fn(&Arrival<'_>) -> Result<(), String> + Send + Sync>;
+
+/// What a cell lets its neighbours do.
+#[derive(Default)]
+pub(crate) struct Policy {
+    pub(crate) admit: Option<Admit>,
+    pub(crate) guard: Option<Guard>,
+    pub(crate) forward: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Hub {
+    pub(crate) name: String,
+    pub(crate) settings: Settings,
+    pub(crate) policy: Policy,
+    pub(crate) cells: DashMap<String, Arc<Handlers>>,
+    pub(crate) links: DashMap<String, Arc<Link>>,
+    pub(crate) links_changed: watch::Sender<()>,
+    /// Added to whatever this process sends upstream.
+    pub(crate) credentials: Mutex<Map>,
+    pub(crate) exchanges: Exchanges,
+    pub(crate) ended: Ended,
+    pub(crate) handlers_running: TaskTracker,
+    /// Ends dialing and listening.
+    pub(crate) stopping: CancellationToken,
+    /// Ends everything else.
+    pub(crate) killed: CancellationToken,
+}
+
+impl Hub {
+    pub(crate) fn spawn_connector(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(work));
+    }
+
+    pub(crate) fn admits(&self, peer: &str) -> Result<(), String> {
+        if self.cells.contains_key(peer) || self.links.get(peer).is_some_and(|link| link.dialed) {
+            return Err(format!("the name {peer} is taken"));
+        }
+        self.policy.admit.as_ref().map_or(Ok(()), |admit| admit(peer))
+    }
+
+    pub(crate) fn attach(&self, link: &Arc<Link>) {
+        if let Some(older) = self.links.insert(link.peer.clone(), link.clone()) {
+            older.close("a newer link took its name");
+        }
+        self.links_changed.send_replace(());
+    }
+
+    pub(crate) fn detach(&self, link: &Arc<Link>) {
+        self.links.remove_if(&link.peer, |_, current| Arc::ptr_eq(current, link));
+        self.links_changed.send_replace(());
+    }
+
+    pub(crate) fn link_towards(&self, there: &str) -> Result<Arc<Link>, Error> {
+        let open = |hop| self.links.get(hop).map(|link| link.clone()).filter(|link| !link.is_closed());
+        name::hops(&self.name, there).into_iter().find_map(open).ok_or_else(|| Error::Unreachable(there.into()))
+    }
+
+    /// Takes one cell message off a link. It must not wait, or one slow handler would stall the whole link.
+    pub(crate) fn receive(self: &Arc<Self>, link: &Arc<Link>, frame: Frame) {
+        let text = |key| frame.headers.str(key).unwrap_or_default();
+        let (origin, destination) = (text(header::ORIGIN), text(header::DESTINATION));
+        if !link.dialed && !name::is_within(origin, &link.peer) {
+            return link.close(&format!("it sent a message in the name of {origin:?}"));
+        }
+        if name::check_name(origin).and(name::check_name(destination)).is_err() {
+            return tracing::debug!("dropped a message from {} that has no valid origin and destination", link.peer);
+        }
+        let local = self.cells.contains_key(destination);
+        let here = if local { destination } else { &self.name };
+        let path = Path { hub: self.clone(), link: link.clone(), here: here.into(), there: origin.into() };
+        let (channel, topic) = (text(header::CHANNEL), text(header::TOPIC));
+        let arrival = Arrival { origin, channel, topic, headers: &frame.headers };
+        if let Some(guard) = self.policy.guard.as_ref().filter(|_| !link.dialed && channel != header::CELL_CHANNEL)
+            && let Err(reason) = guard(&arrival)
+        {
+            return bounce(&path, frame.headers, Fault::unauthenticated(reason));
+        }
+        if !local {
+            return self.forward(&path, frame);
+        }
+        match (text(header::TYPE), channel, topic.to_owned()) {
+            (header::REQUEST, stream::CHANNEL, topic) => match Packet::decode(&topic, frame.headers, frame.payload) {
+                Ok(packet @ (Packet::Chunk(_) | Packet::Abandoned(_))) => link.streams.receive(path, packet),
+                Ok(packet) => self.exchanges.hear_from_receiver(&path.there, packet),
+                Err(error) => tracing::debug!("dropped a message from {}: {error}", path.there),
+            },
+            (header::REQUEST, ..) => serve::plain(path, frame),
+            _ => self.exchanges.hear_plain_reply(&path, frame),
+        }
+    }
+
+    fn forward(&self, back: &Path, mut frame: Frame) {
+        let destination = frame.headers.str(header::DESTINATION).unwrap_or_default();
+        let mut route = frame.headers.list(header::ROUTE).to_vec();
+        let visited =
+            |hop: &str| route.iter().any(|step| step.as_list().and_then(|step| step.first()?.as_str()) == Some(hop));
+        let next = self.link_towards(destination).ok().filter(|_| self.policy.forward);
+        let Some(next) = next.filter(|next| next.peer == destination || !visited(&next.peer)) else {
+            let fault = Fault::unreachable(format!("{} cannot reach {destination}", self.name));
+            return bounce(back, frame.headers, fault);
+        };
+        route.push(vec![Value::from(&self.name), header::unix_time().into()].into());
+        frame.headers =
+            frame.headers.with(header::ROUTE, route).with(header::FROM, &self.name).with(header::TO, &next.peer);
+        if let Err(error) = next.post(frame) {
+            tracing::debug!("cannot forward a message from {}: {error}", back.there);
+        }
+    }
+}
+
+/// Tells the origin of an undeliverable message, if it is waiting to hear.
+fn bounce(back: &Path, headers: Map, fault: Fault) {
+    tracing::debug!("turned back a message from {}: {}", back.there, fault.reason);
+    let text = |key| headers.str(key).unwrap_or_default().to_owned();
+    let (channel, topic) = (text(header::CHANNEL), text(header::TOPIC));
+    if channel == stream::CHANNEL {
+        if let Ok(packet @ Packet::Chunk(_)) = Packet::decode(&topic, headers, Bytes::new())
+            && let (mut receiver, Packet::Chunk(chunk)) = (stream::Receiver::new(packet.id(), 0), packet)
+        {
+            _ = receiver.receive(chunk); // only so that the refusal names the stream
+            back.post_packet(receiver.refuse(&fault.reason));
+        }
+    } else if headers.is_set(header::REPLY_EXPECTED) {
+        let returned = (fault.into_headers())
+            .with(header::REQUEST_ID, vec![Value::from(text(header::REQUEST_ID))])
+            .with("cn__return_reason", "cant_forward")
+            .with(header::ORIGINAL_HEADERS, headers);
+        back.post(back.frame(header::RETURN, &channel, &topic, returned, None));
+    }
+}

@@ -1,0 +1,200 @@
+//! Streams on their way in.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use fedferry_core::stream::{Opening, Packet, Receiver, StreamId};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+
+use crate::path::Path;
+use crate::{Body, Encoding, Error, header, lock, serve};
+
+/// How many ended streams are remembered. NVFlare resends for about a minute.
+const MAX_ENDED: usize = 16_384;
+
+/// A stream's origin and id.
+type Key = (String, StreamId);
+
+/// Streams that have ended but may yet get chunks: reliable ones, with their last ACK, and failed ones.
+#[derive(Default)]
+pub(crate) struct Ended(Mutex<(HashMap<Key, Option<Packet>>, VecDeque<Key>)>);
+
+impl Ended {
+    fn remember(&self, key: Key, answer: Option<Packet>) {
+        let (answers, order) = &mut *lock(&self.0);
+        if order.len() >= MAX_ENDED {
+            order.pop_front().and_then(|oldest| answers.remove(&oldest));
+        }
+        order.push_back(key.clone());
+        answers.insert(key, answer);
+    }
+
+    fn answer(&self, key: &Key) -> Option<Option<Packet>> {
+        lock(&self.0).0.get(key).cloned()
+    }
+}
+
+/// The open streams of one link.
+#[derive(Default)]
+pub(crate) struct Streams(Mutex<HashMap<Key, Arc<Stream>>>);
+
+struct Stream {
+    path: Path,
+    key: Key,
+    born: Instant,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+struct State {
+    receiver: Receiver,
+    failure: Option<Error>,
+    ended: bool,
+}
+
+impl Streams {
+    pub(crate) fn receive(&self, path: Path, packet: Packet) {
+        let key = (path.there.clone(), packet.id());
+        // Looked up under the table's lock: a stream that ends meanwhile is then in one place or the other.
+        let mut open = lock(&self.0);
+        if let Some(answer) = path.hub.ended.answer(&key) {
+            return answer.into_iter().for_each(|ack| path.post_packet(ack));
+        }
+        let settings = path.hub.settings;
+        let stream = open.entry(key.clone()).or_insert_with(|| {
+            let state = State { receiver: Receiver::new(key.1, settings.max_unread), failure: None, ended: false };
+            Arc::new(Stream { path, key, born: Instant::now(), state: Mutex::new(state), changed: Notify::new() })
+        });
+        let (stream, too_many) = (stream.clone(), open.len() > settings.max_streams);
+        drop(open);
+
+        let mut state = lock(&stream.state);
+        let was_open = state.receiver.opening().is_some();
+        let outcome = match packet {
+            Packet::Chunk(chunk) => state.receiver.receive(chunk).map_err(Error::from),
+            Packet::Abandoned(failure) => {
+                Err(Error::Abandoned(format!("{} gave up: {}", stream.key.0, failure.reason())))
+            }
+            _ => Ok(()),
+        };
+        let opening = state.receiver.opening().filter(|_| !was_open).cloned();
+        stream.acknowledge(&mut state);
+        drop(state);
+        stream.changed.notify_one();
+
+        match (outcome, opening) {
+            (Err(error), _) => stream.end(error),
+            _ if too_many => stream.end(Error::Invalid(format!("more than {} streams are open", settings.max_streams))),
+            (Ok(()), Some(opening)) => StreamReader(Arc::new(Claim(stream))).deliver(opening),
+            (Ok(()), None) => {}
+        }
+    }
+
+    /// Nobody reads a stream whose first chunk never came, so nobody else would notice its silence.
+    pub(crate) fn drop_unopened(&self, idle: Duration) {
+        let old: Vec<_> = lock(&self.0).values().filter(|stream| stream.born.elapsed() > idle).cloned().collect();
+        for stream in old.iter().filter(|stream| lock(&stream.state).receiver.opening().is_none()) {
+            stream.end(Error::Idle { peer: stream.key.0.clone(), limit: idle, bytes: 0 });
+        }
+    }
+
+    pub(crate) fn clear(&self) {
+        lock(&self.0).clear();
+    }
+}
+
+impl Stream {
+    fn acknowledge(&self, state: &mut State) {
+        if let Some(ack) = state.receiver.take_ack() {
+            self.path.post_packet(Packet::Ack(ack));
+        }
+    }
+
+    /// Ends the stream. The sender is told `why` if it has more to send, or if the stream was not acceptable.
+    fn end(&self, why: Error) {
+        let mut state = lock(&self.state);
+        if std::mem::replace(&mut state.ended, true) {
+            return;
+        }
+        if state.receiver.has_all() && !matches!(why, Error::Format(_) | Error::Invalid(_)) {
+            while state.receiver.read().is_some() {}
+            self.acknowledge(&mut state);
+            if state.receiver.is_reliable() {
+                self.path.hub.ended.remember(self.key.clone(), Some(Packet::Ack(state.receiver.ack())));
+            }
+        } else {
+            self.path.hub.ended.remember(self.key.clone(), None);
+            self.path.post_packet(state.receiver.refuse(&why.to_string()));
+        }
+        state.failure = Some(why);
+        drop(state);
+        lock(&self.path.link.streams.0).remove(&self.key);
+        self.changed.notify_one();
+    }
+}
+
+/// Ends its stream when the last reader lets go.
+struct Claim(Arc<Stream>);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.end(Error::Abandoned("it stopped reading the stream".into()));
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct StreamReader(Arc<Claim>);
+
+impl StreamReader {
+    fn deliver(self, opening: Opening) {
+        let path = self.0.0.path.clone();
+        let encoding = Encoding::named(opening.headers.str(header::STREAM_ENCODING));
+        let body = Body::arriving(encoding, opening.size, self.clone(), path.hub.settings.body);
+        if opening.channel == header::REPLY_CHANNEL {
+            path.hub.exchanges.hear_streamed_reply(&path.there, opening, body);
+        } else {
+            serve::streamed(path, opening, body, self);
+        }
+    }
+
+    /// Refuses what is still to come, and says whether there was any.
+    pub(crate) fn refuse_rest(&self, reason: &str) -> bool {
+        let unfinished = !lock(&self.0.0.state).receiver.has_all();
+        self.0.0.end(Error::Abandoned(reason.into()));
+        unfinished
+    }
+
+    /// Refuses the stream even if all of it has arrived.
+    pub(crate) fn reject(&self, reason: String) {
+        self.0.0.end(Error::Invalid(reason));
+    }
+
+    pub(crate) async fn next(&self) -> Result<Option<Bytes>, Error> {
+        let stream = &self.0.0;
+        let limit = stream.path.hub.settings.idle;
+        loop {
+            let bytes = {
+                let mut state = lock(&stream.state);
+                state.failure.clone().map_or(Ok(()), Err)?;
+                let data = state.receiver.read();
+                stream.acknowledge(&mut state);
+                if data.is_some() || state.receiver.is_finished() {
+                    return Ok(data);
+                }
+                state.receiver.consumed()
+            };
+            let error = tokio::select! {
+                biased;
+                woken = timeout(limit, stream.changed.notified()) => match woken {
+                    Ok(()) => continue,
+                    Err(_) => Error::Idle { peer: stream.key.0.clone(), limit, bytes },
+                },
+                lost = stream.path.link.closed() => lost,
+            };
+            stream.end(error);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! One live connection to a neighbour. Small frames overtake bulk data, and reading never waits for the application.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use fedferry_core::{Frame, FrameKind, Map};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use crate::hub::Hub;
+use crate::inbound::Streams;
+use crate::transport::{Connection, Reader, Writer};
+use crate::{Error, tls};
+
+/// Payloads of this size or more take the slow lane.
+const BULK_FROM: usize = 64 << 10;
+/// Frames that senders who can wait may have in each lane.
+const LANE_DEPTH: [usize; 2] = [256, 2];
+/// Bytes queued by those who cannot wait: the reader's own answers, and what it forwards.
+const MAX_POSTED: usize = 256 << 20;
+
+pub(crate) struct Link {
+    pub(crate) peer: String,
+    /// Whether this end dialed. The other end is then upstream, and may speak for any cell.
+    pub(crate) dialed: bool,
+    pub(crate) streams: Streams,
+    pub(crate) requests: Arc<Semaphore>,
+    pub(crate) ponged: Notify,
+    /// Set once either end has said goodbye, after which the link's end is no news.
+    pub(crate) leaving: AtomicBool,
+    lanes: [(UnboundedSender<Queued>, Arc<Semaphore>); 2],
+    posted: Arc<Semaphore>,
+    sequence: AtomicU16,
+    draining: CancellationToken,
+    closed: CancellationToken,
+    cause: OnceLock<String>,
+}
+
+struct Queued {
+    head: Bytes,
+    payload: Bytes,
+    _room: OwnedSemaphorePermit,
+}
+
+impl Link {
+    pub(crate) fn start(hub: &Arc<Hub>, connection: Connection, peer: String, dialed: bool) -> Arc<Self> {
+        let ((fast, fast_queue), (slow, slow_queue)) = (unbounded_channel(), unbounded_channel());
+        let semaphore = |permits: usize| Arc::new(Semaphore::new(permits.min(Semaphore::MAX_PERMITS)));
+        let link = Arc::new(Self {
+            peer,
+            dialed,
+            streams: Streams::default(),
+            requests: semaphore(hub.settings.max_requests),
+            ponged: Notify::new(),
+            leaving: AtomicBool::new(false),
+            lanes: [(fast, semaphore(LANE_DEPTH[0])), (slow, semaphore(LANE_DEPTH[1]))],
+            posted: semaphore(MAX_POSTED),
+            sequence: AtomicU16::new(2),
+            draining: CancellationToken::new(),
+            closed: hub.killed.child_token(),
+            cause: OnceLock::new(),
+        });
+        if !dialed {
+            hub.attach(&link); // before the first PONG, which tells the dialer that it is known
+        }
+        tokio::spawn(link.clone().run(hub.clone(), connection, fast_queue, slow_queue));
+        link
+    }
+
+    async fn run(
+        self: Arc<Self>,
+        hub: Arc<Hub>,
+        mut connection: Connection,
+        fast: UnboundedReceiver<Queued>,
+        slow: UnboundedReceiver<Queued>,
+    ) {
+        let error = tokio::select! {
+            Err(error) = self.read(&hub, &mut connection.reader) => Some(error),
+            Err(error) = self.write(&mut connection.writer, fast, slow) => Some(error),
+            () = self.keep_alive(&hub) => None,
+            () = self.closed.cancelled() => None,
+        };
+        self.close(&error.map_or("this cell has shut down".into(), |error| tls::explain(&error)));
+        self.streams.clear();
+        hub.detach(&self);
+    }
+
+    async fn read(self: &Arc<Self>, hub: &Arc<Hub>, reader: &mut Reader) -> io::Result<()> {
+        loop {
+            let frame = reader.next(hub.settings.max_frame).await?;
+            match frame.kind {
+                FrameKind::Data => hub.receive(self, frame),
+                FrameKind::Ping => self.signal(FrameKind::Pong),
+                FrameKind::Pong => self.ponged.notify_one(),
+                _ => {}
+            }
+        }
+    }
+
+    async fn write(
+        &self,
+        writer: &mut Writer,
+        mut fast: UnboundedReceiver<Queued>,
+        mut slow: UnboundedReceiver<Queued>,
+    ) -> io::Result<()> {
+        loop {
+            let queued = tokio::select! {
+                biased;
+                Some(queued) = fast.recv() => queued,
+                Some(queued) = slow.recv() => queued,
+                // Reading goes on until the peer closes too: a socket dropped with unread data loses what it sent last.
+                () = self.draining.cancelled() => return writer.close().await,
+            };
+            writer.send(queued.head, queued.payload).await?;
+        }
+    }
+
+    /// Pings whether or not traffic flows: the end that is only receiving must prove its life too.
+    async fn keep_alive(&self, hub: &Hub) {
+        loop {
+            tokio::time::sleep(hub.settings.idle / 4).await;
+            self.signal(FrameKind::Ping);
+            self.streams.drop_unopened(hub.settings.idle);
+        }
+    }
+
+    pub(crate) fn signal(&self, kind: FrameKind) {
+        _ = self.post(Frame { kind, headers: Map::new(), payload: Bytes::from_static(&[0xc0]) });
+    }
+
+    /// Queues a frame once its lane has room. Cancel-safe.
+    pub(crate) async fn send(&self, frame: Frame) -> Result<(), Error> {
+        let room = self.lane(&frame).1.clone().acquire_owned();
+        let room = self.closed.run_until_cancelled(room).await.and_then(Result::ok).ok_or_else(|| self.lost())?;
+        let head = self.head(&frame)?;
+        self.enqueue(head, frame, room)
+    }
+
+    /// Queues a frame at once. A peer that lets too many pile up loses its link.
+    pub(crate) fn post(&self, frame: Frame) -> Result<(), Error> {
+        let head = self.head(&frame)?;
+        let cost = (head.len() + frame.payload.len() + size_of::<Queued>()).min(MAX_POSTED / 2);
+        let Ok(room) = self.posted.clone().try_acquire_many_owned(cost as u32) else {
+            self.close("it does not read what is sent to it");
+            return Err(self.lost());
+        };
+        self.enqueue(head, frame, room)
+    }
+
+    fn head(&self, frame: &Frame) -> Result<Bytes, Error> {
+        Ok(frame.encode_head(self.sequence.fetch_add(1, Ordering::Relaxed))?.into())
+    }
+
+    fn lane(&self, frame: &Frame) -> &(UnboundedSender<Queued>, Arc<Semaphore>) {
+        &self.lanes[usize::from(frame.payload.len() >= BULK_FROM)]
+    }
+
+    fn enqueue(&self, head: Bytes, frame: Frame, room: OwnedSemaphorePermit) -> Result<(), Error> {
+        self.lane(&frame).0.send(Queued { head, payload: frame.payload, _room: room }).map_err(|_| self.lost())
+    }
+
+    /// Sends what is queued, then closes.
+    pub(crate) fn drain(&self) {
+        self.draining.cancel();
+    }
+
+    pub(crate) fn close(&self, cause: &str) {
+        self.cause.get_or_init(|| cause.into());
+        self.closed.cancel();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.is_cancelled()
+    }
+
+    /// Waits for the link's end, and returns it as an error.
+    pub(crate) async fn closed(&self) -> Error {
+        self.closed.cancelled().await;
+        self.lost()
+    }
+
+    pub(crate) fn cause(&self) -> String {
+        self.cause.get().map_or("it is closing", String::as_str).into()
+    }
+
+    fn lost(&self) -> Error {
+        Error::LinkLost { peer: self.peer.clone(), cause: self.cause() }
+    }
+}

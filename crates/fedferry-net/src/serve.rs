@@ -1,0 +1,136 @@
+//! Running handlers, and answering in the form that the request had.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use fedferry_core::stream::Opening;
+use fedferry_core::{Frame, Map};
+
+use crate::exchange::Exchange;
+use crate::inbound::StreamReader;
+use crate::path::Path;
+use crate::{Body, Encoding, Error, Fault, Message, Request, header};
+
+type Answer = Result<Message, Fault>;
+pub(crate) type Handler = Arc<dyn Fn(Request) -> Pin<Box<dyn Future<Output = Answer> + Send>> + Send + Sync>;
+
+/// One cell's handlers, by channel and topic.
+pub(crate) type Handlers = DashMap<(String, String), Handler>;
+
+/// A request that has arrived, less its body.
+struct Call {
+    path: Path,
+    channel: String,
+    topic: String,
+    /// `None` if no reply is wanted.
+    id: Option<String>,
+    stream: Option<StreamReader>,
+}
+
+pub(crate) fn plain(path: Path, frame: Frame) {
+    let Frame { headers, payload, .. } = frame;
+    let text = |key| headers.str(key).unwrap_or_default().to_owned();
+    let id = headers.is_set(header::REPLY_EXPECTED).then(|| text(header::REQUEST_ID));
+    let call = Call { path, channel: text(header::CHANNEL), topic: text(header::TOPIC), id, stream: None };
+    let hub = &call.path.hub;
+    if (call.channel.as_str(), call.topic.as_str()) == (header::CELL_CHANNEL, header::WORKING) {
+        return hub.exchanges.hear_working(&call.path.there, headers.str(header::REQUEST_ID));
+    }
+    let body = Body::whole(Encoding::named(headers.str(header::ENCODING)), payload, hub.settings.body);
+    call.start(headers, body);
+}
+
+pub(crate) fn streamed(path: Path, opening: Opening, body: Body, stream: StreamReader) {
+    let id = opening.request_id().map(String::from);
+    Call { path, channel: opening.channel, topic: opening.topic, id, stream: Some(stream) }
+        .start(opening.headers, body);
+}
+
+impl Call {
+    fn start(self, headers: Map, body: Body) {
+        let hub = self.path.hub.clone();
+        let Ok(place) = self.path.link.requests.clone().try_acquire_owned() else {
+            let reason = format!("more than {} requests are being handled", hub.settings.max_requests);
+            return self.refuse_at_once(Fault::unavailable(reason));
+        };
+        hub.handlers_running.spawn(hub.killed.clone().run_until_cancelled_owned(async move {
+            let answer = self.run(headers, body).await;
+            if let Err(error) = self.reply(answer).await {
+                tracing::debug!("cannot answer {}/{} from {}: {error}", self.channel, self.topic, self.path.there);
+            }
+            drop(place);
+        }));
+    }
+
+    async fn run(&self, headers: Map, body: Body) -> Answer {
+        if (self.channel.as_str(), self.topic.as_str()) == (header::CELL_CHANNEL, header::BYE) {
+            self.path.link.leaving.store(true, Ordering::Relaxed);
+            return Ok(Message::default());
+        }
+        let handler = self.handler().ok_or_else(|| {
+            Fault::new(format!("{} has no handler for {}/{}", self.path.here, self.channel, self.topic))
+        })?;
+        let patience = headers.f64(header::PATIENCE);
+        let message = Message { headers: header::of_application(headers), body };
+        let request = Request { origin: self.path.there.clone(), topic: self.topic.clone(), message };
+        // A task of its own, so that a panic still gets a reply.
+        let work = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(handler(request)));
+        tokio::select! {
+            answer = work => answer.unwrap_or_else(|_| Err(Fault::new("the handler panicked"))),
+            never = self.show_life(patience) => match never {},
+        }
+    }
+
+    fn handler(&self) -> Option<Handler> {
+        let handlers = self.path.hub.cells.get(&self.path.here)?.clone();
+        let find = |topic: &str| handlers.get(&(self.channel.clone(), topic.into())).map(|handler| handler.clone());
+        find(&self.topic).or_else(|| find("*"))
+    }
+
+    /// Tells a fedferry asker, for as long as it is polled, that slow work is still work.
+    async fn show_life(&self, patience: Option<f64>) -> Infallible {
+        let (Some(id), Some(patience)) = (&self.id, patience.filter(|seconds| seconds.is_finite())) else {
+            return std::future::pending().await;
+        };
+        loop {
+            tokio::time::sleep(Duration::from_secs_f64((patience / 3.0).clamp(0.05, 20.0))).await;
+            let headers = Map::new().with(header::REQUEST_ID, id);
+            self.path.post(self.path.frame(header::REQUEST, header::CELL_CHANNEL, header::WORKING, headers, None));
+        }
+    }
+
+    async fn reply(&self, answer: Answer) -> Result<(), Error> {
+        let message = match answer {
+            Ok(message) => message.with_header(header::RETURN_CODE, header::OK),
+            Err(fault) if self.stream.as_ref().is_some_and(|stream| stream.refuse_rest(&fault.reason)) => return Ok(()),
+            Err(fault) => Message { headers: fault.into_headers(), body: Body::default() },
+        };
+        let Some(id) = &self.id else { return Ok(()) };
+        let Self { path, channel, topic, .. } = self;
+        if self.stream.is_some() {
+            let (exchange, topic) = (Exchange::new(path, path.hub.settings.idle), format!("{channel}:{topic}"));
+            return exchange
+                .stream(header::REPLY_CHANNEL, &topic, Some(id), message.with_header(header::REQUEST_ID, ""))
+                .await;
+        }
+        let Message { headers, body } = message.with_header(header::REQUEST_ID, id);
+        let payload = Some((body.encoding(), body.into_bytes().await?));
+        path.link.send(path.frame(header::REPLY, channel, topic, headers, payload)).await
+    }
+
+    /// Without a task, since there are too many of those.
+    fn refuse_at_once(self, fault: Fault) {
+        match (&self.stream, &self.id) {
+            (Some(stream), _) => stream.reject(fault.reason),
+            (None, Some(id)) => {
+                let headers = fault.into_headers().with(header::REQUEST_ID, id);
+                self.path.post(self.path.frame(header::REPLY, &self.channel, &self.topic, headers, None));
+            }
+            (None, None) => {}
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Cells among themselves, on real sockets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fedferry_core::{Frame, FrameKind, Map, msgpack};
+use fedferry_net::{Body, Cell, Encoding, Error, Fault, Identity, Message, Roots, Security, Stage, Url};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_RSA_SHA256};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+fn any_port() -> Url {
+    "tcp://127.0.0.1:0".parse().unwrap()
+}
+
+fn echoing(builder: fedferry_net::Builder) -> Cell {
+    let cell = builder.build().unwrap();
+    for channel in ["task", "peer"] {
+        cell.handle(channel, "echo", |request| async {
+            Ok(Body::bytes(request.message.body.into_bytes().await?).into())
+        });
+    }
+    cell
+}
+
+async fn dial(name: &str, url: &Url) -> Cell {
+    let cell = echoing(Cell::builder(name));
+    cell.connect(url, &Security::Clear, None).await.unwrap();
+    cell
+}
+
+async fn pair() -> (Cell, Cell) {
+    let server = echoing(Cell::builder("server"));
+    let site = dial("site-1", &server.listen(&any_port(), &Security::Clear).await.unwrap()).await;
+    (server, site)
+}
+
+async fn echo(from: &Cell, to: &str, channel: &str, size: usize) -> Result<(), Error> {
+    let data: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
+    let reply = from.request(to, channel, "echo", Body::bytes(data.clone()).into(), PATIENCE).await?;
+    assert!(reply.body.into_bytes().await? == data);
+    Ok(())
+}
+
+/// Moves the clock on a second at a time, with a real round trip after each so that the sockets keep up.
+async fn step_clock(seconds: u32, site: &Cell) {
+    for _ in 0..seconds {
+        tokio::time::pause();
+        tokio::time::advance(Duration::from_secs(1)).await;
+        tokio::time::resume();
+        echo(site, "server", "task", 1).await.unwrap();
+    }
+}
+
+struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    fn new() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    fn issue(&self, name: &str, until_year: i32) -> Identity {
+        let (mut params, key) = (CertificateParams::default(), KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap());
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.not_after = rcgen::date_time_ymd(until_year, 1, 1);
+        let certificate = params.signed_by(&key, &self.0).unwrap();
+        Identity::from_pem(certificate.pem().as_bytes(), key.serialize_pem().as_bytes()).unwrap()
+    }
+
+    fn trusting(&self, identity: Identity) -> Security {
+        let common_names = BTreeMap::from([("server".into(), "fl.example.org".into())]);
+        Security::Mutual { identity, roots: Roots::from_pem(self.0.pem().as_bytes()).unwrap(), common_names }
+    }
+}
+
+#[tokio::test]
+async fn only_the_right_certificate_gets_in_and_a_refusal_says_why() {
+    let (ours, theirs) = (Authority::new(), Authority::new());
+    let server = echoing(Cell::builder("server"));
+    let url = server.listen(&any_port(), &ours.trusting(ours.issue("fl.example.org", 4000))).await.unwrap();
+    let site = Cell::builder("site-1").build().unwrap();
+    for (security, words) in [
+        (ours.trusting(ours.issue("site-2", 4000)), r#"must have a certificate for "site-1", not for "site-2""#),
+        (ours.trusting(theirs.issue("site-1", 4000)), "does not trust our certificate"),
+        (theirs.trusting(ours.issue("site-1", 4000)), "not issued by this federation's root"),
+        (ours.trusting(ours.issue("site-1", 2000)), "expired"),
+        (Security::Clear, "it speaks TLS"),
+    ] {
+        let error = site.connect(&url, &security, Some("server")).await.unwrap_err().to_string();
+        assert!(error.contains(words) && error.contains(&url.to_string()), "{error}");
+        assert!(!server.is_connected("site-1"));
+    }
+    let good = ours.trusting(ours.issue("site-1", 4000));
+    site.connect(&url, &good, Some("server")).await.unwrap();
+    echo(&site, "server", "peer", 40 << 20).await.unwrap();
+
+    let impostor = Cell::builder("server").build().unwrap();
+    let url = impostor.listen(&any_port(), &ours.trusting(ours.issue("site-2", 4000))).await.unwrap();
+    let error = site.connect(&url, &good, Some("server")).await.unwrap_err();
+    assert!(matches!(error, Error::Connect { stage: Stage::Identity, .. }), "{error}");
+}
+
+#[tokio::test]
+async fn a_cell_that_speaks_in_another_name_loses_its_link() {
+    let server = echoing(Cell::builder("server"));
+    let url = server.listen(&any_port(), &Security::Clear).await.unwrap();
+    let mut socket = TcpStream::connect(url.target()).await.unwrap();
+    let hello = msgpack::encode(&Map::new().with("endpoint_name", "site-1").into()).unwrap();
+    let forged = Map::new().with("cn__origin", "site-2").with("cn__destination", "server").with("cn__msg_type", "req");
+    for (kind, headers) in [(FrameKind::Hello, Map::new()), (FrameKind::Data, forged)] {
+        let frame = Frame { kind, headers, payload: hello.clone().into() };
+        socket.write_all(&[frame.encode_head(1).unwrap(), hello.clone()].concat()).await.unwrap();
+    }
+    let mut answer = Vec::new();
+    socket.read_to_end(&mut answer).await.unwrap();
+    assert_eq!(Frame::decode(answer.into()).unwrap().kind, FrameKind::Ready);
+}
+
+#[tokio::test]
+async fn messages_are_forwarded_only_by_cells_that_choose_to() {
+    let server = echoing(Cell::builder("server"));
+    let url = server.listen(&any_port(), &Security::Clear).await.unwrap();
+    let _job = server.child("job").unwrap();
+    let (site, _other) = (echoing(Cell::builder("site-1").forward()), dial("site-2", &url).await);
+    site.connect(&url, &Security::Clear, None).await.unwrap();
+    let worker = dial("site-1.job", &site.listen(&any_port(), &Security::Clear).await.unwrap()).await;
+    for (channel, size) in [("task", 10), ("peer", 20 << 20)] {
+        echo(&worker, "server", channel, size).await.unwrap();
+        echo(&server, "site-1.job", channel, size).await.unwrap();
+        let error = echo(&site, "site-2", channel, size).await.unwrap_err();
+        assert!(error.to_string().contains("server cannot reach site-2") && error.is_transient(), "{error}");
+    }
+    let error = echo(&worker, "server.job", "peer", 1).await.unwrap_err();
+    assert_eq!(error.to_string(), "server.job refused: server.job has no handler for peer/echo");
+}
+
+#[tokio::test]
+async fn a_guard_turns_back_what_lacks_credentials() {
+    let check = |arrival: &fedferry_net::Arrival| arrival.headers.get("token").map(drop).ok_or("no token".to_owned());
+    let server = echoing(Cell::builder("server").guard(check));
+    let site = dial("site-1", &server.listen(&any_port(), &Security::Clear).await.unwrap()).await;
+    for channel in ["task", "peer"] {
+        assert_eq!(echo(&site, "server", channel, 1).await.unwrap_err().to_string(), "server refused: no token");
+    }
+    site.set_credentials(Map::new().with("token", "t"));
+    echo(&site, "server", "peer", 20 << 20).await.unwrap();
+}
+
+#[tokio::test]
+async fn each_end_learns_why_the_other_gave_up() {
+    let (server, site) = pair().await;
+    server.handle("peer", "full", |_| async { Err(Fault::new("the disk is full")) });
+    server.handle("peer", "panic", |_| async { panic!("on purpose") });
+    for (topic, size, words) in
+        [("full", 1, "disk is full"), ("full", 40 << 20, "disk is full"), ("panic", 1, "panicked")]
+    {
+        let error =
+            site.request("server", "peer", topic, Body::bytes(vec![0; size]).into(), PATIENCE).await.unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+
+    server.handle("peer", "cut", |_| async {
+        let (writer, body) = Body::pipe(Encoding::Bytes, None);
+        tokio::spawn(async move {
+            for _ in 0..40 {
+                assert!(writer.write(vec![0; 1 << 20].into()).await);
+            }
+            writer.finish(Err("the file shrank".into())).await;
+        });
+        Ok(body.into())
+    });
+    let reply = site.request("server", "peer", "cut", Message::default(), PATIENCE).await.unwrap();
+    assert_eq!(reply.body.into_bytes().await.unwrap_err().to_string(), "server gave up: the file shrank");
+}
+
+#[tokio::test]
+async fn slow_work_outlasts_any_patience_but_silence_does_not() {
+    let (server, site) = pair().await;
+    let release = Arc::new(Notify::new());
+    let released = release.clone();
+    server.handle("peer", "slow", move |_| {
+        let released = released.clone();
+        async move {
+            released.notified().await;
+            Ok(Message::new("done"))
+        }
+    });
+    let slow = site.request("server", "peer", "slow", Message::default(), PATIENCE);
+    let (reply, ()) = tokio::join!(slow, async {
+        step_clock(10 * 30, &site).await;
+        release.notify_one();
+    });
+    assert_eq!(reply.unwrap().body.value().await.unwrap().as_str(), Some("done"));
+
+    let (writer, body) = Body::pipe(Encoding::Bytes, None);
+    assert!(writer.write(vec![0; 1 << 20].into()).await);
+    let (stalled, ()) =
+        tokio::join!(site.request("server", "peer", "echo", body.into(), PATIENCE), step_clock(70, &site));
+    assert!(stalled.unwrap_err().to_string().contains("no progress for 60s, the idle limit, after 1048576 bytes"));
+}
+
+#[tokio::test]
+async fn a_closed_port_and_a_silent_listener_name_their_stage() {
+    let site = Cell::builder("site-1").build().unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url: Url = format!("tcp://{}", listener.local_addr().unwrap()).parse().unwrap();
+    let (silent, _socket) = tokio::join!(site.connect(&url, &Security::Clear, None), async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        socket.read_u8().await.unwrap();
+        tokio::time::pause();
+        socket
+    });
+    tokio::time::resume();
+    let expected = format!("cannot connect to {url}: the greeting failed: nothing arrived for 60s, the idle limit");
+    assert_eq!(silent.unwrap_err().to_string(), expected);
+    assert!(site.listen(&url, &Security::Clear).await.unwrap_err().to_string().contains("the port is in use"));
+
+    let closed = format!("tcp://127.0.0.1:{}", xtask::free_port()).parse().unwrap();
+    assert!(matches!(
+        site.connect(&closed, &Security::Clear, None).await,
+        Err(Error::Connect { stage: Stage::Tcp, .. })
+    ));
+}
+
+#[tokio::test]
+async fn a_dialer_comes_back_and_a_shutdown_keeps_its_deadline() {
+    let url: Url = format!("tcp://127.0.0.1:{}", xtask::free_port()).parse().unwrap();
+    let site = Cell::builder("site-1").build().unwrap();
+    site.keep_connected(&url, &Security::Clear, "server").unwrap();
+    for _ in 0..2 {
+        let server = echoing(Cell::builder("server"));
+        server.handle("peer", "stuck", |_| std::future::pending());
+        server.listen(&url, &Security::Clear).await.unwrap();
+        site.connected("server").await;
+        let stuck = site.request("server", "peer", "stuck", Message::default(), PATIENCE);
+        let (stuck, ()) = tokio::join!(stuck, async {
+            echo(&site, "server", "peer", 1).await.unwrap();
+            tokio::time::pause();
+            let start = Instant::now();
+            server.shutdown(Duration::from_secs(4)).await;
+            assert!(start.elapsed() <= Duration::from_millis(4010));
+            tokio::time::resume();
+        });
+        assert!(matches!(stuck, Err(Error::LinkLost { .. })), "{stuck:?}");
+    }
+}
+
+#[test]
+fn a_wrong_url_is_explained() {
+    assert_eq!("tcp://[::1]:80/".parse::<Url>().unwrap().to_string(), "tcp://[::1]:80");
+    for (url, words) in [
+        ("host:80", "no scheme"),
+        ("ftp://host:80", "ftp"),
+        ("tcp://host", "no port"),
+        ("tcp://:1", "host"),
+        ("tcp://h:70000", "65535"),
+    ] {
+        assert!(url.parse::<Url>().unwrap_err().to_string().contains(words), "{url}");
+    }
+}

@@ -1,0 +1,36 @@
+use std::io;
+use std::path::PathBuf;
+
+/// Why a pipe could not do what was asked.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A trainer was started by hand.
+    #[error(
+        "this program is a trainer and must be started by a site: name it under `trainer` in a job file, and start that with `fedferry run`"
+    )]
+    NotInJob,
+    /// The socket could not be made or reached.
+    #[error("cannot open the pipe {}: {cause}", path.display())]
+    Open {
+        /// The socket's path.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The other end has closed the pipe, or fallen silent.
+    #[error("the other end of the pipe is gone: {0}")]
+    Gone(String),
+    /// The other end gave up on the job.
+    #[error("the job was aborted: {0}")]
+    Aborted(String),
+    /// A message is malformed or too large.
+    #[error("bad pipe message: {0}")]
+    Malformed(String),
+}
+
+impl From<fedferry_core::Error> for Error {
+    fn from(error: fedferry_core::Error) -> Self {
+        Self::Malformed(error.to_string())
+    }
+}

@@ -1,0 +1,135 @@
+//! What a site asks of its trainer, and the answer.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use fedferry_core::{Map, Value};
+
+use crate::{Error, Message};
+
+/// One piece of work for a trainer.
+#[derive(Debug, Clone, PartialEq, Default)]
+#[non_exhaustive]
+pub struct Task {
+    /// Tells it from the job's other tasks.
+    pub id: String,
+    /// What to do, such as `train`.
+    pub name: String,
+    /// The round, counted from 0.
+    pub round: u64,
+    /// How many rounds the job has, if the server says.
+    pub total_rounds: Option<u64>,
+    /// A safetensors file. The site never rewrites or truncates it, so it can be mapped.
+    pub model: PathBuf,
+    /// Where the trainer writes its result, as a safetensors file.
+    pub result: PathBuf,
+    /// Whatever else the server sent along.
+    pub meta: Map,
+}
+
+impl Task {
+    /// The topic of its pipe message.
+    pub const TOPIC: &str = "task";
+}
+
+impl From<&Task> for Message {
+    fn from(task: &Task) -> Self {
+        let path = |path: &Path| Bytes::copy_from_slice(path.as_os_str().as_bytes());
+        let data = Map::new()
+            .with("id", &task.id)
+            .with("name", &task.name)
+            .with("round", task.round)
+            .with("total_rounds", task.total_rounds)
+            .with("model", path(&task.model))
+            .with("result", path(&task.result))
+            .with("meta", task.meta.clone());
+        Message::new(Task::TOPIC, data)
+    }
+}
+
+impl TryFrom<&Value> for Task {
+    type Error = Error;
+
+    fn try_from(value: &Value) -> Result<Self, Error> {
+        let read = || {
+            let map = value.as_map()?;
+            let path = |key| map.bin(key).map(|bytes| OsStr::from_bytes(bytes).into());
+            Some(Self {
+                id: map.str("id")?.into(),
+                name: map.str("name")?.into(),
+                round: map.u64("round")?,
+                total_rounds: map.u64("total_rounds"),
+                model: path("model")?,
+                result: path("result")?,
+                meta: map.map("meta")?.clone(),
+            })
+        };
+        read().ok_or_else(|| Error::Malformed("it is not a task".into()))
+    }
+}
+
+/// What a trainer wrote to [`Task::result`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Params {
+    /// The trained model.
+    Full,
+    /// The trained model less the one it was given.
+    Difference,
+}
+
+/// A trainer's answer to a task.
+#[derive(Debug, Clone, PartialEq, Default)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What the result file holds, or `None` if none was written.
+    pub params: Option<Params>,
+    /// Scores of the model that was received.
+    pub metrics: Map,
+    /// Goes to the server as the result's meta.
+    pub meta: Map,
+}
+
+impl Outcome {
+    /// The topic of its pipe message.
+    pub const TOPIC: &str = "result";
+    /// The key in `meta` of the result's weight in the average, which is 1 if it is absent.
+    pub const WEIGHT: &str = "NUM_STEPS_CURRENT_ROUND";
+
+    /// A trained model, which counts `weight` times in the average.
+    pub fn weights(weight: f64) -> Self {
+        Self { params: Some(Params::Full), metrics: Map::new(), meta: Map::new().with(Self::WEIGHT, weight) }
+    }
+
+    /// A difference from the model that was received, which counts `weight` times in the average.
+    pub fn difference(weight: f64) -> Self {
+        Self { params: Some(Params::Difference), ..Self::weights(weight) }
+    }
+
+    /// Scores only.
+    pub fn scores(metrics: Map) -> Self {
+        Self { metrics, ..Self::default() }
+    }
+
+    pub(crate) fn into_message(self, task: &Task) -> Message {
+        let params = self.params.map(|params| if params == Params::Full { "full" } else { "difference" });
+        let data = Map::new().with("task", &task.id).with("params", params).with("metrics", self.metrics);
+        Message::new(Self::TOPIC, data.with("meta", self.meta))
+    }
+
+    /// Reads the data of a pipe message, if it answers `task`.
+    pub fn answering(task: &Task, data: &Value) -> Result<Self, Error> {
+        let map = data.as_map().filter(|map| map.str("task") == Some(&task.id));
+        let map = map.ok_or_else(|| Error::Malformed("it is not a result of the present task".into()))?;
+        let params = match map.str("params") {
+            None => None,
+            Some("full") => Some(Params::Full),
+            Some("difference") => Some(Params::Difference),
+            Some(other) => return Err(Error::Malformed(format!("unknown kind of result {other:?}"))),
+        };
+        let part = |key| map.map(key).cloned().unwrap_or_default();
+        Ok(Self { params, metrics: part("metrics"), meta: part("meta") })
+    }
+}

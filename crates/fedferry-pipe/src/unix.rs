@@ -1,0 +1,129 @@
+//! The pipe over a Unix socket. Each message is a big-endian `u32` length and that many bytes of msgpack.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufReader, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{self, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use fedferry_core::{Limits, msgpack};
+
+use crate::{Error, Message, Pipe, lock};
+
+/// Models cross as files, so the largest real message is a logged image.
+const MAX_MESSAGE: usize = 64 << 20;
+/// What `sockaddr_un` holds on every Unix.
+const MAX_SOCKET_PATH: usize = 100;
+
+/// A socket that waits for the other end of a [`UnixPipe`]. Dropping it removes the socket's file.
+#[derive(Debug)]
+pub struct UnixListener {
+    socket: net::UnixListener,
+    path: PathBuf,
+}
+
+impl UnixListener {
+    /// Makes the socket, for its owner only. Its folder should be private too.
+    pub fn bind(path: &Path) -> Result<Self, Error> {
+        let socket = open(path, |short| {
+            let socket = net::UnixListener::bind(short)?;
+            fs::set_permissions(short, Permissions::from_mode(0o600))?;
+            Ok(socket)
+        })?;
+        Ok(Self { socket, path: path.into() })
+    }
+
+    /// Waits for the other end. An event loop can watch the listener's descriptor, and call this once it is readable.
+    pub fn accept(&self) -> Result<UnixPipe, Error> {
+        let pipe = self.socket.accept().and_then(|(socket, _)| UnixPipe::over(socket));
+        pipe.map_err(|cause| Error::Open { path: self.path.clone(), cause })
+    }
+}
+
+impl AsFd for UnixListener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for UnixListener {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Runs `open` on a form of `path` that fits a socket address, however deep its folder lies.
+fn open<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
+    let opened = match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) if cfg!(target_os = "linux") && path.as_os_str().len() > MAX_SOCKET_PATH => {
+            File::open(folder)
+                .and_then(|folder| open(&Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name)))
+        }
+        _ => open(path),
+    };
+    opened.map_err(|cause| Error::Open { path: path.into(), cause })
+}
+
+/// One end of a pipe between two processes on a machine.
+#[derive(Debug)]
+pub struct UnixPipe {
+    socket: UnixStream,
+    writing: Mutex<()>,
+    reader: Mutex<BufReader<UnixStream>>,
+}
+
+impl UnixPipe {
+    /// Connects to a [`UnixListener`].
+    pub fn connect(path: &Path) -> Result<Self, Error> {
+        open(path, |short| Self::over(UnixStream::connect(short)?))
+    }
+
+    fn over(socket: UnixStream) -> io::Result<Self> {
+        Ok(Self { reader: Mutex::new(BufReader::new(socket.try_clone()?)), writing: Mutex::new(()), socket })
+    }
+}
+
+impl Pipe for UnixPipe {
+    fn send(&self, message: Message) -> Result<(), Error> {
+        let body = msgpack::encode(&message.into_value())?;
+        let length = checked(body.len())? as u32;
+        let _turn = lock(&self.writing);
+        (&self.socket).write_all(&[&length.to_be_bytes()[..], &body].concat()).map_err(|_| closed())
+    }
+
+    fn receive(&self, silence: Duration) -> Result<Message, Error> {
+        let gone = |error: io::Error| match error.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+                Error::Gone(format!("it was silent for {silence:?}"))
+            }
+            _ => closed(),
+        };
+        let mut reader = lock(&self.reader);
+        // This fails on some systems once the peer has closed, and the read then says so.
+        _ = self.socket.set_read_timeout(Some(silence.max(Duration::from_millis(1))));
+        let mut length = [0; 4];
+        reader.read_exact(&mut length).map_err(gone)?;
+        let mut body = vec![0; checked(u32::from_be_bytes(length) as usize)?];
+        reader.read_exact(&mut body).map_err(gone)?;
+        Message::from_value(msgpack::decode(body.into(), Limits::default())?)
+    }
+
+    fn close(&self) {
+        _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+fn checked(length: usize) -> Result<usize, Error> {
+    if length > MAX_MESSAGE {
+        return Err(Error::Malformed(format!("{length} bytes is past the limit of {MAX_MESSAGE} for one message")));
+    }
+    Ok(length)
+}
+
+fn closed() -> Error {
+    Error::Gone("it closed the pipe".into())
+}

@@ -1,0 +1,132 @@
+//! Leases on a stepped clock.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use fedferry_resource::{GpuPool, LeaseError, ListPool, Manager, Misfit, Pool, Report, Requirement, Settings, Token};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+const GIB: u64 = 1 << 30;
+
+fn stepped(pool: impl Pool + 'static) -> (Manager, impl Fn(u64)) {
+    let now = Arc::new(Mutex::new(Instant::now()));
+    let read = now.clone();
+    let manager = Manager::with_settings(pool, Settings::default().clock(move || *read.lock().unwrap()));
+    (manager, move |millis| *now.lock().unwrap() += Duration::from_millis(millis))
+}
+
+fn gpus(count: usize) -> GpuPool {
+    GpuPool::new((0..count).map(|id| (id.to_string(), 16 * GIB))).unwrap()
+}
+
+fn want(count: f64, gib: f64) -> Requirement {
+    Requirement::from_iter([(GpuPool::COUNT, count), (GpuPool::MEMORY, gib)])
+}
+
+/// Free plus leased, by unit. A whole unit counts as 16 GiB.
+fn totals(report: &Report) -> BTreeMap<String, u64> {
+    let mut totals = BTreeMap::new();
+    for share in report.free.iter().chain(report.leases.iter().flat_map(|lease| &lease.shares)) {
+        *totals.entry(share.unit.clone()).or_default() += share.bytes.unwrap_or(16 * GIB);
+    }
+    totals
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_operations_and_clock_steps_conserve_capacity(
+        listed: bool,
+        steps in prop::collection::vec((0..7, any::<Index>(), 0..4u32, 0..90u32), 0..80),
+    ) {
+        let list = || ListPool::new([("gpu", ["0", "1", "2"])]).unwrap();
+        let (manager, step) = stepped(if listed { Box::new(list()) as Box<dyn Pool> } else { Box::new(gpus(3)) });
+        let empty = manager.report();
+        let mut tokens = vec![(Token::from("never given"), String::new(), want(1.0, 0.0))];
+        let mut guards = Vec::new();
+        for (operation, pick, count, tenths) in steps {
+            let (token, job, wanted) = pick.get(&tokens).clone();
+            match operation {
+                0 | 1 => {
+                    let gib = f64::from(tenths.saturating_sub(20)) / 10.0;
+                    let wanted = if listed { Requirement::from_iter([("gpu", count.into())]) } else { want(count.into(), gib) };
+                    let job = format!("job-{}", pick.index(6));
+                    tokens.extend(manager.check(&job, &wanted).map(|token| (token, job, wanted)));
+                }
+                2 => _ = manager.cancel(&token),
+                3 => guards.extend(manager.allocate(&token, &job, &wanted)),
+                4 => _ = manager.free(&token),
+                5 => drop(guards.pop()),
+                _ => step(u64::from(tenths) * 400),
+            }
+            let report = manager.report();
+            prop_assert_eq!(totals(&report), totals(&empty));
+            prop_assert!(report.leases.iter().all(|lease| lease.expires_in != Some(Duration::ZERO)));
+        }
+        drop(guards);
+        step(30_000);
+        prop_assert_eq!(manager.report(), empty);
+    }
+}
+
+#[test]
+fn a_hold_ends_at_its_deadline_and_an_allocation_never() {
+    let (manager, step) = stepped(gpus(2));
+    let one = want(1.0, 0.0);
+    let [early, late] = ["a", "b"].map(|job| manager.check(job, &one).unwrap());
+    step(29_999);
+    assert_eq!(manager.check("a", &one).unwrap(), early);
+    let _running = manager.allocate(&early, "a", &one).unwrap();
+    step(1);
+    assert_eq!(manager.allocate(&late, "b", &one).unwrap_err(), LeaseError::Unknown);
+    step(1_000_000_000);
+    let leases = manager.report().leases;
+    assert_eq!((leases.len(), leases[0].job.as_str(), leases[0].expires_in), (1, "a", None));
+}
+
+#[test]
+fn a_token_is_bound_to_its_job_and_amounts_and_frees_once() {
+    let (manager, one) = (Manager::new(gpus(3)), want(1.0, 0.0));
+    let token = manager.check("a", &one).unwrap();
+    assert_eq!(manager.allocate(&token, "b", &one).unwrap_err(), LeaseError::OtherJob("a".into()));
+    assert_eq!(manager.allocate(&token, "a", &want(3.0, 0.0)).unwrap_err(), LeaseError::OtherAmounts(one.clone()));
+    assert_eq!(manager.free(&token), Err(LeaseError::NotAllocated));
+    let guard = manager.allocate(&token, "a", &one).unwrap();
+    assert_eq!(manager.cancel(&token), Err(LeaseError::Allocated));
+    assert_eq!([manager.free(&token), manager.free(&token)], [Ok(()), Err(LeaseError::Unknown)]);
+
+    manager.check("b", &want(3.0, 0.0)).unwrap();
+    drop(guard);
+    assert_eq!(manager.report().free, []);
+}
+
+#[test]
+fn refusals_say_what_was_asked_what_is_free_and_who_has_the_rest() {
+    let manager = Manager::new(gpus(1));
+    manager.check("first", &want(1.0, 3.5)).unwrap();
+    assert_eq!(
+        manager.check("second", &want(1.0, 0.0)).unwrap_err().to_string(),
+        "the resources are busy (asked: mem_per_gpu_in_GiB = 0, num_of_gpus = 1; free: gpu 0 (12.5 GiB); \
+         job first holds gpu 0 (3.5 GiB))"
+    );
+    let cause = |wanted: Requirement| manager.check("second", &wanted).unwrap_err().cause;
+    assert_eq!([cause(want(2.0, 0.0)), cause(want(1.0, 17.0))], [Misfit::TooBig, Misfit::TooBig]);
+    let misspelt = Requirement::from_iter([("num_gpus", 1.0)]);
+    for nonsense in [want(1.0, -1.0), want(-1.0, 0.0), want(0.5, 0.0), want(f64::NAN, 0.0), misspelt] {
+        assert!(matches!(cause(nonsense), Misfit::Malformed(_)));
+    }
+}
+
+#[test]
+fn nonsense_settings_are_refused() {
+    assert!(Settings::default().hold_for(Duration::ZERO).is_err());
+    assert!(Settings::default().hold_for(Duration::MAX).is_err());
+    assert_eq!(
+        ListPool::new([("gpu", ["0", "0"])]).unwrap_err().to_string(),
+        "gpu 0 is listed twice; list each unit once"
+    );
+}

@@ -1,0 +1,148 @@
+//! The average of one block of one tensor.
+
+use half::{bf16, f16};
+
+use super::number::Number;
+use super::{Input, refuse};
+use crate::{Dtype, Error, Model, TensorInfo};
+
+/// Bytes of one tensor that are averaged at a time. With its sums, a block stays in the processor's cache.
+pub(super) const BLOCK: u64 = 64 << 10;
+
+/// A range of one tensor, in every model that has a say in it.
+pub(super) struct Block<'a> {
+    pub(super) inputs: &'a [&'a Input],
+    pub(super) start: Option<&'a Model>,
+    pub(super) total_weight: f64,
+    pub(super) tensor: &'a TensorInfo,
+    pub(super) offset: u64,
+}
+
+/// Buffers that every block uses again.
+#[derive(Default)]
+pub(super) struct Scratch {
+    start: Vec<u8>,
+    input: Vec<u8>,
+    sums: Vec<f64>,
+    /// Whether every input so far has the bytes that the output already holds.
+    same: Vec<bool>,
+}
+
+impl Block<'_> {
+    pub(super) fn average(&self, out: &mut [u8], scratch: &mut Scratch) -> Result<(), Error> {
+        (match self.tensor.dtype {
+            Dtype::F32 | Dtype::C64 => Self::average_as::<4, f32>,
+            Dtype::F64 => Self::average_as::<8, f64>,
+            Dtype::F16 => Self::average_as::<2, f16>,
+            Dtype::BF16 => Self::average_as::<2, bf16>,
+            Dtype::I8 => Self::average_as::<1, i8>,
+            Dtype::U8 => Self::average_as::<1, u8>,
+            Dtype::I16 => Self::average_as::<2, i16>,
+            Dtype::U16 => Self::average_as::<2, u16>,
+            Dtype::I32 => Self::average_as::<4, i32>,
+            Dtype::U32 => Self::average_as::<4, u32>,
+            Dtype::I64 => Self::average_as::<8, i64>,
+            Dtype::U64 => Self::average_as::<8, u64>,
+            Dtype::Bool => Self::average_as::<1, bool>,
+            _ => Self::copy_opaque,
+        })(self, out, scratch)
+    }
+
+    /// Reads this block of `model`, from `skip` bytes in.
+    fn read(&self, model: &Model, skip: usize, buffer: &mut [u8]) -> Result<(), Error> {
+        let tensor =
+            model.layout().tensor(&self.tensor.name).ok_or_else(|| Error::Invalid("a tensor vanished".into()))?;
+        model.read_at(tensor.offset + self.offset + skip as u64, buffer)
+    }
+
+    /// Leaves in `out` the first input's bytes, and in `scratch` the sums and where all inputs agree.
+    fn add_up<const N: usize, T: Number<N>>(&self, out: &mut [u8], scratch: &mut Scratch) -> Result<(), Error> {
+        let Scratch { start, input: bytes, sums, same } = scratch;
+        bytes.resize(out.len(), 0);
+        // Negative zero changes nothing that is added to it.
+        reset(sums, out.len() / N, -0.0);
+        reset(same, out.len() / N, true);
+        if let Some(model) = self.start.filter(|_| self.inputs.iter().any(|input| input.difference)) {
+            start.resize(out.len(), 0);
+            self.read(model, 0, start)?;
+        }
+        for (index, input) in self.inputs.iter().enumerate() {
+            self.read(&input.model, 0, bytes)?;
+            if index == 0 {
+                out.copy_from_slice(if input.difference { start } else { bytes });
+            }
+            let values = bytes.as_chunks::<N>().0.iter().zip(out.as_chunks::<N>().0);
+            let each = values.zip(sums.iter_mut().zip(same.iter_mut()));
+            if input.difference {
+                for (((change, first), (sum, same)), start) in each.zip(start.as_chunks::<N>().0) {
+                    *sum += input.weight * (T::read(*start) + T::read(*change));
+                    *same &= T::read(*change) == 0.0 && start == first;
+                }
+            } else {
+                for ((value, first), (sum, same)) in each {
+                    *sum += input.weight * T::read(*value);
+                    *same &= value == first;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn average_as<const N: usize, T: Number<N>>(&self, out: &mut [u8], scratch: &mut Scratch) -> Result<(), Error> {
+        self.add_up::<N, T>(out, scratch)?;
+        let mut all_finite = true;
+        for (value, (sum, same)) in out.as_chunks_mut::<N>().0.iter_mut().zip(scratch.sums.iter().zip(&scratch.same)) {
+            *value = if *same { *value } else { T::write(sum / self.total_weight) };
+            all_finite &= T::read(*value).is_finite() & (*same | sum.is_finite());
+        }
+        if all_finite {
+            return Ok(());
+        }
+        // Masks hold infinities, so a block may be full of these: the starting model is read once for them all.
+        scratch.start.resize(out.len(), 0);
+        self.start.map(|model| self.read(model, 0, &mut scratch.start)).transpose()?;
+        let (values, starts) = (out.as_chunks::<N>().0, scratch.start.as_chunks::<N>().0);
+        let is_bad = |at: &usize| match (scratch.same[*at], T::read(values[*at]).is_finite()) {
+            (true, finite) => !finite && self.start.is_some() && values[*at] != starts[*at],
+            (false, finite) => !finite || !scratch.sums[*at].is_finite(),
+        };
+        (0..values.len()).find(is_bad).map_or(Ok(()), |at| self.blame_for_non_finite::<N, T>(at, starts[at]))
+    }
+
+    fn blame_for_non_finite<const N: usize, T: Number<N>>(&self, at: usize, start: [u8; N]) -> Result<(), Error> {
+        let (name, index) = (&self.tensor.name, (self.offset + (at * N) as u64) * 8 / self.tensor.dtype.bits());
+        let masked = self.start.is_some() && !T::read(start).is_finite();
+        for input in self.inputs {
+            let mut bytes = [0; N];
+            self.read(&input.model, at * N, &mut bytes)?;
+            let value = T::read(bytes);
+            if masked && (if input.difference { value != 0.0 } else { bytes != start }) {
+                let was = T::read(start);
+                return Err(refuse(
+                    input,
+                    format!("it changed value {index} of {name:?}, which must stay {was}: it is not finite"),
+                ));
+            }
+            if !masked && !value.is_finite() {
+                return Err(refuse(input, format!("value {index} of {name:?} is {value}, which is not finite")));
+            }
+        }
+        Err(Error::Invalid(format!("the average of value {index} of {name:?} is too large for {}", self.tensor.dtype)))
+    }
+
+    fn copy_opaque(&self, out: &mut [u8], scratch: &mut Scratch) -> Result<(), Error> {
+        self.add_up::<1, u8>(out, scratch)?;
+        if scratch.same.iter().all(|same| *same) {
+            return Ok(());
+        }
+        let TensorInfo { name, dtype, .. } = self.tensor;
+        Err(Error::Invalid(format!(
+            "{name:?} differs between the inputs, and {dtype} values cannot be added; train in a wider dtype"
+        )))
+    }
+}
+
+fn reset<T: Clone>(buffer: &mut Vec<T>, len: usize, value: T) {
+    buffer.clear();
+    buffer.resize(len, value);
+}

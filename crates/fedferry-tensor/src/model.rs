@@ -1,0 +1,135 @@
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::{Error, Layout, Metadata, TensorInfo};
+
+/// A model on disk, in one file or several, read a piece at a time. Clones are cheap.
+///
+/// Its files stay open, so it can still be read after they are renamed or removed.
+#[derive(Debug, Clone)]
+pub struct Model {
+    layout: Layout,
+    /// In order, with no gaps.
+    extents: Arc<[Extent]>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub(crate) file: File,
+    pub(crate) path: PathBuf,
+}
+
+/// A stretch of the model's data that lies in one piece in one file.
+#[derive(Debug, Clone)]
+struct Extent {
+    offset: u64,
+    len: u64,
+    source: Arc<Source>,
+    position: u64,
+}
+
+impl Model {
+    /// Opens a safetensors file, a shard index, or a folder that holds one of them.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        crate::open::open(path)
+    }
+
+    /// A model whose data starts at `position` in `source`.
+    pub(crate) fn within(source: Arc<Source>, position: u64, layout: Layout) -> Self {
+        Self { extents: [Extent { offset: 0, len: layout.data_len(), source, position }].into(), layout }
+    }
+
+    /// Tensors of other models under the given names, laid out as [`Layout::new`] does. No data is copied.
+    pub(crate) fn gather<'a>(
+        tensors: impl IntoIterator<Item = (&'a str, &'a Model, &'a TensorInfo)>,
+        metadata: Option<Metadata>,
+    ) -> Result<Self, Error> {
+        let tensors: Vec<_> = tensors.into_iter().collect();
+        let described = tensors.iter().map(|(name, _, info)| (name.to_string(), info.dtype, info.shape.clone()));
+        let layout = Layout::new(described, metadata)?;
+        let mut placed: Vec<_> =
+            tensors.iter().filter_map(|(name, model, info)| Some((layout.tensor(name)?.offset, model, info))).collect();
+        placed.sort_by_key(|(offset, ..)| *offset);
+        let mut extents: Vec<Extent> = Vec::new();
+        for (offset, model, info) in placed {
+            for piece in model.pieces(info.offset, info.bytes) {
+                match extents.last_mut() {
+                    Some(last)
+                        if Arc::ptr_eq(&last.source, &piece.source) && last.position + last.len == piece.position =>
+                    {
+                        last.len += piece.len;
+                    }
+                    _ => extents.push(Extent { offset: offset + (piece.offset - info.offset), ..piece }),
+                }
+            }
+        }
+        Ok(Self { layout, extents: extents.into() })
+    }
+
+    /// The same tensors, laid out as [`Layout::new`] does. No data is copied.
+    pub fn aligned(&self) -> Result<Self, Error> {
+        let tensors = self.layout.tensors().iter().map(|info| (info.name.as_str(), self, info));
+        Self::gather(tensors, self.layout.metadata().cloned())
+    }
+
+    /// What it holds.
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// Fills `buffer` from `offset` in the model's data.
+    pub fn read_at(&self, offset: u64, mut buffer: &mut [u8]) -> Result<(), Error> {
+        if offset.saturating_add(buffer.len() as u64) > self.layout.data_len() {
+            return Err(Error::Invalid(format!("the model has only {} bytes of data", self.layout.data_len())));
+        }
+        for Extent { len, source, position, .. } in self.pieces(offset, buffer.len() as u64) {
+            let (part, rest) = buffer.split_at_mut(len as usize);
+            source.file.read_exact_at(part, position).map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => Error::read(&source.path, "it was cut short while it was being read"),
+                _ => Error::read(&source.path, error),
+            })?;
+            buffer = rest;
+        }
+        Ok(())
+    }
+
+    /// One whole tensor, in memory.
+    pub fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
+        let info =
+            self.layout.tensor(name).ok_or_else(|| Error::Invalid(format!("the model has no tensor {name:?}")))?;
+        let mut data = vec![0; info.bytes as usize];
+        self.read_at(info.offset, &mut data)?;
+        Ok(data)
+    }
+
+    /// Shows `len` bytes from `offset` to `visit`, a piece at a time.
+    pub fn scan<E: From<Error>>(
+        &self,
+        offset: u64,
+        len: u64,
+        mut visit: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        const PIECE: u64 = 512 << 10;
+        let mut buffer = vec![0; len.min(PIECE) as usize];
+        for done in (0..len).step_by(PIECE as usize) {
+            let piece = &mut buffer[..PIECE.min(len - done) as usize];
+            self.read_at(offset.saturating_add(done), piece)?;
+            visit(piece)?;
+        }
+        Ok(())
+    }
+
+    /// The parts of the extents that hold a range of the data.
+    fn pieces(&self, offset: u64, len: u64) -> impl Iterator<Item = Extent> {
+        let (first, end) = (self.extents.partition_point(|extent| extent.offset + extent.len <= offset), offset + len);
+        self.extents[first..].iter().take_while(move |extent| len > 0 && extent.offset < end).map(move |extent| {
+            let start = extent.offset.max(offset);
+            let (len, position) =
+                ((extent.offset + extent.len).min(end) - start, extent.position + (start - extent.offset));
+            Extent { offset: start, len, source: extent.source.clone(), position }
+        })
+    }
+}

@@ -1,0 +1,96 @@
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tempfile::NamedTempFile;
+
+use crate::model::Source;
+use crate::{Error, Layout, Model};
+
+/// Writes a safetensors file, which gets its name only once it is whole. Dropping it unfinished leaves nothing behind.
+#[derive(Debug)]
+pub struct ModelWriter {
+    file: NamedTempFile,
+    path: PathBuf,
+    layout: Layout,
+    written: u64,
+}
+
+impl ModelWriter {
+    /// Starts a file, if the disk has room for it.
+    pub fn create(path: &Path, layout: Layout) -> Result<Self, Error> {
+        let (folder, needed) = (folder_of(path), layout.data_start() + layout.data_len());
+        if path.is_dir() {
+            return Err(Error::write(path, "it is a folder; name a file"));
+        }
+        if !folder.is_dir() {
+            return Err(Error::write(path, format!("there is no folder {}; create it first", folder.display())));
+        }
+        let disk = rustix::fs::statvfs(folder).map_err(|error| Error::write(path, error))?;
+        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+        // Some network file systems report no size at all.
+        if disk.f_blocks > 0 && free < needed {
+            return Err(Error::write(path, format!("it needs {needed} bytes and the disk has {free} free; make room")));
+        }
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(".fedferry-").suffix(".partial").permissions(Permissions::from_mode(0o666));
+        let file = builder.tempfile_in(folder).map_err(|error| Error::write(path, error.kind()))?;
+        let head = [&(layout.header().len() as u64).to_le_bytes(), layout.header()].concat();
+        file.as_file().write_all_at(&head, 0).map_err(|error| Error::write(path, error))?;
+        Ok(Self { file, path: path.into(), layout, written: 0 })
+    }
+
+    /// Adds the next bytes of data. Tensors follow each other in the order of [`Layout::tensors`].
+    pub fn write(&mut self, data: &[u8]) -> Result<(), Error> {
+        self.write_at(self.written, data)
+    }
+
+    /// Writes over data, or adds to it, leaving no gap.
+    pub(crate) fn write_at(&mut self, offset: u64, data: &[u8]) -> Result<(), Error> {
+        let end = offset + data.len() as u64;
+        if offset > self.written || end > self.layout.data_len() {
+            return Err(Error::write(
+                &self.path,
+                format!("its layout has room for {} bytes of data", self.layout.data_len()),
+            ));
+        }
+        let position = self.layout.data_start() + offset;
+        self.file.as_file().write_all_at(data, position).map_err(|error| Error::write(&self.path, error))?;
+        self.written = self.written.max(end);
+        Ok(())
+    }
+
+    /// Gives the file its name, replacing any file that had it, and returns once both would survive a power cut.
+    pub fn finish(self) -> Result<Model, Error> {
+        let path = self.path.clone();
+        self.file.as_file().sync_all().map_err(|error| Error::write(&path, error))?;
+        let model = self.finish_unsynced()?;
+        File::open(folder_of(&path))
+            .and_then(|folder| folder.sync_all())
+            .map_err(|error| Error::write(&path, error))?;
+        Ok(model)
+    }
+
+    /// As [`finish`](Self::finish), without waiting for the disk: for files that a crash makes worthless anyway.
+    pub fn finish_unsynced(self) -> Result<Model, Error> {
+        let Self { file, path, layout, written } = self;
+        if written < layout.data_len() {
+            return Err(Error::write(
+                &path,
+                format!("only {written} of its {} bytes of data were written", layout.data_len()),
+            ));
+        }
+        let file = file.persist(&path).map_err(|error| Error::write(&path, error.error))?;
+        Ok(Model::within(Arc::new(Source { file, path }), layout.data_start(), layout))
+    }
+
+    #[cfg(feature = "net")]
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

@@ -1,0 +1,98 @@
+//! The rules of an average inside a job, and rounding.
+
+use fedferry_tensor::{Average, Dtype, Error, Layout, Model, ModelWriter};
+use half::{bf16, f16};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+const INF: f32 = f32::INFINITY;
+
+/// A model of one-dimensional tensors, whose file is gone already.
+fn model(dtype: Dtype, tensors: &[(&str, Vec<u8>)]) -> Model {
+    let shapes =
+        tensors.iter().map(|(name, data)| (name.to_string(), dtype, vec![data.len() as u64 * 8 / dtype.bits()]));
+    let (layout, folder) = (Layout::new(shapes, None).unwrap(), tempfile::tempdir().unwrap());
+    let mut writer = ModelWriter::create(&folder.path().join("model"), layout).unwrap();
+    tensors.iter().for_each(|(_, data)| writer.write(data).unwrap());
+    writer.finish_unsynced().unwrap()
+}
+
+fn bytes(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+fn floats(values: &[f32]) -> Model {
+    model(Dtype::F32, &[("w", bytes(values))])
+}
+
+fn mean(mut average: Average, inputs: [(Model, f64); 2]) -> Result<Vec<u8>, Error> {
+    ["a", "b"].into_iter().zip(inputs).for_each(|(name, (model, weight))| average.add(name, model, weight));
+    average.write(&tempfile::tempdir().unwrap().path().join("mean"), |_| true)?.read("w")
+}
+
+#[test]
+fn an_infinity_passes_only_where_the_starting_model_has_it() {
+    let in_job = |start, a, b| {
+        mean(Average::starting_from(floats(&[0.0, start])), [(floats(&[1.0, a]), 1.0), (floats(&[3.0, b]), 1.0)])
+    };
+    assert_eq!(in_job(-INF, -INF, -INF).unwrap(), bytes(&[2.0, -INF]));
+    assert_eq!(
+        in_job(0.0, INF, INF).unwrap_err().to_string(),
+        r#"a is refused: value 1 of "w" is inf, which is not finite"#
+    );
+    assert!(matches!(in_job(-INF, -INF, 0.0), Err(Error::Refused { input, .. }) if input == "b"));
+    assert_eq!(mean(Average::new(), [(floats(&[INF]), 1.0), (floats(&[INF]), 2.0)]).unwrap(), bytes(&[INF]));
+}
+
+#[test]
+fn a_difference_is_added_to_the_starting_model_across_blocks() {
+    let ramp = |add: f32| (0..50_000).map(|index| index as f32 + add).chain([-INF]).collect::<Vec<_>>();
+    let mut average = Average::starting_from(floats(&ramp(0.0)));
+    average.add_difference("0", floats(&[vec![8.0; 50_000], vec![0.0]].concat()), 2.0);
+    assert!(mean(average, [(floats(&ramp(1.0)), 1.0), (floats(&ramp(3.0)), 1.0)]).unwrap() == bytes(&ramp(5.0)));
+}
+
+#[test]
+fn an_extra_tensor_is_dropped_only_if_it_is_tied() {
+    let with_head = |head| model(Dtype::F32, &[("head", bytes(&[head])), ("w", bytes(&[3.0]))]);
+    let in_job = |b| mean(Average::starting_from(floats(&[0.0])), [(floats(&[1.0]), 1.0), (b, 1.0)]);
+    assert_eq!(in_job(with_head(3.0)).unwrap(), bytes(&[2.0]));
+    assert_eq!(
+        in_job(with_head(4.0)).unwrap_err().to_string(),
+        r#"b is refused: it has the tensor "head", which the starting model lacks"#
+    );
+}
+
+#[test]
+fn what_cannot_be_added_must_agree_and_weights_must_make_sense() {
+    let of =
+        |dtype, a: &[u8], b: &[u8]| mean(Average::new(), [a, b].map(|data| (model(dtype, &[("w", data.into())]), 1.0)));
+    assert_eq!(of(Dtype::F8E4M3, &[1, 2], &[1, 2]).unwrap(), [1, 2]);
+    assert!(of(Dtype::F8E4M3, &[1, 2], &[1, 3]).unwrap_err().to_string().contains("F8_E4M3 values cannot be added"));
+    let beyond_f64 = (i64::MAX - 2).to_le_bytes();
+    assert_eq!(of(Dtype::I64, &beyond_f64, &beyond_f64).unwrap(), beyond_f64);
+    for weights in [[0.0, 0.0], [-1.0, 2.0], [f64::NAN, 1.0], [f64::MAX, f64::MAX]] {
+        assert!(
+            mean(Average::new(), weights.map(|weight| (floats(&[1.0]), weight)))
+                .unwrap_err()
+                .to_string()
+                .contains("weight")
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// The mean of two neighbours is the nearer one, however narrowly, and at a tie the even one.
+    #[test]
+    fn half_precision_is_rounded_once(brain: bool, low in 0..0x7bffu16, lean in -1..=1i32) {
+        let dtype = if brain { Dtype::BF16 } else { Dtype::F16 };
+        let value = |bits| if brain { bf16::from_bits(bits).to_f64() } else { f16::from_bits(bits).to_f64() };
+        prop_assert!(value(low) < value(low + 1));
+        let weights = [(low, 1e9), (low + 1, 1e9 + f64::from(lean))];
+        let found = mean(Average::new(), weights.map(|(bits, weight)| (model(dtype, &[("w", bits.to_le_bytes().into())]), weight)));
+        let expected = match lean { -1 => low, 1 => low + 1, _ => low + low % 2 };
+        prop_assert_eq!(found.unwrap(), expected.to_le_bytes());
+    }
+}

@@ -1,0 +1,142 @@
+//! Models between two cells.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use fedferry_core::{Map, Value};
+use fedferry_net::{Body, Cell, Message, Security};
+use fedferry_tensor::net::{Placement, TensorReceiver, Topic, send};
+use fedferry_tensor::{Dtype, Error, Layout, Model, ModelWriter};
+use tokio::sync::Notify;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const BLOCK: u64 = 512 << 10;
+
+struct Pair {
+    folder: tempfile::TempDir,
+    receiver: TensorReceiver,
+    site: Cell,
+    _server: Cell,
+}
+
+impl Pair {
+    /// The receiver keeps each model under its task's name, and uses the one before as its basis.
+    async fn new() -> Self {
+        let (folder, server) = (tempfile::tempdir().unwrap(), Cell::builder("server").build().unwrap());
+        let inbox = folder.path().join("in");
+        fs::create_dir(&inbox).unwrap();
+        let receiver = TensorReceiver::register(&server, Topic::TaskResult, move |offer| match offer.task {
+            "unwanted" => Err("nobody asked for it".into()),
+            task => Ok(Placement::at(inbox.join(task)).basis(Model::open(&inbox.join(task)).ok())),
+        });
+        let url = server.listen(&"tcp://127.0.0.1:0".parse().unwrap(), &Security::Clear).await.unwrap();
+        let site = Cell::builder("site-1").build().unwrap();
+        site.connect(&url, &Security::Clear, None).await.unwrap();
+        Self { folder, receiver, site, _server: server }
+    }
+
+    /// A large tensor that spans blocks, then small ones that share one.
+    fn model(&self, blocks: u64, changed_byte: u8) -> Model {
+        let small = (0..50).map(|index| (format!("small.{index}"), Dtype::U8, vec![100]));
+        let layout = Layout::new(small.chain([("large".into(), Dtype::U8, vec![blocks * BLOCK])]), None).unwrap();
+        let mut data: Vec<u8> = (0..=250).collect::<Vec<_>>().repeat(layout.data_len() as usize / 251 + 1);
+        data.truncate(layout.data_len() as usize);
+        data[BLOCK as usize] = changed_byte;
+        let mut writer = ModelWriter::create(&self.folder.path().join("out"), layout).unwrap();
+        writer.write(&data).unwrap();
+        writer.finish_unsynced().unwrap()
+    }
+
+    async fn send(&self, task: &str, model: &Model) -> Result<u64, Error> {
+        let sent = send(&self.site, "server", Topic::TaskResult, task, model, drop).await?;
+        let received = self.receiver.wait("site-1", task, PATIENCE).await.unwrap();
+        assert!(fs::read(received.path).unwrap() == fs::read(self.folder.path().join("out")).unwrap());
+        Ok(sent.bytes_sent)
+    }
+
+    fn inbox(&self) -> Vec<String> {
+        let names = fs::read_dir(self.folder.path().join("in")).unwrap();
+        names.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    }
+
+    async fn ask(&self, step: &str, message: Message) -> Result<Value, fedferry_net::Error> {
+        self.site
+            .request("server", "fedferry.tensor", &format!("task_result.{step}"), message, PATIENCE)
+            .await?
+            .body
+            .value()
+            .await
+    }
+
+    /// Speaks the protocol by hand, which also pins its wire form.
+    async fn send_by_hand(&self, header: &str, records: Vec<u8>) -> Result<Value, fedferry_net::Error> {
+        let hash = Bytes::copy_from_slice(blake3::hash(header.as_bytes()).as_bytes());
+        let offer = Map::new().with("features", Value::from_iter(["later", "blocks"])).with("task", "t");
+        let offer = offer.with("layout", Bytes::from(header.to_owned())).with("layout_hash", hash);
+        let attempt = self.ask("offer", Message::new(offer)).await?.as_map().unwrap().u64("attempt");
+        self.ask("blocks", Message::from(Body::bytes(records)).with_header("task", "t").with_header("attempt", attempt))
+            .await
+    }
+}
+
+#[tokio::test]
+async fn only_the_blocks_that_changed_are_sent() {
+    let pair = Pair::new().await;
+    assert_eq!(pair.send("t", &pair.model(5, 0)).await, Ok(5 * BLOCK + 5000));
+    assert_eq!(pair.send("t", &pair.model(5, 0)).await, Ok(0));
+    assert_eq!(pair.send("t", &pair.model(5, 1)).await, Ok(BLOCK));
+
+    let empty = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/inputs/safetensors/no_tensors.safetensors");
+    fs::copy(&empty, pair.folder.path().join("out")).unwrap();
+    assert_eq!(pair.send("t", &Model::open(&empty).unwrap()).await, Ok(0));
+}
+
+#[tokio::test]
+async fn a_retry_sends_only_the_rest_and_waiters_hear_each_attempt_s_own_end() {
+    let (pair, far_enough) = (Pair::new().await, Notify::new());
+    let model = pair.model(100, 0);
+    let cut = |progress: fedferry_tensor::Progress| _ = (progress.done >= 70 * BLOCK).then(|| far_enough.notify_one());
+    tokio::select! {
+        _ = send(&pair.site, "server", Topic::TaskResult, "t", &model, cut) => panic!("it was not cut"),
+        () = far_enough.notified() => {}
+    }
+    for _ in 0..2 {
+        let error = pair.receiver.wait("site-1", "t", PATIENCE).await.unwrap_err();
+        assert_eq!(error.to_string(), "site-1 gave up: the transfer was cancelled");
+    }
+    assert!(!pair.inbox().contains(&"t".into()));
+
+    pair.receiver.expect_retry("site-1", "t");
+    let (early, sent) = tokio::join!(pair.receiver.wait("site-1", "t", PATIENCE), pair.send("t", &model));
+    // At most a window of 32 blocks, and the few being queued, were on their way.
+    assert!(early.is_ok() && sent.clone().unwrap() < 68 * BLOCK, "{sent:?}");
+    assert_eq!(pair.inbox(), ["t"]);
+}
+
+#[tokio::test]
+async fn damaged_cut_and_oversized_models_get_no_name() {
+    let pair = Pair::new().await;
+    let header = |size: u64| format!(r#"{{"w":{{"dtype":"U8","shape":[{size}],"data_offsets":[0,{size}]}}}}"#);
+    let record = |kind, data: &[u8]| [&[kind], &blake3::hash(b"abc").as_bytes()[..], data].concat();
+    for (size, records, words) in [
+        (3, record(1, b"abd"), "does not match its hash"),
+        (3, record(0, b""), "does not match its hash"),
+        (3, record(1, b"ab"), "ends early"),
+        (3, record(1, b"abcd"), "goes on after its last block"),
+        (1 << 59, Vec::new(), "make room"),
+    ] {
+        assert!(pair.send_by_hand(&header(size), records).await.unwrap_err().to_string().contains(words), "{words}");
+        assert!(pair.receiver.wait("site-1", "t", PATIENCE).await.unwrap_err().to_string().contains(words));
+        pair.receiver.clear().await;
+        assert_eq!(pair.inbox(), [""; 0]);
+    }
+    pair.send_by_hand(&header(3), record(1, b"abc")).await.unwrap();
+    assert_eq!(pair.receiver.wait("site-1", "t", PATIENCE).await.unwrap().model.read("w").unwrap(), b"abc");
+
+    let refused = pair.send("unwanted", &pair.model(2, 0)).await.unwrap_err();
+    assert_eq!(refused.to_string(), "server refused: nobody asked for it");
+    tokio::time::pause();
+    assert!(pair.receiver.wait("site-2", "t", Duration::from_secs(5)).await.unwrap_err().is_transient());
+}
