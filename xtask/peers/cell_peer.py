@@ -237,7 +237,7 @@ def write_certificates(folder: Path, names: list[str]) -> None:
     def subject(name: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
 
-    pem, now = serialization.Encoding.PEM, datetime.datetime.now(datetime.timezone.utc)
+    pem, now = serialization.Encoding.PEM, datetime.datetime.now(datetime.UTC)
     root_key = rsa.generate_private_key(65537, 2048)
     for name in ["ca", *names]:
         key = root_key if name == "ca" else rsa.generate_private_key(65537, 2048)

@@ -36,6 +36,8 @@ pub mod header {
     pub const ENOUGH: &str = "_is_resource_enough";
     /// In the reply to a check that failed: whether waiting may help. NVFlare ignores it.
     pub const BUSY: &str = "fedferry_busy";
+    /// In the reply to an abort: whether the job was running, so that a report of its end will follow.
+    pub const WAS_RUNNING: &str = "fedferry_was_running";
     pub(crate) const REQUIRE_AUTHZ: &str = "require_authz";
     pub(crate) const RIGHT: &str = "admin_command";
 }

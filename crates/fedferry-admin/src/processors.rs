@@ -70,6 +70,7 @@ pub(crate) fn start_job(engine: &impl Engine, request: &AdminMessage) -> AdminMe
 }
 
 pub(crate) fn abort(engine: &impl Engine, request: &AdminMessage) -> AdminMessage {
-    let abort = |job| if engine.abort_job(job) { "the job is being aborted" } else { "the job is not running" }.into();
-    request.outcome(request.required(header::JOB_ID).map(abort))
+    let was_running = request.required(header::JOB_ID).map(|job| engine.abort_job(job));
+    let text = |running| if running { "the job is being aborted" } else { "the job is not running" }.into();
+    request.outcome(was_running.clone().map(text)).with_header(header::WAS_RUNNING, was_running == Ok(true))
 }

@@ -80,9 +80,8 @@ impl Exchanges {
         let Some(shared) = self.by_stream.get(&packet.id()).map(|shared| shared.clone()) else { return };
         match packet {
             Packet::Ack(ack) if origin == shared.there => {
-                if lock(&shared.sender).as_mut().is_some_and(|sender| sender.acknowledge(ack)) {
-                    shared.progress.notify_one();
-                }
+                let progress = lock(&shared.sender).as_mut().is_some_and(|sender| sender.acknowledge(ack));
+                progress.then(|| shared.progress.notify_one());
             }
             Packet::Refused(failure) => {
                 // From any other cell it means that the stream did not get there. Only those on the way know its id.

@@ -20,11 +20,17 @@ type Key = (String, StreamId);
 
 /// Streams that have ended but may yet get chunks: reliable ones, with their last ACK, and failed ones.
 #[derive(Default)]
-pub(crate) struct Ended(Mutex<(HashMap<Key, Option<Packet>>, VecDeque<Key>)>);
+pub(crate) struct Ended(Mutex<Memory>);
+
+#[derive(Default)]
+struct Memory {
+    answers: HashMap<Key, Option<Packet>>,
+    order: VecDeque<Key>,
+}
 
 impl Ended {
     fn remember(&self, key: Key, answer: Option<Packet>) {
-        let (answers, order) = &mut *lock(&self.0);
+        let Memory { answers, order } = &mut *lock(&self.0);
         if order.len() >= MAX_ENDED {
             order.pop_front().and_then(|oldest| answers.remove(&oldest));
         }
@@ -33,7 +39,7 @@ impl Ended {
     }
 
     fn answer(&self, key: &Key) -> Option<Option<Packet>> {
-        lock(&self.0).0.get(key).cloned()
+        lock(&self.0).answers.get(key).cloned()
     }
 }
 

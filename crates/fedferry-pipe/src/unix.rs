@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{self, UnixStream};
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ const MAX_MESSAGE: usize = 64 << 20;
 /// What `sockaddr_un` holds on every Unix.
 const MAX_SOCKET_PATH: usize = 100;
 
-/// A socket that waits for the other end of a [`UnixPipe`]. Dropping it removes the socket's file.
+/// A socket that waits for the other end of a [`UnixPipe`].
 #[derive(Debug)]
 pub struct UnixListener {
     socket: net::UnixListener,
@@ -37,22 +37,17 @@ impl UnixListener {
         Ok(Self { socket, path: path.into() })
     }
 
-    /// Waits for the other end. An event loop can watch the listener's descriptor, and call this once it is readable.
+    /// Waits for the other end.
     pub fn accept(&self) -> Result<UnixPipe, Error> {
         let pipe = self.socket.accept().and_then(|(socket, _)| UnixPipe::over(socket));
         pipe.map_err(|cause| Error::Open { path: self.path.clone(), cause })
     }
 }
 
-impl AsFd for UnixListener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
-impl Drop for UnixListener {
-    fn drop(&mut self) {
-        _ = fs::remove_file(&self.path);
+/// For accepting in an event loop. [`UnixPipe::over`] takes the sockets that it yields.
+impl From<UnixListener> for net::UnixListener {
+    fn from(listener: UnixListener) -> Self {
+        listener.socket
     }
 }
 
@@ -82,7 +77,9 @@ impl UnixPipe {
         open(path, |short| Self::over(UnixStream::connect(short)?))
     }
 
-    fn over(socket: UnixStream) -> io::Result<Self> {
+    /// A pipe over a socket that is connected already.
+    pub fn over(socket: UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(false)?;
         Ok(Self { reader: Mutex::new(BufReader::new(socket.try_clone()?)), writing: Mutex::new(()), socket })
     }
 }

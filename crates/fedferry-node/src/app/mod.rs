@@ -1,0 +1,21 @@
+//! Apps: the signed zip that a server deploys, and what it asks a site to run.
+
+mod config;
+mod pack;
+mod unpack;
+
+pub(crate) use config::{Native, native_config};
+pub(crate) use pack::pack;
+pub(crate) use unpack::{signers, unpack};
+
+/// The folder of an app's own code, in which its trainer runs.
+pub(crate) const CUSTOM: &str = "custom";
+const CONFIG_FOLDER: &str = "config";
+const CONFIG_FILE: &str = "config_fed_client.json";
+/// Every folder of a signed app holds these two.
+const SIGNATURES: &str = ".__nvfl_sig.json";
+const SIGNER: &str = ".__nvfl_submitter.crt";
+
+const MAX_UNPACKED: u64 = 1 << 30;
+const MAX_ENTRIES: usize = 50_000;
+const MAX_DEPTH: usize = 64;

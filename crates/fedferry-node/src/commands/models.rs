@@ -1,0 +1,68 @@
+//! `inspect` and `average`.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use aws_lc_rs::digest::{Context, SHA256};
+use fedferry_tensor::{Average, Model};
+use indicatif::DecimalBytes;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use crate::ui::{Meter, Summary, printable};
+
+pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> {
+    let model = Model::open(path)?;
+    let (layout, mut meter, mut done) = (model.layout(), Meter::new("reading"), 0);
+    let mut tensors: Vec<_> = layout.tensors().iter().collect();
+    tensors.sort_by_key(|tensor| &tensor.name);
+    let width = tensors.iter().map(|tensor| tensor.name.chars().count()).max().unwrap_or(0).min(80);
+    let (mut text, mut listed) = (String::new(), Vec::new());
+    for tensor in tensors {
+        let mut hasher = Context::new(&SHA256);
+        model.scan(tensor.offset, tensor.bytes, |piece| {
+            ensure!(!stop.is_cancelled(), "interrupted");
+            hasher.update(piece);
+            done += piece.len() as u64;
+            meter.show_bytes(done, layout.data_len());
+            Ok(())
+        })?;
+        let sha256: String = hasher.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let (name, dtype, shape) = (&tensor.name, tensor.dtype.name(), &tensor.shape);
+        writeln!(
+            text,
+            "{:width$}  {dtype:7} {:20} {:>12}  {}",
+            printable(name),
+            format!("{shape:?}"),
+            tensor.bytes,
+            &sha256[..12]
+        )?;
+        listed.push(json!({"name": name, "dtype": dtype, "shape": shape, "bytes": tensor.bytes, "sha256": sha256}));
+    }
+    for (key, value) in layout.metadata().into_iter().flatten() {
+        writeln!(text, "{} = {}", printable(key), printable(value))?;
+    }
+    write!(text, "{} tensors, {}", listed.len(), DecimalBytes(layout.data_len()))?;
+    Ok(Summary { text, json: json!({"ok": true, "metadata": layout.metadata(), "tensors": listed}) })
+}
+
+pub(super) fn average(paths: &[PathBuf], weights: &[f64], out: &Path, stop: &CancellationToken) -> Result<Summary> {
+    let mut average = Average::new();
+    for (index, path) in paths.iter().enumerate() {
+        average.add(&path.to_string_lossy(), Model::open(path)?, weights.get(index).copied().unwrap_or(1.0));
+    }
+    let mut meter = Meter::new("averaging");
+    let mean = average.write(out, |progress| {
+        meter.show(progress);
+        !stop.is_cancelled()
+    })?;
+    let (tensors, bytes) = (mean.layout().tensors().len(), mean.layout().data_len());
+    let text = format!(
+        "Wrote the average of {} models to {}: {tensors} tensors, {}.",
+        paths.len(),
+        out.display(),
+        DecimalBytes(bytes)
+    );
+    Ok(Summary { text, json: json!({"ok": true, "model": out.to_string_lossy(), "bytes": bytes}) })
+}

@@ -1,0 +1,88 @@
+//! Where the job stands. Handlers write here, and whoever needs a change waits for it.
+
+use std::collections::BTreeMap;
+
+use fedferry_tensor::Model;
+use tokio::sync::watch;
+
+pub(super) struct Board {
+    /// The job's id at the sites. Each attempt has its own, so nothing from an older one is taken for this one's.
+    pub(super) run_id: String,
+    state: watch::Sender<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// The sites that were asked to start the job.
+    pub(super) sites: BTreeMap<String, Standing>,
+    pub(super) round: Option<Round>,
+    pub(super) over: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) enum Standing {
+    Running,
+    /// With the cause, unless all went well.
+    Ended(Option<String>),
+}
+
+pub(super) struct Round {
+    pub(super) number: u64,
+    pub(super) task_id: String,
+    pub(super) model: Model,
+    /// By site: its update, or why that cannot be used.
+    pub(super) results: BTreeMap<String, Result<Update, String>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Update {
+    pub(super) model: Model,
+    pub(super) weight: f64,
+    pub(super) difference: bool,
+}
+
+impl Board {
+    pub(super) fn new(run_id: String) -> Self {
+        Self { run_id, state: watch::Sender::default() }
+    }
+
+    pub(super) fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        read(&self.state.borrow())
+    }
+
+    pub(super) fn change(&self, change: impl FnOnce(&mut State)) {
+        self.state.send_modify(change);
+    }
+
+    /// Waits until `find` finds something. Cancel-safe.
+    pub(super) async fn wait<T>(&self, mut find: impl FnMut(&State) -> Option<T>) -> T {
+        let mut changes = self.state.subscribe();
+        loop {
+            if let Some(found) = find(&changes.borrow_and_update()) {
+                return found;
+            }
+            _ = changes.changed().await; // cannot fail while `self` holds the sender
+        }
+    }
+
+    /// Records the end of the job at a site. The first cause stays.
+    pub(super) fn end(&self, site: &str, cause: Option<String>) {
+        self.change(|state| {
+            if let Some(standing @ Standing::Running) = state.sites.get_mut(site) {
+                *standing = Standing::Ended(cause);
+            }
+        });
+    }
+}
+
+impl State {
+    pub(super) fn running(&self) -> impl Iterator<Item = &String> {
+        self.sites.iter().filter(|(_, standing)| **standing == Standing::Running).map(|(site, _)| site)
+    }
+
+    /// The round, if it is still waiting for this site.
+    pub(super) fn round_for(&self, site: &str) -> Option<&Round> {
+        let takes_part = self.sites.get(site) == Some(&Standing::Running);
+        self.round.as_ref().filter(|round| takes_part && !round.results.contains_key(site))
+    }
+}

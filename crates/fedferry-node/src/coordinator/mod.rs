@@ -1,0 +1,147 @@
+//! The coordinator: one FedAvg job, for fedferry sites.
+
+mod board;
+mod launch;
+mod members;
+mod metrics;
+mod rounds;
+mod store;
+mod tasks;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use fedferry_admin::Person;
+use fedferry_net::{Cell, Url};
+use fedferry_tensor::Model;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use crate::app::{self, Native};
+use crate::blocking;
+use crate::job::Job;
+use crate::kit::Kit;
+use crate::protocol::SERVER;
+use crate::ui::Summary;
+use board::Board;
+use members::Members;
+use metrics::MetricsLog;
+use store::{RoundRecord, Store};
+
+/// Says something about the model that a round produced, for the round's log line.
+pub(crate) type Remark = dyn Fn(&Model) -> Result<String> + Send + Sync;
+
+pub(crate) struct Coordinator {
+    job: Job,
+    cell: Cell,
+    submitter: Person,
+    app: Bytes,
+    /// The model that the next round starts from.
+    start: Model,
+    store: Store,
+    board: Arc<Board>,
+    members: Arc<Members>,
+}
+
+/// What a finished job left.
+pub(crate) struct Finished {
+    pub(crate) folder: PathBuf,
+    pub(crate) model: PathBuf,
+    pub(crate) rounds: Vec<RoundRecord>,
+}
+
+impl Coordinator {
+    /// Checks everything that can be checked alone, and only then touches `out`. Returns the URL that it listens on.
+    pub(crate) async fn open(kit: Kit, job: Job, out: &Path, listen: &Url) -> Result<(Self, Url)> {
+        let (signer, checked, folder) = (kit.submitter()?, job.clone(), out.to_owned());
+        let submitter = signer.certificate();
+        let submitter = Person::new(&submitter.name, &submitter.org, &submitter.role);
+        let (initial, app) = blocking(move || {
+            let native = Native { command: checked.trainer, format: checked.format };
+            let is_output = |path: &Path| {
+                store::is_output(path) || path.canonicalize().is_ok_and(|path| Some(path) == folder.canonicalize().ok())
+            };
+            Ok((
+                Model::open(&checked.model)?.aligned()?,
+                app::pack(&native, checked.app.as_deref(), &signer, &is_output)?,
+            ))
+        })
+        .await?;
+
+        let members = Arc::new(Members::new(&kit, &job.sites));
+        let cell = members.protect(Cell::builder(SERVER)).build()?;
+        let url = cell.listen(listen, &kit.security).await?;
+        let (opened, folder) = (job.clone(), out.to_owned());
+        let (store, start) = blocking(move || Store::open(&folder, &opened, initial)).await?;
+        let board = Arc::new(Board::new(store.run_id()));
+        members.serve(&cell, &board);
+        Ok((Self { job, cell, submitter, app, start, store, board, members }, url))
+    }
+
+    /// Whether an earlier run in the same folder did all the rounds.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.store.rounds().len() as u64 >= self.job.rounds
+    }
+
+    /// Runs the rounds that are left. However that ends, the sites are told and their leases given up.
+    pub(crate) async fn run(self, remark: Option<Arc<Remark>>, stop: &CancellationToken) -> Result<Finished> {
+        let outcome = if self.is_finished() {
+            tracing::info!(
+                "{} holds all the rounds already; to start afresh, use another --out",
+                self.store.folder().display()
+            );
+            Ok(())
+        } else {
+            self.conduct(remark, stop).await
+        };
+        self.cell.shutdown(Duration::from_secs(2)).await;
+        let Self { store, .. } = self;
+        blocking(move || {
+            store.clear_scratch();
+            outcome.map_err(|error| store.with_advice(error))?;
+            Ok(Finished { model: store.publish()?, folder: store.folder().into(), rounds: store.rounds() })
+        })
+        .await
+    }
+
+    async fn conduct(&self, remark: Option<Arc<Remark>>, stop: &CancellationToken) -> Result<()> {
+        let metrics = Arc::new(MetricsLog::open(&self.store.metrics_path(), self.store.metrics_len())?);
+        let job_cell = self.cell.child(&self.board.run_id)?;
+        let results = tasks::serve(&job_cell, self, &metrics);
+        let launcher = launch::Launcher::new(self);
+        let work = async {
+            launcher.launch(stop).await?;
+            rounds::run(self, &results, &metrics, remark, stop).await
+        };
+        let outcome = tokio::select! {
+            outcome = work => outcome,
+            never = self.members.watch_over(&self.cell, &self.board) => match never {},
+        };
+        if outcome.is_err() || stop.run_until_cancelled(launcher.finish()).await.is_none() {
+            launcher.abort().await;
+        }
+        job_cell.shutdown(Duration::ZERO).await;
+        results.clear().await;
+        let metrics_len = metrics.sync()?;
+        // What trainers log after their last task belongs to the finished job.
+        outcome.and_then(|()| self.store.keep_metrics(metrics_len).context("cannot record the last metrics"))
+    }
+}
+
+impl Finished {
+    pub(crate) fn summary(&self) -> Summary {
+        let metrics = self.folder.join(store::METRICS);
+        let text = format!(
+            "Finished {} rounds in {:.1} s.\n  model:   {}\n  metrics: {}",
+            self.rounds.len(),
+            self.rounds.iter().map(|round| round.seconds).sum::<f64>(),
+            self.model.display(),
+            metrics.display()
+        );
+        let [model, metrics] = [&self.model, &metrics].map(|path| path.to_string_lossy());
+        Summary { text, json: json!({"ok": true, "model": model, "metrics": metrics, "rounds": self.rounds}) }
+    }
+}

@@ -1,0 +1,160 @@
+//! The jobs of a site, each from its start until the server has heard how it ended.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fedferry_core::Map;
+use fedferry_resource::{Allocation, Manager};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::process::ProcessGroup;
+use super::{Site, deploy, membership, native};
+use crate::app::Native;
+use crate::lock;
+use crate::protocol::code;
+
+/// How long a site that is stopping waits for the server to hear of its jobs' ends.
+const LAST_REPORTS: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    table: Mutex<Table>,
+    /// Told whenever a job stops or leaves the table.
+    changed: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Table {
+    jobs: BTreeMap<String, Arc<Job>>,
+    closed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Job {
+    pub(super) id: String,
+    pub(super) name: String,
+    pub(super) progress: Mutex<Progress>,
+    abort_reason: OnceLock<String>,
+    abort: CancellationToken,
+}
+
+#[derive(Default, Clone, Copy)]
+pub(super) struct Progress {
+    pub(super) stage: Stage,
+    pub(super) round: Option<u64>,
+}
+
+#[derive(Default, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Stage {
+    #[default]
+    Starting,
+    Started,
+    /// Its processes are gone and its lease is free, but the server has yet to hear.
+    Stopped,
+}
+
+/// How a job ended, in one of NVFlare's codes.
+pub(super) struct Ending {
+    pub(super) code: i64,
+    pub(super) reason: Option<String>,
+}
+
+impl Ending {
+    pub(super) const DONE: Self = Self { code: code::DONE, reason: None };
+
+    pub(super) fn failed(code: i64, reason: impl std::fmt::Display) -> Self {
+        Self { code, reason: Some(format!("{reason:#}")) }
+    }
+}
+
+impl Job {
+    /// Waits for an abort, and returns its reason.
+    pub(super) async fn aborted(&self) -> &str {
+        self.abort.cancelled().await;
+        self.abort_reason.get().map_or("", String::as_str)
+    }
+}
+
+impl Jobs {
+    pub(super) fn list(&self) -> Vec<Arc<Job>> {
+        lock(&self.table).jobs.values().cloned().collect()
+    }
+
+    pub(super) fn abort(&self, id: &str, reason: &str) -> bool {
+        let job = lock(&self.table).jobs.get(id).cloned();
+        job.inspect(|job| {
+            job.abort_reason.get_or_init(|| reason.into());
+            job.abort.cancel();
+        })
+        .is_some()
+    }
+
+    /// Aborts every job and starts no more. Returns once all their processes are gone.
+    pub(super) async fn end_all(&self) {
+        lock(&self.table).closed = true;
+        self.list().iter().for_each(|job| _ = self.abort(&job.id, "the site is shutting down"));
+        let mut changes = self.changed.subscribe();
+        _ = changes.wait_for(|()| self.list().iter().all(|job| lock(&job.progress).stage == Stage::Stopped)).await;
+        _ = tokio::time::timeout(LAST_REPORTS, changes.wait_for(|()| self.list().is_empty())).await;
+    }
+}
+
+/// The site, as the admin processors see it.
+pub(super) struct Engine(pub(super) Arc<Site>);
+
+impl fedferry_admin::Engine for Engine {
+    fn resources(&self) -> &Manager {
+        &self.0.local.resources
+    }
+
+    fn start_job(&self, id: &str, meta: &Map, allocation: Allocation) -> Result<(), String> {
+        start(&self.0, id, meta, allocation).map_err(|error| format!("{error:#}"))
+    }
+
+    fn abort_job(&self, id: &str) -> bool {
+        self.0.jobs.abort(id, "the server aborted it")
+    }
+}
+
+fn start(site: &Arc<Site>, id: &str, meta: &Map, allocation: Allocation) -> Result<()> {
+    let app = deploy::deployed_app(site, id)?;
+    let native = Native::read(&app)?.context("the app is not native")?;
+    let job = Arc::new(Job { id: id.into(), name: meta.str("name").unwrap_or(id).into(), ..Job::default() });
+
+    let mut table = lock(&site.jobs.table);
+    ensure!(!table.closed, "the site is shutting down");
+    ensure!(!table.jobs.contains_key(id), "the job {id} is running already");
+    let (processes, work) = native::start(site, &job, &app, &native, allocation.shares())?;
+    table.jobs.insert(id.into(), job.clone());
+    let shares: Vec<_> = allocation.shares().iter().map(ToString::to_string).collect();
+    tracing::info!("started job {id} with [{}]", shares.join(", "));
+    tokio::spawn(supervise(site.clone(), job, processes, allocation, tokio::spawn(work)));
+    Ok(())
+}
+
+async fn supervise(
+    site: Arc<Site>,
+    job: Arc<Job>,
+    processes: ProcessGroup,
+    allocation: Allocation,
+    work: tokio::task::JoinHandle<Ending>,
+) {
+    let Ending { code, reason } = work.await.unwrap_or_else(|error| Ending::failed(code::EXCEPTION, error));
+    processes.terminate().await;
+    drop(allocation); // only now, with nothing left that could be using a GPU
+    match &reason {
+        None => tracing::info!("job {} is done", job.id),
+        Some(reason) => tracing::warn!("job {} has ended: {reason}", job.id),
+    }
+    lock(&job.progress).stage = Stage::Stopped;
+    site.jobs.changed.send_replace(());
+
+    // Before it leaves the heartbeat's list, or the server takes even a good job for lost.
+    membership::report_outcome(&site, &job.id, code, reason.as_deref()).await;
+    lock(&site.jobs.table).jobs.remove(&job.id);
+    site.jobs.changed.send_replace(());
+}

@@ -1,0 +1,133 @@
+//! Joining the federation and staying in it.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use fedferry_core::{Map, Shareable, Value};
+use fedferry_net::{Error, Message};
+use tokio::time::{sleep, timeout};
+
+use super::Site;
+use crate::lock;
+use crate::protocol::{self, PATIENCE, SERVER, member};
+
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+
+/// The headers that prove a registration, once there is one.
+#[derive(Default)]
+pub(super) struct Membership(Mutex<Option<Map>>);
+
+impl Membership {
+    pub(super) fn credentials(&self) -> Option<Map> {
+        lock(&self.0).clone()
+    }
+
+    fn set(&self, site: &Site, credentials: Option<Map>) {
+        site.cell.set_credentials(credentials.clone().unwrap_or_default());
+        *lock(&self.0) = credentials;
+    }
+}
+
+/// Registers and sends heartbeats, for as long as it is polled. A restarted server knows the site again by its token.
+pub(super) async fn keep(site: &Site) {
+    loop {
+        site.cell.connected(SERVER).await;
+        let registered = site.membership.credentials().is_some();
+        let (stage, outcome) =
+            if registered { ("the heartbeat", beat(site).await) } else { ("registering", register(site).await) };
+        let pause = match outcome {
+            Ok(()) if registered => HEARTBEAT_EVERY,
+            Ok(()) => continue,
+            Err(error) => {
+                if matches!(error.downcast_ref(), Some(Error::Refused { .. })) {
+                    site.membership.set(site, None);
+                }
+                tracing::warn!("{stage} at {} failed: {error:#}; next attempt in {RETRY_AFTER:?}", site.kit.server_url);
+                RETRY_AFTER
+            }
+        };
+        // A new link gets its heartbeat at once.
+        _ = timeout(pause, site.cell.disconnected(SERVER)).await;
+    }
+}
+
+async fn ask(site: &Site, topic: &str, message: Message) -> Result<Message, Error> {
+    site.cell
+        .request(SERVER, member::CHANNEL, topic, message.with_header(member::PROJECT, &site.kit.project), PATIENCE)
+        .await
+}
+
+fn from_site(site: &Site) -> Shareable {
+    let name = &site.kit.name;
+    protocol::from_peer(&Map::new().with("__identity_name__", name).with("__fqsn__", name).with("__is_leaf__", true))
+}
+
+/// Makes the server prove who it is, and returns the nonce for our own proof.
+async fn challenge(site: &Site) -> Result<String> {
+    let (kit, nonce) = (&site.kit, uuid::Uuid::new_v4().to_string());
+    let request = Message::default().with_header("cn", &kit.name).with_header("nonce", &nonce);
+    let reply = Shareable::try_from(ask(site, member::CHALLENGE, request).await?.body.value().await?)?.fields;
+    let certificate = kit.roots.verify(reply.bin("cert").context("the server showed no certificate")?)?;
+    let (name, expected) = (&certificate.name, &kit.server_identity);
+    ensure!(name == expected, "the server is {name:?}, but the kit expects {expected:?}");
+    let signature = reply.bin("signature").cloned().unwrap_or_default();
+    ensure!(
+        certificate.has_signed(format!("{name}{nonce}").as_bytes(), &signature),
+        "the server did not prove that it is {name:?}"
+    );
+    Ok(reply.str("nonce").context("the server gave no nonce")?.into())
+}
+
+async fn register(site: &Site) -> Result<()> {
+    let (kit, nonce) = (&site.kit, challenge(site).await?);
+    let proof = from_site(site)
+        .with("cn", &kit.name)
+        .with("cert", Bytes::copy_from_slice(kit.identity.certificate_pem()))
+        .with("signature", Bytes::from(kit.identity.sign(format!("{}{nonce}", kit.name).as_bytes())?));
+    let request = Message::new(proof)
+        .with_header(member::NAME, &kit.name)
+        .with_header("client_type", "regular")
+        .with_header("client_ip", "0.0.0.0")
+        .with_header(member::PROTOCOL_VERSION, 1)
+        .with_header(member::FEDFERRY_VERSION, env!("CARGO_PKG_VERSION"));
+    let reply = ask(site, member::REGISTER, request).await?.body.value().await?.into_map().unwrap_or_default();
+    let mut credentials = Map::new().with(member::NAME, &kit.name);
+    for key in [member::TOKEN, member::TOKEN_SIGNATURE, member::SESSION] {
+        credentials.insert(key, reply.str(key).context("the server did not accept this site's certificate")?);
+    }
+    site.membership.set(site, Some(credentials));
+    tracing::info!("registered with the project {} as {}", kit.project, kit.name);
+    Ok(())
+}
+
+async fn beat(site: &Site) -> Result<()> {
+    let ids: Value = site.jobs.list().iter().map(|job| &job.id).collect();
+    let reply = ask(site, member::HEARTBEAT, Message::new(from_site(site)).with_header(member::JOB_IDS, ids)).await?;
+    for job in reply.headers.list(member::ABORT_JOBS).iter().filter_map(Value::as_str) {
+        site.jobs.abort(job, "the server no longer runs it");
+    }
+    Ok(())
+}
+
+/// Tells the server how a job ended, and keeps trying until it has heard.
+pub(super) async fn report_outcome(site: &Site, job: &str, code: i64, reason: Option<&str>) {
+    let outcome = Map::new().with("job_id", job).with("code", code).with("reason", reason);
+    loop {
+        site.cell.connected(SERVER).await;
+        match ask(site, member::OUTCOME, Message::new(outcome.clone())).await {
+            Ok(_) => return,
+            Err(error) if error.is_transient() => sleep(RETRY_AFTER).await,
+            Err(error) => return tracing::warn!("cannot report the end of job {job}: {error}"),
+        }
+    }
+}
+
+pub(super) async fn quit(site: &Site) {
+    if site.membership.credentials().is_some() {
+        // The server forgets a silent site by itself, so this is only a courtesy.
+        _ = timeout(Duration::from_secs(2), ask(site, member::QUIT, Message::new(from_site(site)))).await;
+    }
+}

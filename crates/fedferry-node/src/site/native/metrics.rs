@@ -1,0 +1,86 @@
+//! A trainer's metrics on their way to the server: in order, none twice, and any drop counted.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use fedferry_core::Shareable;
+use fedferry_pipe::{Metric, MetricBatch};
+use tokio::sync::Notify;
+
+use super::server::Server;
+use crate::lock;
+use crate::protocol::aux;
+
+/// Metrics that wait while the server is away or slow.
+const MAX_WAITING: usize = 262_144;
+const BATCH: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Metrics {
+    waiting: Mutex<Waiting>,
+    added: Notify,
+    outgoing: tokio::sync::Mutex<Outgoing>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    metrics: VecDeque<Metric>,
+    dropped: u64,
+}
+
+/// A batch keeps its number and its content until the server has acknowledged it.
+#[derive(Default)]
+struct Outgoing {
+    number: u64,
+    batch: Option<MetricBatch>,
+}
+
+impl Metrics {
+    /// Never waits, so that a slow server cannot stall the trainer's pipe.
+    pub(super) fn add(&self, batch: MetricBatch) {
+        let mut waiting = lock(&self.waiting);
+        let room = MAX_WAITING - waiting.metrics.len();
+        waiting.dropped = waiting
+            .dropped
+            .saturating_add(batch.dropped)
+            .saturating_add(batch.metrics.len().saturating_sub(room) as u64);
+        waiting.metrics.extend(batch.metrics.into_iter().take(room));
+        self.added.notify_one();
+    }
+
+    /// Sends metrics as they come, for as long as it is polled.
+    pub(super) async fn relay(&self, server: &Server) {
+        loop {
+            self.added.notified().await;
+            self.flush(server).await;
+        }
+    }
+
+    /// Returns once the server has all that was added. Cancel-safe.
+    pub(super) async fn flush(&self, server: &Server) {
+        let mut outgoing = self.outgoing.lock().await;
+        // Counted beforehand, or a trainer that never stops logging would hold back its own result.
+        let batches = lock(&self.waiting).metrics.len().div_ceil(BATCH) + 1;
+        for _ in 0..batches {
+            outgoing.batch = outgoing.batch.take().or_else(|| self.take_batch());
+            let Some(batch) = &outgoing.batch else { return };
+            let request = Shareable::new().with("number", outgoing.number).with("batch", batch.clone());
+            if let Err(error) = server.persist("sending metrics", || server.aux(aux::METRICS, request.clone())).await {
+                tracing::warn!("{} metrics are lost: {error}", batch.metrics.len());
+            }
+            (outgoing.number, outgoing.batch) = (outgoing.number + 1, None);
+        }
+    }
+
+    fn take_batch(&self) -> Option<MetricBatch> {
+        let Waiting { metrics, dropped } = &mut *lock(&self.waiting);
+        let batch = MetricBatch {
+            metrics: metrics.drain(..metrics.len().min(BATCH)).collect(),
+            dropped: std::mem::take(dropped),
+        };
+        if batch.dropped > 0 {
+            tracing::warn!("{} metrics were dropped: they came faster than they could be sent", batch.dropped);
+        }
+        (batch != MetricBatch::default()).then_some(batch)
+    }
+}

@@ -1,0 +1,79 @@
+//! A native job: the site fetches each task, hands it to the trainer, and sends the result back.
+
+mod metrics;
+mod server;
+mod tasks;
+mod trainer;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fedferry_resource::Share;
+use tokio::time::timeout;
+
+use super::Site;
+use super::jobs::{Ending, Job};
+use super::process::ProcessGroup;
+use crate::app::Native;
+use crate::protocol::code;
+use metrics::Metrics;
+use server::Server;
+use tasks::Tasks;
+use trainer::Trainer;
+
+/// How long a job's last metrics may take to reach the server.
+const LAST_METRICS: Duration = Duration::from_secs(10);
+
+/// Starts the trainer, and returns its processes and the work of running the job.
+pub(super) fn start(
+    site: &Site,
+    job: &Arc<Job>,
+    app: &Path,
+    native: &Native,
+    shares: &[Share],
+) -> Result<(ProcessGroup, impl Future<Output = Ending> + use<>)> {
+    let scratch = tempfile::tempdir_in(site.scratch()).context("cannot make the job's scratch folder")?;
+    let (server, metrics) = (Server::new(site, &job.id)?, Arc::new(Metrics::default()));
+    let mut trainer = Trainer::spawn(site, &job.id, app, native, shares, scratch.path(), metrics.clone())?;
+    let (processes, job) = (trainer.processes(), job.clone());
+    let watched = processes.clone();
+    let work = async move {
+        let mut tasks = Tasks::new(&server, scratch.path());
+        let ending = tokio::select! {
+            biased;
+            reason = job.aborted() => Ending::failed(code::ABORTED, reason),
+            ending = run(&job, &server, &mut tasks, &mut trainer, &metrics) => ending,
+            failure = trainer::failure(&watched) => Ending::failed(code::EXCEPTION, failure),
+            () = metrics.relay(&server) => Ending::DONE,
+            () = server.send_heartbeats() => Ending::DONE,
+        };
+        trainer.stop(ending.reason.as_deref().unwrap_or_default()).await;
+        if ending.code != code::ABORTED && timeout(LAST_METRICS, metrics.flush(&server)).await.is_err() {
+            tracing::warn!("job {}: its last metrics did not reach the server", job.id);
+        }
+        tasks.close().await;
+        server.close().await;
+        ending
+    };
+    Ok((processes, work))
+}
+
+async fn run(job: &Job, server: &Server, tasks: &mut Tasks<'_>, trainer: &mut Trainer, metrics: &Metrics) -> Ending {
+    let rounds = async {
+        server.greet().await?;
+        crate::lock(&job.progress).stage = super::jobs::Stage::Started;
+        while let Some(assignment) = tasks.next().await? {
+            crate::lock(&job.progress).round = Some(assignment.task.round);
+            let outcome = trainer.run(&assignment.task).await?;
+            metrics.flush(server).await; // so that the round's checkpoint has them
+            tasks.answer(assignment, outcome).await?;
+        }
+        anyhow::Ok(())
+    };
+    if let Err(error) = rounds.await {
+        return Ending::failed(code::EXCEPTION, error);
+    }
+    trainer.finish().await.map_or_else(|error| Ending::failed(code::LATE_FAILURE, error), |()| Ending::DONE)
+}

@@ -1,0 +1,106 @@
+//! A job's processes: one group, which ends as a whole.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use fedferry_resource::{GPU, Share};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpgid};
+use tokio::process::{Child, Command};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+/// Between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// Makes this process the parent of its jobs' orphans. In a container nobody else may reap them, and a group with a
+/// zombie in it never counts as gone.
+pub(super) fn adopt_orphans() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+}
+
+/// Shows a job the GPUs among its shares, and no others.
+pub(super) fn show_gpus(command: &mut Command, shares: &[Share]) {
+    let gpus: Vec<_> = shares.iter().filter(|share| share.kind == GPU).map(|share| share.unit.as_str()).collect();
+    command.env("CUDA_VISIBLE_DEVICES", gpus.join(",")).env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+}
+
+/// How a group's leader ended.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Exit(Option<ExitStatus>);
+
+impl Exit {
+    pub(super) fn is_success(self) -> bool {
+        self.0.is_some_and(|status| status.success())
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.map(|status| (status.code(), status.signal())) {
+            Some((Some(code), _)) => write!(f, "exited with status {code}"),
+            Some((_, Some(9))) => f.write_str("was killed by signal 9 (SIGKILL), perhaps for lack of memory"),
+            Some((_, Some(signal))) => write!(f, "was killed by signal {signal}"),
+            _ => f.write_str("ended in an unknown way"),
+        }
+    }
+}
+
+/// A command and all that it starts. When the command itself ends, the rest is ended too.
+#[derive(Clone)]
+pub(super) struct ProcessGroup {
+    terminating: CancellationToken,
+    exit: watch::Receiver<Option<Exit>>,
+}
+
+impl ProcessGroup {
+    /// Starts `command`, with all that it prints added to `log`.
+    pub(super) fn spawn(command: &mut Command, log: &Path) -> io::Result<Self> {
+        let log = File::options().create(true).append(true).open(log)?;
+        let leader = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
+        let group = leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).ok_or(io::ErrorKind::NotFound)?;
+        let (terminating, (exited, exit)) = (CancellationToken::new(), watch::channel(None));
+        let asked = terminating.clone();
+        tokio::spawn(async move { exited.send_replace(Some(watch_over(leader, group, &asked).await)) });
+        Ok(Self { terminating, exit })
+    }
+
+    /// Waits until the whole group is gone. Cancel-safe.
+    pub(super) async fn gone(&self) -> Exit {
+        self.exit.clone().wait_for(Option::is_some).await.ok().and_then(|exit| *exit).unwrap_or(Exit(None))
+    }
+
+    /// Ends the group, by force if it must.
+    pub(super) async fn terminate(&self) -> Exit {
+        self.terminating.cancel();
+        self.gone().await
+    }
+}
+
+async fn watch_over(mut leader: Child, group: Pid, terminating: &CancellationToken) -> Exit {
+    terminating.run_until_cancelled(leader.wait()).await;
+    _ = kill_process_group(group, Signal::TERM); // fails if the group is empty already
+    while timeout(GRACE, emptied(&mut leader, group)).await.is_err() {
+        _ = kill_process_group(group, Signal::KILL);
+        _ = leader.start_kill(); // in case it has left its own group
+    }
+    Exit(leader.wait().await.ok())
+}
+
+/// No event tells of a group's last member, so this polls. It runs only while a job is ending.
+async fn emptied(leader: &mut Child, group: Pid) {
+    _ = leader.wait().await;
+    loop {
+        while let Ok(Some(_)) = waitpgid(group, WaitOptions::NOHANG) {}
+        if test_kill_process_group(group) == Err(rustix::io::Errno::SRCH) {
+            return;
+        }
+        sleep(Duration::from_millis(20)).await;
+    }
+}

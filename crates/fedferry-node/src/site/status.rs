@@ -1,0 +1,75 @@
+//! `fedferry status`: a private socket under the kit, on which the site says what it is doing.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fedferry_pipe::{Message, Pipe, UnixPipe};
+use fedferry_resource::{Lease, Share};
+use serde_json::{Value as Json, json};
+
+use super::jobs::Job;
+use super::socket::Listener;
+use super::{STATE_FOLDER, Site};
+use crate::protocol::SERVER;
+use crate::{kit, lock};
+
+fn socket(kit: &Path) -> PathBuf {
+    kit.join(STATE_FOLDER).join("scratch/status.sock")
+}
+
+pub(super) fn listen(site: &Site) -> Result<Listener> {
+    Listener::bind(&socket(&site.kit.folder))
+}
+
+pub(super) async fn serve(site: &Site, listener: Listener) {
+    loop {
+        match listener.accept().await {
+            Ok(pipe) => {
+                let status = Message::new("status", describe(site).to_string());
+                tokio::task::spawn_blocking(move || pipe.send(status));
+            }
+            Err(error) => {
+                tracing::warn!("cannot answer a status request: {error}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
+
+fn describe(site: &Site) -> Json {
+    let shares = |shares: &[Share]| shares.iter().map(Share::to_string).collect::<Json>();
+    let lease = |lease: &Lease| {
+        let state = if lease.expires_in.is_some() { "reserved" } else { "allocated" };
+        let seconds = lease.expires_in.map(|left| left.as_secs());
+        json!({"job": lease.job, "state": state, "resources": shares(&lease.shares), "expires_in_seconds": seconds})
+    };
+    let job = |job: &Job| {
+        let progress = *lock(&job.progress);
+        json!({"id": job.id, "name": job.name, "state": progress.stage, "round": progress.round})
+    };
+    let report = site.local.resources.report();
+    json!({
+        "site": site.kit.name,
+        "server": site.kit.server_url.to_string(),
+        "connected": site.cell.is_connected(SERVER) && site.membership.credentials().is_some(),
+        "jobs": site.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
+        "leases": report.leases.iter().map(lease).collect::<Json>(),
+        "free": shares(&report.free),
+    })
+}
+
+/// Asks the site that runs on `kit`.
+pub(crate) fn ask(kit: &Path) -> Result<Json> {
+    let shown = kit.display();
+    let (folder, _) = kit::find_config(kit).with_context(|| format!("cannot use the kit {shown}"))?;
+    let pipe = match UnixPipe::connect(&socket(&folder)) {
+        Err(fedferry_pipe::Error::Open { cause, .. }) if cause.kind() != std::io::ErrorKind::PermissionDenied => {
+            anyhow::bail!("no site is running on the kit {shown}; start one with `fedferry site`")
+        }
+        other => other.context("only the user who runs a site can ask for its status")?,
+    };
+    let status =
+        pipe.receive(Duration::from_secs(10)).with_context(|| format!("the site on {shown} does not answer"))?;
+    Ok(serde_json::from_str(status.data.as_str().unwrap_or_default())?)
+}

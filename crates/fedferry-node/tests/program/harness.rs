@@ -1,0 +1,188 @@
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
+
+use fedferry_tensor::{Dtype, Layout, Model, ModelWriter};
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
+use serde_json::{Value as Json, json};
+
+const PROGRAM: &str = env!("CARGO_BIN_EXE_fedferry");
+/// Only a broken test waits this long.
+pub(crate) const LONG: Duration = Duration::from_secs(120);
+
+/// A folder to work in. Its name has what real folders' names have.
+pub(crate) struct Place(tempfile::TempDir);
+
+impl Place {
+    pub(crate) fn new() -> Self {
+        Self(tempfile::Builder::new().prefix("Données du site ").tempdir().unwrap())
+    }
+
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn edit(&self, name: &str, from: &str, to: &str) {
+        assert!(self.read(name).contains(from), "{name} lacks {from}");
+        self.write(name, self.read(name).replace(from, to));
+    }
+
+    pub(crate) fn copy_golden(&self, name: &str, to: &str) {
+        let golden = format!("{}/tests/golden/{name}/.", env!("CARGO_MANIFEST_DIR"));
+        xtask::run(Command::new("cp").args(["-R", &golden]).arg(self.path(to))).unwrap();
+    }
+
+    pub(crate) fn list(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).unwrap();
+        let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    pub(crate) fn model(&self, name: &str, values: &[f32]) {
+        let layout = Layout::new([("w".into(), Dtype::F32, vec![values.len() as u64])], None).unwrap();
+        let mut writer = ModelWriter::create(&self.path(name), layout).unwrap();
+        writer.write(&values.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>()).unwrap();
+        writer.finish_unsynced().unwrap();
+    }
+
+    pub(crate) fn values(&self, name: &str) -> Vec<f32> {
+        let bytes = Model::open(&self.path(name)).unwrap().read("w").unwrap();
+        bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
+    }
+
+    /// A job for `site-1` and `site-3`, whose trainer is `script`. The example trainer is `$ADD` there, and with it each
+    /// round adds (1 × 1 + 3 × 3) / 4 = 2.5.
+    pub(crate) fn job(&self, rounds: u32, script: &str, more: &str) {
+        self.model("start.safetensors", &[0.0, 1.0]);
+        let trainer = json!(["sh", "-c", script]);
+        let job = "name = 'test'\nmodel = 'start.safetensors'\nsites = ['site-1', 'site-3']\n";
+        self.write("job.toml", format!("{job}rounds = {rounds}\ntrainer = {trainer}\n{more}"));
+    }
+
+    pub(crate) fn provision(&self, scheme: &str) -> u16 {
+        let port = xtask::free_port();
+        self.ok(&format!("provision kits --server 127.0.0.1:{port} --sites site-1,site-3 --scheme {scheme}"));
+        port
+    }
+
+    pub(crate) fn command(&self, arguments: &str) -> Command {
+        let add = Path::new(PROGRAM).with_file_name("examples/add_trainer");
+        assert!(add.exists(), "build the example first: cargo build --example add_trainer");
+        let mut command = Command::new(PROGRAM);
+        command.args(arguments.split(' ')).arg("--json").current_dir(self.0.path());
+        command.env("ADD", add).env("PLACE", self.0.path()).env_remove("CUDA_VISIBLE_DEVICES");
+        command
+    }
+
+    pub(crate) fn start(&self, arguments: &str) -> Running {
+        Running::start(&mut self.command(arguments))
+    }
+
+    pub(crate) fn ok(&self, arguments: &str) -> Json {
+        self.start(arguments).ends_with(0)
+    }
+
+    /// Checks that the command fails, and that its message has all of `words`.
+    pub(crate) fn fails(&self, arguments: &str, words: &[&str]) {
+        self.start(arguments).fails(words);
+    }
+
+    /// The process ids that a script has written into a file, once there are `count`.
+    pub(crate) fn pids(&self, count: usize) -> Vec<Pid> {
+        let read = || fs::read_to_string(self.path("pids")).unwrap_or_default();
+        until("the trainers have started", || read().matches('\n').count() >= count);
+        read().lines().map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect()
+    }
+}
+
+/// Waits for something that only another process can bring about.
+pub(crate) fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < LONG, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub(crate) fn is_alive(pid: &Pid) -> bool {
+    test_kill_process(*pid).is_ok()
+}
+
+pub(crate) struct Running {
+    process: Child,
+    lines: Receiver<String>,
+    pub(crate) log: String,
+}
+
+impl Running {
+    pub(crate) fn start(command: &mut Command) -> Self {
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let ((heard, lines), stderr) = (channel(), BufReader::new(process.stderr.take().unwrap()));
+        std::thread::spawn(move || stderr.lines().for_each(|line| _ = heard.send(line.unwrap())));
+        Self { process, lines, log: String::new() }
+    }
+
+    /// Waits for a log line with `words`, and returns what follows them.
+    pub(crate) fn logs(&mut self, words: &str) -> String {
+        let deadline = Instant::now() + LONG;
+        loop {
+            let line = self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+            let line = line.unwrap_or_else(|_| panic!("{words:?} is not in:\n{}", self.log));
+            self.log += &format!("{line}\n");
+            if let Some((_, rest)) = line.split_once(words) {
+                return rest.into();
+            }
+        }
+    }
+
+    pub(crate) fn signal(&mut self, signal: Signal) -> &mut Self {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
+        self
+    }
+
+    pub(crate) fn ends_with(&mut self, status: i32) -> Json {
+        let mut stdout = self.process.stdout.take().unwrap();
+        let printed = std::thread::spawn(move || {
+            let mut text = String::new();
+            stdout.read_to_string(&mut text).map(|_| text).unwrap()
+        });
+        until("the program has ended", || self.process.try_wait().unwrap().is_some());
+        self.log.extend(self.lines.iter().map(|line| line + "\n"));
+        assert_eq!(self.process.wait().unwrap().code(), Some(status), "{}", self.log);
+        if status == 2 { Json::Null } else { serde_json::from_str(&printed.join().unwrap()).unwrap() }
+    }
+
+    pub(crate) fn fails(&mut self, words: &[&str]) {
+        let result = self.ends_with(1);
+        let message = result["error"].as_str().unwrap();
+        assert!(
+            result["ok"] == false && words.iter().all(|word| message.contains(word)),
+            "{words:?} are not all in: {message}"
+        );
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.log.extend(self.lines.try_iter().map(|line| line + "\n"));
+            eprintln!("--- log of process {}\n{}", self.process.id(), self.log);
+        }
+        if self.process.try_wait().unwrap().is_none() {
+            self.signal(Signal::TERM).process.wait().unwrap();
+        }
+    }
+}
