@@ -112,11 +112,11 @@ def describe_tensors(values: Mapping[str, Any], prefix: str = "") -> Iterator[Re
 
 def as_safetensors(value: Any) -> bytes | None:
     if isinstance(value, np.ndarray):
-        return safetensors.numpy.save({"t": np.asarray(value, order="C")})
+        return bytes(safetensors.numpy.save({"t": np.asarray(value, order="C")}))
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         from safetensors.torch import save
 
-        return save({"t": value.contiguous()})
+        return bytes(save({"t": value.contiguous()}))
     return None
 
 
