@@ -22,6 +22,7 @@ optional "headers" (a map) and "secure" (end-to-end encryption), and use the sam
 
     {"do": "echo", "to": NAME, "size": 100, "streamed": false}
     {"do": "blob", "to": NAME, "path": FILE, "reliable": false}
+    {"do": "batch", "to": NAME, "count": 3}     # the numbers from 0, one-way on task/number, sent as a batch
     {"do": "tensors", "to": NAME, "path": FILE.safetensors, "numpy": false, "inline": false}
 
 Events, one JSON line each on stdout, named by the field "event". Logs go to stderr.
@@ -157,6 +158,7 @@ class Peer:
         actions: dict[str, Callable[..., Report]] = {
             "echo": self._send_echo,
             "blob": self._send_blob,
+            "batch": self._send_batch,
             "tensors": self._send_tensors,
         }
         verb = None
@@ -202,6 +204,11 @@ class Peer:
         message.payload = sent = Path(path).read_bytes()
         self._cell.send_blob(STREAMED_CHANNEL, "blob", to, message, secure, reliable=reliable).result(self._timeout)
         return describe_bytes(sent)
+
+    def _send_batch(self, message: Message, to: str, count: int) -> Report:
+        for number in range(count):
+            self._cell.core_cell.queue_message(PLAIN_CHANNEL, "number", to, Message(dict(message.headers), number))
+        return {}
 
     def _send_tensors(
         self, message: Message, to: str, path: str, numpy: bool = False, inline: bool = False, secure: bool = False

@@ -79,7 +79,13 @@ fn check_layers() -> Result<()> {
 
 fn test() -> Result<()> {
     python()?;
-    run(&mut cargo("test --locked --workspace --all-features --no-fail-fast"))
+    run(&mut cargo("test --locked --workspace --all-features --no-fail-fast"))?;
+    // These use the program and the example that `cargo test` has built. They mostly wait, so three run at a time.
+    eprintln!("pytest");
+    run(Command::new(python()?)
+        .args(["-B", "-m", "pytest", "--numprocesses", "3"])
+        .current_dir(peers())
+        .env("FEDFERRY", target().join("debug/fedferry")))
 }
 
 fn bench(model: PathBuf) -> Result<()> {

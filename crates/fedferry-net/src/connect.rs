@@ -32,7 +32,7 @@ pub(crate) struct Dialer {
 
 impl Dialer {
     pub(crate) fn new(hub: &Arc<Hub>, url: &Url, security: &Security, expected: Option<&str>) -> Result<Self, Error> {
-        let (tls, expected) = (security.client()?.map(Arc::new), expected.map(String::from));
+        let (tls, expected) = (security.client(url.scheme)?.map(Arc::new), expected.map(String::from));
         Ok(Self { hub: hub.clone(), url: url.clone(), security: security.clone(), tls, expected })
     }
 
@@ -65,14 +65,14 @@ impl Dialer {
 
     async fn attempt(&self) -> Result<Arc<Link>, Failed> {
         let Self { hub, .. } = self;
-        let mut connection = Connection::dial(&self.url, self.tls.clone(), &hub.settings).await?;
+        let mut connection = Connection::dial(&self.url, self.tls.clone(), hub.proxy.as_ref(), &hub.settings).await?;
         introduce(&mut connection, FrameKind::Hello, &hub.name, None).await?;
         let peer = hear_name(&mut connection, FrameKind::Ready).await?;
         if let Some(expected) = self.expected.as_ref().filter(|expected| **expected != peer) {
             return Err((Stage::Identity, format!("the cell there is {peer}, not {expected}")));
         }
-        let common_name = connection.common_name.as_deref();
-        self.security.check_name(&hub.name, &peer, common_name).map_err(|cause| (Stage::Identity, cause))?;
+        let verdict = self.security.check_peer(&hub.name, &peer, connection.certificate.as_ref(), Some(&self.url.host));
+        verdict.map_err(|cause| (Stage::Identity, cause))?;
 
         let link = Link::start(hub, connection, peer, true);
         let unless_attached = CloseOnDrop(Some(&link));
@@ -121,7 +121,7 @@ pub(crate) struct Listener {
 impl Listener {
     /// Binds, accepts in the background, and returns the URL with the port that was bound.
     pub(crate) async fn start(hub: &Arc<Hub>, url: &Url, security: &Security) -> Result<Url, Error> {
-        let tls = security.server()?.map(Arc::new);
+        let tls = security.server(url.scheme)?.map(Arc::new);
         let failed = |error: std::io::Error| {
             let cause = match error.kind() {
                 std::io::ErrorKind::AddrInUse => "the port is in use; stop what holds it, or choose another".into(),
@@ -168,10 +168,12 @@ impl Listener {
         let Self { hub, .. } = self;
         let mut connection = Connection::accept(socket, self.scheme, self.tls.clone(), &hub.settings).await?;
         let peer = hear_name(&mut connection, FrameKind::Hello).await?;
-        let verdict = self.security.check_name(&hub.name, &peer, connection.common_name.as_deref());
+        let verdict = self.security.check_peer(&hub.name, &peer, connection.certificate.as_ref(), None);
         let refusal = verdict.and_then(|()| hub.admits(&peer)).err();
         introduce(&mut connection, FrameKind::Ready, &hub.name, refusal.as_deref()).await?;
-        refusal.map_or_else(|| Ok(Link::start(hub, connection, peer, false)), |cause| Err((Stage::Identity, cause)))
+        let Some(cause) = refusal else { return Ok(Link::start(hub, connection, peer, false)) };
+        _ = connection.writer.close().await; // a gRPC call that is merely dropped loses what it has queued
+        Err((Stage::Identity, cause))
     }
 }
 

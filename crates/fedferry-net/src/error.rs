@@ -59,6 +59,8 @@ pub enum Stage {
     Lookup,
     /// Opening the TCP connection.
     Tcp,
+    /// Reaching a proxy, and having it open a tunnel.
+    Proxy,
     /// The TLS handshake.
     Tls,
     /// Exchanging cell names.
@@ -72,6 +74,7 @@ impl fmt::Display for Stage {
         f.write_str(match self {
             Self::Lookup => "the name lookup",
             Self::Tcp => "the TCP connection",
+            Self::Proxy => "the proxy",
             Self::Tls => "the TLS handshake",
             Self::Greeting => "the greeting",
             Self::Identity => "the identity check",

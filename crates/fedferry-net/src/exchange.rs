@@ -1,5 +1,6 @@
 //! Messages on their way out, and the wait for their answers.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -23,6 +24,8 @@ pub(crate) struct Exchanges {
 /// The part of an exchange that the link's reader updates.
 struct Shared {
     there: String,
+    /// Whether only a secure reply will do.
+    secure: AtomicBool,
     sender: Mutex<Option<Sender>>,
     outcome: Mutex<Option<Result<Message, Error>>>,
     /// Any sign of life, which restarts the idle limit.
@@ -35,12 +38,16 @@ impl Shared {
         self.progress.notify_one();
     }
 
-    fn reply(&self, headers: Map, body: Body) {
+    /// `origin` is the cell that was asked, or one on the way that turned the request back.
+    fn reply(&self, origin: &str, headers: Map, body: Body) {
         self.settle(match headers.str(header::RETURN_CODE).unwrap_or(header::OK) {
+            header::OK if self.secure.load(Ordering::Relaxed) && !headers.is_set(header::SECURE) => {
+                Err(Error::Untrusted(format!("the reply to a secure request to {} was not secure", self.there)))
+            }
             header::OK => Ok(Message { headers: header::of_application(headers), body }),
             code => {
                 let reason = headers.str(header::ERROR).filter(|reason| !reason.is_empty()).unwrap_or(code);
-                Err(Error::Refused { peer: self.there.clone(), code: code.into(), reason: reason.into() })
+                Err(Error::Refused { peer: origin.into(), code: code.into(), reason: reason.into() })
             }
         });
     }
@@ -62,13 +69,13 @@ impl Exchanges {
             .or_else(|| headers.list(header::REQUEST_ID).first().and_then(Value::as_str));
         if let Some(shared) = self.asked(id, answerer) {
             let encoding = Encoding::named(headers.str(header::ENCODING));
-            shared.reply(headers, Body::whole(encoding, payload, path.hub.settings.body));
+            shared.reply(&path.there, headers, Body::whole(encoding, payload, path.hub.settings.body));
         }
     }
 
     pub(crate) fn hear_streamed_reply(&self, origin: &str, opening: Opening, body: Body) {
         if let Some(shared) = self.asked(opening.request_id(), origin) {
-            shared.reply(opening.headers, body);
+            shared.reply(origin, opening.headers, body);
         }
     }
 
@@ -104,8 +111,8 @@ pub(crate) struct Exchange<'a> {
 
 impl<'a> Exchange<'a> {
     pub(crate) fn new(path: &'a Path, patience: Duration) -> Self {
-        let (sender, outcome) = Default::default();
-        let shared = Arc::new(Shared { there: path.there.clone(), sender, outcome, progress: Notify::new() });
+        let (secure, sender, outcome) = Default::default();
+        let shared = Arc::new(Shared { there: path.there.clone(), secure, sender, outcome, progress: Notify::new() });
         Self { path, patience, shared, request_id: None }
     }
 
@@ -113,6 +120,7 @@ impl<'a> Exchange<'a> {
         let id = Uuid::new_v4().to_string();
         self.path.hub.exchanges.by_request.insert(id.clone(), self.shared.clone());
         self.request_id = Some(id);
+        self.shared.secure.store(message.headers.is_set(header::SECURE), Ordering::Relaxed);
         self.send(channel, topic, message.with_header(header::PATIENCE, self.patience.as_secs_f64())).await?;
         loop {
             if let Some(outcome) = lock(&self.shared.outcome).take() {
@@ -132,7 +140,7 @@ impl<'a> Exchange<'a> {
             headers = headers.with(header::REQUEST_ID, id).with(header::REPLY_EXPECTED, true);
         }
         let payload = Some((body.encoding(), body.into_bytes().await?));
-        self.path.link.send(self.path.frame(header::REQUEST, channel, topic, headers, payload)).await
+        self.path.send(self.path.frame(header::REQUEST, channel, topic, headers, payload)).await
     }
 
     /// Returns once the last chunk is queued, or the other end has answered early.
@@ -166,7 +174,7 @@ impl<'a> Exchange<'a> {
             };
             let (data, last) = next.inspect_err(|error| self.abandon(&error.to_string()))?;
             if let Some(chunk) = self.with_sender(|sender| sender.send(data, last)) {
-                self.path.link.send(self.path.packet(chunk)).await?;
+                self.path.send(self.path.packet(chunk)).await?;
             }
             if last {
                 return Ok(());

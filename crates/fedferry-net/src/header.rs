@@ -19,6 +19,9 @@ pub(crate) const ERROR: &str = "cn__error";
 pub(crate) const ENCODING: &str = "cn__payload_encoding";
 pub(crate) const ORIGINAL_HEADERS: &str = "cn__original_headers";
 pub(crate) const SERVER_TRANSIT: &str = "cn__server_transit_required";
+pub(crate) const SECURE: &str = "cn__secure";
+pub(crate) const ENCRYPTED: &str = "cn__encrypted";
+pub(crate) const CLEAR_LEN: &str = "cn__clear_payload_len";
 pub(crate) const STREAM_ENCODING: &str = "sm__pe";
 /// Ours: the seconds for which the asker waits without a sign of life.
 pub(crate) const PATIENCE: &str = "ff__patience";
@@ -30,13 +33,16 @@ pub(crate) const OK: &str = "ok";
 
 pub(crate) const CELL_CHANNEL: &str = "cellnet.channel";
 pub(crate) const BYE: &str = "bye";
+pub(crate) const BULK: &str = "bulk";
 /// Ours: the request with this id is still being handled.
 pub(crate) const WORKING: &str = "fedferry.working";
 pub(crate) const REPLY_CHANNEL: &str = "return_only";
+pub(crate) const KEY_CHANNEL: &str = "credential_manager";
+pub(crate) const KEY_EXCHANGE: &str = "key_exchange";
 
 /// NVFlare sends single frames on these channels, and a stream on any other.
 pub(crate) fn is_plain(channel: &str) -> bool {
-    const PLAIN: [&str; 8] = [
+    const PLAIN: [&str; 9] = [
         "admin",
         "task",
         "server_parent_listener",
@@ -45,6 +51,7 @@ pub(crate) fn is_plain(channel: &str) -> bool {
         "multi_process_executor",
         "simulator_runner",
         CELL_CHANNEL,
+        KEY_CHANNEL,
     ];
     PLAIN.contains(&channel)
 }

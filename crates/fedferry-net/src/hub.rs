@@ -10,12 +10,17 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::cipher::Cipher;
 use crate::exchange::Exchanges;
 use crate::inbound::Ended;
 use crate::link::Link;
 use crate::path::Path;
+use crate::secure::{self, Keyring};
 use crate::serve::{self, Handlers};
-use crate::{Arrival, Error, Fault, Settings, header, name};
+use crate::{Arrival, Error, Fault, Proxy, Settings, header, name};
+
+/// A frame that waits for its sender's certificate counts as one request for each this many bytes.
+const BYTES_PER_REQUEST: usize = 256 << 10;
 
 type Admit = Box<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
 type Guard = Box<dyn Fn(&Arrival<'_>) -> Result<(), String> + Send + Sync>;
@@ -33,6 +38,8 @@ pub(crate) struct Hub {
     pub(crate) name: String,
     pub(crate) settings: Settings,
     pub(crate) policy: Policy,
+    pub(crate) proxy: Option<Proxy>,
+    pub(crate) keyring: Option<Keyring>,
     pub(crate) cells: DashMap<String, Arc<Handlers>>,
     pub(crate) links: DashMap<String, Arc<Link>>,
     pub(crate) links_changed: watch::Sender<()>,
@@ -77,7 +84,7 @@ impl Hub {
     }
 
     /// Takes one cell message off a link. It must not wait, or one slow handler would stall the whole link.
-    pub(crate) fn receive(self: &Arc<Self>, link: &Arc<Link>, frame: Frame) {
+    pub(crate) fn receive(self: &Arc<Self>, link: &Arc<Link>, mut frame: Frame) {
         let text = |key| frame.headers.str(key).unwrap_or_default();
         let (origin, destination) = (text(header::ORIGIN), text(header::DESTINATION));
         if !link.dialed && !name::is_within(origin, &link.peer) {
@@ -91,7 +98,8 @@ impl Hub {
         let path = Path { hub: self.clone(), link: link.clone(), here: here.into(), there: origin.into() };
         let (channel, topic) = (text(header::CHANNEL), text(header::TOPIC));
         let arrival = Arrival { origin, channel, topic, headers: &frame.headers };
-        if let Some(guard) = self.policy.guard.as_ref().filter(|_| !link.dialed && channel != header::CELL_CHANNEL)
+        let is_exempt = link.dialed || (channel, topic) == (header::CELL_CHANNEL, header::BYE);
+        if let Some(guard) = self.policy.guard.as_ref().filter(|_| !is_exempt)
             && let Err(reason) = guard(&arrival)
         {
             return bounce(&path, frame.headers, Fault::unauthenticated(reason));
@@ -99,15 +107,21 @@ impl Hub {
         if !local {
             return self.forward(&path, frame);
         }
-        match (text(header::TYPE), channel, topic.to_owned()) {
-            (header::REQUEST, stream::CHANNEL, topic) => match Packet::decode(&topic, frame.headers, frame.payload) {
-                Ok(packet @ (Packet::Chunk(_) | Packet::Abandoned(_))) => link.streams.receive(path, packet),
-                Ok(packet) => self.exchanges.hear_from_receiver(&path.there, packet),
-                Err(error) => tracing::debug!("dropped a message from {}: {error}", path.there),
-            },
-            (header::REQUEST, ..) => serve::plain(path, frame),
-            _ => self.exchanges.hear_plain_reply(&path, frame),
+        if !(frame.headers.is_set(header::SECURE) && frame.headers.is_set(header::ENCRYPTED)) {
+            frame.headers.remove(header::SECURE); // from here on it means that the payload was verified
+            return deliver(path, frame);
         }
+        if let Some(cipher) = secure::known(&path) {
+            return deliver_secure(Ok(cipher), path, frame);
+        }
+        let cost = (1 + frame.payload.len() / BYTES_PER_REQUEST) as u32;
+        let Ok(place) = link.requests.clone().try_acquire_many_owned(cost) else {
+            return bounce(&path, frame.headers, Fault::unavailable("too many secure messages wait for a certificate"));
+        };
+        tokio::spawn(async move {
+            deliver_secure(secure::cipher(&path).await, path, frame);
+            drop(place);
+        });
     }
 
     fn forward(&self, back: &Path, mut frame: Frame) {
@@ -126,6 +140,33 @@ impl Hub {
         if let Err(error) = next.post(frame) {
             tracing::debug!("cannot forward a message from {}: {error}", back.there);
         }
+    }
+}
+
+fn deliver_secure(cipher: Result<Arc<Cipher>, Error>, path: Path, mut frame: Frame) {
+    match cipher.and_then(|cipher| secure::open(&cipher, &path, &mut frame)) {
+        Ok(()) => deliver(path, frame),
+        Err(error) => {
+            tracing::warn!("refused a secure message: {error}");
+            bounce(&path, frame.headers, error.into());
+        }
+    }
+}
+
+/// Hands on a message that has reached its cell.
+fn deliver(path: Path, frame: Frame) {
+    let text = |key| frame.headers.str(key).unwrap_or_default();
+    let secure = frame.headers.is_set(header::SECURE);
+    match (text(header::TYPE), text(header::CHANNEL), text(header::TOPIC).to_owned()) {
+        (header::REQUEST, stream::CHANNEL, topic) => match Packet::decode(&topic, frame.headers, frame.payload) {
+            Ok(packet @ (Packet::Chunk(_) | Packet::Abandoned(_))) => {
+                path.link.clone().streams.receive(path, packet, secure)
+            }
+            Ok(packet) => path.hub.exchanges.hear_from_receiver(&path.there, packet),
+            Err(error) => tracing::debug!("dropped a message from {}: {error}", path.there),
+        },
+        (header::REQUEST, ..) => serve::plain(path, frame),
+        _ => path.hub.exchanges.hear_plain_reply(&path, frame),
     }
 }
 

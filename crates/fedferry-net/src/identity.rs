@@ -3,8 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
+use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rand::SystemRandom;
+use aws_lc_rs::rsa::{self, OAEP_SHA256_MGF1SHA256};
 use aws_lc_rs::signature::{self, RsaKeyPair, RsaPssSaltLength, VerificationAlgorithm};
+use bytes::Bytes;
 use rustls::RootCertStore;
 use rustls_pki_types::pem::PemObject;
 use rustls_pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
@@ -15,7 +18,10 @@ use crate::Error;
 
 /// The root certificates of one federation.
 #[derive(Debug, Clone)]
-pub struct Roots(pub(crate) Arc<RootCertStore>);
+pub struct Roots {
+    pub(crate) store: Arc<RootCertStore>,
+    pub(crate) pem: Bytes,
+}
 
 impl Roots {
     /// Reads every certificate in `pem`.
@@ -24,7 +30,13 @@ impl Roots {
         for root in chain(pem)? {
             store.add(root).map_err(|error| Error::Invalid(format!("it is not a usable root certificate: {error}")))?;
         }
-        Ok(Self(Arc::new(store)))
+        Ok(Self { store: Arc::new(store), pem: Bytes::copy_from_slice(without_bom(pem)) })
+    }
+
+    /// Whether `signature` is the RSA-PSS signature of `content` by one of these roots.
+    pub fn have_signed(&self, content: &[u8], signature: &[u8]) -> bool {
+        let roots = chain(&self.pem).unwrap_or_default();
+        roots.iter().filter_map(|root| Certificate::parse(root).ok()).any(|root| root.has_signed(content, signature))
     }
 
     /// Reads the first certificate in `pem`, if it is in date, is no CA, and chains to these roots.
@@ -34,7 +46,8 @@ impl Roots {
         let algorithms = rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms.all;
         let verify = |usage| {
             let leaf = EndEntityCert::try_from(&chain[0])?;
-            leaf.verify_for_usage(algorithms, &self.0.roots, &chain[1..], UnixTime::now(), usage, None, None).map(drop)
+            leaf.verify_for_usage(algorithms, &self.store.roots, &chain[1..], UnixTime::now(), usage, None, None)
+                .map(drop)
         };
         verify(KeyUsage::client_auth()).or_else(|_| verify(KeyUsage::server_auth())).map_err(|error| {
             let cause = match error {
@@ -72,6 +85,8 @@ pub struct Certificate {
     /// The role of a person, such as `lead`, or nothing.
     pub role: String,
     public_key: Vec<u8>,
+    /// The same key, with the name of its algorithm.
+    key_info: Vec<u8>,
 }
 
 impl Certificate {
@@ -84,7 +99,15 @@ impl Certificate {
             org: field(&oid::OID_X509_ORGANIZATION_NAME),
             role: field(&oid::OID_PKCS9_UNSTRUCTURED_NAME),
             public_key: parsed.public_key().subject_public_key.data.to_vec(),
+            key_info: parsed.public_key().raw.to_vec(),
         })
+    }
+
+    /// Encrypts a key so that only this certificate's holder can read it.
+    pub(crate) fn wrap(&self, secret: &[u8]) -> Option<Vec<u8>> {
+        let key = rsa::OaepPublicEncryptingKey::new(rsa::PublicEncryptingKey::from_der(&self.key_info).ok()?).ok()?;
+        let mut wrapped = vec![0; key.ciphertext_size()];
+        Some(key.encrypt(&OAEP_SHA256_MGF1SHA256, secret, &mut wrapped, None).ok()?.to_vec())
     }
 
     /// Whether `signature` is this holder's RSA-PSS signature of `content`.
@@ -144,6 +167,14 @@ impl Identity {
         (self.0.signer.sign(&padding, &SystemRandom::new(), content, &mut signed))
             .map_err(|_| Error::Invalid("the key cannot make RSA-PSS signatures".into()))?;
         Ok(signed)
+    }
+
+    /// Undoes [`Certificate::wrap`].
+    pub(crate) fn unwrap_key(&self, wrapped: &[u8]) -> Option<Vec<u8>> {
+        let key = rsa::PrivateDecryptingKey::from_pkcs8(self.0.signer.as_der().ok()?.as_ref()).ok()?;
+        let key = rsa::OaepPrivateDecryptingKey::new(key).ok()?;
+        let mut secret = vec![0; key.min_output_size()];
+        Some(key.decrypt(&OAEP_SHA256_MGF1SHA256, wrapped, &mut secret, None).ok()?.to_vec())
     }
 }
 

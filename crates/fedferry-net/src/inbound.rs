@@ -50,6 +50,7 @@ pub(crate) struct Streams(Mutex<HashMap<Key, Arc<Stream>>>);
 struct Stream {
     path: Path,
     key: Key,
+    secure: bool,
     born: Instant,
     state: Mutex<State>,
     changed: Notify,
@@ -62,7 +63,7 @@ struct State {
 }
 
 impl Streams {
-    pub(crate) fn receive(&self, path: Path, packet: Packet) {
+    pub(crate) fn receive(&self, path: Path, packet: Packet, secure: bool) {
         let key = (path.there.clone(), packet.id());
         // Looked up under the table's lock: a stream that ends meanwhile is then in one place or the other.
         let mut open = lock(&self.0);
@@ -72,7 +73,14 @@ impl Streams {
         let settings = path.hub.settings;
         let stream = open.entry(key.clone()).or_insert_with(|| {
             let state = State { receiver: Receiver::new(key.1, settings.max_unread), failure: None, ended: false };
-            Arc::new(Stream { path, key, born: Instant::now(), state: Mutex::new(state), changed: Notify::new() })
+            Arc::new(Stream {
+                path,
+                key,
+                secure,
+                born: Instant::now(),
+                state: Mutex::new(state),
+                changed: Notify::new(),
+            })
         });
         let (stream, too_many) = (stream.clone(), open.len() > settings.max_streams);
         drop(open);
@@ -80,6 +88,9 @@ impl Streams {
         let mut state = lock(&stream.state);
         let was_open = state.receiver.opening().is_some();
         let outcome = match packet {
+            Packet::Chunk(_) if secure != stream.secure => {
+                Err(Error::Invalid("only a part of the stream is secure".into()))
+            }
             Packet::Chunk(chunk) => state.receiver.receive(chunk).map_err(Error::from),
             Packet::Abandoned(failure) => {
                 Err(Error::Abandoned(format!("{} gave up: {}", stream.key.0, failure.reason())))

@@ -19,6 +19,7 @@
 
 mod body;
 mod cell;
+mod cipher;
 mod connect;
 mod error;
 mod exchange;
@@ -30,6 +31,8 @@ mod link;
 mod message;
 mod name;
 mod path;
+mod proxy;
+mod secure;
 mod serve;
 mod settings;
 mod tls;
@@ -42,8 +45,9 @@ pub use error::{Error, Stage};
 pub use identity::{Certificate, Identity, Roots};
 pub use message::{Arrival, Fault, Message, Request};
 pub use name::{check_name, is_within};
+pub use proxy::Proxy;
 pub use settings::Settings;
-pub use tls::Security;
+pub use tls::{Security, Trust};
 pub use url::{Scheme, Url};
 
 /// No lock in this crate guards anything that a panic could leave half changed.

@@ -22,6 +22,12 @@ impl Message {
         self.headers.insert(key, value);
         self
     }
+
+    /// This with its payload, and its reply's, encrypted and signed from end to end. Headers stay readable on the way.
+    /// Both cells need [a key](crate::Builder::secure_messages).
+    pub fn secure(self) -> Self {
+        self.with_header(header::SECURE, true)
+    }
 }
 
 impl From<Body> for Message {
@@ -38,6 +44,8 @@ pub struct Request {
     pub origin: String,
     /// Its topic.
     pub topic: String,
+    /// Whether its payload was [secure](Message::secure).
+    pub secure: bool,
     /// Its headers and payload.
     pub message: Message,
 }

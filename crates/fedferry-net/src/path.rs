@@ -6,7 +6,7 @@ use fedferry_core::{Frame, FrameKind, Map, Value};
 
 use crate::hub::Hub;
 use crate::link::Link;
-use crate::{Encoding, header, lock, name};
+use crate::{Encoding, Error, header, lock, name, secure};
 
 /// The way from a cell of this process to another cell.
 #[derive(Clone)]
@@ -57,6 +57,14 @@ impl Path {
         let is_chunk = matches!(packet, Packet::Chunk(_));
         let (topic, headers, payload) = packet.encode();
         self.frame(header::REQUEST, stream::CHANNEL, topic, headers, is_chunk.then_some((Encoding::Bytes, payload)))
+    }
+
+    /// Queues a frame once there is room, sealed if it is marked as secure.
+    pub(crate) async fn send(&self, mut frame: Frame) -> Result<(), Error> {
+        if frame.headers.is_set(header::SECURE) {
+            secure::seal(&*secure::cipher(self).await?, &mut frame)?;
+        }
+        self.link.send(frame).await
     }
 
     /// Best effort: if the link is gone, so is the need to tell the peer.

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use dashmap::DashMap;
 use fedferry_core::stream::Opening;
-use fedferry_core::{Frame, Map};
+use fedferry_core::{Frame, Map, Value};
 
 use crate::exchange::Exchange;
 use crate::inbound::StreamReader;
 use crate::path::Path;
-use crate::{Body, Encoding, Error, Fault, Message, Request, header};
+use crate::{Body, Encoding, Error, Fault, Message, Request, header, secure};
 
 type Answer = Result<Message, Fault>;
 pub(crate) type Handler = Arc<dyn Fn(Request) -> Pin<Box<dyn Future<Output = Answer> + Send>> + Send + Sync>;
@@ -28,6 +28,7 @@ struct Call {
     topic: String,
     /// `None` if no reply is wanted.
     id: Option<String>,
+    secure: bool,
     stream: Option<StreamReader>,
 }
 
@@ -35,7 +36,8 @@ pub(crate) fn plain(path: Path, frame: Frame) {
     let Frame { headers, payload, .. } = frame;
     let text = |key| headers.str(key).unwrap_or_default().to_owned();
     let id = headers.is_set(header::REPLY_EXPECTED).then(|| text(header::REQUEST_ID));
-    let call = Call { path, channel: text(header::CHANNEL), topic: text(header::TOPIC), id, stream: None };
+    let secure = headers.is_set(header::SECURE);
+    let call = Call { path, channel: text(header::CHANNEL), topic: text(header::TOPIC), id, secure, stream: None };
     let hub = &call.path.hub;
     if (call.channel.as_str(), call.topic.as_str()) == (header::CELL_CHANNEL, header::WORKING) {
         return hub.exchanges.hear_working(&call.path.there, headers.str(header::REQUEST_ID));
@@ -45,8 +47,8 @@ pub(crate) fn plain(path: Path, frame: Frame) {
 }
 
 pub(crate) fn streamed(path: Path, opening: Opening, body: Body, stream: StreamReader) {
-    let id = opening.request_id().map(String::from);
-    Call { path, channel: opening.channel, topic: opening.topic, id, stream: Some(stream) }
+    let (id, secure) = (opening.request_id().map(String::from), opening.headers.is_set(header::SECURE));
+    Call { path, channel: opening.channel, topic: opening.topic, id, secure, stream: Some(stream) }
         .start(opening.headers, body);
 }
 
@@ -67,22 +69,50 @@ impl Call {
     }
 
     async fn run(&self, headers: Map, body: Body) -> Answer {
-        if (self.channel.as_str(), self.topic.as_str()) == (header::CELL_CHANNEL, header::BYE) {
-            self.path.link.leaving.store(true, Ordering::Relaxed);
-            return Ok(Message::default());
+        match (self.channel.as_str(), self.topic.as_str()) {
+            (header::CELL_CHANNEL, header::BYE) => {
+                self.path.link.leaving.store(true, Ordering::Relaxed);
+                Ok(Message::default())
+            }
+            (header::CELL_CHANNEL, header::BULK) => self.run_batch(body).await,
+            (header::KEY_CHANNEL, header::KEY_EXCHANGE) => Ok(secure::answer_exchange(&self.path, body).await?),
+            _ => self.run_handler(headers, body).await,
         }
+    }
+
+    async fn run_handler(&self, headers: Map, body: Body) -> Answer {
         let handler = self.handler().ok_or_else(|| {
             Fault::new(format!("{} has no handler for {}/{}", self.path.here, self.channel, self.topic))
         })?;
         let patience = headers.f64(header::PATIENCE);
         let message = Message { headers: header::of_application(headers), body };
-        let request = Request { origin: self.path.there.clone(), topic: self.topic.clone(), message };
+        let request =
+            Request { origin: self.path.there.clone(), topic: self.topic.clone(), secure: self.secure, message };
         // A task of its own, so that a panic still gets a reply.
         let work = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(handler(request)));
         tokio::select! {
             answer = work => answer.unwrap_or_else(|_| Err(Fault::new("the handler panicked"))),
             never = self.show_life(patience) => match never {},
         }
+    }
+
+    /// Runs the one-way messages that NVFlare has sent as one batch, in their order.
+    async fn run_batch(&self, batch: Body) -> Answer {
+        for entry in batch.value().await?.as_list().unwrap_or_default().iter().filter_map(Value::as_map) {
+            let text = |key| entry.str(key).unwrap_or_default().to_owned();
+            let inner = entry.map("message").cloned().unwrap_or_default();
+            let headers = inner.map("headers").cloned().unwrap_or_default();
+            // An encoded payload is one binary value, or a list of its pieces.
+            let pieces = inner.list("payload").iter().filter_map(Value::as_bin).chain(inner.bin("payload"));
+            let payload = pieces.flatten().copied().collect();
+            let body =
+                Body::whole(Encoding::named(headers.str(header::ENCODING)), payload, self.path.hub.settings.body);
+            let (path, channel, topic) = (self.path.clone(), text("channel"), text("topic"));
+            _ = Call { path, channel, topic, id: None, secure: self.secure, stream: None }
+                .run_handler(headers, body)
+                .await;
+        }
+        Ok(Message::default())
     }
 
     fn handler(&self) -> Option<Handler> {
@@ -110,6 +140,7 @@ impl Call {
             Err(fault) => Message { headers: fault.into_headers(), body: Body::default() },
         };
         let Some(id) = &self.id else { return Ok(()) };
+        let message = if self.secure { message.secure() } else { message };
         let Self { path, channel, topic, .. } = self;
         if self.stream.is_some() {
             let (exchange, topic) = (Exchange::new(path, path.hub.settings.idle), format!("{channel}:{topic}"));
@@ -119,7 +150,7 @@ impl Call {
         }
         let Message { headers, body } = message.with_header(header::REQUEST_ID, id);
         let payload = Some((body.encoding(), body.into_bytes().await?));
-        path.link.send(path.frame(header::REPLY, channel, topic, headers, payload)).await
+        path.send(path.frame(header::REPLY, channel, topic, headers, payload)).await
     }
 
     /// Without a task, since there are too many of those.

@@ -1,5 +1,5 @@
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use crate::Error;
@@ -10,6 +10,10 @@ use crate::Error;
 pub enum Scheme {
     /// Back to back on one TCP connection.
     Tcp,
+    /// As the messages of a WebSocket. This is NVFlare's default.
+    Http,
+    /// As the messages of one gRPC call.
+    Grpc,
 }
 
 impl FromStr for Scheme {
@@ -17,8 +21,10 @@ impl FromStr for Scheme {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         match text.to_ascii_lowercase().as_str() {
-            "tcp" => Ok(Self::Tcp),
-            _ => Err(Error::Invalid(format!("the scheme {text:?} is not supported; use tcp"))),
+            "tcp" | "atcp" => Ok(Self::Tcp),
+            "http" => Ok(Self::Http),
+            "grpc" | "agrpc" => Ok(Self::Grpc),
+            _ => Err(Error::Invalid(format!("the scheme {text:?} is not supported; use tcp, http or grpc"))),
         }
     }
 }
@@ -27,6 +33,8 @@ impl fmt::Display for Scheme {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Tcp => "tcp",
+            Self::Http => "http",
+            Self::Grpc => "grpc",
         })
     }
 }
@@ -56,6 +64,11 @@ impl Url {
             _ => return Err(invalid("the host must be a name, an IPv4 address, or an IPv6 address in brackets")),
         };
         Ok(Self { scheme, host: host.into(), port })
+    }
+
+    /// Whether it leads to this machine alone. No name is looked up, since the answer could change before it is used.
+    pub fn is_loopback(&self) -> bool {
+        self.host.eq_ignore_ascii_case("localhost") || self.host.parse::<IpAddr>().is_ok_and(|host| host.is_loopback())
     }
 
     /// `HOST:PORT`.

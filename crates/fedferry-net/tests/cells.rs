@@ -1,11 +1,10 @@
 //! Cells among themselves, on real sockets.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fedferry_core::{Frame, FrameKind, Map, msgpack};
-use fedferry_net::{Body, Cell, Encoding, Error, Fault, Identity, Message, Roots, Security, Stage, Url};
+use fedferry_net::{Body, Cell, Encoding, Error, Fault, Identity, Message, Proxy, Roots, Security, Stage, Trust, Url};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_RSA_SHA256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -67,44 +66,164 @@ impl Authority {
     }
 
     fn issue(&self, name: &str, until_year: i32) -> Identity {
-        let (mut params, key) = (CertificateParams::default(), KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap());
+        let (mut params, key) =
+            (CertificateParams::new([name.into()]).unwrap(), KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap());
         params.distinguished_name.push(DnType::CommonName, name);
         params.not_after = rcgen::date_time_ymd(until_year, 1, 1);
         let certificate = params.signed_by(&key, &self.0).unwrap();
         Identity::from_pem(certificate.pem().as_bytes(), key.serialize_pem().as_bytes()).unwrap()
     }
 
-    fn trusting(&self, identity: Identity) -> Security {
-        let common_names = BTreeMap::from([("server".into(), "fl.example.org".into())]);
-        Security::Mutual { identity, roots: Roots::from_pem(self.0.pem().as_bytes()).unwrap(), common_names }
+    fn trust(&self, identity: Identity) -> Trust {
+        Trust::new(identity, Roots::from_pem(self.0.pem().as_bytes()).unwrap())
+            .with_common_name("server", "fl.example.org")
     }
+
+    fn trusting(&self, identity: Identity) -> Security {
+        Security::Mutual(self.trust(identity))
+    }
+}
+
+fn on_every_scheme() -> [Url; 3] {
+    ["tcp", "http", "grpc"].map(|scheme| format!("{scheme}://localhost:0").parse().unwrap())
 }
 
 #[tokio::test]
 async fn only_the_right_certificate_gets_in_and_a_refusal_says_why() {
     let (ours, theirs) = (Authority::new(), Authority::new());
-    let server = echoing(Cell::builder("server"));
-    let url = server.listen(&any_port(), &ours.trusting(ours.issue("fl.example.org", 4000))).await.unwrap();
-    let site = Cell::builder("site-1").build().unwrap();
-    for (security, words) in [
-        (ours.trusting(ours.issue("site-2", 4000)), r#"must have a certificate for "site-1", not for "site-2""#),
+    let [listening, good, other] =
+        ["fl.example.org", "site-1", "site-2"].map(|name| ours.trusting(ours.issue(name, 4000)));
+    let bad = [
+        (other.clone(), r#"must have a certificate for "site-1", not for "site-2""#),
         (ours.trusting(theirs.issue("site-1", 4000)), "does not trust our certificate"),
         (theirs.trusting(ours.issue("site-1", 4000)), "not issued by this federation's root"),
         (ours.trusting(ours.issue("site-1", 2000)), "expired"),
-        (Security::Clear, "it speaks TLS"),
-    ] {
-        let error = site.connect(&url, &security, Some("server")).await.unwrap_err().to_string();
-        assert!(error.contains(words) && error.contains(&url.to_string()), "{error}");
-        assert!(!server.is_connected("site-1"));
-    }
-    let good = ours.trusting(ours.issue("site-1", 4000));
-    site.connect(&url, &good, Some("server")).await.unwrap();
-    echo(&site, "server", "peer", 40 << 20).await.unwrap();
+        (Security::Clear, "the greeting failed"),
+    ];
+    for address in on_every_scheme() {
+        let server = echoing(Cell::builder("server"));
+        let url = server.listen(&address, &listening).await.unwrap();
+        let site = Cell::builder("site-1").build().unwrap();
+        for (security, words) in &bad {
+            let error = site.connect(&url, security, Some("server")).await.unwrap_err().to_string();
+            assert!(error.contains(words) && error.contains(&url.to_string()), "{error}");
+            assert!(!server.is_connected("site-1"));
+        }
+        site.connect(&url, &good, Some("server")).await.unwrap();
+        echo(&site, "server", "peer", 20 << 20).await.unwrap();
+        echo(&site, "server", "task", 20 << 20).await.unwrap();
 
-    let impostor = Cell::builder("server").build().unwrap();
-    let url = impostor.listen(&any_port(), &ours.trusting(ours.issue("site-2", 4000))).await.unwrap();
-    let error = site.connect(&url, &good, Some("server")).await.unwrap_err();
-    assert!(matches!(error, Error::Connect { stage: Stage::Identity, .. }), "{error}");
+        let impostor = Cell::builder("server").build().unwrap();
+        let url = impostor.listen(&address, &other).await.unwrap();
+        let error = site.connect(&url, &good, Some("server")).await.unwrap_err();
+        assert!(matches!(error, Error::Connect { stage: Stage::Identity, .. }), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn with_one_way_tls_the_listener_must_be_the_cell_or_the_host() {
+    let (ours, theirs) = (Authority::new(), Authority::new());
+    let dialing = Security::OneWay(ours.trust(theirs.issue("anyone", 4000)));
+    for (name, accepted) in [("fl.example.org", true), ("localhost", true), ("site-2", false)] {
+        let server = echoing(Cell::builder("server"));
+        let url =
+            server.listen(&on_every_scheme()[1], &Security::OneWay(ours.trust(ours.issue(name, 4000)))).await.unwrap();
+        let outcome = Cell::builder("site-1").build().unwrap().connect(&url, &dialing, Some("server")).await;
+        assert_eq!(outcome.is_ok(), accepted, "{name}: {outcome:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_wrong_scheme_or_an_oversized_frame_fails_at_once() {
+    let mut settings = fedferry_net::Settings::default();
+    settings.max_frame = 1 << 20;
+    for address in on_every_scheme() {
+        let server = echoing(Cell::builder("server").settings(settings));
+        let url = server.listen(&address, &Security::Clear).await.unwrap();
+        for mut other in on_every_scheme().into_iter().filter(|other| other.scheme != url.scheme) {
+            other.port = url.port;
+            let error =
+                Cell::builder("site-1").build().unwrap().connect(&other, &Security::Clear, None).await.unwrap_err();
+            assert!(error.to_string().contains("the same scheme"), "{url}: {error}");
+        }
+        let site = dial("site-1", &url).await;
+        let (cause, sent) = tokio::join!(server.disconnected("site-1"), echo(&site, "server", "task", 2 << 20));
+        assert!(sent.is_err() && cause.to_string().contains("1048576"), "{cause}");
+    }
+}
+
+/// A proxy that wants the login `ann:p@ss`, and passes on the first bytes that cross each tunnel.
+async fn start_proxy() -> (u16, tokio::sync::mpsc::UnboundedReceiver<Vec<u8>>) {
+    let (listener, (seen, firsts)) =
+        (TcpListener::bind("127.0.0.1:0").await.unwrap(), tokio::sync::mpsc::unbounded_channel());
+    let port = listener.local_addr().unwrap().port();
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = listener.accept().await {
+            let mut request = String::new();
+            while !request.ends_with("\r\n\r\n") {
+                request.push(near.read_u8().await.unwrap().into());
+            }
+            if !request.contains("Proxy-Authorization: Basic YW5uOnBAc3M=\r\n") {
+                near.write_all(b"HTTP/1.1 407 Who are you\r\n\r\n").await.unwrap();
+                continue;
+            }
+            let mut far = TcpStream::connect(request.split(' ').nth(1).unwrap()).await.unwrap();
+            near.write_all(b"HTTP/1.1 200 OK\r\nVia: test\r\n\r\n").await.unwrap();
+            let mut first = vec![0; 4096];
+            near.peek(&mut first).await.unwrap();
+            seen.send(first).unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        }
+    });
+    (port, firsts)
+}
+
+#[tokio::test]
+async fn links_go_through_a_proxy_and_name_their_host_in_tls() {
+    let (authority, (port, mut firsts)) = (Authority::new(), start_proxy().await);
+    let [listening, dialing] = ["fl.example.org", "site-1"].map(|name| authority.trusting(authority.issue(name, 4000)));
+    let behind = |login: &str, exceptions| {
+        let proxy = Proxy::new(&format!("http://{login}127.0.0.1:{port}"), exceptions).unwrap();
+        Cell::builder("site-1").proxy(Some(proxy)).build().unwrap()
+    };
+    for address in on_every_scheme() {
+        let server = echoing(Cell::builder("server"));
+        let url = server.listen(&address, &listening).await.unwrap();
+        let site = behind("ann:p%40ss@", "");
+        site.connect(&url, &dialing, None).await.unwrap();
+        echo(&site, "server", "peer", 3 << 20).await.unwrap();
+        assert!(firsts.try_recv().unwrap().windows(9).any(|bytes| bytes == b"localhost"));
+
+        let error = behind("ann:wrong@", "").connect(&url, &dialing, None).await.unwrap_err().to_string();
+        assert!(
+            error.contains(&format!("the proxy failed: 127.0.0.1:{port}: it wants")) && !error.contains("wrong"),
+            "{error}"
+        );
+        behind("", "localhost").connect(&url, &dialing, None).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_secure_message_is_only_for_the_holder_of_the_right_certificate() {
+    let authority = Authority::new();
+    let server = Cell::builder("server").forward().build().unwrap();
+    let url = server.listen(&any_port(), &Security::Clear).await.unwrap();
+    let mut cells = Vec::new();
+    for (name, certified) in
+        [("site-1", Some("site-1")), ("site-2", Some("site-2")), ("site-3", Some("site-2")), ("site-4", None)]
+    {
+        let trust = certified.map(|name| authority.trust(authority.issue(name, 4000)));
+        cells.push(echoing(
+            trust.into_iter().fold(Cell::builder(name), |builder, trust| builder.secure_messages(trust)),
+        ));
+        cells.last().unwrap().connect(&url, &Security::Clear, None).await.unwrap();
+    }
+    for channel in ["task", "peer"] {
+        let ask = |to| cells[0].request(to, channel, "echo", Message::from(Body::bytes("hello")).secure(), PATIENCE);
+        assert_eq!(ask("site-2").await.unwrap().body.into_bytes().await.unwrap(), "hello");
+        assert!(ask("site-3").await.unwrap_err().to_string().contains(r#"for "site-3", not for "site-2""#));
+        assert!(ask("site-4").await.unwrap_err().to_string().contains("site-4 has no key for secure messages"));
+    }
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use fedferry_net::{Body, Cell, Error, Identity, Message, Roots, Security, Url};
+use fedferry_net::{Body, Cell, Error, Identity, Message, Roots, Security, Trust, Url};
 use serde_json::{Value as Json, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
@@ -69,13 +69,14 @@ async fn certificates() -> tempfile::TempDir {
     folder
 }
 
-fn security(scheme: &str, certs: &Path, name: &str) -> Security {
-    if !is_tls(scheme) {
-        return Security::Clear;
-    }
+fn trust(certs: &Path, name: &str) -> Trust {
     let read = |file: &str| std::fs::read(certs.join(file)).unwrap();
     let identity = Identity::from_pem(&read(&format!("{name}.crt")), &read(&format!("{name}.key"))).unwrap();
-    Security::Mutual { identity, roots: Roots::from_pem(&read("ca.crt")).unwrap(), common_names: Default::default() }
+    Trust::new(identity, Roots::from_pem(&read("ca.crt")).unwrap())
+}
+
+fn security(scheme: &str, certs: &Path, name: &str) -> Security {
+    if is_tls(scheme) { Security::Mutual(trust(certs, name)) } else { Security::Clear }
 }
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -166,6 +167,56 @@ async fn listen_for_nvflare(scheme: &str) {
     cell.shutdown(Duration::from_secs(5)).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn secure_messages_cross_a_server_both_ways() {
+    let (certs, port) = (certificates().await, xtask::free_port());
+    let _server = Peer::start("server", port, "stcp", certs.path()).await;
+    let mut other = Peer::start("site-2", port, "stcp", certs.path()).await;
+    other.command(json!({"do": "echo", "to": "server"})).await;
+    // The second cell has never seen a certificate that NVFlare takes it to have, and the third speaks first.
+    for we_begin in [false, false, true] {
+        let cell = Cell::builder("site-1").secure_messages(trust(certs.path(), "site-1")).build().unwrap();
+        for channel in ["task", "peer"] {
+            cell.handle(channel, "echo", |request| async move {
+                assert!(request.secure);
+                Ok(Body::bytes(request.message.body.into_bytes().await?).into())
+            });
+        }
+        cell.connect(&url("stcp", port), &security("stcp", certs.path(), "site-1"), None).await.unwrap();
+        for (channel, size) in [("peer", 5_000_000), ("task", 100)] {
+            if !we_begin {
+                let streamed = channel == "peer";
+                other
+                    .command(json!({"do": "echo", "to": "site-1", "size": size, "streamed": streamed, "secure": true}))
+                    .await;
+            }
+            let message = Message::from(Body::bytes(pattern(size))).secure();
+            let reply = cell.request("site-2", channel, "echo", message, PATIENCE).await.unwrap();
+            assert!(reply.body.into_bytes().await.unwrap() == pattern(size));
+        }
+        cell.shutdown(Duration::from_secs(5)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_batch_is_taken_apart_in_order() {
+    let cell = Cell::builder("server").build().unwrap();
+    let (heard, mut numbers) = mpsc::unbounded_channel();
+    cell.handle("task", "number", move |request| {
+        let heard = heard.clone();
+        async move {
+            heard.send(request.message.body.value().await?.as_u64()).unwrap();
+            Ok(Message::default())
+        }
+    });
+    let url = cell.listen(&url("tcp", 0), &Security::Clear).await.unwrap();
+    let mut site = Peer::start("site-1", url.port, "tcp", Path::new("")).await;
+    site.command(json!({"do": "batch", "to": "server", "count": 20})).await;
+    for number in 0..20 {
+        assert_eq!(tokio::time::timeout(PATIENCE, numbers.recv()).await.unwrap(), Some(Some(number)));
+    }
+}
+
 macro_rules! over {
     ($($scheme:ident),*) => {$(
         mod $scheme {
@@ -182,4 +233,4 @@ macro_rules! over {
     )*};
 }
 
-over!(tcp, stcp);
+over!(tcp, stcp, http, https, grpc, grpcs);

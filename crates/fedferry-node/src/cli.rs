@@ -47,7 +47,7 @@ pub(crate) enum Command {
         /// The sites' names
         #[arg(long, value_name = "A,B", value_delimiter = ',', required = true)]
         sites: Vec<String>,
-        /// How frames are carried
+        /// How frames are carried: tcp, http or grpc
         #[arg(long, value_name = "S", default_value = "tcp")]
         scheme: Scheme,
     },
@@ -72,9 +72,12 @@ pub(crate) enum Command {
         /// The Python that has NVFlare, for apps that are not native
         #[arg(long, value_name = "PATH", default_value = "python3")]
         python: PathBuf,
-        /// Stop when standard input closes, as it does when `run` ends in any way
+        /// How long NVFlare's worker may take to start
+        #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
+        start_within: u32,
+        /// Use no proxy, and stop when standard input closes, as it does when `run` ends in any way
         #[arg(long, hide = true)]
-        until_stdin_closes: bool,
+        under_run: bool,
     },
     /// Show what the site that runs on a kit is doing
     Status {

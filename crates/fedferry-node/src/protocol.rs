@@ -5,6 +5,8 @@ use std::time::Duration;
 use fedferry_core::{Map, Shareable, Value};
 
 pub(crate) const SERVER: &str = "server";
+/// The NVFlare whose protocol this is, and whose worker a site can start.
+pub(crate) const NVFLARE_RELEASE: &str = "2.9";
 /// How long a request waits with no sign of life.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -57,6 +59,9 @@ pub(crate) mod aux {
     pub(crate) const SYNC: &str = "__sync_runner__";
     pub(crate) const HEARTBEAT: &str = "__job_heartbeat__";
     pub(crate) const TASK_CHECK: &str = "__task_check__";
+    pub(crate) const END_RUN: &str = "__end_run__";
+    /// Carries one metric to NVFlare.
+    pub(crate) const EVENT: &str = "fed.event";
     pub(crate) const METRICS: &str = "fedferry.metrics";
 
     pub(crate) const TOPIC: &str = "__topic__";
@@ -85,6 +90,8 @@ pub(crate) mod code {
     pub(crate) const LATE_FAILURE: i64 = 1;
     pub(crate) const ABORTED: i64 = 9;
     pub(crate) const EXCEPTION: i64 = 101;
+    /// The job's process never came up.
+    pub(crate) const INFRASTRUCTURE: i64 = 104;
 }
 
 /// A Shareable that says who sends it, in NVFlare's `FLContext`.

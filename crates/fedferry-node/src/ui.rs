@@ -3,17 +3,21 @@
 use std::fmt::Write as _;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use fedferry_tensor::Progress;
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressStyle};
 use tracing::field::Field;
+use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::lock;
+
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static LEVEL: Mutex<Level> = Mutex::new(Level::INFO);
 
 /// A command's result, for people and for programs.
 pub(crate) struct Summary {
@@ -44,11 +48,27 @@ pub(crate) fn start_logging() {
     tracing_subscriber::registry().with(Lines).init();
 }
 
+/// Takes the levels and modes of NVFlare's logs.
+pub(crate) fn set_log_level(name: &str) -> anyhow::Result<()> {
+    *lock(&LEVEL) = match name.trim().to_lowercase().as_str() {
+        "debug" | "verbose" | "notset" | "0" | "10" => Level::DEBUG,
+        "info" | "full" | "concise" | "msg_only" | "reload" | "20" => Level::INFO,
+        "warning" | "warn" | "30" => Level::WARN,
+        "error" | "critical" | "40" | "50" => Level::ERROR,
+        _ => anyhow::bail!("{name:?} is not a log level; use debug, info, warning or error"),
+    };
+    Ok(())
+}
+
 struct Lines;
 
 impl<S: Subscriber> Layer<S> for Lines {
+    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
+        if metadata.target().starts_with("fedferry") { Interest::sometimes() } else { Interest::never() }
+    }
+
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        *metadata.level() <= Level::INFO && metadata.target().starts_with("fedferry")
+        *metadata.level() <= *lock(&LEVEL) && metadata.target().starts_with("fedferry")
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
@@ -88,16 +108,21 @@ impl Meter {
         self.show_bytes(progress.done, progress.total);
     }
 
+    /// A `total` of 0 is one that is not known.
     pub(crate) fn show_bytes(&mut self, done: u64, total: u64) {
         if Instant::now() < self.due {
             return;
         }
         if !self.on_terminal {
             self.due = Instant::now() + Self::BETWEEN_LINES;
-            return tracing::info!("{}: {} of {}", self.label, DecimalBytes(done), DecimalBytes(total));
+            let of = if total > 0 { format!("of {}", DecimalBytes(total)) } else { "so far".into() };
+            return tracing::info!("{}: {} {of}", self.label, DecimalBytes(done));
         }
         let bar = self.bar.get_or_insert_with(|| {
-            let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}";
+            let template = match total {
+                0 => "{msg} {decimal_bytes} {decimal_bytes_per_sec}",
+                _ => "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}",
+            };
             let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
             BARS.add(ProgressBar::no_length().with_style(style).with_message(self.label.clone()))
         });

@@ -17,7 +17,7 @@ use crate::{Dtype, Error};
 pub(crate) const MAX_HEADER: u64 = 100_000_000;
 /// The header's length comes first, as a little-endian `u64`.
 pub(crate) const LENGTH_FIELD: u64 = 8;
-const MAX_TENSORS: usize = 1_000_000;
+pub(crate) const MAX_TENSORS: usize = 1_000_000;
 const METADATA_KEY: &str = "__metadata__";
 
 /// Text that a model file carries beside its tensors.
@@ -135,6 +135,11 @@ impl Layout {
 
     pub(crate) fn header(&self) -> &[u8] {
         &self.0.header
+    }
+
+    /// What a file with this layout holds before its data.
+    pub(crate) fn file_start(&self) -> Vec<u8> {
+        [&(self.header().len() as u64).to_le_bytes(), self.header()].concat()
     }
 
     /// Where the data starts in a file with this layout.

@@ -26,6 +26,8 @@ mod mapped;
 mod model;
 #[cfg(feature = "net")]
 pub mod net;
+#[cfg(feature = "net")]
+mod npy;
 mod open;
 mod writer;
 

@@ -27,17 +27,11 @@ impl ModelWriter {
         if !folder.is_dir() {
             return Err(Error::write(path, format!("there is no folder {}; create it first", folder.display())));
         }
-        let disk = rustix::fs::statvfs(folder).map_err(|error| Error::write(path, error))?;
-        let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-        // Some network file systems report no size at all.
-        if disk.f_blocks > 0 && free < needed {
-            return Err(Error::write(path, format!("it needs {needed} bytes and the disk has {free} free; make room")));
-        }
+        check_room(folder, path, needed)?;
         let mut builder = tempfile::Builder::new();
         builder.prefix(".fedferry-").suffix(".partial").permissions(Permissions::from_mode(0o666));
         let file = builder.tempfile_in(folder).map_err(|error| Error::write(path, error.kind()))?;
-        let head = [&(layout.header().len() as u64).to_le_bytes(), layout.header()].concat();
-        file.as_file().write_all_at(&head, 0).map_err(|error| Error::write(path, error))?;
+        file.as_file().write_all_at(&layout.file_start(), 0).map_err(|error| Error::write(path, error))?;
         Ok(Self { file, path: path.into(), layout, written: 0 })
     }
 
@@ -89,6 +83,17 @@ impl ModelWriter {
     pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }
+}
+
+/// Checks that the disk of `folder` has `needed` bytes for `path`.
+pub(crate) fn check_room(folder: &Path, path: &Path, needed: u64) -> Result<(), Error> {
+    let disk = rustix::fs::statvfs(folder).map_err(|error| Error::write(path, error))?;
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    // Some network file systems report no size at all.
+    if disk.f_blocks > 0 && free < needed {
+        return Err(Error::write(path, format!("it needs {needed} bytes and the disk has {free} free; make room")));
+    }
+    Ok(())
 }
 
 fn folder_of(path: &Path) -> &Path {

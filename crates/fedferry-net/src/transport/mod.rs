@@ -1,7 +1,9 @@
 //! Connections that carry whole frames.
 
+mod grpc;
 mod tcp;
 mod watched;
+mod websocket;
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,12 +12,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fedferry_core::Frame;
 use rustls::{ClientConfig, CommonState, ServerConfig};
-use rustls_pki_types::ServerName;
+use rustls_pki_types::{CertificateDer, ServerName};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 use tokio::net::{TcpStream, lookup_host};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-use crate::{Certificate, Scheme, Settings, Stage, Url};
+use crate::{Proxy, Scheme, Settings, Stage, Url};
 use watched::Watched;
 
 /// TLS asks the socket for one record at a time; this buffer saves most of those system calls.
@@ -28,27 +30,56 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub(crate) type Failed = (Stage, String);
 
 pub(crate) fn during(stage: Stage) -> impl Fn(io::Error) -> Failed {
-    move |error| (stage, crate::tls::explain(&error))
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    move |error| match error.kind() {
+        // A peer that cannot make sense of us, and an NVFlare that does not like our certificate, say nothing.
+        BrokenPipe | ConnectionReset | UnexpectedEof => {
+            (stage, "it hung up; both ends need the same scheme and security, and kits of one federation".into())
+        }
+        _ => (stage, crate::tls::explain(&error)),
+    }
 }
 
 pub(crate) struct Connection {
     pub(crate) reader: Reader,
     pub(crate) writer: Writer,
-    /// From the peer's certificate, if it showed one.
-    pub(crate) common_name: Option<String>,
+    /// The peer's, if it showed one.
+    pub(crate) certificate: Option<CertificateDer<'static>>,
 }
 
 impl Connection {
-    pub(crate) async fn dial(url: &Url, tls: Option<Arc<ClientConfig>>, settings: &Settings) -> Result<Self, Failed> {
-        let addresses: Vec<SocketAddr> = lookup_host(url.target()).await.map_err(during(Stage::Lookup))?.collect();
-        let connecting = tokio::time::timeout(settings.idle, TcpStream::connect(&addresses[..]));
-        let socket = connecting.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
-        let socket = prepare(socket.map_err(during(Stage::Tcp))?, settings);
-        let Some(tls) = tls else { return Ok(Self::over(url.scheme, Box::new(socket), None)) };
-        let host = ServerName::try_from(url.host.clone()).map_err(|error| (Stage::Tls, error.to_string()))?;
-        let stream = TlsConnector::from(tls).connect(host, socket).await.map_err(during(Stage::Tls))?;
-        let name = common_name(stream.get_ref().1);
-        Ok(Self::over(url.scheme, Box::new(stream), name))
+    pub(crate) async fn dial(
+        url: &Url,
+        tls: Option<Arc<ClientConfig>>,
+        proxy: Option<&Proxy>,
+        settings: &Settings,
+    ) -> Result<Self, Failed> {
+        let socket = match proxy.filter(|proxy| proxy.serves(url)) {
+            None => open(url, settings).await?,
+            Some(proxy) => {
+                let blame = |cause| (Stage::Proxy, format!("{}: {cause}", proxy.address().target()));
+                let mut socket = open(proxy.address(), settings).await.map_err(|(_, cause)| blame(cause))?;
+                proxy.tunnel(&mut socket, url).await.map_err(|error| blame(crate::tls::explain(&error)))?;
+                socket
+            }
+        };
+        let is_tls = tls.is_some();
+        let (io, certificate): (Box<dyn Io>, _) = match tls {
+            None => (Box::new(socket), None),
+            Some(tls) => {
+                let host = ServerName::try_from(url.host.clone()).map_err(|error| (Stage::Tls, error.to_string()))?;
+                let stream = TlsConnector::from(tls).connect(host, socket).await.map_err(during(Stage::Tls))?;
+                let certificate = certificate_of(stream.get_ref().1);
+                (Box::new(stream), certificate)
+            }
+        };
+        let halves = match url.scheme {
+            Scheme::Tcp => Ok(back_to_back(io)),
+            Scheme::Http => websocket::dial(io, url, settings.max_frame).await,
+            Scheme::Grpc => grpc::dial(io, url, is_tls).await,
+        };
+        let (reader, writer) = halves.map_err(during(Stage::Greeting))?;
+        Ok(Self { reader, writer, certificate })
     }
 
     pub(crate) async fn accept(
@@ -58,46 +89,97 @@ impl Connection {
         settings: &Settings,
     ) -> Result<Self, Failed> {
         let socket = prepare(socket, settings);
-        let Some(tls) = tls else { return Ok(Self::over(scheme, Box::new(socket), None)) };
-        let stream = TlsAcceptor::from(tls).accept(socket).await.map_err(during(Stage::Tls))?;
-        let name = common_name(stream.get_ref().1);
-        Ok(Self::over(scheme, Box::new(stream), name))
-    }
-
-    fn over(scheme: Scheme, io: Box<dyn Io>, common_name: Option<String>) -> Self {
-        let Scheme::Tcp = scheme;
-        let (reader, writer) = tokio::io::split(io);
-        Self { reader: Reader(reader), writer: Writer(writer), common_name }
+        let (io, certificate): (Box<dyn Io>, _) = match tls {
+            None => (Box::new(socket), None),
+            Some(tls) => {
+                let stream = TlsAcceptor::from(tls).accept(socket).await.map_err(during(Stage::Tls))?;
+                let certificate = certificate_of(stream.get_ref().1);
+                (Box::new(stream), certificate)
+            }
+        };
+        let halves = match scheme {
+            Scheme::Tcp => Ok(back_to_back(io)),
+            Scheme::Http => websocket::accept(io, settings.max_frame).await,
+            Scheme::Grpc => grpc::accept(io).await,
+        };
+        let (reader, writer) = halves.map_err(during(Stage::Greeting))?;
+        Ok(Self { reader, writer, certificate })
     }
 }
 
-fn prepare(socket: TcpStream, settings: &Settings) -> impl Io + use<> {
+async fn open(url: &Url, settings: &Settings) -> Result<BufReader<Watched<TcpStream>>, Failed> {
+    let addresses: Vec<SocketAddr> = lookup_host(url.target()).await.map_err(during(Stage::Lookup))?.collect();
+    let connecting = tokio::time::timeout(settings.idle, TcpStream::connect(&addresses[..]));
+    let socket = connecting.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+    Ok(prepare(socket.map_err(during(Stage::Tcp))?, settings))
+}
+
+fn prepare(socket: TcpStream, settings: &Settings) -> BufReader<Watched<TcpStream>> {
     _ = socket.set_nodelay(true); // fails only on a socket that is closed, which the next read reports
     BufReader::with_capacity(READ_BUFFER, Watched::new(socket, settings.idle))
 }
 
-fn common_name(tls: &CommonState) -> Option<String> {
-    Certificate::parse(tls.peer_certificates()?.first()?).ok().map(|certificate| certificate.name)
+fn certificate_of(tls: &CommonState) -> Option<CertificateDer<'static>> {
+    tls.peer_certificates()?.first().cloned()
 }
 
-pub(crate) struct Reader(ReadHalf<Box<dyn Io>>);
+fn back_to_back(io: Box<dyn Io>) -> (Reader, Writer) {
+    let (reader, writer) = tokio::io::split(io);
+    (Reader(Reading::Tcp(reader)), Writer(Writing::Tcp(writer)))
+}
+
+/// What to say when the peer's first bytes make no sense in our scheme.
+fn other_scheme(ours: Scheme, error: impl std::fmt::Display) -> io::Error {
+    io::Error::other(format!("it does not speak {ours} ({error}); both ends need the same scheme and security"))
+}
+
+pub(crate) struct Reader(Reading);
+
+enum Reading {
+    Tcp(ReadHalf<Box<dyn Io>>),
+    WebSocket(websocket::Incoming),
+    Grpc(grpc::Incoming),
+}
 
 impl Reader {
     /// Not cancel-safe.
     pub(crate) async fn next(&mut self, max_frame: usize) -> io::Result<Frame> {
-        Frame::decode(tcp::read(&mut self.0, max_frame).await?).map_err(io::Error::other)
+        let bytes = match &mut self.0 {
+            Reading::Tcp(io) => tcp::read(io, max_frame).await,
+            Reading::WebSocket(messages) => messages.read(max_frame).await,
+            Reading::Grpc(call) => call.read(max_frame).await,
+        };
+        Frame::decode(bytes?).map_err(io::Error::other)
     }
 }
 
-pub(crate) struct Writer(WriteHalf<Box<dyn Io>>);
+pub(crate) struct Writer(Writing);
+
+enum Writing {
+    Tcp(WriteHalf<Box<dyn Io>>),
+    WebSocket(websocket::Outgoing),
+    Grpc(grpc::Outgoing),
+}
 
 impl Writer {
     /// Not cancel-safe.
     pub(crate) async fn send(&mut self, head: Bytes, payload: Bytes) -> io::Result<()> {
-        tcp::write(&mut self.0, head, payload).await
+        match &mut self.0 {
+            Writing::Tcp(io) => tcp::write(io, head, payload).await,
+            Writing::WebSocket(messages) => messages.write(head, payload).await,
+            Writing::Grpc(call) => call.write(head, payload).await,
+        }
     }
 
     pub(crate) async fn close(&mut self) -> io::Result<()> {
-        self.0.shutdown().await
+        match &mut self.0 {
+            Writing::Tcp(io) => io.shutdown().await,
+            Writing::WebSocket(messages) => messages.close().await,
+            Writing::Grpc(call) => call.close(),
+        }
     }
+}
+
+fn past_limit(max_frame: usize) -> io::Error {
+    io::Error::other(fedferry_core::Error::TooLarge { what: "the frame's size in bytes", limit: max_frame as u64 })
 }

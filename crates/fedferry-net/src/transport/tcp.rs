@@ -6,18 +6,23 @@ use bytes::{Buf, BufMut, Bytes};
 use fedferry_core::Frame;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::Scheme;
+
 /// Room is made for this much of a frame on the word of its prefix, and for more only as it arrives.
-const TRUSTED_LEN: usize = 2 << 20;
+pub(super) const TRUSTED_LEN: usize = 2 << 20;
 
 pub(super) async fn read(io: &mut (impl AsyncRead + Unpin), max_frame: usize) -> io::Result<Bytes> {
     let mut prefix = [0; Frame::PREFIX_LEN];
     io.read_exact(&mut prefix[..4]).await?;
     // A TLS alert or handshake record, which as a length would be past any usual limit.
     if matches!(prefix, [0x15 | 0x16, 3, ..]) && max_frame < 0x1503_0000 {
-        return Err(io::Error::other("it speaks TLS; both ends need a kit, or neither"));
+        return Err(io::Error::other("it speaks TLS; both ends need the same security"));
     }
     io.read_exact(&mut prefix[4..]).await?;
-    let length = Frame::length(&prefix, max_frame).map_err(io::Error::other)?;
+    let length = Frame::length(&prefix, max_frame).map_err(|error| match error {
+        fedferry_core::Error::Malformed { .. } => super::other_scheme(Scheme::Tcp, error),
+        _ => io::Error::other(error),
+    })?;
     let mut frame = Vec::with_capacity(length.min(TRUSTED_LEN));
     frame.extend(prefix);
     while let left @ 1.. = length - frame.len() {

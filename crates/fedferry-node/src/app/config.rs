@@ -9,9 +9,13 @@ use serde_json::{Value as Json, json};
 use super::{CONFIG_FILE, CONFIG_FOLDER};
 use crate::files;
 use crate::job::Format;
-use crate::protocol::task;
 
 const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
+/// Components whose work the site does for every native job.
+const BUILT_IN: [&str; 2] = [
+    "nvflare.app_common.widgets.convert_to_fed_event.ConvertToFedEvent",
+    "nvflare.app_opt.tensor_stream.client.TensorClientStreamer",
+];
 
 /// An app whose tasks the site fetches itself, and hands to a command.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -20,6 +24,9 @@ pub(crate) struct Native {
     pub(crate) command: Vec<String>,
     #[serde(default)]
     pub(crate) format: Format,
+    /// The names of the tasks that it takes. A `*` stands for any text.
+    #[serde(skip)]
+    pub(crate) tasks: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -36,18 +43,25 @@ struct Config {
 
 pub(crate) fn native_config(native: &Native) -> Json {
     let executor = json!({"path": NATIVE_EXECUTOR, "args": native});
-    json!({"format_version": 2, "executors": [{"tasks": [task::TRAIN], "executor": executor}]})
+    json!({"format_version": 2, "executors": [{"tasks": native.tasks, "executor": executor}]})
 }
 
 impl Native {
     /// What the app in `folder` runs, or `None` if it is not a native app.
     pub(crate) fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(CONFIG_FOLDER).join(CONFIG_FILE);
-        if !path.exists() {
+        let json = folder.join(CONFIG_FOLDER).join(CONFIG_FILE);
+        let mut forms =
+            ["json", "conf", "yml", "yaml", "json.default"].into_iter().map(|ending| json.with_extension(ending));
+        let path = forms
+            .find(|path| path.exists())
+            .with_context(|| format!("the app has no {CONFIG_FOLDER}/{CONFIG_FILE}"))?;
+        // Any other app is the worker's to read, in whatever dialect it is written.
+        let text = files::read_text(&path)?;
+        if !text.contains(NATIVE_EXECUTOR) {
             return Ok(None);
         }
         let config: Config =
-            serde_json::from_str(&files::read_text(&path)?).with_context(|| format!("cannot use {CONFIG_FILE}"))?;
+            serde_json::from_str(&text).with_context(|| format!("a native app needs a {CONFIG_FILE} in plain JSON"))?;
         let executors: Vec<_> = config.executors.iter().map(|entry| &entry["executor"]).collect();
         let Some(ours) = executors.iter().find(|executor| class_name(executor) == NATIVE_EXECUTOR) else {
             return Ok(None);
@@ -61,13 +75,26 @@ impl Native {
         Self::refuse_filters(
             chains.flat_map(|chain| chain["filters"].as_array().map_or(std::slice::from_ref(chain), Vec::as_slice)),
         )?;
-        if let Some(component) = config.components.first() {
+        if let Some(component) = config.components.iter().find(|component| !BUILT_IN.contains(&class_name(component))) {
             bail!("a native app cannot run the component {}; remove it from {CONFIG_FILE}", class_name(component));
         }
-        let native: Self = serde_json::from_value(ours["args"].clone())
+        let mut native: Self = serde_json::from_value(ours["args"].clone())
             .with_context(|| format!("in the args of {NATIVE_EXECUTOR}"))?;
         ensure!(!native.command.is_empty(), "the command of {NATIVE_EXECUTOR} is empty");
+        let lists = config.executors.iter().filter_map(|entry| entry["tasks"].as_array());
+        native.tasks = lists.flatten().filter_map(Json::as_str).map(String::from).collect();
+        ensure!(
+            !native.tasks.is_empty(),
+            r#"{NATIVE_EXECUTOR} is given no tasks; add "tasks": ["train"] beside "executor""#
+        );
         Ok(Some(native))
+    }
+
+    pub(crate) fn takes(&self, task: &str) -> bool {
+        self.tasks.iter().any(|pattern| match pattern.split_once('*') {
+            Some((start, end)) => task.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+            None => pattern == task,
+        })
     }
 
     /// Filters are Python classes. Running without one would drop a protection silently.

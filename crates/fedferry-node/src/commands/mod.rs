@@ -7,6 +7,7 @@ mod transfer;
 use std::fmt::Write;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use fedferry_net::Url;
@@ -32,12 +33,15 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         Command::Serve { kit, job, out, listen } => {
             serve(Kit::open_server(&kit)?, Job::read(&job)?, out, listen, &stop).await
         }
-        Command::Site { kit, python: _, until_stdin_closes } => {
-            if until_stdin_closes {
+        Command::Site { kit, python, start_within, under_run } => {
+            if under_run {
                 let stop = stop.clone();
                 tokio::spawn(async move { (tokio::io::stdin().read_u8().await, stop.cancel()) });
             }
-            site::run(Kit::open_site(&kit)?, stop).await?;
+            // Workers start in another folder. Links are not followed, or a virtual environment would be left.
+            let python = if python.components().count() > 1 { std::path::absolute(python)? } else { python };
+            let start_within = Duration::from_secs(start_within.into());
+            site::run(&kit, site::Options { python, start_within, use_proxy: !under_run }, stop).await?;
             Ok(Summary { text: String::new(), json: json!({"ok": true}) })
         }
         Command::Status { kit } => blocking(move || site::ask_status(&kit).map(describe_status)).await,
@@ -75,7 +79,7 @@ async fn serve(
     let public = &kit.server_url;
     // A cloud machine does not own the address that its public name leads to.
     let usual = match public.host.parse::<IpAddr>() {
-        _ if is_loopback(public) => public.target(),
+        _ if public.is_loopback() => public.target(),
         Ok(IpAddr::V6(_)) => format!("[::]:{}", public.port),
         _ => format!("0.0.0.0:{}", public.port),
     };
@@ -85,11 +89,6 @@ async fn serve(
     let (coordinator, url) = Coordinator::open(kit, job, &out, &listen).await?;
     tracing::info!("listening on {url} for {sites}");
     Ok(coordinator.run(None, stop).await?.summary())
-}
-
-/// Judged without a name lookup, whose answer could change before the connection is made.
-fn is_loopback(url: &Url) -> bool {
-    url.host.eq_ignore_ascii_case("localhost") || url.host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 fn describe_status(json: Json) -> Summary {

@@ -104,7 +104,7 @@ impl LocalSite {
             .with_context(|| format!("cannot write {}", log.display()))?;
         let mut command = Command::new(std::env::current_exe()?);
         command
-            .args(["site", "--until-stdin-closes", "--"])
+            .args(["site", "--under-run", "--"])
             .arg(&kit)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use fedferry_net::{Cell, Security, Url};
+use fedferry_net::{Cell, Proxy, Security, Url};
 use fedferry_tensor::net::{Placement, TensorReceiver, Topic};
 use fedferry_tensor::{Layout, Model, ModelWriter};
 use indicatif::DecimalBytes;
@@ -21,15 +21,18 @@ use crate::unless_stopped;
 const TASK: &str = "model";
 const SHUTDOWN: Duration = Duration::from_secs(2);
 
-/// A cell below the kit's own, so that it takes the place of no running site.
+/// A cell below the kit's own, so that it takes the place of no running site. Nobody registers here, so the
+/// certificates are the only proof of who is there, whatever security the kit names.
 fn cell(role: &str, url: &Url, kit: Option<&Path>) -> Result<(Cell, Security)> {
     ensure!(
-        kit.is_some() || super::is_loopback(url),
+        kit.is_some() || url.is_loopback(),
         "{url} is not a loopback address, so it needs --kit; `fedferry provision` makes kits"
     );
-    let (owner, security) =
-        kit.map(Kit::open).transpose()?.map_or(("local".into(), Security::Clear), |kit| (kit.name, kit.security));
-    Ok((Cell::builder(&format!("{owner}.{role}~{}", std::process::id())).build()?, security))
+    let (owner, security, proxy) = match kit.map(Kit::open).transpose()? {
+        Some(kit) => (kit.name, Security::Mutual(kit.trust), Proxy::from_env()?),
+        None => ("local".into(), Security::Clear, None),
+    };
+    Ok((Cell::builder(&format!("{owner}.{role}~{}", std::process::id())).proxy(proxy).build()?, security))
 }
 
 pub(super) async fn send(path: &Path, url: &Url, kit: Option<&Path>, stop: &CancellationToken) -> Result<Summary> {

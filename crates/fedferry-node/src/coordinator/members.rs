@@ -155,7 +155,8 @@ impl Members {
         let token = member.token.insert(Uuid::new_v4().to_string());
         let signature = BASE64_STANDARD.encode(self.identity.sign(format!("{site}{token}").as_bytes())?);
         let reply = Map::new().with(member::TOKEN, &*token).with(member::TOKEN_SIGNATURE, signature);
-        Ok(Message::new(reply.with(member::SESSION, "NA").with(member::PROTOCOL_VERSION, 1)))
+        let reply = reply.with(member::SESSION, "NA").with(member::PROTOCOL_VERSION, 1);
+        Ok(Message::new(reply.with(member::FEDFERRY_VERSION, env!("CARGO_PKG_VERSION"))))
     }
 
     /// Takes sites that have had no link for too long out of the job, for as long as it is polled.

@@ -24,7 +24,7 @@ use crate::app::{self, Native};
 use crate::blocking;
 use crate::job::Job;
 use crate::kit::Kit;
-use crate::protocol::SERVER;
+use crate::protocol::{SERVER, task};
 use crate::ui::Summary;
 use board::Board;
 use members::Members;
@@ -60,7 +60,7 @@ impl Coordinator {
         let submitter = signer.certificate();
         let submitter = Person::new(&submitter.name, &submitter.org, &submitter.role);
         let (initial, app) = blocking(move || {
-            let native = Native { command: checked.trainer, format: checked.format };
+            let native = Native { command: checked.trainer, format: checked.format, tasks: vec![task::TRAIN.into()] };
             let is_output = |path: &Path| {
                 store::is_output(path) || path.canonicalize().is_ok_and(|path| Some(path) == folder.canonicalize().ok())
             };
@@ -72,7 +72,7 @@ impl Coordinator {
         .await?;
 
         let members = Arc::new(Members::new(&kit, &job.sites));
-        let cell = members.protect(Cell::builder(SERVER)).build()?;
+        let cell = members.protect(Cell::builder(SERVER).secure_messages(kit.trust.clone())).build()?;
         let url = cell.listen(listen, &kit.security).await?;
         let (opened, folder) = (job.clone(), out.to_owned());
         let (store, start) = blocking(move || Store::open(&folder, &opened, initial)).await?;

@@ -1,95 +1,87 @@
 //! A site's own settings, in its kit's `local` folder.
 
-use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::Policy;
-use fedferry_resource::{GpuPool, ListPool, Manager, Pool, Requirement, Settings};
+use fedferry_net::{Scheme, Url};
+use fedferry_resource::{GPU, Manager};
 use serde::Deserialize;
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
-use super::Kit;
+use super::privacy::Privacy;
+use super::resources::{self, Component};
+use super::{Kit, Route};
 use crate::files;
-
-const GPU_MANAGER: &str = "nvflare.app_common.resource_managers.gpu_resource_manager.GPUResourceManager";
-const LIST_MANAGER: &str = "nvflare.app_common.resource_managers.list_resource_manager.ListResourceManager";
-/// Components whose work a fedferry site does itself, or that only a stock worker uses.
-const BUILT_IN: [&str; 4] = [
-    "nvflare.app_common.resource_consumers.gpu_resource_consumer.GPUResourceConsumer",
-    "nvflare.app_common.resource_consumers.list_resource_consumer.ListResourceConsumer",
-    "nvflare.app_common.job_launcher.client_process_launcher.ClientProcessJobLauncher",
-    "nvflare.app_common.logging.site_log_streamer.SiteLogStreamer",
-];
-const MAX_UNITS: usize = 4096;
+use crate::protocol::SERVER;
 
 pub(crate) struct Local {
     pub(crate) resources: Manager,
+    pub(crate) has_gpus: bool,
     pub(crate) policy: Policy,
     pub(crate) privacy: Option<Privacy>,
+    /// To the server, or to a relay.
+    pub(crate) route: Route,
+    pub(crate) allow_log_streaming: bool,
+    /// Python classes that the site adds to each job.
+    pub(crate) job_components: Vec<String>,
+    pub(crate) for_workers: WorkerListener,
 }
 
-#[derive(Deserialize)]
+/// Where stock workers reach their site.
+pub(crate) struct WorkerListener {
+    pub(crate) scheme: Scheme,
+    pub(crate) ports: Vec<RangeInclusive<u16>>,
+}
+
+#[derive(Default, Deserialize)]
 struct ResourcesFile {
     #[serde(default)]
     components: Vec<Component>,
+    relay_config: Option<Relay>,
+    allow_log_streaming: Option<bool>,
+    app_validator: Option<Component>,
 }
 
 #[derive(Deserialize)]
-struct Component {
-    #[serde(alias = "class_path", alias = "name")]
-    path: String,
-    #[serde(default)]
-    args: serde_json::Map<String, Json>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct GpuArguments {
-    num_of_gpus: usize,
-    #[serde(rename = "mem_per_gpu_in_GiB", default)]
-    gib: f64,
-    #[serde(rename = "ignore_host")]
-    _ignore_host: Option<bool>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ListArguments {
-    resources: BTreeMap<String, Vec<Json>>,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Privacy {
-    #[serde(default)]
-    scopes: Vec<Scope>,
-    default_scope: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Scope {
-    pub(crate) name: String,
-    #[serde(default)]
-    pub(crate) task_data_filters: Vec<Json>,
-    #[serde(default)]
-    pub(crate) task_result_filters: Vec<Json>,
+struct Relay {
+    scheme: String,
+    address: String,
+    fqcn: String,
+    identity: String,
+    auth_identity: Option<String>,
+    connection_security: Option<String>,
 }
 
 impl Local {
     pub(crate) fn read(kit: &Kit) -> Result<Self> {
         let context = |path: &Path| format!("cannot use {}", path.display());
-        let components = find(kit, "resources.json").map(|path| {
-            let file: ResourcesFile = files::read_json(&path)?;
-            manager(file.components).with_context(|| context(&path))
-        });
+        let paths =
+            find(kit, "resources.json").into_iter().chain(ending_in(kit, &["__resources.json", "__p_resources.json"]));
+        let paths: Vec<_> = paths.collect();
+        let ResourcesFile { components, relay_config, allow_log_streaming, .. } = merged(&paths)?;
+        let all = || {
+            format!("cannot use {}", paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" and "))
+        };
+        let resources = resources::manager(components).with_context(all)?;
         let policy = find(kit, "authorization.json").map(|path| {
             Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org).with_context(|| context(&path))
         });
+        let for_workers = match find(kit, "comm_config.json") {
+            Some(path) => WorkerListener::read(&files::read_json(&path)?).with_context(|| context(&path))?,
+            None => WorkerListener::read(&Json::Null)?,
+        };
+        let job_components = merged(&ending_in(kit, &["__j_resources.json"]))?.components;
         Ok(Self {
-            resources: components.unwrap_or_else(|| manager(Vec::new()))?,
+            has_gpus: resources.report().free.iter().any(|share| share.kind == GPU),
+            resources,
             policy: policy.transpose()?.unwrap_or_else(Policy::allow_all),
             privacy: find(kit, "privacy.json").map(|path| files::read_json(&path)).transpose()?,
+            route: route(kit, relay_config).context("in relay_config").with_context(all)?,
+            allow_log_streaming: allow_log_streaming.unwrap_or(true),
+            job_components: job_components.into_iter().map(|component| component.path).collect(),
+            for_workers,
         })
     }
 }
@@ -101,87 +93,67 @@ fn find(kit: &Kit, name: &str) -> Option<PathBuf> {
     candidates.into_iter().find(|path| path.symlink_metadata().is_ok())
 }
 
-fn manager(components: Vec<Component>) -> Result<Manager> {
-    let mut managers = components.into_iter().filter(|component| !BUILT_IN.contains(&component.path.as_str()));
-    let Some(Component { path, mut args }) = managers.next() else {
-        return Ok(Manager::new(GpuPool::new([("", 0); 0])?));
-    };
-    let mut settings = Settings::default();
-    if let Some(seconds) = args.remove("expiration_period") {
-        let hold = seconds.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        settings = settings.hold_for(hold.context("expiration_period must be a number of seconds")?)?;
+fn ending_in(kit: &Kit, endings: &[&str]) -> Vec<PathBuf> {
+    let entries = ["startup", "local"].into_iter().flat_map(|folder| kit.folder.join(folder).read_dir()).flatten();
+    let is_wanted = |name: &str| !name.starts_with('.') && endings.iter().any(|ending| name.ends_with(ending));
+    let mut paths: Vec<_> = entries
+        .flatten()
+        .filter(|entry| is_wanted(&entry.file_name().to_string_lossy()))
+        .map(|entry| entry.path())
+        .collect();
+    paths.sort();
+    paths
+}
+
+fn merged(paths: &[PathBuf]) -> Result<ResourcesFile> {
+    let mut all = ResourcesFile::default();
+    for path in paths {
+        let file: ResourcesFile = files::read_json(path)?;
+        if let Some(Component { path: class, .. }) = file.app_validator {
+            bail!(
+                "fedferry cannot run the app_validator {class} of {}; remove it, or run this site with NVFlare",
+                path.display()
+            );
+        }
+        all.components.extend(file.components);
+        all.relay_config = file.relay_config.or(all.relay_config);
+        all.allow_log_streaming = file.allow_log_streaming.or(all.allow_log_streaming);
     }
-    let pool: Box<dyn Pool> = match path.as_str() {
-        GPU_MANAGER => {
-            Box::new(gpu_pool(serde_json::from_value(args.into()).context("in the GPUResourceManager's args")?)?)
-        }
-        LIST_MANAGER => {
-            let ListArguments { resources } =
-                serde_json::from_value(args.into()).context("in the ListResourceManager's args")?;
-            let name = |unit: Json| unit.as_str().map_or_else(|| unit.to_string(), String::from);
-            Box::new(ListPool::new(resources.into_iter().map(|(kind, units)| (kind, units.into_iter().map(name))))?)
-        }
-        _ => bail!("fedferry cannot run the component {path}; remove it, or run this site with NVFlare"),
+    Ok(all)
+}
+
+fn route(kit: &Kit, relay: Option<Relay>) -> Result<Route> {
+    let Some(Relay { scheme, address, fqcn, identity, auth_identity, connection_security }) = relay else {
+        return Ok(Route { url: kit.server_url.clone(), security: kit.security.clone(), peer: SERVER.into() });
     };
-    if let Some(Component { path, .. }) = managers.next() {
-        bail!(
-            "fedferry cannot run the component {path} beside the resource manager; remove it, or run this site with NVFlare"
+    fedferry_net::check_name(&fqcn)?;
+    let trust = kit.trust.clone().with_common_name(&fqcn, &auth_identity.unwrap_or(identity));
+    let security = super::security(connection_security.as_deref(), trust, &kit.folder)?;
+    Ok(Route { url: Url::new(scheme.parse()?, &address)?, security, peer: fqcn })
+}
+
+impl WorkerListener {
+    fn read(config: &Json) -> Result<Self> {
+        let (internal, settings) = (&config["internal"], &config["internal"]["resources"]);
+        let host = settings["host"].as_str().unwrap_or("localhost");
+        let is_local = Url::new(Scheme::Tcp, &format!("{host}:0")).is_ok_and(|url| url.is_loopback());
+        ensure!(
+            is_local && settings["connection_security"].as_str().is_none_or(|security| security == "clear"),
+            "fedferry serves only its own workers, on loopback and in clear; remove the host and connection_security under internal"
         );
-    }
-    Ok(Manager::with_settings(pool, settings))
-}
-
-/// The first GPUs among those that this process may use.
-fn gpu_pool(GpuArguments { num_of_gpus: count, gib, .. }: GpuArguments) -> Result<GpuPool> {
-    ensure!(count <= MAX_UNITS, "num_of_gpus is past the limit of {MAX_UNITS}");
-    let bytes = GpuPool::bytes_of_gib(gib).context("mem_per_gpu_in_GiB must be 0 or more")?;
-    let ids: Vec<String> = match std::env::var("CUDA_VISIBLE_DEVICES") {
-        // CUDA stops reading the list at the first entry that names no GPU.
-        Ok(visible) => visible
-            .split(',')
-            .map(str::trim)
-            .take_while(|id| !id.is_empty() && !id.starts_with('-'))
-            .map(String::from)
-            .collect(),
-        Err(_) => (0..count).map(|index| index.to_string()).collect(),
-    };
-    ensure!(ids.len() >= count, "num_of_gpus is {count}, but CUDA_VISIBLE_DEVICES shows only {}", ids.len());
-    Ok(GpuPool::new(ids.into_iter().take(count).map(|id| (id, bytes)))?)
-}
-
-/// A `resources.json` for a site that has just what is `wanted`.
-pub(crate) fn resources_for(wanted: &Requirement) -> Result<Json> {
-    let count = |key: &str| -> Result<usize> {
-        let count = wanted.count(key)?;
-        ensure!(count <= MAX_UNITS, "{key} is past the limit of {MAX_UNITS}");
-        Ok(count)
-    };
-    let is_gpu_key = |(key, _)| [GpuPool::COUNT, GpuPool::MEMORY].contains(&key);
-    let (path, mut args) = if wanted.iter().next().is_none() || wanted.iter().any(is_gpu_key) {
-        let gib = wanted.get(GpuPool::MEMORY).unwrap_or(0.0);
-        (GPU_MANAGER, json!({GpuPool::COUNT: count(GpuPool::COUNT)?, GpuPool::MEMORY: gib}))
-    } else {
-        let units = wanted.iter().map(|(kind, _)| Ok((kind, (0..count(kind)?).collect::<Json>())));
-        (LIST_MANAGER, json!({"resources": units.collect::<Result<Json>>()?}))
-    };
-    args["expiration_period"] = json!(300);
-    Ok(json!({"format_version": 2, "components": [{"id": "resource_manager", "path": path, "args": args}]}))
-}
-
-impl Privacy {
-    /// The scope that a job asks for, or the default if it names none.
-    pub(crate) fn scope(&self, asked: &str) -> Result<Option<&Scope>> {
-        if self.scopes.is_empty() {
-            return Ok(None);
-        }
-        let name = if asked.is_empty() { self.default_scope.as_deref().unwrap_or_default() } else { asked };
-        let found = self.scopes.iter().find(|scope| scope.name == name);
-        found
-            .map(Some)
-            .with_context(|| format!("the privacy scope {asked:?} is not allowed; this site has {:?}", self.names()))
-    }
-
-    pub(crate) fn names(&self) -> Vec<&str> {
-        self.scopes.iter().map(|scope| scope.name.as_str()).collect()
+        let listed = [&settings["port"], &settings["ports"]].into_iter().filter(|value| !value.is_null());
+        let listed = listed.flat_map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+        let range = |item: &Json| {
+            let text = item.as_str().map_or_else(|| item.to_string(), String::from);
+            let (low, high) = text.split_once('-').unwrap_or((&text, &text));
+            let range = low.trim().parse().and_then(|low| Ok(low..=high.trim().parse()?));
+            range
+                .ok()
+                .filter(|range| !range.is_empty())
+                .with_context(|| format!("{item} is neither a port nor LOW-HIGH"))
+        };
+        let ports = listed.map(range).collect::<Result<Vec<_>>>()?;
+        let scheme = internal["scheme"].as_str().unwrap_or("tcp").parse()?;
+        Ok(Self { scheme, ports: if ports.is_empty() { vec![0..=0] } else { ports } })
     }
 }

@@ -1,16 +1,19 @@
 //! Startup kits, in NVFlare's layout.
 
 mod local;
+mod privacy;
 mod provision;
+mod resources;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use fedferry_net::{Identity, Roots, Security, Url};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use fedferry_net::{Identity, Roots, Security, Trust, Url};
 use serde::Deserialize;
 
-pub(crate) use local::{Local, resources_for};
+pub(crate) use local::Local;
 pub(crate) use provision::{Authority, provision};
 
 use crate::files;
@@ -24,7 +27,7 @@ const SERVER_CONFIG: &str = "fed_server.json";
 pub(crate) struct Kit {
     /// Absolute, since jobs run in other folders.
     pub(crate) folder: PathBuf,
-    /// Its cell's name.
+    /// The site's name, or `server`.
     pub(crate) name: String,
     pub(crate) project: String,
     pub(crate) server_url: Url,
@@ -32,8 +35,20 @@ pub(crate) struct Kit {
     pub(crate) server_identity: String,
     pub(crate) identity: Identity,
     pub(crate) roots: Roots,
+    pub(crate) trust: Trust,
+    /// Of links between sites and the server.
     pub(crate) security: Security,
     pub(crate) require_signed_jobs: bool,
+    /// The site's place in a hierarchy of sites, which is usually just its name.
+    pub(crate) full_name: String,
+    pub(crate) is_leaf: bool,
+}
+
+/// The cell that a site dials.
+pub(crate) struct Route {
+    pub(crate) url: Url,
+    pub(crate) security: Security,
+    pub(crate) peer: String,
 }
 
 #[derive(Deserialize)]
@@ -42,6 +57,8 @@ struct Config {
     servers: Vec<ServerEntry>,
     client: Option<Credentials>,
     require_signed_jobs: Option<bool>,
+    #[serde(default)]
+    components: Vec<resources::Component>,
 }
 
 #[derive(Deserialize)]
@@ -49,6 +66,7 @@ struct ServerEntry {
     name: String,
     service: Service,
     identity: Option<String>,
+    auth_identity: Option<String>,
     #[serde(flatten)]
     credentials: Option<Credentials>,
 }
@@ -65,6 +83,10 @@ struct Credentials {
     ssl_cert: PathBuf,
     ssl_root_cert: PathBuf,
     connection_security: Option<String>,
+    #[serde(default)]
+    auth_identity_map: BTreeMap<String, String>,
+    fqsn: Option<String>,
+    is_leaf: Option<bool>,
 }
 
 impl Kit {
@@ -99,6 +121,13 @@ impl Kit {
         let config: Config = files::read_json(&path)?;
         let version = config.format_version;
         ensure!(version == FORMAT_VERSION, "{} has format_version {version}, not {FORMAT_VERSION}", path.display());
+        if let Some(component) = config.components.first() {
+            bail!(
+                "fedferry cannot run the component {} of {}; run this site with NVFlare",
+                component.path,
+                path.display()
+            );
+        }
         let server =
             config.servers.into_iter().next().with_context(|| format!("{} lists no server", path.display()))?;
         let is_site = path.ends_with(SITE_CONFIG);
@@ -107,9 +136,8 @@ impl Kit {
             credentials.with_context(|| format!("{} does not name its certificates and key", path.display()))?;
 
         let startup = folder.join("startup");
-        let root_path = startup.join(&credentials.ssl_root_cert);
-        let roots = Roots::from_pem(files::read_text(&root_path)?.as_bytes())
-            .with_context(|| root_path.display().to_string())?;
+        let roots = read_roots(&startup.join(&credentials.ssl_root_cert))?;
+        check_signatures(&startup, &roots)?;
         let identity =
             read_identity(&startup.join(&credentials.ssl_cert), &startup.join(&credentials.ssl_private_key), &roots)?;
         let own_name = identity.certificate().name.clone();
@@ -119,14 +147,30 @@ impl Kit {
         } else {
             (SERVER.into(), own_name)
         };
-        let common_names = BTreeMap::from([(SERVER.into(), server_identity.clone())]);
-        let security = match credentials.connection_security.as_deref().unwrap_or("mtls") {
-            "mtls" => Security::Mutual { identity: identity.clone(), roots: roots.clone(), common_names },
-            other => bail!("the connection_security {other:?} is not supported; use mtls"),
-        };
-        let server_url = Url::new(server.service.scheme.parse()?, &server.service.target)?;
-        let (project, require_signed_jobs) = (server.name, config.require_signed_jobs.unwrap_or(true));
-        Ok(Self { folder, name, project, server_url, server_identity, identity, roots, security, require_signed_jobs })
+        let mut trust = Trust::new(identity.clone(), roots.clone())
+            .with_common_name(SERVER, server.auth_identity.as_ref().unwrap_or(&server_identity));
+        for (cell, common_name) in &credentials.auth_identity_map {
+            trust = trust.with_common_name(cell, common_name);
+        }
+        Ok(Self {
+            security: security(credentials.connection_security.as_deref(), trust.clone(), &folder)?,
+            server_url: Url::new(server.service.scheme.parse()?, &server.service.target)?,
+            project: server.name,
+            require_signed_jobs: config.require_signed_jobs.unwrap_or(true),
+            full_name: credentials.fqsn.unwrap_or_else(|| name.clone()),
+            is_leaf: credentials.is_leaf.unwrap_or(true),
+            folder,
+            name,
+            server_identity,
+            identity,
+            roots,
+            trust,
+        })
+    }
+
+    /// Whether the site neither works for another site nor has others work for it.
+    pub(crate) fn is_top_leaf(&self) -> bool {
+        self.is_leaf && !self.full_name.contains('.')
     }
 
     /// The certificate with which a coordinator signs apps.
@@ -150,6 +194,45 @@ pub(crate) fn find_config(folder: &Path) -> Result<(PathBuf, PathBuf)> {
         format!("it has neither startup/{SITE_CONFIG} nor startup/{SERVER_CONFIG}; name one of the folders that provisioning made")
     })?;
     Ok((folder, config))
+}
+
+/// What a `connection_security` means for a cell whose kit is in `folder`.
+fn security(name: Option<&str>, trust: Trust, folder: &Path) -> Result<Security> {
+    let custom_root = folder.join("startup/customRootCA.pem");
+    Ok(match name.unwrap_or("mtls") {
+        "mtls" => Security::Mutual(trust),
+        "tls" if custom_root.exists() => Security::OneWay(trust.with_roots(read_roots(&custom_root)?)),
+        "tls" => Security::OneWay(trust),
+        "clear" => Security::Clear,
+        other => bail!("the connection_security {other:?} is not supported; use mtls, tls or clear"),
+    })
+}
+
+fn read_roots(path: &Path) -> Result<Roots> {
+    Roots::from_pem(files::read_text(path)?.as_bytes()).with_context(|| path.display().to_string())
+}
+
+/// Some kits are signed by the federation's root. Then what the signatures name must be as it was signed.
+fn check_signatures(startup: &Path, roots: &Roots) -> Result<()> {
+    let path = startup.join("signature.json");
+    if path.symlink_metadata().is_err() {
+        return Ok(());
+    }
+    let signatures: BTreeMap<String, String> = files::read_json(&path)?;
+    let is_guarded =
+        |name: &str| name.starts_with("fed_") || [".crt", ".key", ".pem"].iter().any(|end| name.ends_with(end));
+    for entry in startup.read_dir()?.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if is_guarded(&name) && name != "customRootCA.pem" {
+            let (content, signature) = (std::fs::read(entry.path())?, signatures.get(&name));
+            let signature = signature.and_then(|signature| BASE64_STANDARD.decode(signature).ok()).unwrap_or_default();
+            ensure!(
+                roots.have_signed(&content, &signature),
+                "startup/{name} is not what signature.json says; restore it"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn read_identity(certificate: &Path, key: &Path, roots: &Roots) -> Result<Identity> {

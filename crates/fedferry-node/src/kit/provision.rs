@@ -14,7 +14,8 @@ use serde_json::{Value as Json, json};
 use time::{Duration, OffsetDateTime};
 use tokio_util::sync::CancellationToken;
 
-use super::{FORMAT_VERSION, SERVER_CONFIG, SITE_CONFIG, resources_for};
+use super::resources::resources_for;
+use super::{FORMAT_VERSION, SERVER_CONFIG, SITE_CONFIG};
 use crate::files;
 use crate::protocol::{self, SERVER};
 

@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use fedferry_core::Map;
 use fedferry_resource::{Allocation, Manager};
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::deploy::{self, Deployed};
 use super::process::ProcessGroup;
-use super::{Site, deploy, membership, native};
+use super::{Site, membership, native, stock};
 use crate::app::Native;
 use crate::lock;
 use crate::protocol::code;
@@ -36,8 +38,11 @@ struct Table {
 pub(super) struct Job {
     pub(super) id: String,
     pub(super) name: String,
+    pub(super) app_name: String,
     pub(super) progress: Mutex<Progress>,
-    abort_reason: OnceLock<String>,
+    /// `None` for a native job.
+    pub(super) worker: Option<stock::Worker>,
+    abort_ending: OnceLock<Ending>,
     abort: CancellationToken,
 }
 
@@ -47,7 +52,7 @@ pub(super) struct Progress {
     pub(super) round: Option<u64>,
 }
 
-#[derive(Default, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[derive(Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Stage {
     #[default]
@@ -58,6 +63,7 @@ pub(super) enum Stage {
 }
 
 /// How a job ended, in one of NVFlare's codes.
+#[derive(Clone)]
 pub(super) struct Ending {
     pub(super) code: i64,
     pub(super) reason: Option<String>,
@@ -72,10 +78,19 @@ impl Ending {
 }
 
 impl Job {
-    /// Waits for an abort, and returns its reason.
-    pub(super) async fn aborted(&self) -> &str {
+    /// Waits for an abort, and returns how that ends the job.
+    pub(super) async fn aborted(&self) -> Ending {
         self.abort.cancelled().await;
-        self.abort_reason.get().map_or("", String::as_str)
+        self.abort_ending.get().cloned().unwrap_or(Ending::DONE)
+    }
+
+    pub(super) fn is_aborted(&self) -> bool {
+        self.abort.is_cancelled()
+    }
+
+    fn abort(&self, code: i64, reason: &str) {
+        self.abort_ending.get_or_init(|| Ending::failed(code, reason));
+        self.abort.cancel();
     }
 }
 
@@ -84,19 +99,19 @@ impl Jobs {
         lock(&self.table).jobs.values().cloned().collect()
     }
 
+    pub(super) fn find(&self, id: &str) -> Option<Arc<Job>> {
+        lock(&self.table).jobs.get(id).cloned()
+    }
+
+    /// Aborts a job at the server's wish. The code leaves it to the server to say how the whole job has ended.
     pub(super) fn abort(&self, id: &str, reason: &str) -> bool {
-        let job = lock(&self.table).jobs.get(id).cloned();
-        job.inspect(|job| {
-            job.abort_reason.get_or_init(|| reason.into());
-            job.abort.cancel();
-        })
-        .is_some()
+        self.find(id).inspect(|job| job.abort(code::LATE_FAILURE, reason)).is_some()
     }
 
     /// Aborts every job and starts no more. Returns once all their processes are gone.
     pub(super) async fn end_all(&self) {
         lock(&self.table).closed = true;
-        self.list().iter().for_each(|job| _ = self.abort(&job.id, "the site is shutting down"));
+        self.list().iter().for_each(|job| job.abort(code::ABORTED, "the site is shutting down"));
         let mut changes = self.changed.subscribe();
         _ = changes.wait_for(|()| self.list().iter().all(|job| lock(&job.progress).stage == Stage::Stopped)).await;
         _ = tokio::time::timeout(LAST_REPORTS, changes.wait_for(|()| self.list().is_empty())).await;
@@ -121,18 +136,26 @@ impl fedferry_admin::Engine for Engine {
 }
 
 fn start(site: &Arc<Site>, id: &str, meta: &Map, allocation: Allocation) -> Result<()> {
-    let app = deploy::deployed_app(site, id)?;
-    let native = Native::read(&app)?.context("the app is not native")?;
-    let job = Arc::new(Job { id: id.into(), name: meta.str("name").unwrap_or(id).into(), ..Job::default() });
+    let Deployed { app, app_name } = deploy::confirm(site, id, meta)?;
+    let native = Native::read(&app)?;
+    if native.is_none() {
+        Handle::current().block_on(stock::listen(site))?;
+    }
+    let (name, worker) = (meta.str("name").unwrap_or(id).into(), native.is_none().then(stock::Worker::default));
+    let job = Arc::new(Job { id: id.into(), name, app_name, worker, ..Job::default() });
 
     let mut table = lock(&site.jobs.table);
     ensure!(!table.closed, "the site is shutting down");
-    ensure!(!table.jobs.contains_key(id), "the job {id} is running already");
-    let (processes, work) = native::start(site, &job, &app, &native, allocation.shares())?;
+    let (processes, work) = match native {
+        Some(native) => {
+            native::start(site, &job, &app, native, allocation.shares()).map(|(all, work)| (all, tokio::spawn(work)))
+        }
+        None => stock::start(site, &job, &app, allocation.shares()).map(|(all, work)| (all, tokio::spawn(work))),
+    }?;
     table.jobs.insert(id.into(), job.clone());
     let shares: Vec<_> = allocation.shares().iter().map(ToString::to_string).collect();
     tracing::info!("started job {id} with [{}]", shares.join(", "));
-    tokio::spawn(supervise(site.clone(), job, processes, allocation, tokio::spawn(work)));
+    tokio::spawn(supervise(site.clone(), job, processes, allocation, work));
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Joining the federation and staying in it.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -9,9 +9,9 @@ use fedferry_core::{Map, Shareable, Value};
 use fedferry_net::{Error, Message};
 use tokio::time::{sleep, timeout};
 
-use super::Site;
+use super::{Site, stock};
 use crate::lock;
-use crate::protocol::{self, PATIENCE, SERVER, member};
+use crate::protocol::{self, NVFLARE_RELEASE, PATIENCE, SERVER, member};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -32,26 +32,37 @@ impl Membership {
 }
 
 /// Registers and sends heartbeats, for as long as it is polled. A restarted server knows the site again by its token.
-pub(super) async fn keep(site: &Site) {
+pub(super) async fn keep(site: &Arc<Site>) {
+    let joining = format!("registering for the project {:?}", site.kit.project);
     loop {
         site.cell.connected(SERVER).await;
         let registered = site.membership.credentials().is_some();
         let (stage, outcome) =
-            if registered { ("the heartbeat", beat(site).await) } else { ("registering", register(site).await) };
+            if registered { ("the heartbeat", beat(site).await) } else { (joining.as_str(), register(site).await) };
         let pause = match outcome {
             Ok(()) if registered => HEARTBEAT_EVERY,
             Ok(()) => continue,
             Err(error) => {
-                if matches!(error.downcast_ref(), Some(Error::Refused { .. })) {
+                if wants_new_token(site, &error) {
                     site.membership.set(site, None);
                 }
-                tracing::warn!("{stage} at {} failed: {error:#}; next attempt in {RETRY_AFTER:?}", site.kit.server_url);
+                tracing::warn!(
+                    "{stage} at {} failed: {error:#}; next attempt in {RETRY_AFTER:?}",
+                    site.local.route.url
+                );
                 RETRY_AFTER
             }
         };
         // A new link gets its heartbeat at once.
         _ = timeout(pause, site.cell.disconnected(SERVER)).await;
     }
+}
+
+/// NVFlare refuses a token that has been replaced in the same words as a heartbeat that comes too early. A running
+/// job knows its site by the token, so then only a plain refusal makes us give it up.
+fn wants_new_token(site: &Site, error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Refused { peer, code, .. })
+        if peer == SERVER && (code == "unauthenticated" || site.jobs.list().is_empty()))
 }
 
 async fn ask(site: &Site, topic: &str, message: Message) -> Result<Message, Error> {
@@ -61,15 +72,20 @@ async fn ask(site: &Site, topic: &str, message: Message) -> Result<Message, Erro
 }
 
 fn from_site(site: &Site) -> Shareable {
-    let name = &site.kit.name;
-    protocol::from_peer(&Map::new().with("__identity_name__", name).with("__fqsn__", name).with("__is_leaf__", true))
+    let properties = Map::new().with("__identity_name__", &site.kit.name).with("__fqsn__", &site.kit.full_name);
+    protocol::from_peer(&properties.with("__is_leaf__", site.kit.is_leaf))
 }
 
 /// Makes the server prove who it is, and returns the nonce for our own proof.
 async fn challenge(site: &Site) -> Result<String> {
     let (kit, nonce) = (&site.kit, uuid::Uuid::new_v4().to_string());
     let request = Message::default().with_header("cn", &kit.name).with_header("nonce", &nonce);
-    let reply = Shareable::try_from(ask(site, member::CHALLENGE, request).await?.body.value().await?)?.fields;
+    let reply = ask(site, member::CHALLENGE, request).await?.body.value().await.with_context(|| {
+        format!(
+            "the server's answer cannot be read, as if it ran NVFlare 2.6 or older; fedferry needs {NVFLARE_RELEASE}"
+        )
+    })?;
+    let reply = Shareable::try_from(reply)?.fields;
     let certificate = kit.roots.verify(reply.bin("cert").context("the server showed no certificate")?)?;
     let (name, expected) = (&certificate.name, &kit.server_identity);
     ensure!(name == expected, "the server is {name:?}, but the kit expects {expected:?}");
@@ -81,9 +97,10 @@ async fn challenge(site: &Site) -> Result<String> {
     Ok(reply.str("nonce").context("the server gave no nonce")?.into())
 }
 
-async fn register(site: &Site) -> Result<()> {
+async fn register(site: &Arc<Site>) -> Result<()> {
     let (kit, nonce) = (&site.kit, challenge(site).await?);
     let proof = from_site(site)
+        .with("site_config", Map::new().with("allow_log_streaming", site.local.allow_log_streaming))
         .with("cn", &kit.name)
         .with("cert", Bytes::copy_from_slice(kit.identity.certificate_pem()))
         .with("signature", Bytes::from(kit.identity.sign(format!("{}{nonce}", kit.name).as_bytes())?));
@@ -94,12 +111,25 @@ async fn register(site: &Site) -> Result<()> {
         .with_header(member::PROTOCOL_VERSION, 1)
         .with_header(member::FEDFERRY_VERSION, env!("CARGO_PKG_VERSION"));
     let reply = ask(site, member::REGISTER, request).await?.body.value().await?.into_map().unwrap_or_default();
+    let protocol = reply.u64(member::PROTOCOL_VERSION);
+    let release = reply.str("nvflare_version").unwrap_or("an unknown version");
+    ensure!(
+        protocol.is_none_or(|protocol| protocol == 1),
+        "the server runs NVFlare {release}, whose protocol has changed since {NVFLARE_RELEASE}; update fedferry"
+    );
     let mut credentials = Map::new().with(member::NAME, &kit.name);
     for key in [member::TOKEN, member::TOKEN_SIGNATURE, member::SESSION] {
         credentials.insert(key, reply.str(key).context("the server did not accept this site's certificate")?);
     }
     site.membership.set(site, Some(credentials));
     tracing::info!("registered with the project {} as {}", kit.project, kit.name);
+    if reply.get(member::FEDFERRY_VERSION).is_none() {
+        if !release.starts_with(&format!("{NVFLARE_RELEASE}.")) {
+            tracing::warn!("the server does not run NVFlare {NVFLARE_RELEASE} but {release}, so jobs may fail");
+        }
+        let site = site.clone();
+        tokio::spawn(async move { stock::check_python(&site).await.inspect_err(|error| tracing::warn!("{error}")) });
+    }
     Ok(())
 }
 

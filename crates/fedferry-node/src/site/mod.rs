@@ -1,42 +1,64 @@
 //! The site: it dials the server, obeys its admin commands, and runs its jobs.
 
+mod admin;
 mod deploy;
 mod jobs;
 mod membership;
 mod native;
 mod process;
+mod shell;
 mod socket;
 mod status;
+mod stock;
+mod strays;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use fedferry_admin::{AdminMessage, Dispatcher, topic};
-use fedferry_net::{Cell, Fault, Message, Request};
+use fedferry_net::{Cell, Proxy};
+use tokio::sync::Notify;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use status::ask as ask_status;
 
-use crate::kit::{Kit, Local};
-use crate::protocol::{ADMIN, SERVER};
-use crate::{blocking, files};
+use crate::files;
+use crate::kit::{Kit, Local, Route};
+use crate::protocol::SERVER;
 use jobs::Jobs;
 use membership::Membership;
 
 /// Under the kit. No job's id starts with a dot.
 const STATE_FOLDER: &str = ".fedferry";
-/// In each job's folder: what its processes printed.
+/// In a native job's folder: what its processes printed.
 pub(crate) const JOB_LOG: &str = "log.txt";
+/// Files in the kit that ask its site to stop or to restart, as NVFlare's scripts make them.
+const SHUTDOWN_FILE: &str = "shutdown.fl";
+const RESTART_FILE: &str = "restart.fl";
+
+/// What the operator said on the command line.
+#[derive(Clone)]
+pub(crate) struct Options {
+    /// The interpreter of stock workers.
+    pub(crate) python: PathBuf,
+    /// How long a stock worker may take to say that it has started.
+    pub(crate) start_within: Duration,
+    pub(crate) use_proxy: bool,
+}
 
 /// What every part of a running site shares.
 struct Site {
     kit: Kit,
     local: Local,
+    options: Options,
     cell: Cell,
     membership: Membership,
-    jobs: Jobs,
+    jobs: Arc<Jobs>,
+    workers: stock::Listener,
+    /// Told when one of the two files above has been made.
+    asked_to_end: Notify,
 }
 
 impl Site {
@@ -52,49 +74,70 @@ impl Site {
     fn app_name(&self) -> String {
         format!("app_{}", self.kit.name)
     }
+
+    /// Waits for a file that asks the site to end, and returns its name.
+    async fn end_request(&self) -> &'static str {
+        loop {
+            _ = timeout(Duration::from_secs(1), self.asked_to_end.notified()).await;
+            if let Some(name) =
+                [SHUTDOWN_FILE, RESTART_FILE].into_iter().find(|name| self.kit.folder.join(name).exists())
+            {
+                return name;
+            }
+        }
+    }
 }
 
-/// Runs until `stop`, and then ends its jobs and takes its leave.
-pub(crate) async fn run(kit: Kit, stop: CancellationToken) -> Result<()> {
-    let local = Local::read(&kit)?;
+/// Runs until `stop` or a request to shut down. A restart reads the kit again.
+pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken) -> Result<()> {
+    let mut kit = Kit::open_site(folder)?;
     let taken = format!("another site is running on the kit {}; stop it first", kit.folder.display());
     let _lock = files::lock_folder(&kit.folder.join(STATE_FOLDER), &taken)?;
-    process::adopt_orphans();
+    strays::adopt();
+    while serve(open(kit, options.clone())?, &stop).await? == Some(RESTART_FILE) && !stop.is_cancelled() {
+        kit = Kit::open_site(folder)?;
+    }
+    Ok(())
+}
 
-    let cell = Cell::builder(&kit.name).build()?;
-    let dispatcher = Dispatcher::standard().with(topic::DEPLOY, deploy::process).with_policy(local.policy.clone());
-    let site = Arc::new(Site { kit, local, cell, membership: Membership::default(), jobs: Jobs::default() });
+fn open(kit: Kit, options: Options) -> Result<Arc<Site>> {
+    let (local, jobs) = (Local::read(&kit)?, Arc::new(Jobs::default()));
+    let name = if local.route.peer == SERVER { kit.name.clone() } else { format!("{}.{}", local.route.peer, kit.name) };
+    let cell = (Cell::builder(&name).forward().admit(stock::admit(&name, &jobs)))
+        .secure_messages(kit.trust.clone().with_common_name(&name, &kit.name))
+        .proxy(if options.use_proxy { Proxy::from_env()? } else { None })
+        .build()?;
+    let (membership, workers, asked_to_end) = Default::default();
+    Ok(Arc::new(Site { kit, local, options, cell, membership, jobs, workers, asked_to_end }))
+}
+
+/// Serves until it is told to end, and then ends its jobs and takes its leave. Returns the file that told it, if any.
+async fn serve(site: Arc<Site>, stop: &CancellationToken) -> Result<Option<&'static str>> {
+    for name in [SHUTDOWN_FILE, RESTART_FILE] {
+        _ = std::fs::remove_file(site.kit.folder.join(name)); // an earlier run's
+    }
     files::fresh_folder(&site.scratch())?;
     let status = status::listen(&site)?;
-    let (served, dispatcher) = (site.clone(), Arc::new(dispatcher));
-    site.cell.handle(ADMIN, ADMIN, move |request| obey(served.clone(), dispatcher.clone(), request));
-    tracing::info!("the site {} dials {}", site.kit.name, site.kit.server_url);
-    site.cell.keep_connected(&site.kit.server_url, &site.kit.security, SERVER)?;
+    admin::serve(&site);
+    stock::hear_workers(&site);
+    let Route { url, security, peer } = &site.local.route;
+    tracing::info!("the site {} dials {url}", site.kit.name);
+    site.cell.keep_connected(url, security, peer)?;
 
-    let until_stopped = async {
-        stop.cancelled().await;
+    let until_ended = async {
+        let request = stop.run_until_cancelled(site.end_request()).await;
+        request.inspect(|name| tracing::info!("stopping, as {name} asks"));
         site.jobs.end_all().await;
+        request
     };
-    tokio::select! {
-        () = until_stopped => {}
-        () = membership::keep(&site) => {}
-        () = status::serve(&site, status) => {}
-    }
+    let request = tokio::select! {
+        request = until_ended => request,
+        () = membership::keep(&site) => None,
+        () = status::serve(&site, status) => None,
+    };
     membership::quit(&site).await;
     site.cell.shutdown(Duration::from_secs(2)).await;
     _ = std::fs::remove_dir_all(site.scratch()); // the next start clears it otherwise
     tracing::info!("the site {} has stopped", site.kit.name);
-    Ok(())
-}
-
-async fn obey(site: Arc<Site>, dispatcher: Arc<Dispatcher<jobs::Engine>>, request: Request) -> Result<Message, Fault> {
-    if request.origin != SERVER {
-        return Err(Fault::unauthenticated("only the server gives admin commands"));
-    }
-    let command = AdminMessage::try_from(&request.message.body.value().await?)?;
-    let reply = blocking(move || Ok(dispatcher.dispatch(&jobs::Engine(site), &command))).await.map_err(Fault::new)?;
-    if let Some(reason) = reply.failure() {
-        tracing::warn!("refused {}: {reason}", reply.topic.trim_start_matches("reply_"));
-    }
-    Ok(Message::new(reply))
+    Ok(request)
 }

@@ -15,15 +15,10 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::strays::Strays;
+
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
-
-/// Makes this process the parent of its jobs' orphans. In a container nobody else may reap them, and a group with a
-/// zombie in it never counts as gone.
-pub(super) fn adopt_orphans() {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
-}
 
 /// Shows a job the GPUs among its shares, and no others.
 pub(super) fn show_gpus(command: &mut Command, shares: &[Share]) {
@@ -63,11 +58,12 @@ impl ProcessGroup {
     /// Starts `command`, with all that it prints added to `log`.
     pub(super) fn spawn(command: &mut Command, log: &Path) -> io::Result<Self> {
         let log = File::options().create(true).append(true).open(log)?;
+        let strays = Strays::mark(command);
         let leader = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
         let group = leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).ok_or(io::ErrorKind::NotFound)?;
         let (terminating, (exited, exit)) = (CancellationToken::new(), watch::channel(None));
         let asked = terminating.clone();
-        tokio::spawn(async move { exited.send_replace(Some(watch_over(leader, group, &asked).await)) });
+        tokio::spawn(async move { exited.send_replace(Some(watch_over(leader, group, strays, &asked).await)) });
         Ok(Self { terminating, exit })
     }
 
@@ -83,10 +79,12 @@ impl ProcessGroup {
     }
 }
 
-async fn watch_over(mut leader: Child, group: Pid, terminating: &CancellationToken) -> Exit {
+async fn watch_over(mut leader: Child, group: Pid, mut strays: Strays, terminating: &CancellationToken) -> Exit {
     terminating.run_until_cancelled(leader.wait()).await;
     _ = kill_process_group(group, Signal::TERM); // fails if the group is empty already
-    while timeout(GRACE, emptied(&mut leader, group)).await.is_err() {
+    let mut signal = Signal::TERM;
+    while timeout(GRACE, emptied(&mut leader, group, &mut strays, signal)).await.is_err() {
+        signal = Signal::KILL;
         _ = kill_process_group(group, Signal::KILL);
         _ = leader.start_kill(); // in case it has left its own group
     }
@@ -94,11 +92,13 @@ async fn watch_over(mut leader: Child, group: Pid, terminating: &CancellationTok
 }
 
 /// No event tells of a group's last member, so this polls. It runs only while a job is ending.
-async fn emptied(leader: &mut Child, group: Pid) {
+async fn emptied(leader: &mut Child, group: Pid, strays: &mut Strays, signal: Signal) {
     _ = leader.wait().await;
     loop {
         while let Ok(Some(_)) = waitpgid(group, WaitOptions::NOHANG) {}
-        if test_kill_process_group(group) == Err(rustix::io::Errno::SRCH) {
+        // In this order, since it is the end of a member that makes its children ours.
+        let is_empty = test_kill_process_group(group) == Err(rustix::io::Errno::SRCH);
+        if strays.end(group, signal) && is_empty {
             return;
         }
         sleep(Duration::from_millis(20)).await;

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use fedferry_admin::{AdminMessage, Person, header, topic};
 use fedferry_core::Map;
-use fedferry_net::{Cell, Identity, Message, Roots, Security};
+use fedferry_net::{Cell, Identity, Message, Roots, Security, Trust};
 use serde_json::json;
 use zip::write::SimpleFileOptions;
 
@@ -16,18 +16,18 @@ use crate::harness::{LONG, Place, Running};
 const CONFIG: &str = "config/config_fed_client.json";
 type Files = BTreeMap<String, Vec<u8>>;
 
-fn identity(place: &Place, stem: &str) -> Identity {
+pub(crate) fn identity(place: &Place, stem: &str) -> Identity {
     let read = |ending| place.read(&format!("kits/{stem}.{ending}"));
     Identity::from_pem(read("crt").as_bytes(), read("key").as_bytes()).unwrap()
 }
 
-fn app(more: serde_json::Value) -> Files {
+pub(crate) fn app(more: serde_json::Value) -> Files {
     let mut config = json!({"executors": [{"tasks": ["train"], "executor": {"path": "fedferry.Trainer", "args": {"command": ["true"]}}}]});
     config.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     Files::from([(CONFIG.into(), config.to_string().into()), ("custom/train.py".into(), "pass".into())])
 }
 
-fn signed(mut files: Files, signer: &Identity) -> Files {
+pub(crate) fn signed(mut files: Files, signer: &Identity) -> Files {
     let mut folders = BTreeMap::<String, BTreeMap<String, String>>::new();
     let sign = |content: &[u8]| BASE64_STANDARD.encode(signer.sign(content).unwrap());
     for (path, content) in &files {
@@ -42,7 +42,7 @@ fn signed(mut files: Files, signer: &Identity) -> Files {
     files
 }
 
-fn zipped(files: &Files) -> Vec<u8> {
+pub(crate) fn zipped(files: &Files) -> Vec<u8> {
     let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (name, content) in files {
         if name.ends_with("link") {
@@ -56,18 +56,14 @@ fn zipped(files: &Files) -> Vec<u8> {
 }
 
 pub(crate) struct Scripted {
-    cell: Cell,
+    pub(crate) cell: Cell,
     pub(crate) site: Running,
 }
 
 impl Scripted {
     pub(crate) async fn start(place: &Place, port: u16) -> Self {
         let roots = Roots::from_pem(place.read("kits/server/startup/rootCA.pem").as_bytes()).unwrap();
-        let security = Security::Mutual {
-            identity: identity(place, "server/startup/server"),
-            roots,
-            common_names: BTreeMap::new(),
-        };
+        let security = Security::Mutual(Trust::new(identity(place, "server/startup/server"), roots));
         let cell = Cell::builder("server").build().unwrap();
         cell.listen(&format!("tcp://127.0.0.1:{port}").parse().unwrap(), &security).await.unwrap();
         let mut site = place.start("site kits/site-1");
@@ -80,7 +76,7 @@ impl Scripted {
         AdminMessage::try_from(&reply.body.value().await.unwrap()).unwrap()
     }
 
-    async fn deploy(&self, job: &str, zip: Vec<u8>, scope: &str, role: &str) -> Result<(), String> {
+    pub(crate) async fn deploy(&self, job: &str, zip: Vec<u8>, scope: &str, role: &str) -> Result<(), String> {
         let meta = Map::new().with("scope", scope).with("byoc", false);
         let command = AdminMessage::new(topic::DEPLOY, Bytes::from(zip)).with_header("app_name", "app");
         let command = command.with_header(header::JOB_ID, job).with_header(header::JOB_META, meta);

@@ -158,3 +158,54 @@ fn kits_of_format_2_still_work() {
     place.ok(SERVE);
     assert_eq!(place.values("out/model.safetensors"), [2.5, 3.5]);
 }
+
+#[test]
+fn a_job_runs_on_every_scheme_and_security() {
+    for (scheme, security) in [("http", "mtls"), ("grpc", "mtls"), ("grpc", "tls"), ("http", "clear")] {
+        let place = Place::new();
+        place.provision(scheme);
+        for config in ["server/startup/fed_server", "site-1/startup/fed_client", "site-3/startup/fed_client"] {
+            place.edit(&format!("kits/{config}.json"), "mtls", security);
+        }
+        place.job(1, r#"exec "$ADD""#, "");
+        let mut serve = place.start(SERVE);
+        assert!(serve.logs("listening on ").starts_with(scheme));
+        let _sites = ["site-1", "site-3"].map(|site| place.start(&format!("site kits/{site}")));
+        serve.ends_with(0);
+        assert_eq!(place.values("out/model.safetensors"), [2.5, 3.5]);
+    }
+}
+
+#[test]
+fn what_a_site_cannot_apply_is_refused_by_name() {
+    let place = Place::new();
+    place.provision("tcp");
+    let relay = r#"{"relay_config": {"scheme": "pigeon", "address": "a:1", "fqcn": "r", "identity": "r"}}"#;
+    for (file, content, words) in [
+        ("local/cc__p_resources.json", r#"{"components": [{"path": "a.Attestor"}]}"#, "a.Attestor"),
+        ("local/more__resources.json", r#"{"app_validator": {"path": "a.Checker"}}"#, "a.Checker"),
+        ("local/relay__resources.json", relay, "pigeon"),
+        ("local/comm_config.json", r#"{"internal": {"resources": {"host": "0.0.0.0"}}}"#, "loopback"),
+        ("local/comm_config.json", r#"{"internal": {"resources": {"ports": ["9-1"]}}}"#, "LOW-HIGH"),
+        ("startup/signature.json", "{}", "is not what signature.json says"),
+    ] {
+        place.write(&format!("kits/site-1/{file}"), content);
+        place.fails("site kits/site-1", &[file.split_once('/').unwrap().1, words]);
+        std::fs::remove_file(place.path(&format!("kits/site-1/{file}"))).unwrap();
+    }
+    Running::start(place.command("site kits/site-1").env("HTTPS_PROXY", "socks5://a:1")).fails(&["HTTPS_PROXY"]);
+}
+
+#[test]
+fn a_proxy_is_for_sites_and_not_for_a_run_on_one_machine() {
+    let place = Place::new();
+    place.provision("http");
+    place.job(1, r#"exec "$ADD""#, "");
+    let proxy = format!("127.0.0.1:{}", xtask::free_port());
+    let start = |arguments, exceptions| {
+        Running::start(place.command(arguments).env("HTTPS_PROXY", &proxy).env("NO_PROXY", exceptions))
+    };
+    assert!(start("site kits/site-1", "example.org").logs("the proxy failed: ").starts_with(&proxy));
+    start("site kits/site-1", "example.org,127.0.0.1").logs("the TCP connection failed");
+    start("run job.toml", "example.org").ends_with(0);
+}

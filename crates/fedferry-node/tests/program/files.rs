@@ -26,6 +26,10 @@ fn a_model_arrives_identical_with_any_two_kits_or_none() {
         _ = fs::remove_file(place.path("copy"));
         assert_eq!(transfer(&place, "tcp", receiver, sender)["bytes_sent"], 4_000_000);
     }
+    for (scheme, kit) in [("http", ""), ("http", &one), ("grpc", ""), ("grpc", &one)] {
+        fs::remove_file(place.path("copy")).unwrap();
+        assert_eq!(transfer(&place, scheme, kit, kit)["bytes_sent"], 4_000_000);
+    }
     assert_eq!(transfer(&place, "tcp", "", "")["bytes_sent"], 0, "the receiver holds it already");
 }
 

@@ -83,7 +83,10 @@ impl Place {
         assert!(add.exists(), "build the example first: cargo build --example add_trainer");
         let mut command = Command::new(PROGRAM);
         command.args(arguments.split(' ')).arg("--json").current_dir(self.0.path());
-        command.env("ADD", add).env("PLACE", self.0.path()).env_remove("CUDA_VISIBLE_DEVICES");
+        command.env("ADD", add).env("PLACE", self.0.path());
+        for inherited in ["CUDA_VISIBLE_DEVICES", "HTTPS_PROXY", "https_proxy"] {
+            command.env_remove(inherited);
+        }
         command
     }
 

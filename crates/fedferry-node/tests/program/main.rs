@@ -1,5 +1,6 @@
 //! The program, run as its users run it.
 
+mod admin;
 mod deploy;
 mod federation;
 mod files;

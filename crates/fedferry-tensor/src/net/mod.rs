@@ -1,13 +1,15 @@
-//! Moving a model between fedferry cells.
+//! Moving a model between cells. With NVFlare that is the work of an [`NvflarePeer`].
 //!
-//! The layout goes first, and the receiver answers with the hashes of the blocks that it holds. Then every block goes
-//! by in order, as its hash and, unless the receiver holds it, its data. A first try, a retry and a round in which
-//! little has changed are therefore the same exchange.
+//! Between fedferry cells the layout goes first, and the receiver answers with the hashes of the blocks that it holds.
+//! Then every block goes by in order, as its hash and, unless the receiver holds it, its data. A first try, a retry
+//! and a round in which little has changed are therefore the same exchange.
 
+mod nvflare;
 mod partial;
 mod receiver;
 mod send;
 
+pub use nvflare::{Flavor, Form, Incoming, NvflarePeer, Params};
 pub use receiver::{Offer, Placement, Received, TensorReceiver};
 pub use send::{Sent, send};
 

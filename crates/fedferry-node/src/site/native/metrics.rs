@@ -1,19 +1,23 @@
 //! A trainer's metrics on their way to the server: in order, none twice, and any drop counted.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 
 use fedferry_core::Shareable;
+use fedferry_net::Error;
 use fedferry_pipe::{Metric, MetricBatch};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Notify;
 
 use super::server::Server;
 use crate::lock;
-use crate::protocol::aux;
+use crate::protocol::{aux, feature};
 
 /// Metrics that wait while the server is away or slow.
 const MAX_WAITING: usize = 262_144;
+/// Less than the 10,000 events whose ids NVFlare remembers, so that a batch can be sent again.
 const BATCH: usize = 4096;
+const TAGS_AT_ONCE: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Metrics {
@@ -64,8 +68,7 @@ impl Metrics {
         for _ in 0..batches {
             outgoing.batch = outgoing.batch.take().or_else(|| self.take_batch());
             let Some(batch) = &outgoing.batch else { return };
-            let request = Shareable::new().with("number", outgoing.number).with("batch", batch.clone());
-            if let Err(error) = server.persist("sending metrics", || server.aux(aux::METRICS, request.clone())).await {
+            if let Err(error) = server.persist("sending metrics", || send(server, outgoing.number, batch)).await {
                 tracing::warn!("{} metrics are lost: {error}", batch.metrics.len());
             }
             (outgoing.number, outgoing.batch) = (outgoing.number + 1, None);
@@ -83,4 +86,31 @@ impl Metrics {
         }
         (batch != MetricBatch::default()).then_some(batch)
     }
+}
+
+async fn send(server: &Server, number: u64, batch: &MetricBatch) -> Result<(), Error> {
+    server.greeted().await;
+    if server.can(feature::METRIC_BATCHES) {
+        return server
+            .aux(aux::METRICS, Shareable::new().with("number", number).with("batch", batch.clone()))
+            .await
+            .map(drop);
+    }
+    // NVFlare takes one value a message, and reorders what is on its way together. So each tag waits for its answers.
+    let mut by_tag = BTreeMap::<_, Vec<_>>::new();
+    for (index, metric) in batch.metrics.iter().enumerate() {
+        let event = (Shareable::new().with_dxo(metric.to_dxo()))
+            .with_header("_event_type", "fed.analytix_log_stats")
+            .with_header("_event_id", format!("{number}-{index}"))
+            .with_header("_timestamp", metric.time)
+            .with_header("_origin", server.properties.str("__identity_name__"));
+        by_tag.entry(metric.tag.clone()).or_default().push(event);
+    }
+    let in_order = |events: Vec<Shareable>| async move {
+        for event in events {
+            server.aux(aux::EVENT, event).await?;
+        }
+        Ok(())
+    };
+    stream::iter(by_tag.into_values()).map(in_order).buffer_unordered(TAGS_AT_ONCE).try_collect().await
 }

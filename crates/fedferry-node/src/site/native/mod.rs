@@ -1,6 +1,8 @@
 //! A native job: the site fetches each task, hands it to the trainer, and sends the result back.
 
+mod blocks;
 mod metrics;
+mod nvflare;
 mod server;
 mod tasks;
 mod trainer;
@@ -31,26 +33,26 @@ pub(super) fn start(
     site: &Site,
     job: &Arc<Job>,
     app: &Path,
-    native: &Native,
+    native: Native,
     shares: &[Share],
 ) -> Result<(ProcessGroup, impl Future<Output = Ending> + use<>)> {
     let scratch = tempfile::tempdir_in(site.scratch()).context("cannot make the job's scratch folder")?;
     let (server, metrics) = (Server::new(site, &job.id)?, Arc::new(Metrics::default()));
-    let mut trainer = Trainer::spawn(site, &job.id, app, native, shares, scratch.path(), metrics.clone())?;
+    let mut trainer = Trainer::spawn(site, &job.id, app, &native, shares, scratch.path(), metrics.clone())?;
     let (processes, job) = (trainer.processes(), job.clone());
     let watched = processes.clone();
     let work = async move {
-        let mut tasks = Tasks::new(&server, scratch.path());
+        let mut tasks = Tasks::new(&server, &native, scratch.path());
         let ending = tokio::select! {
             biased;
-            reason = job.aborted() => Ending::failed(code::ABORTED, reason),
+            ending = job.aborted() => ending,
             ending = run(&job, &server, &mut tasks, &mut trainer, &metrics) => ending,
             failure = trainer::failure(&watched) => Ending::failed(code::EXCEPTION, failure),
             () = metrics.relay(&server) => Ending::DONE,
             () = server.send_heartbeats() => Ending::DONE,
         };
         trainer.stop(ending.reason.as_deref().unwrap_or_default()).await;
-        if ending.code != code::ABORTED && timeout(LAST_METRICS, metrics.flush(&server)).await.is_err() {
+        if !job.is_aborted() && timeout(LAST_METRICS, metrics.flush(&server)).await.is_err() {
             tracing::warn!("job {}: its last metrics did not reach the server", job.id);
         }
         tasks.close().await;
@@ -62,7 +64,7 @@ pub(super) fn start(
 
 async fn run(job: &Job, server: &Server, tasks: &mut Tasks<'_>, trainer: &mut Trainer, metrics: &Metrics) -> Ending {
     let rounds = async {
-        server.greet().await?;
+        server.greet().await;
         crate::lock(&job.progress).stage = super::jobs::Stage::Started;
         while let Some(assignment) = tasks.next().await? {
             crate::lock(&job.progress).round = Some(assignment.task.round);
@@ -72,7 +74,7 @@ async fn run(job: &Job, server: &Server, tasks: &mut Tasks<'_>, trainer: &mut Tr
         }
         anyhow::Ok(())
     };
-    if let Err(error) = rounds.await {
+    if let Some(Err(error)) = server.ended.run_until_cancelled(rounds).await {
         return Ending::failed(code::EXCEPTION, error);
     }
     trainer.finish().await.map_or_else(|error| Ending::failed(code::LATE_FAILURE, error), |()| Ending::DONE)

@@ -1,14 +1,15 @@
 //! The job's own cell, and how it speaks to the job's cell on the server.
 
-use std::sync::OnceLock;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fedferry_core::{Map, Shareable, Value};
-use fedferry_net::{Cell, Error, Message};
+use fedferry_net::{Cell, Error, Fault, Message, Request};
+use tokio::sync::SetOnce;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
-use crate::protocol::{self, PATIENCE, SERVER, aux, feature};
+use crate::protocol::{self, PATIENCE, SERVER, aux, feature, task};
 use crate::site::Site;
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
@@ -19,23 +20,52 @@ pub(super) struct Server {
     /// The name of the job's cell on the server.
     pub(super) peer: String,
     /// Says who we are in every message.
-    properties: Map,
-    features: OnceLock<Vec<Value>>,
+    pub(super) properties: Map,
+    /// Cancelled once the server has said that the job is over.
+    pub(super) ended: CancellationToken,
+    features: SetOnce<Vec<Value>>,
 }
 
 impl Server {
     pub(super) fn new(site: &Site, job: &str) -> Result<Self> {
         let properties = Map::new().with("__identity_name__", &site.kit.name).with("__run_num__", job);
-        Ok(Self { cell: site.cell.child(job)?, peer: format!("{SERVER}.{job}"), properties, features: OnceLock::new() })
+        let (cell, peer, ended) = (site.cell.child(job)?, format!("{SERVER}.{job}"), CancellationToken::new());
+        let (server, on_end) = (peer.clone(), ended.clone());
+        cell.handle(aux::CHANNEL, "*", move |request| {
+            let is_end = request.origin == server && request.topic == aux::END_RUN;
+            answer(request, is_end.then(|| on_end.clone()))
+        });
+        Ok(Self { cell, peer, properties, ended, features: SetOnce::new() })
     }
 
-    /// Waits for the server's side of the job, and learns what that can do.
-    pub(super) async fn greet(&self) -> Result<()> {
-        let hello = Shareable::new().with_header(aux::FEATURES, Value::from_iter(feature::ALL));
-        let reply = self.persist("greeting the server", || self.aux(aux::SYNC, hello.clone())).await?;
-        self.features.get_or_init(|| reply.headers.list(aux::FEATURES).to_vec());
-        ensure!(self.can(feature::BLOCKS), "native jobs need a fedferry coordinator");
-        Ok(())
+    /// Waits for the server's side of the job, and learns what that can do. Until that is up, NVFlare refuses in
+    /// several ways or says nothing. If it never comes up, the site's heartbeat learns that and aborts the job.
+    pub(super) async fn greet(&self) {
+        let hello =
+            self.addressed(aux::SYNC, Shareable::new().with_header(aux::FEATURES, Value::from_iter(feature::ALL)));
+        for attempt in 1..=u32::MAX {
+            let greeting = async {
+                let patience = (RETRY_AFTER * attempt).min(PATIENCE);
+                let reply =
+                    self.cell.request(&self.peer, aux::CHANNEL, aux::SYNC, Message::new(hello.clone()), patience);
+                let headers = Shareable::try_from(reply.await?.body.value().await?)?.headers;
+                let code = headers.str(aux::CODE).unwrap_or(aux::OK);
+                anyhow::ensure!(code == aux::OK, "it answers {code}");
+                Ok(headers.list(aux::FEATURES).to_vec())
+            };
+            match greeting.await {
+                Ok(features) => return self.features.set(features).unwrap_or_default(),
+                Err(error) if attempt % 20 == 0 => {
+                    tracing::warn!("still waiting for the server's side of the job: {error}")
+                }
+                Err(_) => {}
+            }
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    pub(super) async fn greeted(&self) {
+        self.features.wait().await;
     }
 
     pub(super) fn can(&self, feature: &str) -> bool {
@@ -90,4 +120,13 @@ impl Server {
     pub(super) async fn close(&self) {
         self.cell.shutdown(Duration::ZERO).await;
     }
+}
+
+/// Answers an aux message. `ended` is given for the one that ends the job.
+async fn answer(request: Request, ended: Option<CancellationToken>) -> Result<Message, Fault> {
+    let code = ended.inspect(CancellationToken::cancel).map_or(aux::TOPIC_UNKNOWN, |_| aux::OK);
+    let mut headers = Shareable::try_from(request.message.body.value().await?)?.headers;
+    Ok(Message::new(
+        Shareable::new().with_header(aux::CODE, code).with_header(task::COOKIES, headers.remove(task::COOKIES)),
+    ))
 }

@@ -1,0 +1,167 @@
+//! Moving a model to and from NVFlare, by its download service or its tensor stream.
+//!
+//! Both carry whole tensors, however large, so they go to disk and come from disk as their bytes pass.
+
+mod download;
+mod form;
+mod item;
+mod offer;
+mod spool;
+mod stream;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use fedferry_core::fobs::{Datum, Document};
+use fedferry_core::{Dxo, Map, Shareable, Value};
+use fedferry_net::{Cell, Message};
+use tokio::sync::watch;
+
+pub use form::{Flavor, Form};
+
+use super::off_thread;
+use crate::{Error, Layout, Model};
+use spool::Spool;
+
+/// How long NVFlare may show no sign of life. It shows none while it copies a large tensor, or waits for other sites.
+const SILENCE: Duration = Duration::from_secs(600);
+const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// One NVFlare cell, with which a cell of ours exchanges models.
+pub struct NvflarePeer {
+    cell: Cell,
+    name: String,
+    folder: PathBuf,
+    properties: Map,
+    traffic: Traffic,
+    offers: offer::Offers,
+    arrivals: Arc<stream::Arrivals>,
+}
+
+/// A reply whose tensors may still be on their way.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Incoming {
+    /// The reply, in which each tensor is a placeholder.
+    pub shareable: Shareable,
+    spool: Spool,
+    datums: Vec<Datum>,
+}
+
+/// Tensors under flat names, and how NVFlare has them.
+#[derive(Debug, Clone)]
+pub struct Params {
+    /// The tensors. The keys of nested maps are joined with `/`.
+    pub model: Model,
+    /// How they are nested, and their Python types.
+    pub form: Form,
+}
+
+/// Counts the bytes of tensors that move, which is the only sign of life that NVFlare gives.
+#[derive(Clone, Default)]
+struct Traffic(Arc<(AtomicU64, watch::Sender<()>)>);
+
+impl Traffic {
+    fn add(&self, bytes: usize) {
+        self.0.0.fetch_add(bytes as u64, Ordering::Relaxed);
+        self.0.1.send_replace(());
+    }
+}
+
+impl NvflarePeer {
+    /// Takes tensor streams from the cell `peer`, and serves its downloads. What arrives waits in `folder`, in files
+    /// that have no name. `properties` say who we are, in the messages of a tensor stream.
+    pub fn register(cell: &Cell, peer: &str, folder: &Path, properties: Map) -> Self {
+        let traffic = Traffic::default();
+        let offers = offer::Offers::register(cell, peer, &traffic);
+        let arrivals = stream::Arrivals::register(cell, peer, folder, &traffic);
+        Self { cell: cell.clone(), name: peer.into(), folder: folder.into(), properties, traffic, offers, arrivals }
+    }
+
+    /// Bytes of tensors that have moved so far, in either direction.
+    pub fn bytes_moved(&self) -> u64 {
+        self.traffic.0.0.load(Ordering::Relaxed)
+    }
+
+    /// Asks for something that may come with a model.
+    pub async fn fetch(&self, channel: &str, topic: &str, request: Shareable) -> Result<Incoming, Error> {
+        let reply = self.ask(channel, topic, Message::new(request)).await.inspect_err(|_| self.arrivals.interrupt())?;
+        let mut spool = Spool::new(&self.folder)?;
+        let Document { value, datums, .. } = spool.decode(reply.body, &self.traffic).await?;
+        off_thread(move || {
+            let shareable = spool.restore(value)?.try_into().map_err(fedferry_net::Error::from)?;
+            Ok(Incoming { shareable, spool, datums })
+        })
+        .await
+    }
+
+    /// Gathers the model of the task with the id `task`: from the reply, the tensor stream and the download service.
+    ///
+    /// A stream that was cut ends just as a whole one does, so the model must hold all that is `expected`.
+    pub async fn params(&self, incoming: Incoming, task: &str, expected: Option<&Layout>) -> Result<Params, Error> {
+        let Incoming { shareable, mut spool, datums } = incoming;
+        let mut found = self.arrivals.take(task)?;
+        let wanted = found.describe(shareable)?;
+        for (flavor, source) in download::sources(&datums)? {
+            let references = wanted.references(flavor);
+            if references.is_empty() {
+                download::cancel(self, &source).await; // they came by stream already
+            } else {
+                found.tensors.extend(download::pull(self, &source, flavor, references).await?);
+            }
+        }
+        let params = off_thread(move || found.finish(wanted, &mut spool)).await?;
+        expected.map(|expected| stream::check_whole(params.model.layout(), expected)).transpose()?;
+        Ok(params)
+    }
+
+    /// Sends `result` with `dxo`, whose data is replaced by `params`, and waits until NVFlare has taken it all.
+    /// Tensors whose type the form does not know go as `flavor`.
+    ///
+    /// With `streamed`, the id of a task and the layout of its model, they go ahead by tensor stream, and must fit
+    /// that layout. Otherwise NVFlare downloads them.
+    pub async fn submit(
+        &self,
+        (channel, topic): (&str, &str),
+        result: Shareable,
+        mut dxo: Dxo,
+        params: Option<(&Params, Flavor)>,
+        streamed: Option<(&str, &Layout)>,
+    ) -> Result<(), Error> {
+        let mut offered = self.offers.begin();
+        // A difference has nothing to say of the values that are not tensors.
+        let with_others = dxo.kind != Dxo::WEIGHT_DIFF;
+        match (params, streamed) {
+            (Some((params, _)), Some((task, expected))) => {
+                stream::check_whole(params.model.layout(), expected)?;
+                stream::send(self, task, params).await?;
+                dxo.data = params.form.nest(params.model.layout(), with_others, |_, _| Ok(None))?;
+            }
+            (Some((Params { model, form }, usual)), None) => {
+                let mut refer = |info: &_, flavor: Option<_>| offered.add(model, info, flavor.unwrap_or(usual));
+                dxo.data = form.nest(model.layout(), with_others, |info, flavor| refer(info, flavor).map(Some))?;
+            }
+            (None, _) => {}
+        }
+        // Without this, a server that streams would wait for a stream.
+        let result = result.with_header(stream::SKIPPED, params.and(streamed).is_none()).with_dxo(dxo);
+        let mut document = Document::from(Value::from(result));
+        document.datums = offered.publish(self.cell.name());
+        self.ask(channel, topic, item::body(&document, Vec::new(), &self.traffic)?.into()).await.map(drop)
+    }
+
+    /// Waits for the reply for as long as tensors keep moving.
+    async fn ask(&self, channel: &str, topic: &str, message: Message) -> Result<Message, Error> {
+        let (before, mut moves) = (self.bytes_moved(), self.traffic.0.1.subscribe());
+        let silence = async { while tokio::time::timeout(SILENCE, moves.changed()).await.is_ok() {} };
+        tokio::select! {
+            reply = self.cell.request(&self.name, channel, topic, message, FOREVER) => Ok(reply?),
+            () = silence => {
+                let (peer, bytes) = (self.name.clone(), self.bytes_moved() - before);
+                Err(fedferry_net::Error::Idle { peer, limit: SILENCE, bytes }.into())
+            }
+        }
+    }
+}

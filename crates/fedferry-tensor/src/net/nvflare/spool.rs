@@ -1,0 +1,101 @@
+//! A file that takes the binary values of NVFlare's messages as they arrive.
+
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use fedferry_core::fobs::{Decoder, Document};
+use fedferry_core::{Limits, Map, Value};
+use fedferry_net::Body;
+
+use super::{Flavor, Traffic, off_thread};
+use crate::Error;
+use crate::model::Source;
+use crate::writer::check_room;
+
+/// Bytes of binary values that are not tensors, which one message may bring into memory.
+const MAX_RESTORED: u64 = 64 << 20;
+
+#[derive(Debug)]
+pub(super) struct Spool {
+    pub(super) source: Arc<Source>,
+    len: u64,
+    /// Where the latest message's values start.
+    base: u64,
+}
+
+impl Spool {
+    pub(super) fn new(folder: &Path) -> Result<Self, Error> {
+        let file = tempfile::tempfile_in(folder).map_err(|error| Error::write(folder, error))?;
+        Ok(Self { source: Arc::new(Source { file, path: folder.into() }), len: 0, base: 0 })
+    }
+
+    /// Reads a message. Each of its binary values can then be [found](Self::find), until the next one is read.
+    pub(super) async fn decode(&mut self, mut body: Body, traffic: &Traffic) -> Result<Document, Error> {
+        check_room(&self.source.path, &self.source.path, body.remaining().unwrap_or(0))?;
+        let mut decoder = Decoder::new(Limits::default()).spill_from(0);
+        self.base = self.len;
+        while let Some(mut chunk) = body.next().await? {
+            let mut pieces = Vec::new();
+            while let Some(piece) = decoder.push(&mut chunk).map_err(fedferry_net::Error::from)? {
+                traffic.add(piece.len());
+                pieces.push((self.extend(piece.len() as u64), piece));
+            }
+            if !pieces.is_empty() {
+                let source = self.source.clone();
+                off_thread(move || pieces.iter().try_for_each(|(position, piece)| write(&source, piece, *position)))
+                    .await?;
+            }
+        }
+        Ok(decoder.finish().map_err(fedferry_net::Error::from)?)
+    }
+
+    pub(super) fn find(&self, value: &Value) -> Result<Range<u64>, Error> {
+        let Value::Spilled(spilled) = value else { return Err(Error::Damaged("a tensor has no bytes".into())) };
+        Ok(self.base + spilled.at..self.base + spilled.at + spilled.len)
+    }
+
+    /// Sets `len` bytes aside, and returns where they start.
+    pub(super) fn extend(&mut self, len: u64) -> u64 {
+        self.len += len;
+        self.len - len
+    }
+
+    pub(super) fn append(&mut self, bytes: &[u8]) -> Result<u64, Error> {
+        let position = self.extend(bytes.len() as u64);
+        write(&self.source, bytes, position).map(|()| position)
+    }
+
+    /// `value` with the binary values that are not tensors back in memory.
+    pub(super) fn restore(&self, value: Value) -> Result<Value, Error> {
+        self.restore_within(value, &mut { MAX_RESTORED })
+    }
+
+    fn restore_within(&self, value: Value, room: &mut u64) -> Result<Value, Error> {
+        let mut restore = |value| self.restore_within(value, room);
+        Ok(match value {
+            Value::List(items) => items.into_iter().map(restore).collect::<Result<_, _>>()?,
+            Value::Map(map) => {
+                let pairs = map.into_iter().map(|(key, value)| Ok((restore(key)?, restore(value)?)));
+                pairs.collect::<Result<Map, Error>>()?.into()
+            }
+            Value::Object(object) if Flavor::of(&object.class).is_none() => {
+                Value::object(&object.class, &object.decomposer, restore(object.data)?)
+            }
+            Value::Spilled(spilled) => {
+                let too_much = format!("the message is past the limit of {MAX_RESTORED} bytes that are not tensors");
+                *room = room.checked_sub(spilled.len).ok_or(Error::Invalid(too_much))?;
+                let (mut bytes, Source { file, path }) = (vec![0; spilled.len as usize], &*self.source);
+                file.read_exact_at(&mut bytes, self.base + spilled.at).map_err(|error| Error::read(path, error))?;
+                Bytes::from(bytes).into()
+            }
+            other => other,
+        })
+    }
+}
+
+fn write(source: &Source, bytes: &[u8], position: u64) -> Result<(), Error> {
+    source.file.write_all_at(bytes, position).map_err(|error| Error::write(&source.path, error))
+}
