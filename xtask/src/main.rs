@@ -1,10 +1,12 @@
 //! `cargo xtask lint | test | bench [MODEL] | ci`
 
+mod alone;
+
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
-use xtask::{peers, python, root, run, target};
+use anyhow::{Context, Result, bail};
+use xtask::{cargo, output, peers, python, run, target};
 
 const USAGE: &str = "usage: cargo xtask lint | test | bench [MODEL] | ci";
 
@@ -20,26 +22,6 @@ fn main() -> Result<()> {
     }
 }
 
-fn cargo(arguments: &str) -> Command {
-    eprintln!("cargo {arguments}");
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    command.args(arguments.split(' ')).current_dir(root());
-    // `cargo run` sets these for xtask itself, and build scripts that watch them would run again.
-    for (name, _) in std::env::vars_os() {
-        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
-            command.env_remove(name);
-        }
-    }
-    command
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output =
-        command.stderr(std::process::Stdio::inherit()).output().with_context(|| format!("cannot start {command:?}"))?;
-    ensure!(output.status.success(), "{command:?} failed: {}", output.status);
-    Ok(String::from_utf8(output.stdout)?)
-}
-
 fn lint() -> Result<()> {
     for (tool, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if output(&mut cargo(&format!("{tool} --version"))).is_err() {
@@ -48,9 +30,9 @@ fn lint() -> Result<()> {
     }
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --locked --workspace --all-features --all-targets -- --deny warnings"))?;
-    run(&mut cargo("clippy --locked --package fedferry-tensor -- --deny warnings"))?;
+    alone::check_features()?;
     run(cargo("doc --locked --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "--deny warnings"))?;
-    check_layers()?;
+    alone::check_layers()?;
     for tool in ["ruff format --check --no-cache .", "ruff check --no-cache .", "mypy ."] {
         eprintln!("{tool}");
         run(Command::new(python()?)
@@ -62,24 +44,10 @@ fn lint() -> Result<()> {
     Ok(())
 }
 
-/// Someone who depends on one of these crates alone must not get the network with it.
-fn check_layers() -> Result<()> {
-    for name in ["core", "resource", "pipe", "admin", "tensor"] {
-        let tree =
-            output(&mut cargo(&format!("tree --locked --edges normal --prefix none --package fedferry-{name}")))?;
-        let forbidden = |used: &&str| {
-            ["tokio", "rustls", "fedferry-net"].contains(used) || (name == "resource" && used.starts_with("fedferry"))
-        };
-        if let Some(used) = tree.lines().skip(1).filter_map(|line| line.split(' ').next()).find(forbidden) {
-            bail!("fedferry-{name} must not depend on {used}; see docs/architecture.md");
-        }
-    }
-    Ok(())
-}
-
 fn test() -> Result<()> {
     python()?;
     run(&mut cargo("test --locked --workspace --all-features --no-fail-fast"))?;
+    alone::run_examples()?;
     // These use the program and the example that `cargo test` has built. They mostly wait, so three run at a time.
     eprintln!("pytest");
     run(Command::new(python()?)
@@ -91,7 +59,7 @@ fn test() -> Result<()> {
 fn bench(model: PathBuf) -> Result<()> {
     run(&mut cargo("build --locked --release --package fedferry-node --example add_trainer"))?;
     run(cargo("bench --locked --package fedferry-node --bench model").env("FEDFERRY_BENCH_MODEL", model))?;
-    run(&mut cargo("bench --locked --package fedferry-core --bench codec"))
+    run(&mut cargo("bench --locked --workspace --exclude fedferry-node --bench *"))
 }
 
 fn download_gpt2() -> Result<PathBuf> {

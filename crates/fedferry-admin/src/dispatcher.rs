@@ -1,50 +1,28 @@
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
 
-use fedferry_core::Map;
-use fedferry_resource::{Allocation, Manager};
-
-use crate::{AdminMessage, Policy, header, processors, topic};
-
-/// What the standard processors need of a site.
-pub trait Engine {
-    /// The site's leases.
-    fn resources(&self) -> &Manager;
-    /// Starts a deployed job, and returns without waiting for its end. The engine keeps `allocation` for as long as
-    /// anything of the job runs; dropping it frees the resources.
-    fn start_job(&self, job_id: &str, job_meta: &Map, allocation: Allocation) -> Result<(), String>;
-    /// Begins to end a job, and says whether it was running.
-    fn abort_job(&self, job_id: &str) -> bool;
-}
+use crate::processors::{self, Hook, unless_panicking};
+use crate::start::Starter;
+use crate::{AdminMessage, Check, Consumer, Engine, GpuConsumer, Policy, header, topic};
 
 type Processor<E> = Box<dyn Fn(&E, &AdminMessage) -> AdminMessage + Send + Sync>;
 
 /// Checks each command against the site's policy, and hands it to the processor for its topic.
 pub struct Dispatcher<E> {
     processors: HashMap<String, Processor<E>>,
+    hooks: Vec<Hook<E>>,
+    starter: Starter,
     policy: Policy,
 }
 
-impl<E: Engine + 'static> Dispatcher<E> {
-    /// A dispatcher that checks, cancels and reports resources, and starts and aborts jobs. It allows everyone.
+impl<E: Engine> Dispatcher<E> {
+    /// A dispatcher that checks, cancels and reports resources, and starts and aborts jobs. It has a
+    /// [`GpuConsumer`], and allows everyone.
     pub fn standard() -> Self {
-        // One start at a time, so that a repeat learns how the first one ended.
-        let starting = Mutex::new(());
-        let start = move |engine: &E, request: &AdminMessage| {
-            let _turn = starting.lock().unwrap_or_else(PoisonError::into_inner);
-            processors::start_job(engine, request)
-        };
-        Self { processors: HashMap::new(), policy: Policy::allow_all() }
-            .with(topic::CHECK_RESOURCE, processors::check_resource)
-            .with(topic::CANCEL_RESOURCE, processors::cancel_resource)
-            .with(topic::REPORT_RESOURCES, processors::report_resources)
-            .with(topic::START_JOB, start)
-            .with(topic::ABORT, processors::abort)
+        let starter = Starter::new(GpuConsumer);
+        Self { processors: HashMap::new(), hooks: Vec::new(), starter, policy: Policy::allow_all() }
     }
-}
 
-impl<E> Dispatcher<E> {
-    /// This with `processor` serving `topic`.
+    /// This with `processor` serving `topic`, in place of any other.
     pub fn with(
         mut self,
         topic: &str,
@@ -54,17 +32,39 @@ impl<E> Dispatcher<E> {
         self
     }
 
+    /// This with one more hook. Hooks run in order before anything is reserved, and the first reason blocks the job.
+    pub fn before_check(mut self, hook: impl Fn(&E, &Check<'_>) -> Result<(), String> + Send + Sync + 'static) -> Self {
+        self.hooks.push(Box::new(hook));
+        self
+    }
+
+    /// This with another consumer.
+    pub fn with_consumer(self, consumer: impl Consumer + 'static) -> Self {
+        Self { starter: Starter::new(consumer), ..self }
+    }
+
     /// This with commands checked against `policy`.
     pub fn with_policy(self, policy: Policy) -> Self {
         Self { policy, ..self }
     }
 
-    /// Processes one command. Several threads may call this at once.
+    /// Processes one command, and replies even if a processor panics. Several threads may call this at once.
     pub fn dispatch(&self, engine: &E, request: &AdminMessage) -> AdminMessage {
-        match (self.processors.get(&request.topic), self.authorize(request)) {
-            (Some(processor), Ok(())) => processor(engine, request),
-            (Some(_), Err(reason)) => processors::refusal(request, reason),
-            (None, _) => request.outcome(Err(format!("invalid_request: this site has no command {}", request.topic))),
+        let reply = self.authorize(request).and_then(|()| unless_panicking(|| self.process(engine, request)));
+        reply.unwrap_or_else(|reason| processors::refusal(request, reason))
+    }
+
+    fn process(&self, engine: &E, request: &AdminMessage) -> Result<AdminMessage, String> {
+        if let Some(processor) = self.processors.get(&request.topic) {
+            return Ok(processor(engine, request));
+        }
+        match request.topic.as_str() {
+            topic::CHECK_RESOURCE => processors::check_resource(engine, &self.hooks, request),
+            topic::CANCEL_RESOURCE => processors::cancel_resource(engine, request),
+            topic::REPORT_RESOURCES => Ok(processors::report_resources(engine, request)),
+            topic::START_JOB => self.starter.start(engine, request).map(|()| request.reply("the job has started")),
+            topic::ABORT => processors::abort(engine, request),
+            other => Err(format!("invalid_request: this site has no command {other}")),
         }
     }
 

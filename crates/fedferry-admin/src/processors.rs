@@ -1,16 +1,28 @@
 //! The standard commands. NVFlare reads failure differently for each, so each has its own way to refuse.
 
-use fedferry_core::{Shareable, Value};
-use fedferry_resource::{LeaseError, Misfit, Requirement, Token};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fedferry_core::{Map, Shareable, Value};
+use fedferry_resource::{Misfit, Requirement};
 
 use crate::message::START_FAILED;
-use crate::{AdminMessage, Engine, header, report, topic};
+use crate::{AdminMessage, Check, Engine, header, report, topic};
+
+pub(crate) type Hook<E> = Box<dyn Fn(&E, &Check<'_>) -> Result<(), String> + Send + Sync>;
+
+/// A panic's message may hold anything, so it stays in the site's log.
+pub(crate) fn unless_panicking<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err("the site's code has panicked; see its log".into()))
+}
 
 /// Says no to `request` in the way that its sender understands.
 pub(crate) fn refusal(request: &AdminMessage, reason: String) -> AdminMessage {
     match request.topic.as_str() {
         topic::CHECK_RESOURCE => check_reply(request, false, &reason, false),
         topic::START_JOB => request.reply(format!("{START_FAILED}{reason}")),
+        topic::CANCEL_RESOURCE => {
+            request.reply(Shareable::new().with_header("__rc__", "EXECUTION_EXCEPTION").with("reason", reason))
+        }
         _ => request.outcome(Err(reason)),
     }
 }
@@ -21,7 +33,7 @@ fn check_reply(request: &AdminMessage, enough: bool, token_or_reason: &str, busy
     request.reply(body.with_header(header::BUSY, busy))
 }
 
-fn requirement(request: &AdminMessage) -> Result<Requirement, String> {
+pub(crate) fn requirement(request: &AdminMessage) -> Result<Requirement, String> {
     let malformed = |cause| Misfit::Malformed(cause).to_string();
     let amount = |(key, value): (&Value, &Value)| {
         let key = key.as_str().ok_or_else(|| malformed("its keys must be text".into()))?;
@@ -33,44 +45,39 @@ fn requirement(request: &AdminMessage) -> Result<Requirement, String> {
     }
 }
 
-pub(crate) fn check_resource(engine: &impl Engine, request: &AdminMessage) -> AdminMessage {
-    let check = || Ok(engine.resources().check(request.required(header::JOB_ID)?, &requirement(request)?));
-    match check() {
-        Ok(Ok(token)) => check_reply(request, true, token.as_str(), false),
-        Ok(Err(refused)) => check_reply(request, false, &refused.to_string(), refused.cause == Misfit::Busy),
-        Err(reason) => refusal(request, reason),
-    }
+/// The properties in the sender's `FLContext`.
+fn peer(request: &AdminMessage) -> Map {
+    let properties = request.headers.list("__peer_ctx__").get(1).and_then(Value::as_map);
+    let plain = |(key, property): (&Value, &Value)| Some((key.clone(), property.as_map()?.get("value")?.clone()));
+    properties.into_iter().flat_map(Map::iter).filter_map(plain).collect()
 }
 
-pub(crate) fn cancel_resource(engine: &impl Engine, request: &AdminMessage) -> AdminMessage {
-    let token = request.required(header::TOKEN);
-    match token.and_then(|token| engine.resources().cancel(&token.into()).map_err(|error| error.to_string())) {
-        Ok(()) => request.reply(Shareable::new()),
-        Err(reason) => {
-            request.reply(Shareable::new().with_header("__rc__", "EXECUTION_EXCEPTION").with("reason", reason))
-        }
-    }
+pub(crate) fn check_resource<E: Engine>(
+    engine: &E,
+    hooks: &[Hook<E>],
+    request: &AdminMessage,
+) -> Result<AdminMessage, String> {
+    let (job_id, requirement, none) = (request.required(header::JOB_ID)?, &requirement(request)?, Map::new());
+    let job_meta = request.headers.map(header::JOB_META).unwrap_or(&none);
+    let check = Check { job_id, job_meta, requirement, peer: &peer(request) };
+    hooks.iter().try_for_each(|hook| hook(engine, &check))?;
+    Ok(match engine.resources().check(job_id, requirement) {
+        Ok(token) => check_reply(request, true, &token.to_string(), false),
+        Err(refused) => check_reply(request, false, &refused.to_string(), refused.cause == Misfit::Busy),
+    })
+}
+
+pub(crate) fn cancel_resource(engine: &impl Engine, request: &AdminMessage) -> Result<AdminMessage, String> {
+    engine.resources().cancel(&request.required(header::TOKEN)?.into()).map_err(|error| error.to_string())?;
+    Ok(request.reply(Shareable::new()))
 }
 
 pub(crate) fn report_resources(engine: &impl Engine, request: &AdminMessage) -> AdminMessage {
     request.reply(report::to_json(&engine.resources().report()).to_string())
 }
 
-pub(crate) fn start_job(engine: &impl Engine, request: &AdminMessage) -> AdminMessage {
-    let start = || {
-        let (job, token) = (request.required(header::JOB_ID)?, Token::from(request.required(header::TOKEN)?));
-        let meta = request.headers.map(header::JOB_META).cloned().unwrap_or_default();
-        match engine.resources().allocate(&token, job, &requirement(request)?) {
-            Ok(allocation) => engine.start_job(job, &meta, allocation),
-            Err(LeaseError::Allocated) => Ok(()), // a repeat, after a lost reply
-            Err(error) => Err(error.to_string()),
-        }
-    };
-    start().map_or_else(|reason| refusal(request, reason), |()| request.reply("the job has started"))
-}
-
-pub(crate) fn abort(engine: &impl Engine, request: &AdminMessage) -> AdminMessage {
-    let was_running = request.required(header::JOB_ID).map(|job| engine.abort_job(job));
-    let text = |running| if running { "the job is being aborted" } else { "the job is not running" }.into();
-    request.outcome(was_running.clone().map(text)).with_header(header::WAS_RUNNING, was_running == Ok(true))
+pub(crate) fn abort(engine: &impl Engine, request: &AdminMessage) -> Result<AdminMessage, String> {
+    let was_running = engine.abort_job(request.required(header::JOB_ID)?);
+    let text = if was_running { "the job is being aborted" } else { "the job is not running" };
+    Ok(request.outcome(Ok(text.into())).with_header(header::WAS_RUNNING, was_running))
 }

@@ -3,9 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use fedferry_admin::{AdminMessage, Dispatcher, Engine, Person, Policy, header, topic};
+use fedferry_admin::{
+    AdminMessage, Consumer, Dispatcher, Engine, Environment, GpuConsumer, Person, Policy, Start, header, topic,
+};
 use fedferry_core::{Limits, Map, Shareable, Value, fobs};
-use fedferry_resource::{Allocation, GpuPool, Manager};
+use fedferry_resource::{Allocation, GpuPool, Manager, Share};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 struct Site {
     resources: Manager,
@@ -18,16 +22,25 @@ impl Engine for Site {
         &self.resources
     }
 
-    fn start_job(&self, job: &str, _: &Map, allocation: Allocation) -> Result<(), String> {
-        if job == "undeployed" {
-            return Err("the app is not deployed".into());
-        }
-        assert!(self.running.lock().unwrap().insert(job.into(), allocation).is_none(), "started twice");
-        Ok(())
+    fn start_job(&self, Start { job_id, allocation, environment, .. }: Start<'_>) -> Result<(), String> {
+        assert_eq!(environment, [("JOB".into(), job_id.into())]);
+        assert!(self.running.lock().unwrap().insert(job_id.into(), allocation).is_none(), "started twice");
+        // These fail although they have stored their allocation.
+        assert_ne!(job_id, "engine-panics");
+        if job_id == "undeployed" { Err("the app is not deployed".into()) } else { Ok(()) }
     }
 
     fn abort_job(&self, job: &str) -> bool {
         self.running.lock().unwrap().remove(job).is_some()
+    }
+}
+
+struct Naming;
+
+impl Consumer for Naming {
+    fn consume(&self, job: &str, shares: &[Share]) -> Result<Environment, String> {
+        assert!(job != "consumer-panics" && shares.len() == 1);
+        if job == "consumer-fails" { Err("no driver".into()) } else { Ok(vec![("JOB".into(), job.into())]) }
     }
 }
 
@@ -38,7 +51,7 @@ const POLICY: &str = r#"{"format_version": "1.0", "permissions": {
 
 impl Site {
     fn new() -> Self {
-        let dispatcher = Dispatcher::standard().with_policy(Policy::parse(POLICY, "A").unwrap());
+        let dispatcher = Dispatcher::standard().with_consumer(Naming).with_policy(Policy::parse(POLICY, "A").unwrap());
         Self {
             resources: Manager::new(GpuPool::new([("0", 16 << 30)]).unwrap()),
             running: Mutex::default(),
@@ -150,4 +163,79 @@ fn the_policy_means_what_it_means_to_nvflare() {
     assert!(Site::new().ask(abort).failure().unwrap().contains("lacks the right abort_job"));
     let error = Policy::parse(&POLICY.replace("o:site", "site"), "a").unwrap_err().to_string();
     assert!(error.starts_with(r#"in the role Lead: "site" is not a condition"#), "{error}");
+}
+
+#[test]
+fn a_start_frees_on_every_kind_of_failure_and_a_repeat_hears_the_same() {
+    let site = Site::new();
+    for (job, wanted, words) in [
+        ("undeployed", gpu(10), "not deployed"),
+        ("engine-panics", gpu(10), "panicked"),
+        ("consumer-fails", gpu(10), "no driver"),
+        ("consumer-panics", gpu(10), "panicked"),
+        ("greedy", gpu(16), "the token was given for"),
+        ("garbled", "ten".into(), "malformed"),
+    ] {
+        let start = AdminMessage::new(topic::START_JOB, wanted).with_header(header::JOB_ID, job);
+        let start = start.with_header(header::TOKEN, site.check(job, gpu(10)).str(header::TOKEN));
+        for _ in 0..2 {
+            assert!(site.ask(start.clone()).failure().unwrap().contains(words), "{job}");
+            assert_eq!(site.report(), Site::new().report(), "{job}");
+        }
+    }
+    let held = site.check("owner", gpu(10));
+    assert!(site.with_token(topic::START_JOB, "thief", &held).failure().unwrap().contains("belongs to job owner"));
+    assert!(site.with_token(topic::START_JOB, "", &held).failure().unwrap().contains("lacks the header job_id"));
+    assert_eq!(site.with_token(topic::START_JOB, "owner", &held).failure(), None);
+}
+
+#[test]
+fn hooks_see_the_job_and_the_peer_and_users_add_processors() {
+    let mut site = Site::new();
+    site.dispatcher = Dispatcher::standard()
+        .before_check(|_, _| Ok(()))
+        .before_check(|_, check| {
+            let (name, peer) = (check.job_meta.str("name").unwrap(), check.peer.str("__identity_name__").unwrap());
+            Err(format!("{} {name} {} {peer}", check.job_id, check.requirement))
+        })
+        .with("sys.ping", |_, request| request.reply("pong"));
+    let peer = Map::new().with("__identity_name__", Map::new().with("value", "server").with("mask", 0));
+    let check = (AdminMessage::new(topic::CHECK_RESOURCE, Map::new().with("num_of_gpus", 1)))
+        .with_header(header::JOB_ID, "a")
+        .with_header(header::JOB_META, Map::new().with("name", "lungs"))
+        .with_header("__peer_ctx__", Value::object("FLContext", "any", vec![Value::Nil, peer.into()]));
+    let blocked = Shareable::try_from(site.ask(check).body).unwrap().headers;
+    assert_eq!(
+        (blocked.is_set(header::ENOUGH), blocked.str(header::TOKEN)),
+        (false, Some("a lungs num_of_gpus = 1 server"))
+    );
+    assert!(site.check("no-meta", gpu(1)).str(header::TOKEN).unwrap().contains("panicked"));
+    assert_eq!(site.report(), Site::new().report());
+    assert_eq!(site.ask(AdminMessage::new("sys.ping", ())).body.as_str(), Some("pong"));
+}
+
+#[test]
+fn a_job_with_no_gpu_is_shown_none() {
+    let shown = |shares: &[Share]| GpuConsumer.consume("job", shares).unwrap().remove(0);
+    let shares = [("gpu", "3"), ("cpu", "0"), ("gpu", "1")].map(|(kind, unit)| Share::new(kind, unit, None));
+    assert_eq!([shown(&shares), shown(&[])], ["3,1", ""].map(|list| ("CUDA_VISIBLE_DEVICES".into(), list.into())));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn after_any_commands_exactly_the_running_jobs_have_allocations(
+        steps in prop::collection::vec((0..4usize, 0..3usize, 0..3usize), 0..40),
+    ) {
+        let (site, jobs, mut held) = (Site::new(), ["a", "b", "consumer-fails"], [(); 3].map(|()| Map::new()));
+        for (command, job, token) in steps {
+            match [topic::START_JOB, topic::CANCEL_RESOURCE, topic::ABORT].get(command) {
+                Some(topic) => _ = site.with_token(topic, jobs[job], &held[token]),
+                None => held[job] = site.check(jobs[job], gpu(10)),
+            }
+            let (report, running) = (site.report(), site.running.lock().unwrap());
+            prop_assert!(report["allocated_resources"].as_object().unwrap().keys().eq(running.keys()));
+        }
+    }
 }

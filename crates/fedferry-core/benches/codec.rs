@@ -1,8 +1,8 @@
-//! How fast FOBS values are written and read.
+//! How fast FOBS values are written and read, and bytes are collected.
 #![allow(missing_docs, reason = "criterion's macros make public functions")]
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use fedferry_core::{Dxo, Limits, Map, Shareable, Value, fobs};
+use fedferry_core::{AppendBuffer, Dxo, Limits, Map, Shareable, Value, fobs};
 
 fn task_with_a_thousand_references(c: &mut Criterion) {
     let reference = |n| Map::new().with("type", "ref").with("data", format!("T{n}"));
@@ -17,5 +17,14 @@ fn task_with_a_thousand_references(c: &mut Criterion) {
     group.finish();
 }
 
-criterion_group!(benches, task_with_a_thousand_references);
+fn appends(c: &mut Criterion) {
+    let collect = || {
+        let mut buffer = AppendBuffer::new();
+        (0..1024).for_each(|_| buffer.append([7; 1024]));
+        buffer.freeze()
+    };
+    c.benchmark_group("buffer").throughput(Throughput::Bytes(1 << 20)).bench_function("append", |b| b.iter(collect));
+}
+
+criterion_group!(benches, task_with_a_thousand_references, appends);
 criterion_main!(benches);

@@ -2,6 +2,12 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
+/// Shared, immutable bytes over anything that holds bytes: a vector, a string, an array or a mapped file.
+/// Neither this nor slicing the result copies any data.
+pub fn view(owner: impl AsRef<[u8]> + Send + 'static) -> Bytes {
+    Bytes::from_owner(owner)
+}
+
 /// Collects bytes with amortised doubling, then hands them over without a copy.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct AppendBuffer(Vec<u8>);
@@ -23,6 +29,7 @@ impl AppendBuffer {
     }
 }
 
+/// A buffer with a first content.
 impl From<Vec<u8>> for AppendBuffer {
     fn from(first: Vec<u8>) -> Self {
         Self(first)

@@ -118,6 +118,31 @@ impl Value {
         if let Self::Str(text) = self.plain() { Some(text) } else { None }
     }
 
+    /// The text that stands for this as a key, where keys must be text.
+    pub fn to_key(&self) -> String {
+        match self.plain() {
+            Self::Str(text) => text.clone(),
+            Self::Bool(value) => value.to_string(),
+            Self::Int(value) => value.to_string(),
+            Self::LargeInt(value) => value.to_string(),
+            Self::Float(value) => value.to_string(),
+            other => format!("{other:?}"),
+        }
+    }
+
+    /// Roughly how many bytes of memory it takes.
+    pub fn memory(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Str(text) => text.len(),
+                Self::Bin(bytes) => bytes.len(),
+                Self::List(items) => items.iter().map(Self::memory).sum(),
+                Self::Map(map) => map.memory(),
+                Self::Object(object) => object.class.len() + object.decomposer.len() + object.data.memory(),
+                _ => 0,
+            }
+    }
+
     /// The bytes, if they are in memory.
     pub fn as_bin(&self) -> Option<&Bytes> {
         if let Self::Bin(bytes) = self { Some(bytes) } else { None }
@@ -266,6 +291,11 @@ impl Map {
     /// The pairs, in order.
     pub fn iter(&self) -> impl Iterator<Item = (&Value, &Value)> {
         self.0.iter().map(|(key, value)| (key, value))
+    }
+
+    /// Roughly how many bytes of memory its pairs take.
+    pub fn memory(&self) -> usize {
+        self.iter().map(|(key, value)| key.memory() + value.memory()).sum()
     }
 
     /// How many pairs there are.

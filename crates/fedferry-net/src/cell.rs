@@ -3,6 +3,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use fedferry_core::Map;
+use fedferry_core::stream::Stats;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -12,7 +13,9 @@ use crate::hub::Hub;
 use crate::path::Path;
 use crate::secure::Keyring;
 use crate::serve::{Handler, Handlers};
-use crate::{Arrival, Error, Fault, Message, Proxy, Request, Security, Settings, Trust, Url, header, lock, name};
+use crate::{
+    Arrival, Error, Fault, Message, Proxy, Request, Security, Settings, Trust, Url, Workers, header, lock, name,
+};
 
 /// How long a neighbour gets to answer a goodbye.
 const FAREWELL: Duration = Duration::from_millis(500);
@@ -58,7 +61,7 @@ impl Builder {
     }
 
     /// Makes the cell. It has no links yet.
-    pub fn build(self) -> Result<Cell, Error> {
+    pub fn build(mut self) -> Result<Cell, Error> {
         let (name, settings) = (self.0.name.clone(), self.0.settings);
         if !(Duration::from_millis(100)..=Duration::from_secs(365 * 24 * 3600)).contains(&settings.idle) {
             return Err(Error::Invalid(format!(
@@ -66,6 +69,7 @@ impl Builder {
                 settings.idle
             )));
         }
+        self.0.workers = Workers::new(settings.max_stream_work, self.0.handlers_running.clone());
         Cell::register(Arc::new(self.0), name, None)
     }
 }
@@ -109,6 +113,16 @@ impl Cell {
     /// Its limits.
     pub fn settings(&self) -> Settings {
         self.0.hub.settings
+    }
+
+    /// Where the streams of this cell and its family do their blocking work.
+    pub fn workers(&self) -> Workers {
+        self.0.hub.workers.clone()
+    }
+
+    /// What the ended streams of this cell and its family have carried. Their type is `sent` or `received`.
+    pub fn stream_stats(&self) -> Stats {
+        lock(&self.0.hub.stats).clone()
     }
 
     /// Serves `topic`, or every other topic if it is `*`. Requests run concurrently, whether plain or streamed.
@@ -187,8 +201,10 @@ impl Cell {
         Ok(Path { link: hub.link_towards(to)?, hub, here: self.0.name.clone(), there: to.into() })
     }
 
-    /// Stops the cell within `deadline`. Handlers get half of that to finish; then the neighbours are told, and what
-    /// is queued is sent. A [child](Self::child) only stops taking requests, and leaves the links alone.
+    /// Stops the cell within `deadline`. Handlers and stream work get half of that to finish; then the neighbours are
+    /// told, and what is queued is sent.
+    ///
+    /// A [child](Self::child) only stops taking requests, and leaves the links alone.
     pub async fn shutdown(&self, deadline: Duration) {
         if self.0.parent.is_none() {
             _ = timeout(deadline, self.wind_down(deadline / 2)).await;
@@ -223,6 +239,7 @@ impl Inner {
         if self.parent.is_none() {
             self.hub.stopping.cancel();
             self.hub.killed.cancel();
+            self.hub.workers.close();
         }
     }
 }

@@ -8,7 +8,7 @@ use dashmap::DashMap;
 use fedferry_core::stream::{Opening, Packet, Sender, StreamId, Window};
 use fedferry_core::{Frame, Map, Value};
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
 use crate::path::Path;
@@ -160,6 +160,13 @@ impl<'a> Exchange<'a> {
         let (id, window) = (StreamId::unique(), Window::default());
         *lock(&self.shared.sender) = Some(Sender::new(id, opening, window));
         self.path.hub.exchanges.by_stream.insert(id, self.shared.clone());
+        let (began, outcome) = (Instant::now(), self.pour(&mut body, window).await);
+        let bytes = self.with_sender(|sender| sender.sent()).unwrap_or(0);
+        lock(&self.path.hub.stats).record("sent", channel, topic, bytes, began.elapsed());
+        outcome
+    }
+
+    async fn pour(&self, body: &mut Body, window: Window) -> Result<(), Error> {
         loop {
             while !self.with_sender(|sender| sender.has_room()).unwrap_or(false) && !self.is_answered()? {
                 self.wait_for_progress().await?;

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use dashmap::DashMap;
-use fedferry_core::stream::{self, Packet};
+use fedferry_core::stream::{self, Packet, Stats};
 use fedferry_core::{Frame, Map, Value};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -17,7 +17,7 @@ use crate::link::Link;
 use crate::path::Path;
 use crate::secure::{self, Keyring};
 use crate::serve::{self, Handlers};
-use crate::{Arrival, Error, Fault, Proxy, Settings, header, name};
+use crate::{Arrival, Error, Fault, Proxy, Settings, Workers, header, name};
 
 /// A frame that waits for its sender's certificate counts as one request for each this many bytes.
 const BYTES_PER_REQUEST: usize = 256 << 10;
@@ -48,6 +48,8 @@ pub(crate) struct Hub {
     pub(crate) exchanges: Exchanges,
     pub(crate) ended: Ended,
     pub(crate) handlers_running: TaskTracker,
+    pub(crate) workers: Workers,
+    pub(crate) stats: Mutex<Stats>,
     /// Ends dialing and listening.
     pub(crate) stopping: CancellationToken,
     /// Ends everything else.

@@ -146,6 +146,10 @@ impl Stream {
             self.path.hub.ended.remember(self.key.clone(), None);
             self.path.post_packet(state.receiver.refuse(&why.to_string()));
         }
+        if let Some(Opening { channel, topic, .. }) = state.receiver.opening() {
+            let bytes = state.receiver.consumed();
+            lock(&self.path.hub.stats).record("received", channel, topic, bytes, self.born.elapsed());
+        }
         state.failure = Some(why);
         drop(state);
         lock(&self.path.link.streams.0).remove(&self.key);

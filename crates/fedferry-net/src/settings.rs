@@ -14,6 +14,8 @@ pub struct Settings {
     pub max_connections: usize,
     /// Incoming streams open on one link. The default is 256.
     pub max_streams: usize,
+    /// Blocking steps of streams that [run](crate::Workers) at once. The default is 128.
+    pub max_stream_work: usize,
     /// Unread bytes of one incoming stream. The default is 80 MiB, as NVFlare sends up to 66 MiB ahead.
     pub max_unread: usize,
     /// Requests from one link being handled at once. The default is 1,024.
@@ -29,6 +31,7 @@ impl Default for Settings {
             max_frame: 256 << 20,
             max_connections: 4096,
             max_streams: 256,
+            max_stream_work: 128,
             max_unread: 80 << 20,
             max_requests: 1024,
             body: Limits::default(),

@@ -32,7 +32,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
         }
         result.finish_unsynced()?;
-        trainer.add_scalar("loss", f64::from(number) / (task.round + 1) as f64, task.round);
+        trainer.add_scalar("loss", f64::from(number) / (task.round + 1) as f64, task.round)?;
         trainer.submit(&task, Outcome::weights(number.into()))?;
     }
     Ok(())

@@ -7,7 +7,6 @@ mod coordinator;
 mod demo;
 mod files;
 mod job;
-mod json;
 mod kit;
 mod protocol;
 mod site;

@@ -1,5 +1,6 @@
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// Why a pipe could not do what was asked.
 #[derive(Debug, thiserror::Error)]
@@ -10,10 +11,10 @@ pub enum Error {
         "this program is a trainer and must be started by a site: name it under `trainer` in a job file, and start that with `fedferry run`"
     )]
     NotInJob,
-    /// The socket could not be made or reached.
+    /// The socket or folder could not be made or reached.
     #[error("cannot open the pipe {}: {cause}", path.display())]
     Open {
-        /// The socket's path.
+        /// Its path.
         path: PathBuf,
         /// What the system said.
         cause: io::Error,
@@ -27,6 +28,30 @@ pub enum Error {
     /// A message is malformed or too large.
     #[error("bad pipe message: {0}")]
     Malformed(String),
+    /// The other end is alive, but what was awaited has not come yet.
+    #[error("nothing came within {0:?}")]
+    TimedOut(Duration),
+    /// A value does not fit its data type.
+    #[error("cannot log {tag:?}: {cause}")]
+    Metric {
+        /// The metric's tag.
+        tag: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// A writer of metrics failed.
+    #[error("cannot write the metrics: {0}")]
+    Write(io::Error),
+}
+
+impl Error {
+    pub(crate) fn closed() -> Self {
+        Self::Gone("it closed the pipe".into())
+    }
+
+    pub(crate) fn silent(silence: Duration) -> Self {
+        Self::Gone(format!("it was silent for {silence:?}"))
+    }
 }
 
 impl From<fedferry_core::Error> for Error {

@@ -1,15 +1,26 @@
 use std::env;
-use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crossbeam_channel::{Receiver, bounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 
-use crate::{Error, Event, Handler, Liveness, Metric, MetricsSender, Outcome, Task, UnixPipe, lock};
+use crate::{DataType, Error, Event, Handler, Liveness, Metric, MetricsSender, Outcome, Pipe, Task, UnixPipe, lock};
 
 const FLUSH_WITHIN: Duration = Duration::from_secs(10);
 
 /// A trainer's end of the pipe to its site. Dropping it sends the metrics that are still queued.
+///
+/// ```no_run
+/// use fedferry_pipe::{Outcome, Trainer};
+///
+/// let trainer = Trainer::connect()?;
+/// while let Some(task) = trainer.next_task()? {
+///     // Read `task.model`, train, and write the result to `task.result`.
+///     trainer.add_scalar("loss", 0.25, task.round)?;
+///     trainer.submit(&task, Outcome::weights(100.0))?;
+/// }
+/// # Ok::<(), fedferry_pipe::Error>(())
+/// ```
 pub struct Trainer {
     site: String,
     job: String,
@@ -26,26 +37,28 @@ impl Trainer {
     pub const SITE_VARIABLE: &str = "FEDFERRY_SITE";
     /// The environment variable in which a site names the job.
     pub const JOB_VARIABLE: &str = "FEDFERRY_JOB";
+    /// The environment variable in which a site names what a Python trainer is handed: `numpy` or `pytorch`.
+    pub const FORMAT_VARIABLE: &str = "FEDFERRY_FORMAT";
 
     /// Connects to the site that started this process.
     pub fn connect() -> Result<Self, Error> {
         let path = env::var_os(Self::PIPE_VARIABLE).ok_or(Error::NotInJob)?;
         let text = |variable| env::var(variable).map_err(|_| Error::NotInJob);
-        Self::connect_to(path.as_ref(), &text(Self::SITE_VARIABLE)?, &text(Self::JOB_VARIABLE)?)
+        Ok(Self::over(UnixPipe::connect(path.as_ref())?, &text(Self::SITE_VARIABLE)?, &text(Self::JOB_VARIABLE)?))
     }
 
-    /// Connects to a socket that was named some other way.
-    pub fn connect_to(socket: &Path, site: &str, job: &str) -> Result<Self, Error> {
+    /// A trainer on any pipe.
+    pub fn over(pipe: impl Pipe + 'static, site: &str, job: &str) -> Self {
         // A site sends one task at a time, so the queue is never full and the pipe is always being read.
         let (heard, events) = bounded(16);
         let mut heard = Some(heard);
-        let handler = Handler::start(UnixPipe::connect(socket)?, Liveness::default(), move |event| {
+        let handler = Handler::start(pipe, Liveness::default(), move |event| {
             // Let go with the last event, so that asking again after the end does not wait.
             let queue = if matches!(event, Event::Message(_)) { heard.clone() } else { heard.take() };
             queue.map(|queue| queue.send(event));
         });
         let metrics = MetricsSender::start(&handler);
-        Ok(Self { site: site.into(), job: job.into(), events, round: Mutex::new(None), metrics, handler })
+        Self { site: site.into(), job: job.into(), events, round: Mutex::new(None), metrics, handler }
     }
 
     /// The site's name.
@@ -60,8 +73,13 @@ impl Trainer {
 
     /// Waits for a task, or returns `None` once the job is over.
     pub fn next_task(&self) -> Result<Option<Task>, Error> {
+        self.next_task_within(Duration::MAX)
+    }
+
+    /// As [`next_task`](Self::next_task), but fails with [`Error::TimedOut`] after `limit`. It can then be called again.
+    pub fn next_task_within(&self, limit: Duration) -> Result<Option<Task>, Error> {
         loop {
-            match self.events.recv() {
+            match self.events.recv_timeout(limit) {
                 Ok(Event::Message(message)) if message.topic == Task::TOPIC => {
                     let task = Task::try_from(&message.data)?;
                     *lock(&self.round) = Some(task.round);
@@ -69,6 +87,7 @@ impl Trainer {
                 }
                 Ok(Event::Message(_)) => {} // from a later release of the site
                 Ok(Event::Broken(error)) => return Err(error),
+                Err(RecvTimeoutError::Timeout) => return Err(Error::TimedOut(limit)),
                 Ok(Event::End) | Err(_) => return Ok(None),
             }
         }
@@ -81,8 +100,18 @@ impl Trainer {
     }
 
     /// Logs a number. It never blocks.
-    pub fn add_scalar(&self, tag: &str, value: f64, step: u64) {
-        self.metrics.add(Metric { round: *lock(&self.round), ..Metric::scalar(tag, value, step) });
+    pub fn add_scalar(&self, tag: &str, value: f64, step: u64) -> Result<(), Error> {
+        Metric::new(tag, value, DataType::Scalar, Some(step)).map(|metric| self.log(metric))
+    }
+
+    /// Logs any metric, as one of the latest task's round. It never blocks.
+    pub fn log(&self, metric: Metric) {
+        self.metrics.add_metric(Metric { round: *lock(&self.round), ..metric });
+    }
+
+    /// The sender of its metrics, to flush them or to count those that were dropped.
+    pub fn metrics(&self) -> &MetricsSender {
+        &self.metrics
     }
 }
 

@@ -1,5 +1,5 @@
 use crate::pool::GIB;
-use crate::{ConfigError, GPU, Misfit, Pool, Requirement, Share};
+use crate::{Card, ConfigError, GPU, Misfit, Pool, Requirement, Share};
 
 /// GPUs, handed out whole or shared by memory.
 ///
@@ -14,6 +14,13 @@ struct Gpu {
     bytes: u64,
     shared_out: u64,
     taken_whole: bool,
+}
+
+impl Gpu {
+    /// A journal may hold more than a GPU that has been made smaller since.
+    fn room(&self) -> u64 {
+        self.bytes.saturating_sub(self.shared_out)
+    }
 }
 
 impl GpuPool {
@@ -33,6 +40,24 @@ impl GpuPool {
             pool.push(Gpu { id, bytes, shared_out: 0, taken_whole: false });
         }
         Ok(Self(pool))
+    }
+
+    /// A pool of the first `count` of `cards`, each with `bytes` of memory, if they have that.
+    ///
+    /// A card is taken to have the size under which it is sold, though the driver keeps some: a 16 GB card may show
+    /// 15 GiB.
+    pub fn on_cards(cards: &[Card], count: usize, bytes: u64) -> Result<Self, ConfigError> {
+        let Some(cards) = cards.get(..count) else {
+            let found = cards.len();
+            return Err(ConfigError(format!("{} is {count}, but only {found} GPUs are visible", Self::COUNT)));
+        };
+        let in_gib = |bytes| bytes as f64 / GIB;
+        if let Some(Card { id, bytes: real, .. }) = cards.iter().find(|card| in_gib(bytes) > in_gib(card.bytes) * 1.08)
+        {
+            let (key, wanted, real) = (Self::MEMORY, in_gib(bytes), in_gib(*real));
+            return Err(ConfigError(format!("{key} is {wanted}, but GPU {id} has only {real:.1} GiB")));
+        }
+        Self::new(cards.iter().map(|card| (&card.id, bytes)))
     }
 
     /// An amount of GiB in whole bytes, unless it is negative or not a number.
@@ -62,7 +87,7 @@ impl Pool for GpuPool {
             return Err(Misfit::TooBig);
         }
         let part = (bytes > 0).then_some(bytes);
-        let has_room = |gpu: &&Gpu| part.map_or(gpu.shared_out == 0, |bytes| gpu.bytes - gpu.shared_out >= bytes);
+        let has_room = |gpu: &&Gpu| part.map_or(gpu.shared_out == 0, |bytes| gpu.room() >= bytes);
         let free = self.0.iter().filter(|gpu| !gpu.taken_whole).filter(has_room);
         let shares: Vec<_> = free.take(count).map(|gpu| Share::new(GPU, &gpu.id, part)).collect();
         if shares.len() < count { Err(Misfit::Busy) } else { Ok(shares) }
@@ -71,7 +96,7 @@ impl Pool for GpuPool {
     fn reserve(&mut self, shares: &[Share]) {
         for share in shares {
             match (self.gpu(share), share.bytes) {
-                (Some(gpu), Some(bytes)) => gpu.shared_out = gpu.shared_out.saturating_add(bytes).min(gpu.bytes),
+                (Some(gpu), Some(bytes)) => gpu.shared_out = gpu.shared_out.saturating_add(bytes),
                 (Some(gpu), None) => gpu.taken_whole = true,
                 (None, _) => {}
             }
@@ -90,6 +115,6 @@ impl Pool for GpuPool {
 
     fn describe(&self) -> Vec<Share> {
         let free = self.0.iter().filter(|gpu| !gpu.taken_whole);
-        free.map(|gpu| Share::new(GPU, &gpu.id, (gpu.bytes > 0).then_some(gpu.bytes - gpu.shared_out))).collect()
+        free.map(|gpu| Share::new(GPU, &gpu.id, (gpu.bytes > 0).then_some(gpu.room()))).collect()
     }
 }

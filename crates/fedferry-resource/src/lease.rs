@@ -8,24 +8,37 @@ use uuid::Uuid;
 use crate::pool::listed;
 use crate::{Misfit, Requirement, Share};
 
-/// Names one lease, from its check until it is freed.
+/// Names one lease, from its check until it is freed. As text it is a UUID.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Token(String);
+pub struct Token(pub(crate) u128);
 
-impl Token {
-    pub(crate) fn random() -> Self {
-        Self(Uuid::new_v4().to_string())
-    }
-
-    /// The text that travels to the server and back.
-    pub fn as_str(&self) -> &str {
-        &self.0
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Uuid::from_u128(self.0).fmt(f)
     }
 }
 
+/// Any text is a token, though only those that a manager gave out name a lease.
 impl From<&str> for Token {
     fn from(text: &str) -> Self {
-        Self(text.into())
+        Self(Uuid::try_parse(text).unwrap_or_default().as_u128())
+    }
+}
+
+/// Makes tokens. Their random bits are fetched in bulk, since one system call costs more than a whole check.
+#[derive(Default)]
+pub(crate) struct Mint(Vec<[u8; 16]>);
+
+impl Mint {
+    pub(crate) fn token(&mut self) -> Result<Token, String> {
+        loop {
+            if let Some(bytes) = self.0.pop() {
+                return Ok(Token(uuid::Builder::from_random_bytes(bytes).into_uuid().as_u128()));
+            }
+            let mut fresh = vec![[0; 16]; 256];
+            getrandom::fill(fresh.as_flattened_mut()).map_err(|error| format!("it has no random numbers: {error}"))?;
+            self.0 = fresh;
+        }
     }
 }
 
@@ -101,4 +114,7 @@ pub enum LeaseError {
     /// Its job has not started.
     #[error("the lease is only a hold; cancel it instead")]
     NotAllocated,
+    /// The journal could not be written, for the reason given. The lease is as it was.
+    #[error("the site cannot record the lease: {0}")]
+    Unrecorded(String),
 }

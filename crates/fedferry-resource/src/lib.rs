@@ -1,28 +1,24 @@
-//! Leases on GPUs and other units. A hold expires by itself, and an allocation is freed exactly once.
-//!
-//! ```
-//! use fedferry_resource::{ListPool, Manager, Requirement};
-//!
-//! let manager = Manager::new(ListPool::new([("gpu", ["0", "1"])])?);
-//! let wanted = Requirement::from_iter([("gpu", 1.0)]);
-//!
-//! let token = manager.check("job-1", &wanted)?;
-//! let allocation = manager.allocate(&token, "job-1", &wanted)?;
-//! assert_eq!(allocation.shares()[0].unit, "0");
-//!
-//! drop(allocation);
-//! assert_eq!(manager.report().free.len(), 2);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
+#![doc = include_str!("../README.md")]
 
+mod cards;
 mod gpu;
+#[cfg(feature = "journal")]
+mod journal;
 mod lease;
+mod ledger;
 mod list;
 mod manager;
+#[cfg(feature = "nvml")]
+mod nvml;
 mod pool;
+mod settings;
 
+pub use cards::Card;
 pub use gpu::GpuPool;
+#[cfg(feature = "journal")]
+pub use journal::JournalError;
 pub use lease::{Lease, LeaseError, Refusal, Report, Token};
 pub use list::ListPool;
-pub use manager::{Allocation, Manager, Settings};
+pub use manager::{Allocation, Manager};
 pub use pool::{ConfigError, GPU, Misfit, Pool, Requirement, Share};
+pub use settings::Settings;

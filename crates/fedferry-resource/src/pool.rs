@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 /// The kind of every share that is a GPU, in both of this crate's pools.
 pub const GPU: &str = "gpu";
@@ -7,7 +8,7 @@ pub(crate) const GIB: f64 = (1u64 << 30) as f64;
 
 /// What a job asks for: amounts by name, in NVFlare's keys.
 #[derive(Debug, Clone, PartialEq, Default)]
-pub struct Requirement(BTreeMap<String, f64>);
+pub struct Requirement(Arc<BTreeMap<String, f64>>);
 
 impl Requirement {
     /// The amount under `key`.
@@ -31,7 +32,7 @@ impl Requirement {
 
 impl<K: Into<String>> FromIterator<(K, f64)> for Requirement {
     fn from_iter<I: IntoIterator<Item = (K, f64)>>(amounts: I) -> Self {
-        Self(amounts.into_iter().map(|(key, amount)| (key.into(), amount)).collect())
+        Self(Arc::new(amounts.into_iter().map(|(key, amount)| (key.into(), amount)).collect()))
     }
 }
 
@@ -80,6 +81,9 @@ pub enum Misfit {
     /// It would fit if other jobs let go.
     #[error("the resources are busy")]
     Busy,
+    /// It fits, but the lease could not be made or written to the journal, for the reason given.
+    #[error("the site cannot record the lease: {0}")]
+    Unrecorded(String),
 }
 
 /// A setting that makes no sense.
@@ -91,7 +95,8 @@ pub struct ConfigError(pub(crate) String);
 pub trait Pool: Send {
     /// The shares that would meet `wanted` now.
     fn fits(&self, wanted: &Requirement) -> Result<Vec<Share>, Misfit>;
-    /// Takes out shares that [`fits`](Self::fits) has just offered.
+    /// Takes out shares that [`fits`](Self::fits) has just offered, or that a journal holds. Those may name units
+    /// that the pool no longer has.
     fn reserve(&mut self, shares: &[Share]);
     /// Puts back shares that were reserved. It is called once for each reservation.
     fn release(&mut self, shares: &[Share]);

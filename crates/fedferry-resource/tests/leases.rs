@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use fedferry_resource::{GpuPool, LeaseError, ListPool, Manager, Misfit, Pool, Report, Requirement, Settings, Token};
+use fedferry_resource::{
+    GpuPool, LeaseError, ListPool, Manager, Misfit, Pool, Report, Requirement, Settings, Share, Token,
+};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
@@ -71,6 +73,46 @@ proptest! {
         step(30_000);
         prop_assert_eq!(manager.report(), empty);
     }
+
+    /// The model is a list of leases, each a token, job, count and deadline.
+    #[test]
+    fn leases_behave_as_a_simple_model(steps in prop::collection::vec((0..5, 0..3u8, 0..4u8, any::<Index>()), 0..80)) {
+        let (manager, step) = stepped(gpus(3));
+        let (mut model, mut given, mut now) = (Vec::<(Token, u8, u8, Option<u64>)>::new(), vec![Token::from("")], 0);
+        for (operation, job, count, pick) in steps {
+            let (token, wanted) = (pick.get(&given).clone(), want(count.into(), 0.0));
+            let mut remove = |held: bool| {
+                model.extract_if(.., |lease| lease.0 == token && lease.3.is_some() == held).count() == 1
+            };
+            match operation {
+                0 => prop_assert_eq!(manager.cancel(&token).is_ok(), remove(true)),
+                1 => prop_assert_eq!(manager.free(&token).is_ok(), remove(false)),
+                2 => {
+                    let lease = model.iter_mut().find(|lease| (&lease.0, lease.1) == (&token, job));
+                    let wanted = want(lease.as_ref().map_or(0, |lease| lease.2).into(), 0.0);
+                    let allocated = manager.allocate(&token, &job.to_string(), &wanted).map(|guard| guard.keep());
+                    prop_assert_eq!(allocated.is_ok(), lease.and_then(|lease| lease.3.take()).is_some());
+                }
+                3 => {
+                    step(u64::from(count) * 5000);
+                    now += u64::from(count) * 5000;
+                    model.retain(|lease| lease.3.is_none_or(|deadline| deadline > now));
+                }
+                _ => {
+                    let checked = manager.check(&job.to_string(), &wanted).ok();
+                    model.retain(|lease| lease.1 != job || lease.3.is_none() || lease.2 == count);
+                    if let Some(held) = model.iter().find(|lease| lease.1 == job && lease.3.is_some()) {
+                        prop_assert_eq!(checked.as_ref(), Some(&held.0));
+                    } else {
+                        prop_assert_eq!(checked.is_some(), model.iter().map(|lease| lease.2).sum::<u8>() + count <= 3);
+                        model.extend(checked.clone().map(|token| (token, job, count, Some(now + 30_000))));
+                        given.extend(checked);
+                    }
+                }
+            }
+            prop_assert_eq!(manager.report().leases.len(), model.len());
+        }
+    }
 }
 
 #[test]
@@ -125,8 +167,76 @@ fn refusals_say_what_was_asked_what_is_free_and_who_has_the_rest() {
 fn nonsense_settings_are_refused() {
     assert!(Settings::default().hold_for(Duration::ZERO).is_err());
     assert!(Settings::default().hold_for(Duration::MAX).is_err());
+    assert!(Settings::default().sweep_every(Duration::ZERO).is_err());
     assert_eq!(
         ListPool::new([("gpu", ["0", "0"])]).unwrap_err().to_string(),
         "gpu 0 is listed twice; list each unit once"
     );
+}
+
+#[test]
+fn many_threads_never_share_a_gpu() {
+    let (manager, one, in_use) = (Manager::new(gpus(3)), want(1.0, 0.0), [(); 3].map(Mutex::new));
+    let empty = manager.report();
+    let work = |job: String| {
+        let tokens = std::iter::repeat_with(|| manager.check(&job, &one)).flatten();
+        for token in tokens.take(300) {
+            let guard = manager.allocate(&token, &job, &one).unwrap();
+            let alone = in_use[guard.shares()[0].unit.parse::<usize>().unwrap()].try_lock().unwrap();
+            std::thread::yield_now();
+            drop(alone);
+            [Manager::start_sweeper, Manager::stop_sweeper][token.to_string().as_bytes()[0] as usize % 2](&manager);
+        }
+    };
+    std::thread::scope(|scope| (0..16).for_each(|job| _ = scope.spawn(move || work(job.to_string()))));
+    assert_eq!(manager.report(), empty);
+}
+
+/// Tells of each release, and then panics.
+struct Telling(std::sync::mpsc::Sender<()>);
+
+impl Pool for Telling {
+    fn fits(&self, _: &Requirement) -> Result<Vec<Share>, Misfit> {
+        Ok(Vec::new())
+    }
+
+    fn reserve(&mut self, _: &[Share]) {}
+
+    fn release(&mut self, _: &[Share]) {
+        self.0.send(()).unwrap();
+        panic!("a faulty pool");
+    }
+
+    fn describe(&self) -> Vec<Share> {
+        Vec::new()
+    }
+}
+
+#[test]
+fn the_sweeper_starts_and_stops_in_any_order_and_outlives_a_panic() {
+    let (now, (told, released)) = (Arc::new(Mutex::new(Instant::now())), std::sync::mpsc::channel());
+    let (read, often) = (now.clone(), Settings::default().sweep_every(Duration::from_millis(1)).unwrap());
+    let manager = Manager::with_settings(Telling(told), often.clock(move || *read.lock().unwrap()));
+    let [start, stop] = [Manager::start_sweeper, Manager::stop_sweeper];
+    [stop, start, start, stop, stop, start].iter().for_each(|call| call(&manager));
+    for _ in 0..2 {
+        let token = manager.check("job", &Requirement::default()).unwrap();
+        *now.lock().unwrap() += Duration::from_millis(29_999);
+        assert_eq!(manager.hold_of("job").as_ref(), Some(&token));
+        *now.lock().unwrap() += Duration::from_millis(1);
+        released.recv().unwrap(); // with no call to the manager
+        assert_eq!(manager.cancel(&token), Err(LeaseError::Unknown));
+    }
+    drop(manager);
+    assert!(released.recv().is_err(), "the sweeper keeps the pool alive");
+}
+
+#[test]
+fn fractions_of_a_gpu_come_back_exactly_in_any_order() {
+    let manager = Manager::new(gpus(1));
+    for order in [[0, 1], [1, 0]] {
+        let tokens = [("a", 3.3), ("b", 0.1)].map(|(job, gib)| manager.check(job, &want(1.0, gib)).unwrap());
+        order.iter().for_each(|index| manager.cancel(&tokens[*index]).unwrap());
+        manager.cancel(&manager.check("all", &want(1.0, 16.0)).unwrap()).unwrap();
+    }
 }

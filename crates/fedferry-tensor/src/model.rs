@@ -3,8 +3,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use crate::{Error, Layout, Metadata, TensorInfo};
+use crate::{Error, Layout, Metadata, ModelWriter, TensorInfo};
 
 /// A model on disk, in one file or several, read a piece at a time. Clones are cheap.
 ///
@@ -20,6 +21,23 @@ pub struct Model {
 pub(crate) struct Source {
     pub(crate) file: File,
     pub(crate) path: PathBuf,
+    /// Its length and time of change when it was opened, unless the file is our own.
+    stamp: Option<(u64, SystemTime)>,
+}
+
+impl Source {
+    /// A file that only we write.
+    pub(crate) fn own(file: File, path: &Path) -> Arc<Self> {
+        Arc::new(Self { file, path: path.into(), stamp: None })
+    }
+
+    pub(crate) fn watched(file: File, path: &Path) -> Arc<Self> {
+        Arc::new(Self { stamp: stamp(&file), file, path: path.into() })
+    }
+}
+
+fn stamp(file: &File) -> Option<(u64, SystemTime)> {
+    file.metadata().and_then(|about| Ok((about.len(), about.modified()?))).ok()
 }
 
 /// A stretch of the model's data that lies in one piece in one file.
@@ -120,6 +138,21 @@ impl Model {
             visit(piece)?;
         }
         Ok(())
+    }
+
+    /// Checks that nobody has written to its files since they were opened, which could mix two models.
+    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
+        let files = self.extents.chunk_by(|a, b| Arc::ptr_eq(&a.source, &b.source)).map(|run| &run[0].source);
+        let changed = files.filter(|source| source.stamp.is_some()).find(|source| source.stamp != stamp(&source.file));
+        changed.map_or(Ok(()), |source| Err(Error::read(&source.path, "it changed while it was being read; try again")))
+    }
+
+    /// Writes it as one safetensors file. With `durable`, this returns once that would survive a power cut.
+    pub fn save(&self, path: &Path, durable: bool) -> Result<Self, Error> {
+        let mut writer = ModelWriter::create(path, self.layout.clone())?;
+        self.scan(0, self.layout.data_len(), |piece| writer.write(piece))?;
+        self.check_unchanged()?;
+        if durable { writer.finish() } else { writer.finish_unsynced() }
     }
 
     /// The parts of the extents that hold a range of the data.

@@ -51,7 +51,7 @@ fn open_source(path: &Path) -> Result<(Arc<Source>, u64), Error> {
     }
     let file = File::open(path).map_err(unreadable)?;
     let len = file.metadata().map_err(unreadable)?.len();
-    Ok((Arc::new(Source { file, path: path.into() }), len))
+    Ok((Source::watched(file, path), len))
 }
 
 fn open_file(path: &Path) -> Result<Model, Error> {

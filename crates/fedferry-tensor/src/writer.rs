@@ -1,9 +1,8 @@
-use std::fs::{File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
 use crate::model::Source;
 use crate::{Error, Layout, Model};
@@ -11,28 +10,37 @@ use crate::{Error, Layout, Model};
 /// Writes a safetensors file, which gets its name only once it is whole. Dropping it unfinished leaves nothing behind.
 #[derive(Debug)]
 pub struct ModelWriter {
-    file: NamedTempFile,
+    pub(crate) file: File,
+    /// The file's name meanwhile, unless it never gets one.
+    draft: Option<TempPath>,
     path: PathBuf,
-    layout: Layout,
-    written: u64,
+    pub(crate) layout: Layout,
+    pub(crate) written: u64,
 }
 
 impl ModelWriter {
     /// Starts a file, if the disk has room for it.
     pub fn create(path: &Path, layout: Layout) -> Result<Self, Error> {
-        let (folder, needed) = (folder_of(path), layout.data_start() + layout.data_len());
-        if path.is_dir() {
-            return Err(Error::write(path, "it is a folder; name a file"));
-        }
-        if !folder.is_dir() {
-            return Err(Error::write(path, format!("there is no folder {}; create it first", folder.display())));
-        }
-        check_room(folder, path, needed)?;
+        let folder = check_place(path)?;
+        check_room(folder, path, layout.data_start() + layout.data_len())?;
         let mut builder = tempfile::Builder::new();
         builder.prefix(".fedferry-").suffix(".partial").permissions(Permissions::from_mode(0o666));
-        let file = builder.tempfile_in(folder).map_err(|error| Error::write(path, error.kind()))?;
-        file.as_file().write_all_at(&layout.file_start(), 0).map_err(|error| Error::write(path, error))?;
-        Ok(Self { file, path: path.into(), layout, written: 0 })
+        let (file, draft) = builder.tempfile_in(folder).map_err(|error| Error::write(path, error.kind()))?.into_parts();
+        Self::over(file, Some(draft), path, layout, 0)
+    }
+
+    /// Goes on in `file`, which has `written` bytes of data.
+    pub(crate) fn over(
+        file: File,
+        draft: Option<TempPath>,
+        path: &Path,
+        layout: Layout,
+        written: u64,
+    ) -> Result<Self, Error> {
+        let start =
+            file.write_all_at(&layout.file_start(), 0).and_then(|()| file.set_len(layout.data_start() + written));
+        start.map_err(|error| Error::write(path, error))?;
+        Ok(Self { file, draft, path: path.into(), layout, written })
     }
 
     /// Adds the next bytes of data. Tensors follow each other in the order of [`Layout::tensors`].
@@ -50,7 +58,7 @@ impl ModelWriter {
             ));
         }
         let position = self.layout.data_start() + offset;
-        self.file.as_file().write_all_at(data, position).map_err(|error| Error::write(&self.path, error))?;
+        self.file.write_all_at(data, position).map_err(|error| Error::write(&self.path, error))?;
         self.written = self.written.max(end);
         Ok(())
     }
@@ -58,7 +66,7 @@ impl ModelWriter {
     /// Gives the file its name, replacing any file that had it, and returns once both would survive a power cut.
     pub fn finish(self) -> Result<Model, Error> {
         let path = self.path.clone();
-        self.file.as_file().sync_all().map_err(|error| Error::write(&path, error))?;
+        self.file.sync_all().map_err(|error| Error::write(&path, error))?;
         let model = self.finish_unsynced()?;
         File::open(folder_of(&path))
             .and_then(|folder| folder.sync_all())
@@ -68,20 +76,27 @@ impl ModelWriter {
 
     /// As [`finish`](Self::finish), without waiting for the disk: for files that a crash makes worthless anyway.
     pub fn finish_unsynced(self) -> Result<Model, Error> {
-        let Self { file, path, layout, written } = self;
+        let Self { file, draft, path, layout, written } = self;
         if written < layout.data_len() {
             return Err(Error::write(
                 &path,
                 format!("only {written} of its {} bytes of data were written", layout.data_len()),
             ));
         }
-        let file = file.persist(&path).map_err(|error| Error::write(&path, error.error))?;
-        Ok(Model::within(Arc::new(Source { file, path }), layout.data_start(), layout))
+        if let Some(mut draft) = draft {
+            fs::rename(&draft, &path).map_err(|error| Error::write(&path, error))?;
+            draft.disable_cleanup(true);
+        }
+        Ok(Model::within(Source::own(file, &path), layout.data_start(), layout))
     }
+}
 
-    #[cfg(feature = "net")]
-    pub(crate) fn layout(&self) -> &Layout {
-        &self.layout
+/// Checks that a file could have this name, and returns its folder.
+pub(crate) fn check_place(path: &Path) -> Result<&Path, Error> {
+    match folder_of(path) {
+        _ if path.is_dir() => Err(Error::write(path, "it is a folder; name a file")),
+        folder if folder.is_dir() => Ok(folder),
+        folder => Err(Error::write(path, format!("there is no folder {}; create it first", folder.display()))),
     }
 }
 

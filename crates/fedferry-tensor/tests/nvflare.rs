@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_net::{Body, Cell, Encoding, Message, Security};
-use fedferry_tensor::net::{NvflarePeer, Params};
+use fedferry_tensor::net::{NvflarePeer, Params, ReceiverSettings, TensorReceiver, Topic};
 use fedferry_tensor::{Dtype, Error, Layout};
 use safetensors::tensor::TensorView;
 
@@ -26,7 +26,8 @@ impl Pair {
         let url = server.listen(&"tcp://127.0.0.1:0".parse().unwrap(), &Security::Clear).await.unwrap();
         site.connect(&url, &Security::Clear, None).await.unwrap();
         let folder = tempfile::tempdir().unwrap();
-        Self { server, peer: NvflarePeer::register(&site, "server", folder.path(), Map::new()), folder }
+        let receiver = TensorReceiver::builder(Topic::TaskData).settings(ReceiverSettings::on_disk(folder.path()));
+        Self { server, peer: NvflarePeer::register(&site, "server", &receiver.register(&site), Map::new()), folder }
     }
 
     async fn send(&self, chunk: Message) -> String {

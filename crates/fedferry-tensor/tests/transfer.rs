@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fedferry_core::{Map, Value};
 use fedferry_net::{Body, Cell, Message, Security};
-use fedferry_tensor::net::{Placement, TensorReceiver, Topic, send};
+use fedferry_tensor::net::{Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
 use fedferry_tensor::{Dtype, Error, Layout, Model, ModelWriter};
 use tokio::sync::Notify;
 
@@ -27,10 +27,15 @@ impl Pair {
         let (folder, server) = (tempfile::tempdir().unwrap(), Cell::builder("server").build().unwrap());
         let inbox = folder.path().join("in");
         fs::create_dir(&inbox).unwrap();
-        let receiver = TensorReceiver::register(&server, Topic::TaskResult, move |offer| match offer.task {
-            "unwanted" => Err("nobody asked for it".into()),
-            task => Ok(Placement::at(inbox.join(task)).basis(Model::open(&inbox.join(task)).ok())),
-        });
+        let mut settings = ReceiverSettings::on_disk(&inbox);
+        (settings.timeout, settings.max_bytes) = (PATIENCE, u64::MAX);
+        let receiver = TensorReceiver::builder(Topic::TaskResult)
+            .settings(settings)
+            .place(move |offer| match offer.task {
+                "unwanted" => Err("nobody asked for it".into()),
+                task => Ok(Placement::at(inbox.join(task)).basis(Model::open(&inbox.join(task)).ok())),
+            })
+            .register(&server);
         let url = server.listen(&"tcp://127.0.0.1:0".parse().unwrap(), &Security::Clear).await.unwrap();
         let site = Cell::builder("site-1").build().unwrap();
         site.connect(&url, &Security::Clear, None).await.unwrap();
@@ -50,10 +55,14 @@ impl Pair {
     }
 
     async fn send(&self, task: &str, model: &Model) -> Result<u64, Error> {
-        let sent = send(&self.site, "server", Topic::TaskResult, task, model, drop).await?;
-        let received = self.receiver.wait("site-1", task, PATIENCE).await.unwrap();
-        assert!(fs::read(received.path).unwrap() == fs::read(self.folder.path().join("out")).unwrap());
+        let sent = self.sender().send(task, model, drop).await?;
+        let received = self.receiver.wait("site-1", task).await.unwrap();
+        assert!(fs::read(received.path.unwrap()).unwrap() == fs::read(self.folder.path().join("out")).unwrap());
         Ok(sent.bytes_sent)
+    }
+
+    fn sender(&self) -> TensorSender {
+        TensorSender::new(&self.site, "server", Topic::TaskResult)
     }
 
     fn inbox(&self) -> Vec<String> {
@@ -63,7 +72,7 @@ impl Pair {
 
     async fn ask(&self, step: &str, message: Message) -> Result<Value, fedferry_net::Error> {
         self.site
-            .request("server", "fedferry.tensor", &format!("task_result.{step}"), message, PATIENCE)
+            .request("server", "tensor_stream", &format!("task_result.{step}"), message, PATIENCE)
             .await?
             .body
             .value()
@@ -73,11 +82,11 @@ impl Pair {
     /// Speaks the protocol by hand, which also pins its wire form.
     async fn send_by_hand(&self, header: &str, records: Vec<u8>) -> Result<Value, fedferry_net::Error> {
         let hash = Bytes::copy_from_slice(blake3::hash(header.as_bytes()).as_bytes());
-        let offer = Map::new().with("features", Value::from_iter(["later", "blocks"])).with("task", "t");
+        let offer = Map::new().with("features", Value::from_iter(["later", "blocks"]));
         let offer = offer.with("layout", Bytes::from(header.to_owned())).with("layout_hash", hash);
-        let attempt = self.ask("offer", Message::new(offer)).await?.as_map().unwrap().u64("attempt");
-        self.ask("blocks", Message::from(Body::bytes(records)).with_header("task", "t").with_header("attempt", attempt))
-            .await
+        let attempt =
+            self.ask("offer", Message::new(offer).with_header("task", "t")).await?.as_map().unwrap().u64("attempt");
+        self.ask("blocks", Message::from(Body::bytes(records)).with_header("attempt", attempt)).await
     }
 }
 
@@ -99,17 +108,17 @@ async fn a_retry_sends_only_the_rest_and_waiters_hear_each_attempt_s_own_end() {
     let model = pair.model(100, 0);
     let cut = |progress: fedferry_tensor::Progress| _ = (progress.done >= 70 * BLOCK).then(|| far_enough.notify_one());
     tokio::select! {
-        _ = send(&pair.site, "server", Topic::TaskResult, "t", &model, cut) => panic!("it was not cut"),
+        _ = async { pair.sender().send("t", &model, cut).await } => panic!("it was not cut"),
         () = far_enough.notified() => {}
     }
     for _ in 0..2 {
-        let error = pair.receiver.wait("site-1", "t", PATIENCE).await.unwrap_err();
+        let error = pair.receiver.wait("site-1", "t").await.unwrap_err();
         assert_eq!(error.to_string(), "site-1 gave up: the transfer was cancelled");
     }
     assert!(!pair.inbox().contains(&"t".into()));
 
     pair.receiver.expect_retry("site-1", "t");
-    let (early, sent) = tokio::join!(pair.receiver.wait("site-1", "t", PATIENCE), pair.send("t", &model));
+    let (early, sent) = tokio::join!(pair.receiver.wait("site-1", "t"), pair.send("t", &model));
     // At most a window of 32 blocks, and the few being queued, were on their way.
     assert!(early.is_ok() && sent.clone().unwrap() < 68 * BLOCK, "{sent:?}");
     assert_eq!(pair.inbox(), ["t"]);
@@ -128,15 +137,15 @@ async fn damaged_cut_and_oversized_models_get_no_name() {
         (1 << 59, Vec::new(), "make room"),
     ] {
         assert!(pair.send_by_hand(&header(size), records).await.unwrap_err().to_string().contains(words), "{words}");
-        assert!(pair.receiver.wait("site-1", "t", PATIENCE).await.unwrap_err().to_string().contains(words));
+        assert!(pair.receiver.wait("site-1", "t").await.unwrap_err().to_string().contains(words));
         pair.receiver.clear().await;
         assert_eq!(pair.inbox(), [""; 0]);
     }
     pair.send_by_hand(&header(3), record(1, b"abc")).await.unwrap();
-    assert_eq!(pair.receiver.wait("site-1", "t", PATIENCE).await.unwrap().model.read("w").unwrap(), b"abc");
+    assert_eq!(pair.receiver.wait("site-1", "t").await.unwrap().model.read("w").unwrap(), b"abc");
 
     let refused = pair.send("unwanted", &pair.model(2, 0)).await.unwrap_err();
     assert_eq!(refused.to_string(), "server refused: nobody asked for it");
     tokio::time::pause();
-    assert!(pair.receiver.wait("site-2", "t", Duration::from_secs(5)).await.unwrap_err().is_transient());
+    assert!(pair.receiver.wait("site-2", "t").await.unwrap_err().is_transient());
 }

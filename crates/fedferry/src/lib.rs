@@ -1,13 +1,4 @@
-//! A federated-learning site runtime. Each module is a crate that also stands alone, behind the feature of its name.
-//!
-//! ```
-//! # #[cfg(feature = "resource")] {
-//! use fedferry::resource::{GpuPool, Manager};
-//!
-//! let manager = Manager::new(GpuPool::new([("0", 16 << 30)]).unwrap());
-//! assert_eq!(manager.report().free[0].to_string(), "gpu 0 (16 GiB)");
-//! # }
-//! ```
+#![doc = include_str!("../README.md")]
 
 #[cfg(feature = "admin")]
 pub use fedferry_admin as admin;

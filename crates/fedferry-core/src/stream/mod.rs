@@ -22,8 +22,10 @@ mod id;
 mod packet;
 mod receiver;
 mod sender;
+mod stats;
 
 pub use id::StreamId;
 pub use packet::{Ack, CHANNEL, Chunk, Failure, Opening, Packet};
 pub use receiver::Receiver;
 pub use sender::{Sender, Window};
+pub use stats::{Stats, Totals};

@@ -97,6 +97,11 @@ impl Sender {
         progress
     }
 
+    /// Bytes that have been made into chunks.
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
     /// Bytes that the receiver has consumed.
     pub fn acknowledged(&self) -> u64 {
         self.acknowledged.unwrap_or(0)

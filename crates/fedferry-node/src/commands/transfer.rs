@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fedferry_net::{Cell, Proxy, Security, Url};
-use fedferry_tensor::net::{Placement, TensorReceiver, Topic};
+use fedferry_tensor::net::{Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
 use fedferry_tensor::{Layout, Model, ModelWriter};
 use indicatif::DecimalBytes;
 use serde_json::json;
@@ -41,8 +41,8 @@ pub(super) async fn send(path: &Path, url: &Url, kit: Option<&Path>, stop: &Canc
     let (began, mut meter) = (Instant::now(), Meter::new("sending"));
     let transfer = async {
         let peer = cell.connect(url, &security, None).await?;
-        let sent =
-            fedferry_tensor::net::send(&cell, &peer, Topic::TaskData, TASK, &model, |progress| meter.show(progress));
+        let sender = TensorSender::new(&cell, &peer, Topic::TaskData);
+        let sent = sender.send(TASK, &model, |progress| meter.show(progress));
         Ok((sent.await.with_context(|| format!("cannot send {} to {url}", path.display()))?, peer, began.elapsed()))
     };
     let outcome = unless_stopped(stop, transfer).await;
@@ -59,7 +59,9 @@ pub(super) async fn receive(url: &Url, out: PathBuf, kit: Option<&Path>, stop: &
     let (cell, security) = cell("receive", url, kit)?;
     drop(ModelWriter::create(&out, Layout::new([], None)?)?); // a wrong --out should not wait for a sender
     let (sender, (offered, mut offers), path) = (OnceLock::new(), mpsc::channel(1), out.clone());
-    let receiver = TensorReceiver::register(&cell, Topic::TaskData, move |offer| {
+    let mut settings = ReceiverSettings::on_disk(".");
+    (settings.timeout, settings.nvflare) = (PATIENCE, false);
+    let receiver = TensorReceiver::builder(Topic::TaskData).settings(settings).place(move |offer| {
         if sender.get_or_init(|| offer.peer.to_owned()) != offer.peer {
             return Err("it is taking a model from someone else".into());
         }
@@ -67,11 +69,12 @@ pub(super) async fn receive(url: &Url, out: PathBuf, kit: Option<&Path>, stop: &
         let mut meter = Meter::new("receiving");
         Ok(Placement::at(&path).basis(Model::open(&path).ok()).on_progress(move |progress| meter.show(progress)))
     });
+    let receiver = receiver.register(&cell);
     tracing::info!("listening on {}", cell.listen(url, &security).await?);
     let transfer = async {
         let (peer, task, began) = offers.recv().await.context("the listener has stopped")?;
         let received =
-            receiver.wait(&peer, &task, PATIENCE).await.with_context(|| format!("cannot receive {}", out.display()))?;
+            receiver.wait(&peer, &task).await.with_context(|| format!("cannot receive {}", out.display()))?;
         Ok((received.model.layout().data_len(), peer, began.elapsed()))
     };
     let outcome = unless_stopped(stop, transfer).await;

@@ -1,58 +1,65 @@
-//! `metrics.jsonl`.
+//! `metrics.jsonl` and `tb_events`.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::io::Write;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result};
-use fedferry_pipe::{Metric, MetricBatch};
-use serde::Serialize;
+use anyhow::{Context, Result, anyhow};
+use fedferry_pipe::{JsonLinesWriter, MetricBatch, MetricsReceiver, TensorBoardWriter};
+use serde::{Deserialize, Serialize};
 
-use crate::{json, lock};
+use crate::lock;
+
+pub(super) const LINES: &str = "metrics.jsonl";
+pub(super) const EVENTS: &str = "tb_events";
+
+/// How much of each file belongs to finished rounds.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Lengths {
+    metrics_bytes: u64,
+    /// By path within `tb_events`.
+    #[serde(default)]
+    events_bytes: BTreeMap<PathBuf, u64>,
+}
 
 pub(super) struct MetricsLog {
-    path: PathBuf,
+    folder: PathBuf,
+    lines: File,
     state: Mutex<State>,
 }
 
 struct State {
-    file: File,
+    receiver: MetricsReceiver,
     /// By site. A batch with a lower number is a repeat.
     next_batch: HashMap<String, u64>,
     /// Kept so that the round fails, instead of finishing without its metrics.
     failure: Option<String>,
 }
 
-#[derive(Serialize)]
-struct Line<'a> {
-    site: &'a str,
-    tag: &'a str,
-    value: serde_json::Value,
-    step: Option<u64>,
-    round: Option<u64>,
-    time: f64,
-}
-
 impl MetricsLog {
-    /// Keeps the first `len` bytes. Any more are from a round that will be done again.
-    pub(super) fn open(path: &Path, len: u64) -> Result<Self> {
-        let open = || {
-            let file = File::options().create(true).append(true).open(path)?;
-            file.set_len(len.min(file.metadata()?.len())).map(|()| file)
+    /// Cuts the files back to `kept`. Any more is from a round that will be done again.
+    pub(super) fn open(folder: &Path, kept: &Lengths) -> Result<Self> {
+        let cut = |path: &Path, len: u64| {
+            let file = File::options().create(true).append(true).open(path);
+            let file = file.and_then(|file| file.set_len(len.min(file.metadata()?.len())).map(|()| file));
+            file.with_context(|| format!("cannot write {}", path.display()))
         };
-        let file = open().with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { path: path.into(), state: Mutex::new(State { file, next_batch: HashMap::new(), failure: None }) })
+        let (lines, events) = (cut(&folder.join(LINES), kept.metrics_bytes)?, folder.join(EVENTS));
+        for name in event_files(&events).into_keys() {
+            match kept.events_bytes.get(&name) {
+                Some(len) => drop(cut(&events.join(name), *len)?),
+                None => fs::remove_file(events.join(name))?,
+            }
+        }
+        let receiver = MetricsReceiver::default()
+            .with_writer(JsonLinesWriter::new(lines.try_clone()?))
+            .with_writer(TensorBoardWriter::new(&events));
+        let state = Mutex::new(State { receiver, next_batch: HashMap::new(), failure: None });
+        Ok(Self { folder: folder.into(), lines, state })
     }
 
     pub(super) fn append(&self, site: &str, number: u64, batch: &MetricBatch) -> Result<()> {
-        let mut lines = Vec::new();
-        for Metric { tag, value, step, round, time, .. } in &batch.metrics {
-            let line = Line { site, tag, value: json::from_value(value), step: *step, round: *round, time: *time };
-            serde_json::to_writer(&mut lines, &line)?;
-            lines.push(b'\n');
-        }
         let mut state = lock(&self.state);
         if state.next_batch.get(site).is_some_and(|next| number < *next) {
             return Ok(());
@@ -61,17 +68,27 @@ impl MetricsLog {
         if batch.dropped > 0 {
             tracing::warn!("{site} dropped {} metrics: its trainer logs faster than they can be sent", batch.dropped);
         }
-        let written = state.file.write_all(&lines).inspect_err(|error| state.failure = Some(error.to_string()));
-        written.with_context(|| format!("cannot write {}", self.path.display()))
+        let written =
+            state.receiver.write(site, batch).map_err(|error| format!("in {}: {error}", self.folder.display()));
+        written.map_err(|failure| anyhow!(state.failure.insert(failure).clone()))
     }
 
-    /// Makes all that was appended durable, and returns the file's length.
-    pub(super) fn sync(&self) -> Result<u64> {
+    /// Makes the lines durable, and says how far the files go. The events are a copy, and are not waited for.
+    pub(super) fn sync(&self) -> Result<Lengths> {
         let state = lock(&self.state);
-        let sync = || {
-            state.failure.clone().map_or(Ok(()), |failure| Err(std::io::Error::other(failure)))?;
-            state.file.sync_data().and_then(|()| state.file.metadata())
-        };
-        Ok(sync().with_context(|| format!("cannot write {}", self.path.display()))?.len())
+        state.failure.clone().map_or(Ok(()), |failure| Err(anyhow!(failure)))?;
+        let about = self.lines.sync_data().and_then(|()| self.lines.metadata());
+        let about = about.with_context(|| format!("cannot write {}", self.folder.join(LINES).display()))?;
+        Ok(Lengths { metrics_bytes: about.len(), events_bytes: event_files(&self.folder.join(EVENTS)) })
     }
+}
+
+/// The event files that fedferry wrote, and their lengths.
+fn event_files(events: &Path) -> BTreeMap<PathBuf, u64> {
+    let within = |folder: &Path| folder.read_dir().into_iter().flatten().flatten();
+    let ours = within(events).flat_map(|site| within(&site.path())).filter_map(|file| {
+        let name = file.path().strip_prefix(events).ok()?.to_owned();
+        name.to_str()?.ends_with(".fedferry").then_some((name, file.metadata().ok()?.len()))
+    });
+    ours.collect()
 }

@@ -108,7 +108,7 @@ impl Coordinator {
     }
 
     async fn conduct(&self, remark: Option<Arc<Remark>>, stop: &CancellationToken) -> Result<()> {
-        let metrics = Arc::new(MetricsLog::open(&self.store.metrics_path(), self.store.metrics_len())?);
+        let metrics = Arc::new(MetricsLog::open(self.store.folder(), &self.store.kept_metrics())?);
         let job_cell = self.cell.child(&self.board.run_id)?;
         let results = tasks::serve(&job_cell, self, &metrics);
         let launcher = launch::Launcher::new(self);
@@ -125,15 +125,15 @@ impl Coordinator {
         }
         job_cell.shutdown(Duration::ZERO).await;
         results.clear().await;
-        let metrics_len = metrics.sync()?;
+        let lengths = metrics.sync()?;
         // What trainers log after their last task belongs to the finished job.
-        outcome.and_then(|()| self.store.keep_metrics(metrics_len).context("cannot record the last metrics"))
+        outcome.and_then(|()| self.store.keep_metrics(lengths).context("cannot record the last metrics"))
     }
 }
 
 impl Finished {
     pub(crate) fn summary(&self) -> Summary {
-        let metrics = self.folder.join(store::METRICS);
+        let metrics = self.folder.join(metrics::LINES);
         let text = format!(
             "Finished {} rounds in {:.1} s.\n  model:   {}\n  metrics: {}",
             self.rounds.len(),

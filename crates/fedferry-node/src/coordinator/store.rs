@@ -8,12 +8,12 @@ use anyhow::{Context, Result, ensure};
 use fedferry_tensor::Model;
 use serde::{Deserialize, Serialize};
 
+use super::metrics::{self, Lengths};
 use crate::job::Job;
 use crate::{files, lock};
 
 const FORMAT_VERSION: u32 = 1;
 const MODEL: &str = "model.safetensors";
-pub(super) const METRICS: &str = "metrics.jsonl";
 const CHECKPOINT: &str = "checkpoint";
 const STATE: &str = "state.json";
 /// One line for each finished round. The state says how many of them count.
@@ -37,7 +37,8 @@ struct State {
     initial_model: String,
     rounds_done: u64,
     rounds_bytes: u64,
-    metrics_bytes: u64,
+    #[serde(flatten)]
+    metrics: Lengths,
 }
 
 #[derive(Clone)]
@@ -58,7 +59,7 @@ impl Store {
     /// Begins a new attempt, and returns the model that its first round starts from.
     pub(super) fn open(folder: &Path, job: &Job, initial: Model) -> Result<(Self, Model)> {
         let shown = folder.display();
-        for name in [MODEL, METRICS, CHECKPOINT]
+        for name in [MODEL, metrics::LINES, CHECKPOINT]
             .into_iter()
             .filter(|_| !folder.join(CHECKPOINT).join("lock").exists() && !is_output(folder))
         {
@@ -104,12 +105,8 @@ impl Store {
         lock(&self.0.state).1.clone()
     }
 
-    pub(super) fn metrics_path(&self) -> PathBuf {
-        self.folder().join(METRICS)
-    }
-
-    pub(super) fn metrics_len(&self) -> u64 {
-        lock(&self.0.state).0.metrics_bytes
+    pub(super) fn kept_metrics(&self) -> Lengths {
+        lock(&self.0.state).0.metrics.clone()
     }
 
     fn private(&self, name: &str) -> PathBuf {
@@ -127,7 +124,7 @@ impl Store {
     }
 
     /// Finishes a round whose checkpoint is on disk.
-    pub(super) fn commit(&self, record: RoundRecord, metrics_bytes: u64) -> Result<()> {
+    pub(super) fn commit(&self, record: RoundRecord, metrics: Lengths) -> Result<()> {
         use std::os::unix::fs::FileExt;
         let (path, line) = (self.private(ROUNDS), format!("{}\n", serde_json::to_string(&record)?));
         let at = lock(&self.0.state).0.rounds_bytes;
@@ -135,16 +132,16 @@ impl Store {
         let written = file.and_then(|file| file.write_all_at(line.as_bytes(), at).and_then(|()| file.sync_data()));
         written.with_context(|| format!("cannot write {}", path.display()))?;
         self.update(|state| {
-            (state.rounds_done, state.rounds_bytes, state.metrics_bytes) =
-                (record.round + 1, at + line.len() as u64, metrics_bytes);
+            (state.rounds_done, state.rounds_bytes, state.metrics) =
+                (record.round + 1, at + line.len() as u64, metrics);
         })?;
         _ = fs::remove_file(self.checkpoint(record.round)); // there is none before the first round
         lock(&self.0.state).1.push(record);
         Ok(())
     }
 
-    pub(super) fn keep_metrics(&self, metrics_bytes: u64) -> Result<()> {
-        self.update(|state| state.metrics_bytes = metrics_bytes)
+    pub(super) fn keep_metrics(&self, metrics: Lengths) -> Result<()> {
+        self.update(|state| state.metrics = metrics)
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
@@ -204,7 +201,7 @@ impl State {
             initial_model: hasher.finalize().to_string(),
             rounds_done: 0,
             rounds_bytes: 0,
-            metrics_bytes: 0,
+            metrics: Lengths::default(),
         })
     }
 

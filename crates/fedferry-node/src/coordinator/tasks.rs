@@ -7,7 +7,7 @@ use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_net::{Cell, Fault, Message, Request};
 use fedferry_pipe::{MetricBatch, Outcome};
 use fedferry_tensor::Model;
-use fedferry_tensor::net::{Offer, Placement, TensorReceiver, Topic, send};
+use fedferry_tensor::net::{Offer, Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
 
 use super::Coordinator;
 use super::board::{Board, Standing, Update};
@@ -31,13 +31,16 @@ struct Desk {
 /// Serves the job on `cell`, and returns the receiver of its results.
 pub(super) fn serve(cell: &Cell, coordinator: &Coordinator, metrics: &Arc<MetricsLog>) -> TensorReceiver {
     let (board, inbox) = (coordinator.board.clone(), coordinator.store.scratch());
-    let results = TensorReceiver::register(cell, Topic::TaskResult, move |offer| {
+    let mut settings = ReceiverSettings::on_disk(&inbox);
+    settings.nvflare = false;
+    let results = TensorReceiver::builder(Topic::TaskResult).settings(settings).place(move |offer| {
         let (site, basis) = (site_of(offer.peer), admit(&board, offer)?);
         let mut meter = Meter::new(&format!("result of {site}"));
         // Admitted, so the task's id is our own and the site's name is one from the job file.
         let placement = Placement::at(inbox.join(format!("{site}.safetensors"))).basis(Some(basis)).unsynced();
         Ok(placement.on_progress(move |progress| meter.show(progress)))
     });
+    let results = results.register(cell);
     let (board, rounds) = (coordinator.board.clone(), coordinator.job.rounds);
     let desk = Arc::new(Desk { cell: cell.clone(), board, rounds, results: results.clone(), metrics: metrics.clone() });
     for channel in [task::CHANNEL, aux::CHANNEL] {
@@ -126,7 +129,8 @@ impl Desk {
         let weight = dxo.meta.get(Outcome::WEIGHT).map_or(Some(1.0), Value::as_f64);
         let update = match (dxo.kind.as_str(), weight) {
             (Dxo::WEIGHTS | Dxo::WEIGHT_DIFF, Some(weight)) => {
-                let model = self.results.wait(origin, id, Duration::ZERO).await.map_err(Fault::unavailable)?.model;
+                let model =
+                    self.results.take(origin, id).ok_or_else(|| Fault::unavailable("its model has not arrived"))?.model;
                 Ok(Update { model, weight, difference: dxo.kind == Dxo::WEIGHT_DIFF })
             }
             (_, None) => Err(format!("its {} is not a number", Outcome::WEIGHT)),
@@ -143,7 +147,7 @@ impl Desk {
 
 async fn send_model(cell: Cell, board: Arc<Board>, to: String, task: String, model: Model) {
     let mut meter = Meter::new(&format!("model for {}", site_of(&to)));
-    match send(&cell, &to, Topic::TaskData, &task, &model, |progress| meter.show(progress)).await {
+    match TensorSender::new(&cell, &to, Topic::TaskData).send(&task, &model, |progress| meter.show(progress)).await {
         // The site hears of the failure too, and either asks again or reports why it cannot go on.
         Ok(_) | Err(fedferry_tensor::Error::Net(_)) => {}
         Err(ours) => board.end(site_of(&to), Some(ours.to_string())),

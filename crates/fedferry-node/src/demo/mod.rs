@@ -81,7 +81,7 @@ pub(crate) fn train() -> Result<()> {
         // SAFETY: a site never changes the file that it hands over in a task.
         let file = unsafe { MappedModel::open(&task.model) }?;
         let mut model = Softmax::load(|name| file.data(name))?;
-        trainer.add_scalar("loss", model.train(&images), task.round);
+        trainer.add_scalar("loss", model.train(&images), task.round)?;
         model.save(&task.result)?;
         trainer.submit(&task, Outcome::weights(images.len() as f64))?;
     }

@@ -6,18 +6,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::Policy;
 use fedferry_net::{Scheme, Url};
-use fedferry_resource::{GPU, Manager};
+use fedferry_resource::{GPU, Pool};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::privacy::Privacy;
-use super::resources::{self, Component};
+use super::resources::{self, Component, Stock};
 use super::{Kit, Route};
 use crate::files;
 use crate::protocol::SERVER;
 
 pub(crate) struct Local {
-    pub(crate) resources: Manager,
     pub(crate) has_gpus: bool,
     pub(crate) policy: Policy,
     pub(crate) privacy: Option<Privacy>,
@@ -55,7 +54,7 @@ struct Relay {
 }
 
 impl Local {
-    pub(crate) fn read(kit: &Kit) -> Result<Self> {
+    pub(crate) fn read(kit: &Kit) -> Result<(Self, Stock)> {
         let context = |path: &Path| format!("cannot use {}", path.display());
         let paths =
             find(kit, "resources.json").into_iter().chain(ending_in(kit, &["__resources.json", "__p_resources.json"]));
@@ -64,7 +63,7 @@ impl Local {
         let all = || {
             format!("cannot use {}", paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" and "))
         };
-        let resources = resources::manager(components).with_context(all)?;
+        let stock = resources::stock(components).with_context(all)?;
         let policy = find(kit, "authorization.json").map(|path| {
             Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org).with_context(|| context(&path))
         });
@@ -73,16 +72,16 @@ impl Local {
             None => WorkerListener::read(&Json::Null)?,
         };
         let job_components = merged(&ending_in(kit, &["__j_resources.json"]))?.components;
-        Ok(Self {
-            has_gpus: resources.report().free.iter().any(|share| share.kind == GPU),
-            resources,
+        let local = Self {
+            has_gpus: stock.0.describe().iter().any(|share| share.kind == GPU),
             policy: policy.transpose()?.unwrap_or_else(Policy::allow_all),
             privacy: find(kit, "privacy.json").map(|path| files::read_json(&path)).transpose()?,
             route: route(kit, relay_config).context("in relay_config").with_context(all)?,
             allow_log_streaming: allow_log_streaming.unwrap_or(true),
             job_components: job_components.into_iter().map(|component| component.path).collect(),
             for_workers,
-        })
+        };
+        Ok((local, stock))
     }
 }
 

@@ -59,6 +59,8 @@ struct Config {
     require_signed_jobs: Option<bool>,
     #[serde(default)]
     components: Vec<resources::Component>,
+    #[serde(default)]
+    overseer_agent: serde_json::Value,
 }
 
 #[derive(Deserialize)]
@@ -74,7 +76,7 @@ struct ServerEntry {
 #[derive(Deserialize)]
 struct Service {
     scheme: String,
-    target: String,
+    target: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -135,6 +137,12 @@ impl Kit {
         let credentials =
             credentials.with_context(|| format!("{} does not name its certificates and key", path.display()))?;
 
+        // Up to NVFlare 2.7 it stands elsewhere, as HOST:PORT:ADMIN_PORT.
+        let older = config.overseer_agent["args"]["sp_end_point"].as_str().and_then(|text| text.rsplit_once(':'));
+        let target = server.service.target.as_deref().or(older.map(|(target, _)| target));
+        let target = target
+            .with_context(|| format!("{} names no server address; overseers are not supported", path.display()))?;
+
         let startup = folder.join("startup");
         let roots = read_roots(&startup.join(&credentials.ssl_root_cert))?;
         check_signatures(&startup, &roots)?;
@@ -154,7 +162,7 @@ impl Kit {
         }
         Ok(Self {
             security: security(credentials.connection_security.as_deref(), trust.clone(), &folder)?,
-            server_url: Url::new(server.service.scheme.parse()?, &server.service.target)?,
+            server_url: Url::new(server.service.scheme.parse()?, target)?,
             project: server.name,
             require_signed_jobs: config.require_signed_jobs.unwrap_or(true),
             full_name: credentials.fqsn.unwrap_or_else(|| name.clone()),

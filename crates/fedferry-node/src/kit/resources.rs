@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use fedferry_resource::{GpuPool, ListPool, Manager, Pool, Requirement, Settings};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fedferry_resource::{Card, GpuPool, ListPool, Pool, Requirement, Settings};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
@@ -33,8 +33,8 @@ struct GpuArguments {
     num_of_gpus: usize,
     #[serde(rename = "mem_per_gpu_in_GiB", default)]
     gib: f64,
-    #[serde(rename = "ignore_host")]
-    _ignore_host: Option<bool>,
+    #[serde(default)]
+    ignore_host: bool,
 }
 
 #[derive(Deserialize)]
@@ -43,10 +43,13 @@ struct ListArguments {
     resources: BTreeMap<String, Vec<Json>>,
 }
 
-pub(super) fn manager(components: Vec<Component>) -> Result<Manager> {
+/// What a site has to lease out, and for how long it holds it.
+pub(crate) type Stock = (Box<dyn Pool>, Settings);
+
+pub(super) fn stock(components: Vec<Component>) -> Result<Stock> {
     let mut managers = components.into_iter().filter(|component| !BUILT_IN.contains(&component.path.as_str()));
     let Some(Component { path, mut args }) = managers.next() else {
-        return Ok(Manager::new(GpuPool::new([("", 0); 0])?));
+        return Ok((Box::new(GpuPool::on_cards(&[], 0, 0)?), Settings::default()));
     };
     let mut settings = Settings::default();
     if let Some(seconds) = args.remove("expiration_period") {
@@ -70,13 +73,18 @@ pub(super) fn manager(components: Vec<Component>) -> Result<Manager> {
             "fedferry cannot run the component {path} beside the resource manager; remove it, or run this site with NVFlare"
         );
     }
-    Ok(Manager::with_settings(pool, settings))
+    Ok((pool, settings))
 }
 
 /// The first GPUs among those that this process may use.
-fn gpu_pool(GpuArguments { num_of_gpus: count, gib, .. }: GpuArguments) -> Result<GpuPool> {
+fn gpu_pool(GpuArguments { num_of_gpus: count, gib, ignore_host }: GpuArguments) -> Result<GpuPool> {
     ensure!(count <= MAX_UNITS, "num_of_gpus is past the limit of {MAX_UNITS}");
     let bytes = GpuPool::bytes_of_gib(gib).context("mem_per_gpu_in_GiB must be 0 or more")?;
+    if count > 0 && !ignore_host {
+        let checked = Card::discover().and_then(|cards| GpuPool::on_cards(&cards, count, bytes));
+        return checked
+            .map_err(|error| anyhow!(r#"{error}; list less, or set "ignore_host": true to skip this check"#));
+    }
     let ids: Vec<String> = match std::env::var("CUDA_VISIBLE_DEVICES") {
         // CUDA stops reading the list at the first entry that names no GPU.
         Ok(visible) => visible
@@ -91,7 +99,7 @@ fn gpu_pool(GpuArguments { num_of_gpus: count, gib, .. }: GpuArguments) -> Resul
     Ok(GpuPool::new(ids.into_iter().take(count).map(|id| (id, bytes)))?)
 }
 
-/// A `resources.json` for a site that has just what is `wanted`.
+/// A `resources.json` for a site that has just what is `wanted`, whatever its machine has.
 pub(super) fn resources_for(wanted: &Requirement) -> Result<Json> {
     let count = |key: &str| -> Result<usize> {
         let count = wanted.count(key)?;
@@ -100,8 +108,8 @@ pub(super) fn resources_for(wanted: &Requirement) -> Result<Json> {
     };
     let is_gpu_key = |(key, _)| [GpuPool::COUNT, GpuPool::MEMORY].contains(&key);
     let (path, mut args) = if wanted.iter().next().is_none() || wanted.iter().any(is_gpu_key) {
-        let gib = wanted.get(GpuPool::MEMORY).unwrap_or(0.0);
-        (GPU_MANAGER, json!({GpuPool::COUNT: count(GpuPool::COUNT)?, GpuPool::MEMORY: gib}))
+        let (gpus, gib) = (count(GpuPool::COUNT)?, wanted.get(GpuPool::MEMORY).unwrap_or(0.0));
+        (GPU_MANAGER, json!({GpuPool::COUNT: gpus, GpuPool::MEMORY: gib, "ignore_host": gpus > 0}))
     } else {
         let units = wanted.iter().map(|(kind, _)| Ok((kind, (0..count(kind)?).collect::<Json>())));
         (LIST_MANAGER, json!({"resources": units.collect::<Result<Json>>()?}))

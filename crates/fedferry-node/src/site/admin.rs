@@ -10,7 +10,6 @@ use serde_json::{Value as Json, json};
 
 use super::jobs::{Engine, Job};
 use super::{RESTART_FILE, SHUTDOWN_FILE, Site, deploy, shell, stock};
-use crate::json::from_value;
 use crate::protocol::{ADMIN, NVFLARE_RELEASE, SERVER};
 use crate::{blocking, files, lock, ui};
 
@@ -41,7 +40,9 @@ const ORDERS: [(&str, Order); 7] = [
 ];
 
 pub(super) fn serve(site: &Arc<Site>) {
-    let mut dispatcher = Dispatcher::standard().with_policy(site.local.policy.clone());
+    let mut dispatcher = Dispatcher::standard()
+        .with_policy(site.local.policy.clone())
+        .before_check(|Engine(site), _| site.jobs.check_open());
     let failed = |request: &AdminMessage, error: anyhow::Error| request.outcome(Err(format!("{error:#}")));
     for (topic, question) in QUESTIONS {
         dispatcher = dispatcher.with(topic, move |Engine(site), request| {
@@ -136,7 +137,7 @@ fn command_for_worker(name: &str) -> Value {
 }
 
 fn ask_for_map(site: &Site, job: &Job, name: &str) -> Result<Json> {
-    let answer = from_value(&stock::ask(site, job, name, command_for_worker(name))?);
+    let answer = json!(stock::ask(site, job, name, command_for_worker(name))?);
     Ok(if answer.is_object() { answer } else { json!({}) })
 }
 
@@ -178,7 +179,7 @@ fn configure_job_log(site: &Site, request: &AdminMessage) -> Result<String> {
 }
 
 fn configure_site_log(site: &Site, request: &AdminMessage) -> Result<String> {
-    let level = request.body.as_str().map_or_else(|| from_value(&request.body).to_string(), String::from);
+    let level = request.body.as_str().map_or_else(|| json!(request.body).to_string(), String::from);
     ui::set_log_level(&level)?;
     Ok(format!("successfully configured {} log", site.kit.name))
 }

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person, header};
 use fedferry_core::Map;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use tokio::runtime::Handle;
 
 use super::{Site, stock};
 use crate::app::{self, Native};
-use crate::{files, json, protocol};
+use crate::{files, protocol};
 
 /// Holds the app's name, and marks a folder as a job's.
 const MARKER: &str = "fl_app.txt";
@@ -28,20 +28,14 @@ pub(super) fn deploy(site: &Site, request: &AdminMessage) -> Result<String> {
     let job = request.required(header::JOB_ID).map_err(anyhow::Error::msg)?;
     install(site, job, request).inspect_err(|_| {
         // NVFlare cancels nothing after a failed deploy, and a kit's holds last five minutes.
-        let resources = &site.local.resources;
-        resources
-            .report()
-            .leases
-            .iter()
-            .filter(|lease| lease.job == job)
-            .for_each(|lease| _ = resources.cancel(&lease.token));
+        _ = site.resources.hold_of(job).map(|token| site.resources.cancel(&token));
     })
 }
 
 fn install(site: &Site, job: &str, request: &AdminMessage) -> Result<String> {
     let app_name = request.required("app_name").map_err(anyhow::Error::msg)?;
     let meta = request.headers.map(header::JOB_META).context("the command lacks the job's meta")?;
-    let (folder, meta) = (idle_folder(site, job)?, json::from_value(&meta.clone().into()));
+    let (folder, meta) = (idle_folder(site, job)?, json!(meta));
 
     let staging = tempfile::tempdir_in(site.scratch())?;
     let app = staging.path().join("job").join(site.app_name());
@@ -129,7 +123,7 @@ fn names_its_own_program(meta: &Json, site: &str) -> bool {
 pub(super) fn confirm(site: &Site, job: &str, meta: &Map) -> Result<Deployed> {
     let folder = idle_folder(site, job)?;
     ensure!(folder.exists(), "the job {job} is not deployed");
-    let (deployed, meta): (Json, _) = (files::read_json(&folder.join(META))?, json::from_value(&meta.clone().into()));
+    let (deployed, meta): (Json, _) = (files::read_json(&folder.join(META))?, json!(meta));
     for key in ["job_id", "resource_spec", "launcher_spec", "scope", "study"] {
         ensure!(deployed[key] == meta[key], "the job's {key} has changed since it was deployed");
     }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use fedferry_core::Map;
+use anyhow::Result;
+use fedferry_admin::Start;
 use fedferry_resource::{Allocation, Manager};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -20,6 +20,8 @@ use crate::protocol::code;
 
 /// How long a site that is stopping waits for the server to hear of its jobs' ends.
 const LAST_REPORTS: Duration = Duration::from_secs(2);
+
+const SITE_WAS_KILLED: &str = "the site was killed, and has ended the job on its restart";
 
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -94,7 +96,17 @@ impl Job {
     }
 }
 
+impl Table {
+    fn check_open(&self) -> Result<(), String> {
+        if self.closed { Err("the site is shutting down".into()) } else { Ok(()) }
+    }
+}
+
 impl Jobs {
+    pub(super) fn check_open(&self) -> Result<(), String> {
+        lock(&self.table).check_open()
+    }
+
     pub(super) fn list(&self) -> Vec<Arc<Job>> {
         lock(&self.table).jobs.values().cloned().collect()
     }
@@ -123,11 +135,11 @@ pub(super) struct Engine(pub(super) Arc<Site>);
 
 impl fedferry_admin::Engine for Engine {
     fn resources(&self) -> &Manager {
-        &self.0.local.resources
+        &self.0.resources
     }
 
-    fn start_job(&self, id: &str, meta: &Map, allocation: Allocation) -> Result<(), String> {
-        start(&self.0, id, meta, allocation).map_err(|error| format!("{error:#}"))
+    fn start_job(&self, order: Start<'_>) -> Result<(), String> {
+        start(&self.0, order).map_err(|error| format!("{error:#}"))
     }
 
     fn abort_job(&self, id: &str) -> bool {
@@ -135,7 +147,8 @@ impl fedferry_admin::Engine for Engine {
     }
 }
 
-fn start(site: &Arc<Site>, id: &str, meta: &Map, allocation: Allocation) -> Result<()> {
+fn start(site: &Arc<Site>, order: Start<'_>) -> Result<()> {
+    let (id, meta) = (order.job_id, order.job_meta);
     let Deployed { app, app_name } = deploy::confirm(site, id, meta)?;
     let native = Native::read(&app)?;
     if native.is_none() {
@@ -145,17 +158,15 @@ fn start(site: &Arc<Site>, id: &str, meta: &Map, allocation: Allocation) -> Resu
     let job = Arc::new(Job { id: id.into(), name, app_name, worker, ..Job::default() });
 
     let mut table = lock(&site.jobs.table);
-    ensure!(!table.closed, "the site is shutting down");
+    table.check_open().map_err(anyhow::Error::msg)?;
     let (processes, work) = match native {
-        Some(native) => {
-            native::start(site, &job, &app, native, allocation.shares()).map(|(all, work)| (all, tokio::spawn(work)))
-        }
-        None => stock::start(site, &job, &app, allocation.shares()).map(|(all, work)| (all, tokio::spawn(work))),
+        Some(native) => native::start(site, &job, &app, native, &order).map(|(all, work)| (all, tokio::spawn(work))),
+        None => stock::start(site, &job, &app, &order).map(|(all, work)| (all, tokio::spawn(work))),
     }?;
     table.jobs.insert(id.into(), job.clone());
-    let shares: Vec<_> = allocation.shares().iter().map(ToString::to_string).collect();
+    let shares: Vec<_> = order.allocation.shares().iter().map(ToString::to_string).collect();
     tracing::info!("started job {id} with [{}]", shares.join(", "));
-    tokio::spawn(supervise(site.clone(), job, processes, allocation, work));
+    tokio::spawn(supervise(site.clone(), job, processes, order.allocation, work));
     Ok(())
 }
 
@@ -166,9 +177,26 @@ async fn supervise(
     allocation: Allocation,
     work: tokio::task::JoinHandle<Ending>,
 ) {
-    let Ending { code, reason } = work.await.unwrap_or_else(|error| Ending::failed(code::EXCEPTION, error));
+    let ending = work.await.unwrap_or_else(|error| Ending::failed(code::EXCEPTION, error));
     processes.terminate().await;
     drop(allocation); // only now, with nothing left that could be using a GPU
+    report(&site, &job, ending).await;
+}
+
+/// Reports a job whose processes a killed site left, and which are gone now. Its lease ends once the server has heard.
+pub(super) fn report_left(site: &Arc<Site>, allocation: Allocation) {
+    let (site, id) = (site.clone(), allocation.job().to_owned());
+    let job = Arc::new(Job { name: id.clone(), id, ..Job::default() });
+    lock(&site.jobs.table).jobs.insert(job.id.clone(), job.clone());
+    // If the site stops before that, the journal must still have the lease.
+    let token = allocation.keep();
+    tokio::spawn(async move {
+        report(&site, &job, Ending::failed(code::INFRASTRUCTURE, SITE_WAS_KILLED)).await;
+        site.resources.free(&token)
+    });
+}
+
+async fn report(site: &Site, job: &Job, Ending { code, reason }: Ending) {
     match &reason {
         None => tracing::info!("job {} is done", job.id),
         Some(reason) => tracing::warn!("job {} has ended: {reason}", job.id),
@@ -177,7 +205,7 @@ async fn supervise(
     site.jobs.changed.send_replace(());
 
     // Before it leaves the heartbeat's list, or the server takes even a good job for lost.
-    membership::report_outcome(&site, &job.id, code, reason.as_deref()).await;
+    membership::report_outcome(site, &job.id, code, reason.as_deref()).await;
     lock(&site.jobs.table).jobs.remove(&job.id);
     site.jobs.changed.send_replace(());
 }

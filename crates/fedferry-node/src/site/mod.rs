@@ -6,6 +6,7 @@ mod jobs;
 mod membership;
 mod native;
 mod process;
+mod recovery;
 mod shell;
 mod socket;
 mod status;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fedferry_net::{Cell, Proxy};
+use fedferry_resource::{Allocation, Manager};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -52,6 +54,7 @@ pub(crate) struct Options {
 struct Site {
     kit: Kit,
     local: Local,
+    resources: Manager,
     options: Options,
     cell: Cell,
     membership: Membership,
@@ -100,19 +103,24 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
     Ok(())
 }
 
-fn open(kit: Kit, options: Options) -> Result<Arc<Site>> {
-    let (local, jobs) = (Local::read(&kit)?, Arc::new(Jobs::default()));
+/// Also returns the leases of the jobs that ran when the site was last killed.
+fn open(kit: Kit, options: Options) -> Result<(Arc<Site>, Vec<Allocation>)> {
+    let ((local, (pool, settings)), jobs) = (Local::read(&kit)?, Arc::new(Jobs::default()));
     let name = if local.route.peer == SERVER { kit.name.clone() } else { format!("{}.{}", local.route.peer, kit.name) };
     let cell = (Cell::builder(&name).forward().admit(stock::admit(&name, &jobs)))
         .secure_messages(kit.trust.clone().with_common_name(&name, &kit.name))
         .proxy(if options.use_proxy { Proxy::from_env()? } else { None })
         .build()?;
     let (membership, workers, asked_to_end) = Default::default();
-    Ok(Arc::new(Site { kit, local, options, cell, membership, jobs, workers, asked_to_end }))
+    // Last, since a failure after it would drop the leases while their processes may still run.
+    let (resources, left) = Manager::recover(pool, settings, &kit.folder.join(STATE_FOLDER).join("leases"))?;
+    resources.start_sweeper();
+    Ok((Arc::new(Site { kit, local, resources, options, cell, membership, jobs, workers, asked_to_end }), left))
 }
 
 /// Serves until it is told to end, and then ends its jobs and takes its leave. Returns the file that told it, if any.
-async fn serve(site: Arc<Site>, stop: &CancellationToken) -> Result<Option<&'static str>> {
+async fn serve((site, left): (Arc<Site>, Vec<Allocation>), stop: &CancellationToken) -> Result<Option<&'static str>> {
+    recovery::end_left_jobs(&site, left).await;
     for name in [SHUTDOWN_FILE, RESTART_FILE] {
         _ = std::fs::remove_file(site.kit.folder.join(name)); // an earlier run's
     }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use fedferry_resource::{GPU, Share};
+use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpgid};
 use tokio::process::{Child, Command};
 use tokio::sync::watch;
@@ -18,13 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::strays::Strays;
 
 /// Between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(5);
-
-/// Shows a job the GPUs among its shares, and no others.
-pub(super) fn show_gpus(command: &mut Command, shares: &[Share]) {
-    let gpus: Vec<_> = shares.iter().filter(|share| share.kind == GPU).map(|share| share.unit.as_str()).collect();
-    command.env("CUDA_VISIBLE_DEVICES", gpus.join(",")).env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
-}
+pub(super) const GRACE: Duration = Duration::from_secs(5);
 
 /// How a group's leader ended.
 #[derive(Debug, Clone, Copy)]
@@ -55,10 +49,10 @@ pub(super) struct ProcessGroup {
 }
 
 impl ProcessGroup {
-    /// Starts `command`, with all that it prints added to `log`.
-    pub(super) fn spawn(command: &mut Command, log: &Path) -> io::Result<Self> {
+    /// Starts `command` under the lease `token`, with all that it prints added to `log`.
+    pub(super) fn spawn(command: &mut Command, token: &Token, log: &Path) -> io::Result<Self> {
         let log = File::options().create(true).append(true).open(log)?;
-        let strays = Strays::mark(command);
+        let strays = Strays::mark(command, token);
         let leader = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
         let group = leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).ok_or(io::ErrorKind::NotFound)?;
         let (terminating, (exited, exit)) = (CancellationToken::new(), watch::channel(None));

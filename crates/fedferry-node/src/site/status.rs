@@ -48,7 +48,7 @@ fn describe(site: &Site) -> Json {
         let progress = *lock(&job.progress);
         json!({"id": job.id, "name": job.name, "state": progress.stage, "round": progress.round})
     };
-    let report = site.local.resources.report();
+    let report = site.resources.report();
     json!({
         "site": site.kit.name,
         "server": site.kit.server_url.to_string(),

@@ -8,10 +8,9 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use fedferry_admin::{AdminMessage, header};
+use fedferry_admin::{AdminMessage, Start, header};
 use fedferry_core::{Map, Value};
 use fedferry_net::{Fault, Message, Request, Security, Url};
-use fedferry_resource::Share;
 use tokio::process::Command;
 use tokio::runtime::Handle;
 use tokio::sync::{OnceCell, watch};
@@ -19,7 +18,7 @@ use tokio::time::timeout;
 
 use super::Site;
 use super::jobs::{Ending, Job, Jobs, Stage};
-use super::process::{self, Exit, ProcessGroup};
+use super::process::{Exit, ProcessGroup};
 use crate::app::CUSTOM;
 use crate::protocol::{ADMIN, NVFLARE_RELEASE, code, member};
 use crate::{files, lock};
@@ -139,7 +138,7 @@ pub(super) fn start(
     site: &Arc<Site>,
     job: &Arc<Job>,
     app: &Path,
-    shares: &[Share],
+    order: &Start<'_>,
 ) -> Result<(ProcessGroup, impl Future<Output = Ending> + use<>)> {
     let (kit, python, folder) = (&site.kit, &site.options.python, site.job_folder(&job.id));
     let parent = site.workers.get().context("the site does not listen for workers")?;
@@ -167,10 +166,10 @@ pub(super) fn start(
     command.env("PATH", search_path(python.parent().filter(|_| python.is_absolute()), "PATH", None)?);
     // NVFlare's kits list no GPUs, and their jobs count on seeing all that the machine has.
     if site.local.has_gpus {
-        process::show_gpus(&mut command, shares);
+        command.envs(order.environment.clone());
     }
     _ = fs::remove_file(folder.join(CODE_FILE)); // an earlier start's
-    let processes = ProcessGroup::spawn(&mut command, &folder.join(CONSOLE))
+    let processes = ProcessGroup::spawn(&mut command, order.allocation.token(), &folder.join(CONSOLE))
         .with_context(|| format!("cannot start NVFlare's worker with {}", python.display()))?;
     Ok((processes.clone(), watch_over(site.clone(), job.clone(), processes)))
 }

@@ -1,10 +1,10 @@
-//! Processes that have left their job's group, as NVFlare's external trainers do, and outlived their parent.
-//!
-//! The site adopts such orphans, and knows whose they are by a mark in their environment.
+//! A job's processes that its group does not account for: those that have left it, as NVFlare's external trainers
+//! do, and those that outlived a killed site. Both are known by a mark in their environment, never by a stored id.
 
 use std::collections::HashSet;
 use std::fs;
 
+use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getsid, kill_process, waitpid};
 use tokio::process::Command;
 
@@ -17,33 +17,33 @@ pub(super) fn adopt() {
     let _ = rustix::process::set_child_subreaper(Some(getpid()));
 }
 
+/// It follows from the job's lease, which the journal keeps.
+fn mark_of(token: &Token) -> String {
+    blake3::hash(token.to_string().as_bytes()).to_hex()[..32].into()
+}
+
 /// The strays of one command.
 pub(super) struct Strays {
-    entry: String,
+    mark: String,
     /// Found, and not yet reaped. A process that is dying no longer shows its environment.
     known: HashSet<Pid>,
 }
 
 impl Strays {
-    pub(super) fn mark(command: &mut Command) -> Self {
-        let id = uuid::Uuid::new_v4().to_string();
-        command.env(MARK, &id);
-        Self { entry: format!("{MARK}={id}"), known: HashSet::new() }
+    pub(super) fn mark(command: &mut Command, token: &Token) -> Self {
+        command.env(MARK, mark_of(token));
+        Self { mark: mark_of(token), known: HashSet::new() }
     }
 
     /// Signals those outside `group`, SIGTERM only once each, and says whether none is left.
     pub(super) fn end(&mut self, group: Pid, signal: Signal) -> bool {
         self.known.retain(|pid| matches!(waitpid(Some(*pid), WaitOptions::NOHANG), Ok(None)));
-        for child in children().filter(|child| child.group != group) {
-            let is_marked = || {
-                let environment = fs::read(format!("/proc/{}/environ", child.pid)).unwrap_or_default();
-                environment.split(|byte| *byte == 0).any(|entry| entry == self.entry.as_bytes())
-            };
-            if self.known.contains(&child.pid) || is_marked() {
+        for child in processes().filter(|process| process.parent == Some(getpid()) && process.group != group) {
+            if self.known.contains(&child.pid) || child.has_mark(&self.mark) {
                 if self.known.insert(child.pid) || signal == Signal::KILL {
                     _ = kill_process(child.pid, signal);
                 }
-            } else if child.is_zombie && getsid(None).is_ok_and(|ours| ours != child.session) {
+            } else if child.is_zombie && getsid(None).is_ok_and(|ours| Some(ours) != child.session) {
                 _ = waitpid(Some(child.pid), WaitOptions::NOHANG); // nothing that we started has a session of its own
             }
         }
@@ -51,27 +51,61 @@ impl Strays {
     }
 }
 
-struct Child {
+/// What is left of a job that an earlier process of this site started.
+pub(super) struct Orphans {
+    mark: String,
+    /// Each an id and a start time, which together are never used again.
+    known: HashSet<(Pid, u64)>,
+}
+
+impl Orphans {
+    pub(super) fn of(token: &Token) -> Self {
+        Self { mark: mark_of(token), known: HashSet::new() }
+    }
+
+    /// Signals those with the mark and all in their groups, SIGTERM only once each, and says whether none is left.
+    pub(super) fn end(&mut self, signal: Signal) -> bool {
+        // The site itself has the mark if one of the job's processes restarted it.
+        let living: Vec<_> = processes().filter(|process| !process.is_zombie && process.pid != getpid()).collect();
+        let is_job = |it: &&Process| self.known.contains(&(it.pid, it.started)) || it.has_mark(&self.mark);
+        let groups: HashSet<_> = living.iter().filter(is_job).map(|process| process.group).collect();
+        for process in living.iter().filter(|process| groups.contains(&process.group)) {
+            if self.known.insert((process.pid, process.started)) || signal == Signal::KILL {
+                _ = kill_process(process.pid, signal);
+            }
+        }
+        groups.is_empty()
+    }
+}
+
+struct Process {
     pid: Pid,
+    parent: Option<Pid>,
     group: Pid,
-    session: Pid,
+    session: Option<Pid>,
+    started: u64,
     is_zombie: bool,
 }
 
-fn children() -> impl Iterator<Item = Child> {
+impl Process {
+    fn has_mark(&self, mark: &str) -> bool {
+        let (environment, wanted) = (fs::read(format!("/proc/{}/environ", self.pid)), format!("{MARK}={mark}"));
+        environment.unwrap_or_default().split(|byte| *byte == 0).any(|entry| entry == wanted.as_bytes())
+    }
+}
+
+fn processes() -> impl Iterator<Item = Process> {
     let id = |text: &str| Pid::from_raw(text.parse().ok().filter(|id| *id > 0)?);
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
         let (pid, stat) = (id(entry.file_name().to_str()?)?, fs::read(entry.path().join("stat")).ok()?);
         // The program's name comes first, in brackets, and may hold anything.
         let stat = String::from_utf8_lossy(&stat);
-        let [state, parent, group, session, ..] = stat.rsplit_once(") ")?.1.split(' ').collect::<Vec<_>>()[..] else {
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let ([state, parent, group, session, ..], started) = (&fields[..], fields.get(19)?.parse().ok()?) else {
             return None;
         };
-        (id(parent)? == getpid()).then_some(Child {
-            pid,
-            group: id(group)?,
-            session: id(session)?,
-            is_zombie: state == "Z",
-        })
+        // A process whose first thread has ended shows as a zombie while its others still run.
+        let is_zombie = *state == "Z" && fields.get(17) == Some(&"1");
+        Some(Process { pid, parent: id(parent), group: id(group)?, session: id(session), started, is_zombie })
     })
 }

@@ -1,6 +1,7 @@
 //! `provision`, `serve`, `site` and `status`.
 
 use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -17,6 +18,7 @@ fn federation(scheme: &str) -> (Place, [Running; 2]) {
     place.provision(scheme);
     let sites = ["site-1", "site-3"].map(|site| {
         place.edit(&format!("kits/{site}/local/resources.json"), r#""num_of_gpus": 0"#, r#""num_of_gpus": 1"#);
+        place.edit(&format!("kits/{site}/local/resources.json"), r#""ignore_host": false"#, r#""ignore_host": true"#);
         let mut running = place.start(&format!("site kits/{site}"));
         running.logs("the TCP connection failed");
         running
@@ -208,4 +210,25 @@ fn a_proxy_is_for_sites_and_not_for_a_run_on_one_machine() {
     assert!(start("site kits/site-1", "example.org").logs("the proxy failed: ").starts_with(&proxy));
     start("site kits/site-1", "example.org,127.0.0.1").logs("the TCP connection failed");
     start("run job.toml", "example.org").ends_with(0);
+}
+
+#[test]
+fn the_kit_s_gpus_are_checked_against_what_the_driver_says() {
+    let place = Place::new();
+    place.provision("tcp");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/program/nvml.c");
+    xtask::run(Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(place.path("libnvidia-ml.so.1")))
+        .unwrap();
+    let kit = place.read("kits/site-1/local/resources.json");
+    let start = |count: u32, gib: u32, visible: &str| {
+        let kit = kit.replace(r#"gpus": 0"#, &format!(r#"gpus": {count}"#)).replace("0.0", &gib.to_string());
+        place.write("kits/site-1/local/resources.json", kit);
+        let mut command = place.command("site kits/site-1");
+        Running::start(command.env("LD_LIBRARY_PATH", place.path("")).env("CUDA_VISIBLE_DEVICES", visible))
+    };
+    start(2, 0, "0").fails(&["resources.json", "only 1 GPUs are visible", "ignore_host"]);
+    start(2, 16, "0,1").fails(&["GPU MIG-1 has only 10.0 GiB"]);
+    let mut site = start(2, 10, "MIG-1,GPU-0");
+    site.logs("dials");
+    assert_eq!(place.ok("status kits/site-1")["free"], json!(["gpu MIG-1 (10 GiB)", "gpu 0 (10 GiB)"]));
 }

@@ -48,7 +48,7 @@ fn a_transfer_that_cannot_work_says_why_and_leaves_nothing() {
     let mut receive = place.start("receive tcp://127.0.0.1:0 --out copy --kit kits/server");
     let url = receive.logs("listening on ");
     place.fails(&format!("receive {url} --out other"), &[&url, "the port is in use"]);
-    stranger.fails(&format!("send model {url}"), &["both ends need a kit"]);
+    stranger.fails(&format!("send model {url}"), &["it speaks TLS"]);
     stranger.fails(&format!("send model {url} --kit kits/site-1"), &["not issued by this federation's root"]);
     receive.signal(Signal::INT).ends_with(130);
     assert_eq!(place.list(""), ["kits"]);

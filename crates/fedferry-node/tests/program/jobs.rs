@@ -34,7 +34,7 @@ fn the_demo_learns_together_what_no_site_can_alone() {
             .iter()
             .all(|words| demo.log.contains(words))
     );
-    assert_eq!(place.list("runs/digits"), ["checkpoint", "logs", "metrics.jsonl", "model.safetensors"]);
+    assert_eq!(place.list("runs/digits"), ["checkpoint", "logs", "metrics.jsonl", "model.safetensors", "tb_events"]);
     assert!(place.ok("demo --rounds 1")["model"].as_str().unwrap().ends_with("runs/digits-2/model.safetensors"));
 }
 
@@ -85,7 +85,7 @@ fn a_trainer_that_is_missing_or_ends_early_fails_the_job_by_name() {
     ] {
         place.job(2, &only_site_3(script), "");
         place.fails("run job.toml --out out", words);
-        assert_eq!(place.list("out"), ["checkpoint", "logs", "metrics.jsonl"]);
+        assert_eq!(place.list("out"), ["checkpoint", "logs", "metrics.jsonl", "tb_events"]);
         assert_eq!(place.list("out/checkpoint"), ["lock", "state.json"]);
     }
     place.edit("job.toml", r#"["sh","#, r#"["no-such-program","#);
@@ -105,7 +105,7 @@ fn ctrl_c_leaves_no_process_and_no_model() {
     place.fails("run job.toml --out out", &["another coordinator is using out"]);
     assert_eq!(run.signal(Signal::INT).ends_with(130)["ok"], false);
     assert!(!pids.iter().any(is_alive));
-    assert_eq!(place.list("out"), ["checkpoint", "logs", "metrics.jsonl"]);
+    assert_eq!(place.list("out"), ["checkpoint", "logs", "metrics.jsonl", "tb_events"]);
 }
 
 #[test]

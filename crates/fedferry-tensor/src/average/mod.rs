@@ -81,6 +81,7 @@ impl Average {
                 }
             }
         }
+        inputs.iter().map(|input| &input.model).chain(&self.start).try_for_each(Model::check_unchanged)?;
         writer.finish()
     }
 

@@ -1,304 +1,198 @@
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use fedferry_core::{Map, Value};
-use fedferry_net::{Body, Cell, Fault, Message, Request};
-use tokio::sync::{Mutex, OwnedMutexGuard, watch};
-use tokio::time::timeout;
+use fedferry_core::{Shareable, Value};
+use fedferry_net::{Cell, Fault};
 
-use super::partial::Partial;
-use super::{BLOCKS_FEATURE, CHANNEL, FOLLOWS, HELD, RECORD_HEAD, Topic, blocks, off_thread};
-use crate::layout::MAX_HEADER;
-use crate::{Error, Layout, Model, Progress};
+use super::inbox::{Inbox, OnEnd};
+use super::nvflare::Traffic;
+use super::{DEFAULT_CHANNEL, Flavor, MergeError, Offer, Placement, Received, Topic, Unclaimed, blocks, nvflare};
+use crate::layout::{MAX_HEADER, MAX_TENSORS};
+use crate::{Error, Layout, Progress};
 
-/// Models that may be arriving or unclaimed at once.
-const MAX_SLOTS: usize = 4096;
+type Admit = Box<dyn Fn(&str) -> bool + Send + Sync>;
+type Place = Box<dyn Fn(&Offer<'_>) -> Result<Placement, String> + Send + Sync>;
 
-/// A peer's wish to send a model.
-#[derive(Debug)]
+/// Where a [`TensorReceiver`] listens and keeps things, and its limits.
+#[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Offer<'a> {
-    /// The cell that sends.
-    pub peer: &'a str,
-    /// The task that the model belongs to. It is the peer's text, so keep it out of paths.
-    pub task: &'a str,
-    /// What the model holds.
-    pub layout: &'a Layout,
+pub struct ReceiverSettings {
+    /// The default is `tensor_stream`.
+    pub channel: String,
+    /// Where models wait, in files that have no name. The default, `None`, keeps them in memory.
+    pub folder: Option<PathBuf>,
+    /// Whether NVFlare's tensor stream is taken too, as it is by default. On one cell only the receiver that was
+    /// registered last gets it.
+    pub nvflare: bool,
+    /// How long a wait lasts with no progress. The default is 5 s.
+    pub timeout: Duration,
+    /// How long a model, or the beginning of one, is kept for someone to take it. The default is an hour.
+    pub keep_for: Duration,
+    /// Unclaimed models. The default is 4,096.
+    pub max_models: usize,
+    /// Their bytes. The default is 16 GiB in memory, and 4 TiB [on disk](Self::on_disk).
+    pub max_bytes: u64,
+    /// Tensors in one model. The default is 1,000,000, and no model can have more.
+    pub max_tensors: usize,
+    /// Bytes in one model's header. The default is 100,000,000, and no model can have more.
+    pub max_header: u64,
 }
 
-/// Where an accepted model goes.
-pub struct Placement {
-    pub(super) path: PathBuf,
-    pub(super) basis: Option<Model>,
-    pub(super) durable: bool,
-    on_progress: Box<dyn FnMut(Progress) + Send>,
-}
-
-impl Placement {
-    /// Into the file `path`, which is replaced once the model is whole, verified and safe on disk.
-    pub fn at(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), basis: None, durable: true, on_progress: Box::new(drop) }
-    }
-
-    /// Blocks that `basis` has in the same place are copied from it instead of sent.
-    pub fn basis(self, basis: Option<Model>) -> Self {
-        Self { basis, ..self }
-    }
-
-    /// Does not wait for the disk, as [`ModelWriter::finish_unsynced`](crate::ModelWriter::finish_unsynced).
-    pub fn unsynced(self) -> Self {
-        Self { durable: false, ..self }
-    }
-
-    /// Calls `on_progress` after each block.
-    pub fn on_progress(self, on_progress: impl FnMut(Progress) + Send + 'static) -> Self {
-        Self { on_progress: Box::new(on_progress), ..self }
+impl Default for ReceiverSettings {
+    fn default() -> Self {
+        Self {
+            channel: DEFAULT_CHANNEL.into(),
+            folder: None,
+            nvflare: true,
+            timeout: Duration::from_secs(5),
+            keep_for: Duration::from_secs(3600),
+            max_models: 4096,
+            max_bytes: 16 << 30,
+            max_tensors: MAX_TENSORS,
+            max_header: MAX_HEADER,
+        }
     }
 }
 
-/// A model that has arrived whole.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Received {
-    /// The model.
-    pub model: Model,
-    /// Its file.
-    pub path: PathBuf,
+impl ReceiverSettings {
+    /// The defaults for models that wait in `folder`.
+    pub fn on_disk(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: Some(folder.into()), max_bytes: 4 << 40, ..Self::default() }
+    }
+
+    pub(super) fn check(&self, layout: &Layout) -> Result<(), Error> {
+        let Self { max_tensors, max_header, .. } = *self;
+        if layout.tensors().len() > max_tensors || layout.header().len() as u64 > max_header {
+            let limits = format!("{max_tensors} tensors or {max_header} bytes of header");
+            return Err(Error::Invalid(format!("the model is past the limit of {limits}")));
+        }
+        Ok(())
+    }
 }
 
-/// Takes the models that peers [`send`](super::send), and keeps them by peer and task. Clones share them.
+/// Sets up a [`TensorReceiver`].
+pub struct ReceiverBuilder {
+    topic: Topic,
+    settings: ReceiverSettings,
+    admit: Admit,
+    place: Place,
+    on_end: Option<OnEnd>,
+}
+
+impl ReceiverBuilder {
+    /// Uses other settings.
+    pub fn settings(self, settings: ReceiverSettings) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// Takes models only from the cells that `admit` allows.
+    pub fn only_from(self, admit: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        Self { admit: Box::new(admit), ..self }
+    }
+
+    /// Has `place` see the layout that a fedferry peer sends before any data, and place the model or refuse it.
+    /// NVFlare sends no layout, so its models always go where the settings say.
+    pub fn place(self, place: impl Fn(&Offer<'_>) -> Result<Placement, String> + Send + Sync + 'static) -> Self {
+        Self { place: Box::new(place), ..self }
+    }
+
+    /// Calls `on_end` with the peer, the task and the outcome whenever a transfer ends. The task is empty if the
+    /// transfer failed before it named one. It must not block.
+    pub fn on_end(self, on_end: impl Fn(&str, &str, &Result<Received, Error>) + Send + Sync + 'static) -> Self {
+        Self { on_end: Some(Box::new(on_end)), ..self }
+    }
+
+    /// Starts to serve on `cell`.
+    pub fn register(self, cell: &Cell) -> TensorReceiver {
+        let Self { topic, settings, admit, place, on_end } = self;
+        let (inbox, traffic) = (Inbox::new(settings, cell.workers(), on_end), Traffic::new(cell.workers()));
+        let intake = Arc::new(Intake { topic, inbox, admit, place, traffic });
+        blocks::serve(cell, &intake);
+        if intake.inbox.settings.nvflare {
+            nvflare::serve(cell, &intake);
+        }
+        TensorReceiver(intake)
+    }
+}
+
+/// What both protocols need of their receiver.
+pub(super) struct Intake {
+    pub(super) topic: Topic,
+    pub(super) inbox: Arc<Inbox>,
+    pub(super) place: Place,
+    pub(super) traffic: Traffic,
+    admit: Admit,
+}
+
+impl Intake {
+    pub(super) fn admit(&self, peer: &str) -> Result<(), Fault> {
+        (self.admit)(peer)
+            .then_some(())
+            .ok_or_else(|| Fault::unauthenticated(format!("{peer} may not send models here")))
+    }
+}
+
+/// Takes models from fedferry's [`TensorSender`](super::TensorSender) and from NVFlare's tensor stream, and keeps them
+/// by peer and task. Clones share them.
+///
+/// NVFlare ends a stream that was cut just as it ends a whole one, so compare such a model with what you expect.
 #[derive(Clone)]
-pub struct TensorReceiver(Arc<Inner>);
-
-type Key = (String, String);
-type Accept = Box<dyn Fn(&Offer<'_>) -> Result<Placement, String> + Send + Sync>;
-
-struct Inner {
-    accept: Accept,
-    slots: watch::Sender<HashMap<Key, Slot>>,
-}
-
-#[derive(Default)]
-struct Slot {
-    /// Each offer starts a new attempt, and ends the one before.
-    attempt: u64,
-    state: State,
-    /// Locked by the attempt that is at work.
-    partial: Arc<Mutex<Option<Partial>>>,
-}
-
-#[derive(Default)]
-enum State {
-    /// It is the peer's turn.
-    #[default]
-    Waiting,
-    /// It is ours, and the network's idle limit applies.
-    Working,
-    Ended(Result<Received, Error>),
-}
+pub struct TensorReceiver(pub(super) Arc<Intake>);
 
 impl TensorReceiver {
-    /// Serves `topic` on `cell`. `accept` sees each layout before any data, and places the model or refuses it.
-    pub fn register(
-        cell: &Cell,
-        topic: Topic,
-        accept: impl Fn(&Offer<'_>) -> Result<Placement, String> + Send + Sync + 'static,
-    ) -> Self {
-        let receiver = Self(Arc::new(Inner { accept: Box::new(accept), slots: watch::Sender::default() }));
-        let (offers, blocks) = (receiver.clone(), receiver.clone());
-        cell.handle(CHANNEL, &topic.step("offer"), move |request| offers.clone().take_offer(request));
-        cell.handle(CHANNEL, &topic.step("blocks"), move |request| blocks.clone().take_blocks(request));
-        receiver
+    /// Starts to set up a receiver for the models of tasks, or for those of results.
+    pub fn builder(topic: Topic) -> ReceiverBuilder {
+        let (admit, place) = (Box::new(|_: &str| true), Box::new(|_: &Offer<'_>| Ok(Placement::default())));
+        ReceiverBuilder { topic, settings: ReceiverSettings::default(), admit, place, on_end: None }
     }
 
     /// Waits for the end of the latest attempt to send a model, whether that came before this call or comes after.
-    /// `patience` bounds only the time in which nothing is being sent. Cancel-safe.
-    pub async fn wait(&self, peer: &str, task: &str, patience: Duration) -> Result<Received, Error> {
-        let (key, mut slots) = ((peer.to_owned(), task.to_owned()), self.0.slots.subscribe());
-        let state_is = |wanted: fn(&State) -> bool| {
-            let key = &key;
-            move |slots: &HashMap<Key, Slot>| wanted(slots.get(key).map_or(&State::Waiting, |slot| &slot.state))
-        };
-        loop {
-            let begun =
-                timeout(patience, slots.wait_for(state_is(|state| !matches!(state, State::Waiting)))).await.is_ok();
-            if !begun {
-                return Err(fedferry_net::Error::Idle { peer: peer.into(), limit: patience, bytes: 0 }.into());
-            }
-            let now = slots
-                .wait_for(state_is(|state| !matches!(state, State::Working)))
-                .await
-                .map_err(|_| Error::Cancelled)?;
-            if let Some(Slot { state: State::Ended(outcome), .. }) = now.get(&key) {
-                return outcome.clone();
-            }
-        }
+    /// It gives up after the timeout with no progress. The model stays until it is taken. Cancel-safe.
+    pub async fn wait(&self, peer: &str, task: &str) -> Result<Received, Error> {
+        self.0.inbox.wait(peer, task, self.0.inbox.settings.timeout).await
+    }
+
+    /// As [`wait`](Self::wait), for a thread that runs no async code.
+    pub fn wait_blocking(&self, peer: &str, task: &str) -> Result<Received, Error> {
+        let timer = tokio::runtime::Builder::new_current_thread().enable_time().build();
+        timer.map_err(|error| Error::Invalid(format!("cannot wait: {error}")))?.block_on(self.wait(peer, task))
+    }
+
+    /// Removes a model that has arrived whole, and returns it.
+    pub fn take(&self, peer: &str, task: &str) -> Option<Received> {
+        self.0.inbox.take(peer, task)
+    }
+
+    /// Returns the Shareable `message` with a model merged into its DXO, and so in memory. Nested maps are merged, and
+    /// other values are kept. The model is taken only if that succeeds. It blocks while it reads.
+    pub fn merge(&self, peer: &str, task: &str, message: &Value, flavor: Flavor) -> Result<Shareable, MergeError> {
+        let received = self.0.inbox.outcome(peer, task).ok_or(MergeError::NoTensors)??;
+        nvflare::merge(&received, message, flavor).inspect(|_| _ = self.take(peer, task))
+    }
+
+    /// How far the latest attempt has come, if one has begun.
+    pub fn progress(&self, peer: &str, task: &str) -> Option<Progress> {
+        self.0.inbox.progress(peer, task)
+    }
+
+    /// What counts against the limits now.
+    pub fn unclaimed(&self) -> Unclaimed {
+        self.0.inbox.unclaimed()
     }
 
     /// Forgets that an attempt failed, but not its blocks, so that [`wait`](Self::wait) waits for the next one.
     pub fn expect_retry(&self, peer: &str, task: &str) {
-        self.0.slots.send_modify(|slots| {
-            let slot = slots.get_mut(&(peer.into(), task.into()));
-            slot.filter(|slot| matches!(slot.state, State::Ended(Err(_))))
-                .into_iter()
-                .for_each(|slot| slot.state = State::Waiting);
-        });
+        self.0.inbox.expect_retry(peer, task);
     }
 
-    /// Forgets every model. Finished files stay; transfers under way are ended, and their partial files removed.
+    /// Forgets one model. A transfer under way is ended, and its sender and those who wait are told.
+    pub async fn cancel(&self, peer: &str, task: &str) {
+        self.0.inbox.cancel(|from, id| (from, id) == (peer, task)).await;
+    }
+
+    /// [Cancels](Self::cancel) every model. Finished files stay, and so do those that transfers resume from.
     pub async fn clear(&self) {
-        for slot in self.0.slots.send_replace(HashMap::new()).into_values() {
-            slot.partial.lock().await.take();
-        }
+        self.0.inbox.cancel(|_, _| true).await;
     }
-
-    async fn take_offer(self, request: Request) -> Result<Message, Fault> {
-        if request.message.body.remaining().is_none_or(|size| size > MAX_HEADER + (1 << 16)) {
-            return Err(Fault::new(format!("the layout is past the limit of {MAX_HEADER} bytes")));
-        }
-        let offer = request.message.body.value().await?.into_map().unwrap_or_default();
-        if !offer.list("features").iter().any(|feature| feature.as_str() == Some(BLOCKS_FEATURE)) {
-            return Err(Fault::new("the two ends have no way of moving a model in common; update the older one"));
-        }
-        let key = (request.origin, offer.str("task").unwrap_or_default().to_owned());
-        let attempt = self.begin(&key, None)?;
-        let held = attempt.run(|partial| self.prepare(&key, offer, partial), |_| State::Waiting).await?;
-        let features = Value::from_iter([BLOCKS_FEATURE]);
-        Ok(Message::new(Map::new().with("features", features).with("attempt", attempt.number).with("held", held)))
-    }
-
-    async fn prepare(&self, key: &Key, offer: Map, mut partial: Guard) -> Result<Bytes, Error> {
-        let (inner, (peer, task)) = (self.0.clone(), key.clone());
-        off_thread(move || {
-            let header = offer.bin("layout").cloned().unwrap_or_default();
-            if offer.bin("layout_hash").is_none_or(|hash| blake3::hash(&header) != hash[..]) {
-                return Err(Error::Damaged("the layout does not match its hash".into()));
-            }
-            let layout = Layout::parse(header.into()).map_err(Error::Damaged)?;
-            let placement =
-                (inner.accept)(&Offer { peer: &peer, task: &task, layout: &layout }).map_err(Error::Invalid)?;
-            let resumed = Partial::resume(partial.take(), layout, placement)?;
-            Ok(partial.insert(resumed).held().into())
-        })
-        .await
-    }
-
-    async fn take_blocks(self, request: Request) -> Result<Message, Fault> {
-        let Message { headers, body } = request.message;
-        let key = (request.origin, headers.str("task").unwrap_or_default().to_owned());
-        let attempt = self.begin(&key, Some(headers.u64("attempt").unwrap_or(0)))?;
-        attempt.run(|partial| store_blocks(body, partial), |received| State::Ended(Ok(received.clone()))).await?;
-        Ok(Message::default())
-    }
-
-    /// Starts a new attempt, or goes on with the one that has the number `resumed`.
-    fn begin(&self, key: &Key, resumed: Option<u64>) -> Result<Attempt<'_>, Fault> {
-        let mut begun = Err(Fault::new("the offer is unknown or outdated; send the model again"));
-        self.0.slots.send_modify(|slots| {
-            if slots.len() >= MAX_SLOTS && !slots.contains_key(key) {
-                begun = Err(Fault::new(format!("more than {MAX_SLOTS} models are unclaimed")));
-                return;
-            }
-            let slot = match resumed {
-                Some(number) => {
-                    slots.get_mut(key).filter(|slot| slot.attempt == number && matches!(slot.state, State::Waiting))
-                }
-                None => Some(slots.entry(key.clone()).or_default()),
-            };
-            if let Some(slot) = slot {
-                (slot.attempt, slot.state) = (resumed.unwrap_or_else(random_attempt), State::Working);
-                begun = Ok(Attempt {
-                    inner: &self.0,
-                    key: key.clone(),
-                    number: slot.attempt,
-                    partial: slot.partial.clone(),
-                });
-            }
-        });
-        begun
-    }
-}
-
-fn random_attempt() -> u64 {
-    uuid::Uuid::new_v4().as_u64_pair().1
-}
-
-type Guard = OwnedMutexGuard<Option<Partial>>;
-
-/// One step of one attempt. However the step ends, those who wait are told.
-struct Attempt<'a> {
-    inner: &'a Inner,
-    key: Key,
-    number: u64,
-    partial: Arc<Mutex<Option<Partial>>>,
-}
-
-impl Attempt<'_> {
-    async fn run<T, F: Future<Output = Result<T, Error>>>(
-        &self,
-        step: impl FnOnce(Guard) -> F,
-        next: impl FnOnce(&T) -> State,
-    ) -> Result<T, Fault> {
-        let mut slots = self.inner.slots.subscribe();
-        let outdated = async {
-            drop(slots.wait_for(|slots| slots.get(&self.key).is_none_or(|slot| slot.attempt != self.number)).await)
-        };
-        let outcome = tokio::select! {
-            outcome = async { step(self.partial.clone().lock_owned().await).await } => outcome,
-            () = outdated => Err(Error::Cancelled),
-        };
-        self.settle(outcome.as_ref().map_or_else(|error| State::Ended(Err(error.clone())), next));
-        outcome.map_err(|error| if error.is_transient() { Fault::unavailable(error) } else { Fault::new(error) })
-    }
-
-    fn settle(&self, state: State) {
-        self.inner.slots.send_modify(|slots| {
-            let slot = slots
-                .get_mut(&self.key)
-                .filter(|slot| slot.attempt == self.number && matches!(slot.state, State::Working));
-            if let Some(slot) = slot {
-                slot.state = state;
-            }
-        });
-    }
-}
-
-impl Drop for Attempt<'_> {
-    fn drop(&mut self) {
-        self.settle(State::Ended(Err(Error::Cancelled)));
-    }
-}
-
-async fn store_blocks(mut body: Body, mut guard: Guard) -> Result<Received, Error> {
-    let layout = guard.as_ref().ok_or(Error::Cancelled)?.layout().clone();
-    for (offset, len) in blocks(&layout) {
-        let head = body.read_exact(RECORD_HEAD).await?;
-        let hash = blake3::Hash::from_slice(&head[1..]).map_err(|error| Error::Damaged(error.to_string()))?;
-        let data = match head[0] {
-            FOLLOWS => Some(body.read_exact(len).await?),
-            HELD => None,
-            other => return Err(Error::Damaged(format!("the block at byte {offset} is of the unknown kind {other}"))),
-        };
-        let progress = Progress { done: offset + len as u64, total: layout.data_len() };
-        guard = off_thread(move || {
-            let partial = guard.as_mut().ok_or(Error::Cancelled)?;
-            partial.store(offset, len, hash, data.as_deref())?;
-            (partial.placement.on_progress)(progress);
-            Ok(guard)
-        })
-        .await?;
-    }
-    while let Some(more) = body.next().await? {
-        if !more.is_empty() {
-            return Err(Error::Damaged("it goes on after its last block".into()));
-        }
-    }
-    off_thread(move || {
-        let partial = guard.take().ok_or(Error::Cancelled)?;
-        Ok(Received { path: partial.placement.path.clone(), model: partial.finish()? })
-    })
-    .await
 }

@@ -13,8 +13,9 @@ use super::server::Server;
 use crate::lock;
 use crate::protocol::{aux, feature};
 
-/// Metrics that wait while the server is away or slow.
-const MAX_WAITING: usize = 262_144;
+/// Bytes of metrics that wait while the server is away or slow: some 250,000 numbers.
+const MAX_WAITING: usize = 64 << 20;
+const BATCH_BYTES: usize = 2 << 20;
 /// Less than the 10,000 events whose ids NVFlare remembers, so that a batch can be sent again.
 const BATCH: usize = 4096;
 const TAGS_AT_ONCE: usize = 16;
@@ -29,6 +30,7 @@ pub(super) struct Metrics {
 #[derive(Default)]
 struct Waiting {
     metrics: VecDeque<Metric>,
+    bytes: usize,
     dropped: u64,
 }
 
@@ -43,12 +45,15 @@ impl Metrics {
     /// Never waits, so that a slow server cannot stall the trainer's pipe.
     pub(super) fn add(&self, batch: MetricBatch) {
         let mut waiting = lock(&self.waiting);
-        let room = MAX_WAITING - waiting.metrics.len();
-        waiting.dropped = waiting
-            .dropped
-            .saturating_add(batch.dropped)
-            .saturating_add(batch.metrics.len().saturating_sub(room) as u64);
-        waiting.metrics.extend(batch.metrics.into_iter().take(room));
+        waiting.dropped = waiting.dropped.saturating_add(batch.dropped);
+        for metric in batch.metrics {
+            if waiting.bytes + metric.memory() > MAX_WAITING {
+                waiting.dropped = waiting.dropped.saturating_add(1);
+            } else {
+                waiting.bytes += metric.memory();
+                waiting.metrics.push_back(metric);
+            }
+        }
         self.added.notify_one();
     }
 
@@ -64,23 +69,32 @@ impl Metrics {
     pub(super) async fn flush(&self, server: &Server) {
         let mut outgoing = self.outgoing.lock().await;
         // Counted beforehand, or a trainer that never stops logging would hold back its own result.
-        let batches = lock(&self.waiting).metrics.len().div_ceil(BATCH) + 1;
-        for _ in 0..batches {
+        let mut left =
+            lock(&self.waiting).metrics.len() + outgoing.batch.as_ref().map_or(0, |batch| batch.metrics.len());
+        loop {
             outgoing.batch = outgoing.batch.take().or_else(|| self.take_batch());
             let Some(batch) = &outgoing.batch else { return };
             if let Err(error) = server.persist("sending metrics", || send(server, outgoing.number, batch)).await {
                 tracing::warn!("{} metrics are lost: {error}", batch.metrics.len());
             }
+            left = left.saturating_sub(batch.metrics.len());
             (outgoing.number, outgoing.batch) = (outgoing.number + 1, None);
+            if left == 0 {
+                return;
+            }
         }
     }
 
     fn take_batch(&self) -> Option<MetricBatch> {
-        let Waiting { metrics, dropped } = &mut *lock(&self.waiting);
-        let batch = MetricBatch {
-            metrics: metrics.drain(..metrics.len().min(BATCH)).collect(),
-            dropped: std::mem::take(dropped),
-        };
+        let Waiting { metrics, bytes, dropped } = &mut *lock(&self.waiting);
+        let (mut batch, before) = (MetricBatch { metrics: Vec::new(), dropped: std::mem::take(dropped) }, *bytes);
+        while batch.metrics.len() < BATCH
+            && before - *bytes < BATCH_BYTES
+            && let Some(metric) = metrics.pop_front()
+        {
+            *bytes -= metric.memory();
+            batch.metrics.push(metric);
+        }
         if batch.dropped > 0 {
             tracing::warn!("{} metrics were dropped: they came faster than they could be sent", batch.dropped);
         }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fedferry_resource::Share;
+use fedferry_admin::Start;
 use tokio::time::timeout;
 
 use super::Site;
@@ -34,11 +34,11 @@ pub(super) fn start(
     job: &Arc<Job>,
     app: &Path,
     native: Native,
-    shares: &[Share],
+    order: &Start<'_>,
 ) -> Result<(ProcessGroup, impl Future<Output = Ending> + use<>)> {
     let scratch = tempfile::tempdir_in(site.scratch()).context("cannot make the job's scratch folder")?;
     let (server, metrics) = (Server::new(site, &job.id)?, Arc::new(Metrics::default()));
-    let mut trainer = Trainer::spawn(site, &job.id, app, &native, shares, scratch.path(), metrics.clone())?;
+    let mut trainer = Trainer::spawn(site, app, &native, order, scratch.path(), metrics.clone())?;
     let (processes, job) = (trainer.processes(), job.clone());
     let watched = processes.clone();
     let work = async move {

@@ -1,13 +1,12 @@
 //! A job's models, on their way to and from an NVFlare server.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::time::Duration;
 
 use fedferry_core::{Dxo, Shareable};
 use fedferry_pipe::Task;
-use fedferry_tensor::net::{Flavor, Form, Incoming, NvflarePeer, Params};
-use fedferry_tensor::{Error, Layout, Model, ModelWriter};
+use fedferry_tensor::net::{Flavor, Form, Incoming, NvflarePeer, Params, TensorReceiver};
+use fedferry_tensor::{Error, Layout, Model};
 
 use super::server::Server;
 use crate::job::Format;
@@ -25,8 +24,8 @@ pub(super) struct Nvflare {
 }
 
 impl Nvflare {
-    pub(super) fn new(server: &Server, folder: &Path, format: Format) -> Self {
-        let peer = NvflarePeer::register(&server.cell, &server.peer, folder, server.properties.clone());
+    pub(super) fn new(server: &Server, receiver: &TensorReceiver, format: Format) -> Self {
+        let peer = NvflarePeer::register(&server.cell, &server.peer, receiver, server.properties.clone());
         let usual = if format == Format::Pytorch { Flavor::Torch } else { Flavor::Numpy };
         Self { peer, usual, form: Form::default(), streamed: HashMap::new() }
     }
@@ -49,12 +48,7 @@ impl Nvflare {
             self.form = form;
         }
         let path = task.model.clone();
-        let write = move || {
-            let mut writer = ModelWriter::create(&path, model.layout().clone())?;
-            model.scan(0, model.layout().data_len(), |piece| writer.write(piece))?;
-            writer.finish_unsynced().map(drop)
-        };
-        tokio::task::spawn_blocking(write).await.unwrap_or(Err(Error::Cancelled))
+        tokio::task::spawn_blocking(move || model.save(&path, false).map(drop)).await.unwrap_or(Err(Error::Cancelled))
     }
 
     pub(super) async fn deliver(

@@ -39,7 +39,8 @@ pub(super) struct Tasks<'a> {
 
 impl<'a> Tasks<'a> {
     pub(super) fn new(server: &'a Server, native: &'a Native, folder: &'a Path) -> Self {
-        let (blocks, nvflare) = (Blocks::new(server, folder), Nvflare::new(server, folder, native.format));
+        let blocks = Blocks::new(server, folder);
+        let nvflare = Nvflare::new(server, &blocks.receiver, native.format);
         Self { server, native, folder, blocks, nvflare, latest: None }
     }
 

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use fedferry_admin::Start;
 use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Outcome, Task};
-use fedferry_resource::Share;
 use tokio::process::Command;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::metrics::Metrics;
 use crate::app::{CUSTOM, Native};
-use crate::site::process::{self, ProcessGroup};
+use crate::site::process::ProcessGroup;
 use crate::site::socket::Listener;
 use crate::site::{JOB_LOG, Site};
 use crate::{blocking, files};
@@ -43,14 +43,13 @@ pub(super) async fn failure(processes: &ProcessGroup) -> String {
 impl Trainer {
     pub(super) fn spawn(
         site: &Site,
-        job: &str,
         app: &Path,
         native: &Native,
-        shares: &[Share],
+        order: &Start<'_>,
         scratch: &Path,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
-        let (folder, socket) = (app.join(CUSTOM), scratch.join("pipe.sock"));
+        let (job, folder, socket) = (order.job_id, app.join(CUSTOM), scratch.join("pipe.sock"));
         files::create_folder(&folder)?;
         let listener = Listener::bind(&socket)?;
         let (program, arguments) = native.command.split_first().context("the trainer's command is empty")?;
@@ -60,9 +59,10 @@ impl Trainer {
             .env(fedferry_pipe::Trainer::PIPE_VARIABLE, &socket)
             .env(fedferry_pipe::Trainer::SITE_VARIABLE, &site.kit.name)
             .env(fedferry_pipe::Trainer::JOB_VARIABLE, job)
-            .env("FEDFERRY_FORMAT", native.format.name());
-        process::show_gpus(&mut command, shares);
-        let processes = ProcessGroup::spawn(&mut command, &site.job_folder(job).join(JOB_LOG)).map_err(|error| {
+            .env(fedferry_pipe::Trainer::FORMAT_VARIABLE, native.format.name())
+            .envs(order.environment.clone());
+        let log = site.job_folder(job).join(JOB_LOG);
+        let processes = ProcessGroup::spawn(&mut command, order.allocation.token(), &log).map_err(|error| {
             let remedy = match error.kind() {
                 ErrorKind::NotFound if program.contains(' ') => {
                     "give each word of the command as an item of its own".into()

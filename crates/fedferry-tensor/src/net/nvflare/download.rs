@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::form::Stored;
 use super::spool::Spool;
-use super::{Flavor, NvflarePeer, SILENCE, item, off_thread};
+use super::{Flavor, NvflarePeer, SILENCE, item};
 use crate::Error;
 
 pub(super) const CHANNEL: &str = "download_service__";
@@ -45,22 +45,25 @@ pub(super) async fn pull(
     flavor: Flavor,
     mut wanted: HashMap<String, Vec<String>>,
 ) -> Result<Vec<(String, Stored)>, Error> {
-    let (mut spool, mut found) = (Spool::new(&peer.folder)?, Vec::new());
+    let (mut spool, mut found) = (Spool::new(&peer.intake.inbox.store)?, Vec::new());
     let mut request = Map::new().with("ref_id", &source.ref_id);
     for _ in 0..=crate::layout::MAX_TENSORS {
         let reply = peer.cell.request(&source.fqcn, CHANNEL, TOPIC, Message::new(request.clone()), SILENCE).await?;
-        let mut reply = spool.decode(reply.body, &peer.traffic).await?.value.into_map().unwrap_or_default();
+        let mut reply = peer.decode(&mut spool, reply.body).await?.value.into_map().unwrap_or_default();
         match reply.str("status") {
             Some("ok") => request.insert("state", spool.restore(reply.remove("state").unwrap_or_default())?),
             Some("eof") => return Ok(found),
             _ => return Err(Error::Damaged(format!("{} could not produce its tensors; see its log", source.fqcn))),
         }
         let items;
-        (items, spool) = off_thread(move || {
-            let items = reply.list("data").iter().map(|bytes| item::read_download(&mut spool, flavor, bytes));
-            Ok((items.collect::<Result<Vec<_>, _>>()?, spool))
-        })
-        .await?;
+        (items, spool) = peer
+            .intake
+            .traffic
+            .work(move || {
+                let items = reply.list("data").iter().map(|bytes| item::read_download(&mut spool, flavor, bytes));
+                Ok((items.collect::<Result<Vec<_>, _>>()?, spool))
+            })
+            .await?;
         for (id, stored) in items {
             found.extend(wanted.remove(&id).into_iter().flatten().map(|name| (name, stored.clone())));
         }

@@ -163,6 +163,12 @@ impl Wanted {
 }
 
 impl Found {
+    /// Goes on from a model that came by stream.
+    pub(super) fn after(model: &Model, form: Form) -> Self {
+        let stored = |info: &TensorInfo| (info.name.clone(), (model.clone(), info.name.clone()));
+        Self { form, tensors: model.layout().tensors().iter().map(stored).collect(), ..Self::default() }
+    }
+
     /// Adds the tensors of one chunk of a stream.
     pub(super) fn add_streamed(&mut self, parents: &[Value], chunk: &Model) -> Result<(), Error> {
         let mut group = self.group(parents)?;
@@ -185,7 +191,7 @@ impl Found {
         let Dxo { data, meta, .. } = dxo.unwrap_or_else(|| Dxo::new("", Map::new()));
         let mut beside = meta.iter().chain(shareable.headers.iter()).chain(shareable.fields.iter());
         if let Some((key, _)) = beside.find(|(_, value)| holds_tensor(value)) {
-            return Err(Error::Invalid(format!("it has tensors beside its model, under {:?}", text_of(key))));
+            return Err(Error::Invalid(format!("it has tensors beside its model, under {:?}", key.to_key())));
         }
         self.walk(&mut Vec::new(), data, &mut wanted).map(|()| wanted)
     }
@@ -223,7 +229,7 @@ impl Found {
     }
 
     fn flat_name(&mut self, parents: &[Value], key: &Value) -> Result<String, Error> {
-        let name = parents.iter().chain([key]).map(text_of).collect::<Vec<_>>().join("/");
+        let name = parents.iter().chain([key]).map(Value::to_key).collect::<Vec<_>>().join("/");
         self.name_bytes += name.len() + 1;
         if self.name_bytes as u64 > MAX_HEADER {
             return Err(Error::Invalid(format!("the model's names are past the limit of {MAX_HEADER} bytes")));
@@ -280,9 +286,4 @@ fn holds_tensor(value: &Value) -> bool {
         }
         _ => false,
     }
-}
-
-fn text_of(key: &Value) -> String {
-    let number = || key.as_i64().map(|number| number.to_string());
-    key.as_str().map(String::from).or_else(number).unwrap_or_else(|| format!("{key:?}"))
 }

@@ -6,14 +6,14 @@ use std::os::unix::fs::FileExt;
 
 use bytes::{BufMut, Bytes};
 use fedferry_core::fobs::{Document, Part};
-use fedferry_core::{Spilled, Value};
+use fedferry_core::{Map, Spilled, Value};
 use fedferry_net::{Body, BodyWriter, Encoding};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::form::Stored;
 use super::spool::Spool;
-use super::{Flavor, Traffic, off_thread};
-use crate::net::blocks;
+use super::{Flavor, Traffic};
+use crate::net::blocks::blocks;
 use crate::npy::{self, Array};
 use crate::open::read_layout;
 use crate::{Dtype, Error, Layout, Model, TensorInfo};
@@ -151,6 +151,17 @@ impl Item {
         Ok(Self { head, member: Some(format!("{id}.npy")), ..item })
     }
 
+    /// One tensor as it stands in a message that carries it itself.
+    pub(super) fn inline(model: &Model, info: &TensorInfo, flavor: Flavor) -> Result<Value, Error> {
+        let Self { head, data, .. } = Self::download(model, info, "t", flavor)?;
+        let mut bytes = Vec::from(head);
+        bytes.resize(bytes.len() + info.bytes as usize, 0);
+        let start = bytes.len() - info.bytes as usize;
+        data.read_at(0, &mut bytes[start..])?;
+        let (class, decomposer) = flavor.class_and_decomposer();
+        Ok(Value::object(class, decomposer, Map::new().with("type", "native").with("data", Bytes::from(bytes))))
+    }
+
     pub(super) fn size(&self) -> u64 {
         self.content_size() + self.wrapping(0).iter().map(|part| part.len() as u64).sum::<u64>()
     }
@@ -187,7 +198,7 @@ impl Item {
         write(writer, [&self.wrapping(0)[0], &self.head[..]].concat().into()).await?;
         for (offset, len) in blocks(self.data.layout()) {
             let (data, mut block) = (self.data.clone(), vec![0; len]);
-            let block = off_thread(move || data.read_at(offset, &mut block).map(|()| block)).await?;
+            let block = traffic.work(move || data.read_at(offset, &mut block).map(|()| block)).await?;
             self.member.as_ref().inspect(|_| checksum.update(&block));
             write(writer, block.into()).await?;
             traffic.add(len);

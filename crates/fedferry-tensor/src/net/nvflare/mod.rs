@@ -5,23 +5,27 @@
 mod download;
 mod form;
 mod item;
+mod merge;
 mod offer;
 mod spool;
 mod stream;
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fedferry_core::fobs::{Datum, Document};
 use fedferry_core::{Dxo, Map, Shareable, Value};
-use fedferry_net::{Cell, Message};
+use fedferry_net::{Body, Cell, Message, Workers};
 use tokio::sync::watch;
 
 pub use form::{Flavor, Form};
+pub use merge::MergeError;
+pub(super) use merge::merge;
+pub(super) use stream::{OpenStream, serve};
 
-use super::off_thread;
+use super::receiver::Intake;
+use super::{TensorReceiver, off_thread};
 use crate::{Error, Layout, Model};
 use spool::Spool;
 
@@ -33,11 +37,9 @@ const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct NvflarePeer {
     cell: Cell,
     name: String,
-    folder: PathBuf,
     properties: Map,
-    traffic: Traffic,
     offers: offer::Offers,
-    arrivals: Arc<stream::Arrivals>,
+    intake: Arc<Intake>,
 }
 
 /// A reply whose tensors may still be on their way.
@@ -60,10 +62,21 @@ pub struct Params {
 }
 
 /// Counts the bytes of tensors that move, which is the only sign of life that NVFlare gives.
-#[derive(Clone, Default)]
-struct Traffic(Arc<(AtomicU64, watch::Sender<()>)>);
+#[derive(Clone)]
+pub(super) struct Traffic(Arc<(AtomicU64, watch::Sender<()>, Workers)>);
 
 impl Traffic {
+    pub(super) fn new(workers: Workers) -> Self {
+        Self(Arc::new((AtomicU64::new(0), watch::Sender::default(), workers)))
+    }
+
+    async fn work<T: Send + 'static>(
+        &self,
+        step: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        off_thread(&self.0.2, step).await
+    }
+
     fn add(&self, bytes: usize) {
         self.0.0.fetch_add(bytes as u64, Ordering::Relaxed);
         self.0.1.send_replace(());
@@ -71,30 +84,33 @@ impl Traffic {
 }
 
 impl NvflarePeer {
-    /// Takes tensor streams from the cell `peer`, and serves its downloads. What arrives waits in `folder`, in files
-    /// that have no name. `properties` say who we are, in the messages of a tensor stream.
-    pub fn register(cell: &Cell, peer: &str, folder: &Path, properties: Map) -> Self {
-        let traffic = Traffic::default();
-        let offers = offer::Offers::register(cell, peer, &traffic);
-        let arrivals = stream::Arrivals::register(cell, peer, folder, &traffic);
-        Self { cell: cell.clone(), name: peer.into(), folder: folder.into(), properties, traffic, offers, arrivals }
+    /// Speaks from `cell` to the cell `peer`, and serves its downloads. Its tensor streams come through `receiver`,
+    /// whose settings also hold for downloads. `properties` say who we are, in the messages of a tensor stream.
+    pub fn register(cell: &Cell, peer: &str, receiver: &TensorReceiver, properties: Map) -> Self {
+        let (intake, offers) = (receiver.0.clone(), offer::Offers::register(cell, peer, &receiver.0.traffic));
+        Self { cell: cell.clone(), name: peer.into(), properties, offers, intake }
     }
 
     /// Bytes of tensors that have moved so far, in either direction.
     pub fn bytes_moved(&self) -> u64 {
-        self.traffic.0.0.load(Ordering::Relaxed)
+        self.intake.traffic.0.0.load(Ordering::Relaxed)
     }
 
     /// Asks for something that may come with a model.
     pub async fn fetch(&self, channel: &str, topic: &str, request: Shareable) -> Result<Incoming, Error> {
-        let reply = self.ask(channel, topic, Message::new(request)).await.inspect_err(|_| self.arrivals.interrupt())?;
-        let mut spool = Spool::new(&self.folder)?;
-        let Document { value, datums, .. } = spool.decode(reply.body, &self.traffic).await?;
-        off_thread(move || {
-            let shareable = spool.restore(value)?.try_into().map_err(fedferry_net::Error::from)?;
-            Ok(Incoming { shareable, spool, datums })
-        })
-        .await
+        let reply = self
+            .ask(channel, topic, Message::new(request))
+            .await
+            .inspect_err(|_| stream::interrupt(&self.intake, &self.name))?;
+        let mut spool = Spool::new(&self.intake.inbox.store)?;
+        let Document { value, datums, .. } = self.decode(&mut spool, reply.body).await?;
+        self.intake
+            .traffic
+            .work(move || {
+                let shareable = spool.restore(value)?.try_into().map_err(fedferry_net::Error::from)?;
+                Ok(Incoming { shareable, spool, datums })
+            })
+            .await
     }
 
     /// Gathers the model of the task with the id `task`: from the reply, the tensor stream and the download service.
@@ -102,7 +118,7 @@ impl NvflarePeer {
     /// A stream that was cut ends just as a whole one does, so the model must hold all that is `expected`.
     pub async fn params(&self, incoming: Incoming, task: &str, expected: Option<&Layout>) -> Result<Params, Error> {
         let Incoming { shareable, mut spool, datums } = incoming;
-        let mut found = self.arrivals.take(task)?;
+        let mut found = stream::take(&self.intake, &self.name, task).await?;
         let wanted = found.describe(shareable)?;
         for (flavor, source) in download::sources(&datums)? {
             let references = wanted.references(flavor);
@@ -112,7 +128,8 @@ impl NvflarePeer {
                 found.tensors.extend(download::pull(self, &source, flavor, references).await?);
             }
         }
-        let params = off_thread(move || found.finish(wanted, &mut spool)).await?;
+        let params = self.intake.traffic.work(move || found.finish(wanted, &mut spool)).await?;
+        self.intake.inbox.settings.check(params.model.layout())?;
         expected.map(|expected| stream::check_whole(params.model.layout(), expected)).transpose()?;
         Ok(params)
     }
@@ -149,12 +166,18 @@ impl NvflarePeer {
         let result = result.with_header(stream::SKIPPED, params.and(streamed).is_none()).with_dxo(dxo);
         let mut document = Document::from(Value::from(result));
         document.datums = offered.publish(self.cell.name());
-        self.ask(channel, topic, item::body(&document, Vec::new(), &self.traffic)?.into()).await.map(drop)
+        self.ask(channel, topic, item::body(&document, Vec::new(), &self.intake.traffic)?.into()).await.map(drop)
+    }
+
+    async fn decode(&self, spool: &mut Spool, body: Body) -> Result<Document, Error> {
+        let limit = self.intake.inbox.settings.max_bytes;
+        let past = || Error::Invalid(format!("the model is past the limit of {limit} bytes"));
+        spool.decode(body, &self.intake.traffic, |len| (len <= limit).then_some(()).ok_or_else(past)).await
     }
 
     /// Waits for the reply for as long as tensors keep moving.
     async fn ask(&self, channel: &str, topic: &str, message: Message) -> Result<Message, Error> {
-        let (before, mut moves) = (self.bytes_moved(), self.traffic.0.1.subscribe());
+        let (before, mut moves) = (self.bytes_moved(), self.intake.traffic.0.1.subscribe());
         let silence = async { while tokio::time::timeout(SILENCE, moves.changed()).await.is_ok() {} };
         tokio::select! {
             reply = self.cell.request(&self.name, channel, topic, message, FOREVER) => Ok(reply?),

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,10 +9,10 @@ use fedferry_core::fobs::{Decoder, Document};
 use fedferry_core::{Limits, Map, Value};
 use fedferry_net::Body;
 
-use super::{Flavor, Traffic, off_thread};
+use super::{Flavor, Traffic};
 use crate::Error;
 use crate::model::Source;
-use crate::writer::check_room;
+use crate::net::store::Store;
 
 /// Bytes of binary values that are not tensors, which one message may bring into memory.
 const MAX_RESTORED: u64 = 64 << 20;
@@ -21,20 +20,26 @@ const MAX_RESTORED: u64 = 64 << 20;
 #[derive(Debug)]
 pub(super) struct Spool {
     pub(super) source: Arc<Source>,
-    len: u64,
+    store: Store,
+    pub(super) len: u64,
     /// Where the latest message's values start.
     base: u64,
 }
 
 impl Spool {
-    pub(super) fn new(folder: &Path) -> Result<Self, Error> {
-        let file = tempfile::tempfile_in(folder).map_err(|error| Error::write(folder, error))?;
-        Ok(Self { source: Arc::new(Source { file, path: folder.into() }), len: 0, base: 0 })
+    pub(super) fn new(store: &Store) -> Result<Self, Error> {
+        Ok(Self { source: Source::own(store.file()?, store.path()), store: store.clone(), len: 0, base: 0 })
     }
 
     /// Reads a message. Each of its binary values can then be [found](Self::find), until the next one is read.
-    pub(super) async fn decode(&mut self, mut body: Body, traffic: &Traffic) -> Result<Document, Error> {
-        check_room(&self.source.path, &self.source.path, body.remaining().unwrap_or(0))?;
+    /// `allow` hears of each length that the spool is about to have.
+    pub(super) async fn decode(
+        &mut self,
+        mut body: Body,
+        traffic: &Traffic,
+        allow: impl Fn(u64) -> Result<(), Error>,
+    ) -> Result<Document, Error> {
+        self.store.check_room(body.remaining().unwrap_or(0))?;
         let mut decoder = Decoder::new(Limits::default()).spill_from(0);
         self.base = self.len;
         while let Some(mut chunk) = body.next().await? {
@@ -43,9 +48,11 @@ impl Spool {
                 traffic.add(piece.len());
                 pieces.push((self.extend(piece.len() as u64), piece));
             }
+            allow(self.len)?;
             if !pieces.is_empty() {
                 let source = self.source.clone();
-                off_thread(move || pieces.iter().try_for_each(|(position, piece)| write(&source, piece, *position)))
+                traffic
+                    .work(move || pieces.iter().try_for_each(|(position, piece)| write(&source, piece, *position)))
                     .await?;
             }
         }
@@ -87,7 +94,7 @@ impl Spool {
             Value::Spilled(spilled) => {
                 let too_much = format!("the message is past the limit of {MAX_RESTORED} bytes that are not tensors");
                 *room = room.checked_sub(spilled.len).ok_or(Error::Invalid(too_much))?;
-                let (mut bytes, Source { file, path }) = (vec![0; spilled.len as usize], &*self.source);
+                let (mut bytes, Source { file, path, .. }) = (vec![0; spilled.len as usize], &*self.source);
                 file.read_exact_at(&mut bytes, self.base + spilled.at).map_err(|error| Error::read(path, error))?;
                 Bytes::from(bytes).into()
             }

@@ -1,18 +1,18 @@
 //! NVFlare's tensor stream: safetensors files that travel ahead of their task or result, one request each.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use fedferry_core::{Map, Shareable, Value};
 use fedferry_net::{Body, Cell, Fault, Message, Request};
-use tokio::sync::Mutex;
 
-use super::form::Found;
+use super::form::{Found, Wanted};
 use super::item::{self, Item};
 use super::spool::Spool;
-use super::{NvflarePeer, Params, Traffic};
-use crate::{Error, Layout};
+use super::{NvflarePeer, Params};
+use crate::net::Received;
+use crate::net::inbox::{Ticket, UNNAMED};
+use crate::net::receiver::Intake;
+use crate::{Error, Layout, Progress};
 
 /// The header of a result whose tensors were not streamed.
 pub(super) const SKIPPED: &str = "_tensor_stream_task_result_streaming_skipped_";
@@ -23,7 +23,8 @@ const CHUNK: &str = "ObjectStreamer.Request";
 const END: &str = "ObjectStreamer.Abort";
 const STREAM_ID: &str = "ObjectStreamer.TX_ID";
 const SEQUENCE: &str = "ObjectStreamer.SEQ";
-const STREAM_CHANNEL: (&str, &str) = ("ObjectStreamer.CHANNEL", "tensor_stream");
+const STREAM_CHANNEL: &str = "ObjectStreamer.CHANNEL";
+const STREAM_TOPIC: &str = "ObjectStreamer.TOPIC";
 const BLOB: &str = "safetensors_blob";
 const PARENTS: &str = "parent_keys";
 const TASK: &str = "task_id";
@@ -45,90 +46,138 @@ pub(super) fn check_whole(layout: &Layout, expected: &Layout) -> Result<(), Erro
     Ok(())
 }
 
-/// The latest stream from the peer.
-pub(super) struct Arrivals {
-    peer: String,
-    folder: PathBuf,
-    traffic: Traffic,
-    /// Locked while a chunk arrives.
-    state: Mutex<Arrival>,
-    is_open: AtomicBool,
-    is_interrupted: AtomicBool,
-}
-
-#[derive(Default)]
-struct Arrival {
+/// What has come of a stream. A peer has one at a time.
+pub(in crate::net) struct OpenStream {
+    id: Option<String>,
+    /// `None` while a chunk arrives.
     spool: Option<Spool>,
-    task: String,
     chunks: u64,
     found: Found,
-    failure: Option<Error>,
 }
 
-impl Arrivals {
-    pub(super) fn register(cell: &Cell, peer: &str, folder: &Path, traffic: &Traffic) -> Arc<Self> {
-        let (state, is_open, is_interrupted) = Default::default();
-        let (peer, folder, traffic) = (peer.into(), folder.into(), traffic.clone());
-        let arrivals = Arc::new(Self { peer, folder, traffic, state, is_open, is_interrupted });
-        for topic in [CHUNK, END] {
-            let arrivals = arrivals.clone();
-            cell.handle(CHANNEL, topic, move |request| arrivals.clone().hear(request));
-        }
-        arrivals
+pub(in crate::net) fn serve(cell: &Cell, intake: &Arc<Intake>) {
+    for topic in [CHUNK, END] {
+        let intake = intake.clone();
+        cell.handle(CHANNEL, topic, move |request| hear(intake.clone(), request));
     }
+}
 
-    /// Notes that the link failed. If a stream was under way, its sender may have given up.
-    pub(super) fn interrupt(&self) {
-        self.is_interrupted.fetch_or(self.is_open.load(Ordering::Relaxed), Ordering::Relaxed);
+fn cut(cause: &str) -> Error {
+    Error::Damaged(format!("the tensor stream was cut: {cause}"))
+}
+
+/// Notes that the link failed. If a stream was under way, its sender may have given up.
+pub(super) fn interrupt(intake: &Intake, peer: &str) {
+    intake.inbox.under_way(peer, None).inspect(|ticket| ticket.end(Err(cut("the link was lost"))));
+}
+
+/// What was streamed for `task`. Each chunk is answered before the task is sent, so there is nothing to wait for.
+pub(super) async fn take(intake: &Intake, peer: &str, task: &str) -> Result<Found, Error> {
+    close(intake, peer, None).await;
+    let outcome = intake.inbox.outcome(peer, task);
+    intake.inbox.cancel(|from, _| from == peer).await;
+    match outcome {
+        None => Ok(Found::default()),
+        Some(Ok(Received { model, form, .. })) => Ok(Found::after(&model, form)),
+        // Asking again would not bring the stream again.
+        Some(Err(error)) if error.is_transient() => Err(cut(&error.to_string())),
+        Some(Err(error)) => Err(error),
     }
+}
 
-    /// What was streamed for `task`. Each chunk is answered before the task is sent, so there is nothing to wait for.
-    pub(super) fn take(&self, task: &str) -> Result<Found, Error> {
-        let cut = |cause: &dyn std::fmt::Display| Error::Damaged(format!("the tensor stream was cut: {cause}"));
-        let mut state = self.state.try_lock().map_err(|_| cut(&"raise the server's tensor_send_timeout"))?;
-        let Arrival { task: streamed_for, found, failure, .. } = std::mem::take(&mut *state);
-        self.is_open.store(false, Ordering::Relaxed);
-        match failure {
-            Some(failure) => Err(cut(&failure)),
-            None if self.is_interrupted.swap(false, Ordering::Relaxed) => Err(cut(&"the link was lost")),
-            None => Ok(if streamed_for == task { found } else { Found::default() }),
-        }
+async fn hear(intake: Arc<Intake>, Request { origin, topic, message, .. }: Request) -> Result<Message, Fault> {
+    intake.admit(&origin)?;
+    let mut is_taken = true;
+    if topic == END {
+        let headers = Shareable::try_from(message.body.value().await?)?.headers;
+        close(&intake, &origin, headers.str(STREAM_ID)).await;
+    } else {
+        let ticket =
+            intake.inbox.under_way(&origin, None).map_or_else(|| intake.inbox.begin(&origin, UNNAMED, true), Ok);
+        let ticket = ticket.map_err(Fault::new)?;
+        is_taken = ticket.guard(add(&intake, &origin, &ticket, message.body)).await == Ok(true);
     }
+    Ok(Message::new(Shareable::new().with_header(CODE, if is_taken { OK } else { "ERROR" })))
+}
 
-    async fn hear(self: Arc<Self>, request: Request) -> Result<Message, Fault> {
-        if request.origin != self.peer {
-            return Err(Fault::unauthenticated(format!("only {} may stream tensors here", self.peer)));
+/// Adds a chunk to the stream of `ticket`, or starts a new stream with it. Says whether it was a chunk of tensors.
+async fn add(intake: &Intake, peer: &str, ticket: &Ticket, body: Body) -> Result<bool, Error> {
+    let spool = ticket.unfinished.lock().await.stream.as_mut().map(|open| open.spool.take());
+    let mut spool = match spool {
+        Some(spool) => spool.ok_or_else(|| cut("two chunks came at once"))?,
+        None => Spool::new(&intake.inbox.store)?,
+    };
+    let grow = |done| ticket.reserve(done).map(|()| ticket.advance(Progress { done, total: 0 }));
+    let chunk = spool.decode(body, &intake.traffic, grow).await?.value;
+    let Shareable { headers, fields } = chunk.try_into().map_err(fedferry_net::Error::from)?;
+    let (task, sequence) = (fields.str(TASK).unwrap_or(UNNAMED), headers.u64(SEQUENCE));
+    let is_ours = headers.str(STREAM_CHANNEL) == Some(&intake.inbox.settings.channel)
+        && headers.str(STREAM_TOPIC).is_none_or(|topic| topic == intake.topic.name());
+
+    let mut unfinished = ticket.unfinished.lock().await;
+    match unfinished.stream.as_mut() {
+        None if !is_ours => ticket.withdraw(),
+        Some(open) if !is_ours => open.spool = Some(spool),
+        _ if task == UNNAMED => return Err(cut("a chunk names no task")),
+        Some(open) if (sequence, task) == (Some(open.chunks), ticket.task()) => open.add(intake, spool, &fields)?,
+        open if sequence != Some(0) => {
+            return Err(cut(&format!("its chunk {} is missing", open.map_or(0, |open| open.chunks))));
         }
-        self.is_open.store(request.topic == CHUNK, Ordering::Relaxed);
-        let mut code = OK;
-        if request.topic == CHUNK {
-            let mut state = self.state.lock().await;
-            if let Err(error) = self.add(&mut state, request.message.body).await {
-                (state.failure, code) = (Some(error), "ERROR");
+        _ => {
+            unfinished.stream = None;
+            drop(unfinished);
+            let (len, id) = (spool.len, headers.str(STREAM_ID).map(String::from));
+            let mut open = OpenStream { id, spool: None, chunks: 0, found: Found::default() };
+            match ticket.task() {
+                UNNAMED => ticket.withdraw(),
+                older if older != task => ticket.end(Err(cut("a newer one took its place"))),
+                _ => {}
             }
+            // Nothing may be awaited from here on, since the older ticket's guard would stop it.
+            let ticket = intake.inbox.begin(peer, task, true)?;
+            let begun = ticket.reserve(len).and_then(|()| open.add(intake, spool, &fields)).and_then(|()| {
+                ticket
+                    .unfinished
+                    .try_lock()
+                    .map(|mut unfinished| unfinished.stream = Some(open))
+                    .map_err(|_| Error::Cancelled)
+            });
+            ticket.advance(Progress { done: len, total: 0 });
+            begun.inspect_err(|error| ticket.end(Err(error.clone())))?;
         }
-        Ok(Message::new(Shareable::new().with_header(CODE, code)))
     }
+    Ok(is_ours)
+}
 
-    async fn add(&self, state: &mut Arrival, body: Body) -> Result<(), Error> {
-        let mut spool = state.spool.take().map_or_else(|| Spool::new(&self.folder), Ok)?;
-        let chunk = spool.decode(body, &self.traffic).await?.value;
-        let Shareable { headers, fields } = chunk.try_into().map_err(fedferry_net::Error::from)?;
-        if headers.str(STREAM_CHANNEL.0) != Some(STREAM_CHANNEL.1) {
-            return Err(Error::Invalid("it carries something other than tensors".into()));
+impl OpenStream {
+    fn add(&mut self, intake: &Intake, spool: Spool, chunk: &Map) -> Result<(), Error> {
+        let tensors = item::read_safetensors(&spool, chunk.get(BLOB).unwrap_or(&Value::Nil))?;
+        (self.spool, self.chunks) = (Some(spool), self.chunks + 1);
+        self.found.add_streamed(chunk.list(PARENTS), &tensors)?;
+        let limit = intake.inbox.settings.max_tensors;
+        if self.found.tensors.len() > limit {
+            return Err(Error::Invalid(format!("the model is past the limit of {limit} tensors")));
         }
-        let task = fields.str(TASK).unwrap_or_default();
-        if headers.u64(SEQUENCE) == Some(0) {
-            *state = Arrival { task: task.into(), ..Arrival::default() };
-            self.is_interrupted.store(false, Ordering::Relaxed);
-        }
-        if (headers.u64(SEQUENCE), task) != (Some(state.chunks), &state.task) {
-            return Err(Error::Invalid(format!("its chunk {} is missing", state.chunks)));
-        }
-        let tensors = item::read_safetensors(&spool, fields.get(BLOB).unwrap_or(&Value::Nil))?;
-        (state.spool, state.chunks) = (Some(spool), state.chunks + 1);
-        state.found.add_streamed(fields.list(PARENTS), &tensors)
+        Ok(())
     }
+}
+
+/// Ends the peer's stream, if it has one and that has this id.
+async fn close(intake: &Intake, peer: &str, id: Option<&str>) {
+    let Some(ticket) = intake.inbox.under_way(peer, None) else { return };
+    // Held to the end, so that a second caller finds the outcome.
+    let mut unfinished = ticket.unfinished.lock().await;
+    if unfinished.stream.as_ref().is_some_and(|open| id.is_some() && open.id.as_deref() != id) {
+        return;
+    }
+    let finish = async {
+        let Some(OpenStream { spool: Some(mut spool), found, .. }) = unfinished.stream.take() else {
+            return Err(cut("its sender gave up within a chunk; raise its tensor_send_timeout"));
+        };
+        let Params { model, form } = ticket.work(move || found.finish(Wanted::default(), &mut spool)).await?;
+        Ok(Received { model, path: None, form })
+    };
+    ticket.end(ticket.guard(finish).await);
 }
 
 /// Streams the result of `task`. After a failure the stream is left open, since its end would pass it off as whole.
@@ -150,11 +199,11 @@ pub(super) async fn send(peer: &NvflarePeer, task: &str, Params { model, form }:
         }
     }
 
-    let id = uuid::Uuid::new_v4().to_string();
-    let context = Map::new().with("__channel__", STREAM_CHANNEL.1).with("__topic__", "task_result");
+    let (id, channel) = (uuid::Uuid::new_v4().to_string(), &peer.intake.inbox.settings.channel);
+    let context = Map::new().with("__channel__", channel).with("__topic__", "task_result");
     for (sequence, (chunk, item)) in chunks.into_iter().enumerate() {
-        let chunk = (chunk.with_header(SEQUENCE, sequence).with_header(STREAM_CHANNEL.0, STREAM_CHANNEL.1))
-            .with_header("ObjectStreamer.TOPIC", "task_result")
+        let chunk = (chunk.with_header(SEQUENCE, sequence).with_header(STREAM_CHANNEL, channel))
+            .with_header(STREAM_TOPIC, "task_result")
             .with_header("ObjectStreamer.CTX", context.clone());
         tell(peer, CHUNK, chunk.with_header(STREAM_ID, &id), vec![item]).await?;
     }
@@ -165,7 +214,7 @@ pub(super) async fn send(peer: &NvflarePeer, task: &str, Params { model, form }:
 async fn tell(peer: &NvflarePeer, topic: &str, request: Shareable, items: Vec<Item>) -> Result<(), Error> {
     let request = request.with_header("__topic__", topic).with_header("__peer_props__", peer.properties.clone());
     let reply =
-        peer.ask(CHANNEL, topic, item::body(&Value::from(request).into(), items, &peer.traffic)?.into()).await?;
+        peer.ask(CHANNEL, topic, item::body(&Value::from(request).into(), items, &peer.intake.traffic)?.into()).await?;
     let reply = Shareable::try_from(reply.body.value().await?).unwrap_or_default();
     match reply.headers.str(CODE).unwrap_or(OK) {
         OK => Ok(()),

@@ -10,12 +10,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use fedferry_core::{Limits, msgpack};
-
+use crate::message::check_length;
 use crate::{Error, Message, Pipe, lock};
 
-/// Models cross as files, so the largest real message is a logged image.
-const MAX_MESSAGE: usize = 64 << 20;
 /// What `sockaddr_un` holds on every Unix.
 const MAX_SOCKET_PATH: usize = 100;
 
@@ -86,41 +83,28 @@ impl UnixPipe {
 
 impl Pipe for UnixPipe {
     fn send(&self, message: Message) -> Result<(), Error> {
-        let body = msgpack::encode(&message.into_value())?;
-        let length = checked(body.len())? as u32;
+        let body = message.encode()?;
+        let length = body.len() as u32;
         let _turn = lock(&self.writing);
-        (&self.socket).write_all(&[&length.to_be_bytes()[..], &body].concat()).map_err(|_| closed())
+        (&self.socket).write_all(&[&length.to_be_bytes()[..], &body].concat()).map_err(|_| Error::closed())
     }
 
     fn receive(&self, silence: Duration) -> Result<Message, Error> {
         let gone = |error: io::Error| match error.kind() {
-            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-                Error::Gone(format!("it was silent for {silence:?}"))
-            }
-            _ => closed(),
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => Error::silent(silence),
+            _ => Error::closed(),
         };
         let mut reader = lock(&self.reader);
         // This fails on some systems once the peer has closed, and the read then says so.
         _ = self.socket.set_read_timeout(Some(silence.max(Duration::from_millis(1))));
         let mut length = [0; 4];
         reader.read_exact(&mut length).map_err(gone)?;
-        let mut body = vec![0; checked(u32::from_be_bytes(length) as usize)?];
+        let mut body = vec![0; check_length(u32::from_be_bytes(length) as usize)?];
         reader.read_exact(&mut body).map_err(gone)?;
-        Message::from_value(msgpack::decode(body.into(), Limits::default())?)
+        Message::decode(body.into())
     }
 
     fn close(&self) {
         _ = self.socket.shutdown(Shutdown::Both);
     }
-}
-
-fn checked(length: usize) -> Result<usize, Error> {
-    if length > MAX_MESSAGE {
-        return Err(Error::Malformed(format!("{length} bytes is past the limit of {MAX_MESSAGE} for one message")));
-    }
-    Ok(length)
-}
-
-fn closed() -> Error {
-    Error::Gone("it closed the pipe".into())
 }

@@ -1,0 +1,121 @@
+//! A model that is still arriving. Everything here blocks.
+
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use blake3::Hash;
+use tempfile::TempPath;
+
+use super::{BLOCK, blocks};
+use crate::net::store::Store;
+use crate::net::{Form, Placement, Received};
+use crate::writer::{check_place, check_room};
+use crate::{Error, Layout, ModelWriter};
+
+pub(in crate::net) struct Partial {
+    writer: ModelWriter,
+    pub(super) placement: Placement,
+    /// Of the blocks in the file, each computed from its data.
+    hashes: Vec<Option<Hash>>,
+}
+
+impl Partial {
+    /// Goes on from `earlier` if that is the same model's beginning, or else from what the placement has on disk.
+    pub(super) fn resume(
+        earlier: Option<Self>,
+        layout: Layout,
+        placement: Placement,
+        store: &Store,
+    ) -> Result<Self, Error> {
+        let is_same = |old: &Self| old.layout().header() == layout.header() && old.placement.path == placement.path;
+        if let Some(earlier) = earlier.filter(is_same) {
+            return Ok(Self { placement, ..earlier });
+        }
+        let writer = match (&placement.path, &placement.partial) {
+            (Some(path), Some(partial)) => reopen(path, partial, layout)?,
+            (Some(path), None) => ModelWriter::create(path, layout)?,
+            (None, _) => {
+                store.check_room(layout.data_len())?;
+                ModelWriter::over(store.file()?, None, store.path(), layout, 0)?
+            }
+        };
+        // Nothing on disk is trusted: it is kept only if the sender finds the same hash in its own data.
+        let mut buffer = Vec::new();
+        let found = blocks(&writer.layout).map_while(|(offset, len)| {
+            buffer.resize(len, 0);
+            writer.file.read_exact_at(&mut buffer, writer.layout.data_start() + offset).ok()?;
+            Some(Some(blake3::hash(&buffer)))
+        });
+        Ok(Self { hashes: found.collect(), writer, placement })
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.writer.layout
+    }
+
+    /// The hashes of the first blocks, as far as they are here already or in the basis.
+    pub(super) fn held(&self) -> Vec<u8> {
+        let mut buffer = Vec::new();
+        let held = blocks(self.layout()).enumerate().map_while(|(index, (offset, len))| {
+            let written = self.hashes.get(index).copied().flatten();
+            written.or_else(|| self.read_basis(offset, len, &mut buffer))
+        });
+        held.flat_map(|hash| *hash.as_bytes()).collect()
+    }
+
+    fn read_basis(&self, offset: u64, len: usize, buffer: &mut Vec<u8>) -> Option<Hash> {
+        buffer.resize(len, 0);
+        self.placement.basis.as_ref()?.read_at(offset, buffer).ok()?;
+        Some(blake3::hash(buffer))
+    }
+
+    /// Stores the block with this hash: `data`, or else the one that was offered as held.
+    pub(super) fn store(&mut self, offset: u64, len: usize, hash: Hash, data: Option<&[u8]>) -> Result<(), Error> {
+        let (index, mut buffer) = ((offset / BLOCK) as usize, Vec::new());
+        if data.is_none() && self.hashes.get(index) == Some(&Some(hash)) {
+            return Ok(());
+        }
+        if data.map(blake3::hash).or_else(|| self.read_basis(offset, len, &mut buffer)) != Some(hash) {
+            return Err(Error::Damaged(format!("the block at byte {offset} does not match its hash")));
+        }
+        // Forgotten first, in case the write fails halfway.
+        self.hashes.resize(self.hashes.len().max(index + 1), None);
+        self.hashes[index] = None;
+        self.writer.write_at(offset, data.unwrap_or(&buffer))?;
+        self.hashes[index] = Some(hash);
+        Ok(())
+    }
+
+    pub(super) fn finish(self) -> Result<Received, Error> {
+        let model = if self.placement.durable { self.writer.finish() } else { self.writer.finish_unsynced() }?;
+        Ok(Received { model, path: self.placement.path, form: Form::default() })
+    }
+}
+
+/// A writer for `path` that goes on in `partial`, which is the start of a safetensors file.
+fn reopen(path: &Path, partial: &Path, layout: Layout) -> Result<ModelWriter, Error> {
+    let (folder, start) = (check_place(path)?, layout.file_start());
+    let open = || {
+        let no_link = rustix::fs::OFlags::NOFOLLOW.bits() as i32;
+        let file = File::options().read(true).write(true).create(true).custom_flags(no_link).open(partial)?;
+        let (locked, about) = (file.try_lock(), file.metadata()?);
+        match locked {
+            Err(TryLockError::Error(error)) => Err(error),
+            // Another transfer may have finished in it, and given it its name, since it was opened.
+            Ok(()) if partial.metadata()?.ino() == about.ino() => {
+                Ok((file, about.len(), TempPath::try_from_path(partial)?))
+            }
+            _ => Err(io::Error::other("another transfer is writing it")),
+        }
+    };
+    let (file, len, mut draft) = open().map_err(|error| Error::write(path, error))?;
+    let mut found = vec![0; start.len()];
+    let is_same = file.read_exact_at(&mut found, 0).is_ok() && found == start;
+    let written = if is_same { len.saturating_sub(layout.data_start()).min(layout.data_len()) } else { 0 };
+    draft.disable_cleanup(len > 0);
+    check_room(folder, path, (layout.data_start() + layout.data_len()).saturating_sub(len))?;
+    draft.disable_cleanup(true);
+    ModelWriter::over(file, Some(draft), path, layout, written)
+}

@@ -1,0 +1,95 @@
+use std::sync::Arc;
+
+use bytes::Bytes;
+use fedferry_core::{Map, Value};
+use fedferry_net::{Body, Cell, Fault, Message, Request};
+
+use super::{BLOCKS_FEATURE, FOLLOWS, HELD, Partial, RECORD_HEAD, blocks, step};
+use crate::net::inbox::{Ticket, UNNAMED};
+use crate::net::receiver::Intake;
+use crate::net::{Offer, Received};
+use crate::{Error, Layout, Progress};
+
+/// What an offer may hold beside its layout.
+const OFFER_SLACK: u64 = 4096;
+
+pub(in crate::net) fn serve(cell: &Cell, intake: &Arc<Intake>) {
+    let (channel, offers, blocks) = (&intake.inbox.settings.channel, intake.clone(), intake.clone());
+    cell.handle(channel, &step(intake.topic, "offer"), move |request| take_offer(offers.clone(), request));
+    cell.handle(channel, &step(intake.topic, "blocks"), move |request| take_blocks(blocks.clone(), request));
+}
+
+fn fault(error: Error) -> Fault {
+    if error.is_transient() { Fault::unavailable(error) } else { Fault::new(error) }
+}
+
+async fn take_offer(intake: Arc<Intake>, Request { origin, message, .. }: Request) -> Result<Message, Fault> {
+    intake.admit(&origin)?;
+    let ticket = intake.inbox.begin(&origin, message.headers.str("task").unwrap_or(UNNAMED), false).map_err(fault)?;
+    let held = ticket.guard(prepare(intake, origin, message.body, &ticket)).await.map_err(fault)?;
+    let features = Value::from_iter([BLOCKS_FEATURE]);
+    Ok(Message::new(Map::new().with("features", features).with("attempt", ticket.number()).with("held", held)))
+}
+
+/// Returns the hashes of the blocks that need not be sent.
+async fn prepare(intake: Arc<Intake>, peer: String, body: Body, ticket: &Ticket) -> Result<Bytes, Error> {
+    let limit = intake.inbox.settings.max_header;
+    if body.remaining().is_none_or(|size| size > limit.saturating_add(OFFER_SLACK)) {
+        return Err(Error::Invalid(format!("the model's header is past the limit of {limit} bytes")));
+    }
+    let offer = body.value().await?.into_map().unwrap_or_default();
+    if ticket.task() == UNNAMED || !offer.list("features").iter().any(|name| name.as_str() == Some(BLOCKS_FEATURE)) {
+        return Err(Error::Invalid("the offer names no task, or no way of moving a model that is known here".into()));
+    }
+    let (mut unfinished, own) = (ticket.unfinished.clone().lock_owned().await, ticket.clone());
+    let open = move || {
+        let header = offer.bin("layout").cloned().unwrap_or_default();
+        if offer.bin("layout_hash").is_none_or(|hash| blake3::hash(&header) != hash[..]) {
+            return Err(Error::Damaged("the layout does not match its hash".into()));
+        }
+        let layout = Layout::parse(header.into()).map_err(Error::Damaged)?;
+        intake.inbox.settings.check(&layout)?;
+        let placement =
+            (intake.place)(&Offer { peer: &peer, task: own.task(), layout: &layout }).map_err(Error::Invalid)?;
+        own.reserve(layout.data_len())?;
+        let partial = Partial::resume(unfinished.blocks.take(), layout, placement, &intake.inbox.store);
+        Ok(unfinished.blocks.insert(partial.inspect_err(|_| _ = own.reserve(0))?).held().into())
+    };
+    ticket.work(open).await
+}
+
+async fn take_blocks(intake: Arc<Intake>, Request { origin, message, .. }: Request) -> Result<Message, Fault> {
+    let ticket = intake.inbox.under_way(&origin, Some(message.headers.u64("attempt").unwrap_or(0)));
+    let ticket = ticket.ok_or_else(|| Fault::unavailable("the offer is unknown or outdated; send the model again"))?;
+    ticket.end(Ok(ticket.guard(store_blocks(message.body, &ticket)).await.map_err(fault)?));
+    Ok(Message::default())
+}
+
+async fn store_blocks(mut body: Body, ticket: &Ticket) -> Result<Received, Error> {
+    let mut unfinished = ticket.unfinished.clone().lock_owned().await;
+    let layout = unfinished.blocks.as_ref().ok_or(Error::Cancelled)?.layout().clone();
+    for (offset, len) in blocks(&layout) {
+        let head = body.read_exact(RECORD_HEAD).await?;
+        let hash = blake3::Hash::from_slice(&head[1..]).map_err(|error| Error::Damaged(error.to_string()))?;
+        let data = match head[0] {
+            FOLLOWS => Some(body.read_exact(len).await?),
+            HELD => None,
+            other => return Err(Error::Damaged(format!("the block at byte {offset} is of the unknown kind {other}"))),
+        };
+        let progress = Progress { done: offset + len as u64, total: layout.data_len() };
+        let store = move || {
+            let partial = unfinished.blocks.as_mut().ok_or(Error::Cancelled)?;
+            partial.store(offset, len, hash, data.as_deref())?;
+            partial.placement.on_progress.iter_mut().for_each(|on_progress| on_progress(progress));
+            Ok(unfinished)
+        };
+        unfinished = ticket.work(store).await?;
+        ticket.advance(progress);
+    }
+    while let Some(more) = body.next().await? {
+        if !more.is_empty() {
+            return Err(Error::Damaged("it goes on after its last block".into()));
+        }
+    }
+    ticket.work(move || unfinished.blocks.take().ok_or(Error::Cancelled)?.finish()).await
+}

@@ -1,0 +1,368 @@
+//! The one owner of what has arrived and what is arriving, by peer and task.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::time::Duration;
+
+use fedferry_net::Workers;
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::blocks::Partial;
+use super::nvflare::OpenStream;
+use super::store::Store;
+use super::{Form, ReceiverSettings, off_thread};
+use crate::{Error, Model, Progress};
+
+/// Stands for the task of what a peer sends before it has named one.
+pub(super) const UNNAMED: &str = "";
+const MAX_TASK: usize = 1024;
+
+type Key = (String, String);
+type Outcome = Result<Received, Error>;
+pub(super) type OnEnd = Box<dyn Fn(&str, &str, &Outcome) + Send + Sync>;
+
+/// A model that has arrived whole.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Received {
+    /// Its tensors. The keys of nested maps are joined with `/`.
+    pub model: Model,
+    /// Its file, if it was [placed](super::Placement::at) in one.
+    pub path: Option<PathBuf>,
+    /// How it was nested.
+    pub form: Form,
+}
+
+/// What a receiver keeps that nobody has taken, whole or still arriving.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub struct Unclaimed {
+    /// How many models.
+    pub models: usize,
+    /// Their bytes, with those that were announced and have yet to come.
+    pub bytes: u64,
+}
+
+pub(super) struct Inbox {
+    pub(super) settings: ReceiverSettings,
+    pub(super) store: Store,
+    pub(super) workers: Workers,
+    on_end: Option<OnEnd>,
+    slots: Mutex<HashMap<Key, Slot>>,
+    sweeper: Once,
+}
+
+struct Slot {
+    /// Of the latest attempt, or of the next if there has been none. Those who wait hold it, so they hear of that
+    /// attempt's end whatever becomes of the slot.
+    ending: Arc<SetOnce<Outcome>>,
+    /// Stays until a repeat is whole too.
+    whole: Option<Received>,
+    attempt: Option<Arc<Attempt>>,
+    reserved: u64,
+    unfinished: Arc<tokio::sync::Mutex<Unfinished>>,
+    made: Instant,
+}
+
+/// What has arrived of a model. It is locked by the attempt that is at work.
+#[derive(Default)]
+pub(super) struct Unfinished {
+    pub(super) blocks: Option<Partial>,
+    pub(super) stream: Option<OpenStream>,
+}
+
+struct Attempt {
+    number: u64,
+    is_stream: bool,
+    outdated: CancellationToken,
+    pulse: Mutex<Pulse>,
+}
+
+struct Pulse {
+    last: Instant,
+    /// Steps of ours under way, such as a sync. Their time is not the peer's silence.
+    busy: u32,
+    progress: Progress,
+}
+
+/// Nothing under these locks can be left half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn key(peer: &str, task: &str) -> Key {
+    (peer.into(), task.into())
+}
+
+impl Slot {
+    fn new() -> Self {
+        let (ending, whole, attempt, reserved, unfinished) = Default::default();
+        Self { ending, whole, attempt, reserved, unfinished, made: Instant::now() }
+    }
+
+    fn quiet_for(&self) -> Option<Duration> {
+        let pulse = lock(&self.attempt.as_ref()?.pulse);
+        Some(if pulse.busy > 0 { Duration::ZERO } else { pulse.last.elapsed() })
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        self.whole.clone().map(Ok).or_else(|| self.ending.get().cloned())
+    }
+
+    fn renew(&mut self) {
+        if self.ending.initialized() {
+            self.ending = Arc::default();
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.attempt.as_ref().inspect(|attempt| attempt.outdated.cancel());
+        _ = self.ending.set(Err(Error::Cancelled));
+    }
+}
+
+fn usage(slots: &HashMap<Key, Slot>) -> Unclaimed {
+    let size = |slot: &Slot| slot.whole.as_ref().map_or(0, |whole| whole.model.layout().data_len());
+    Unclaimed {
+        models: slots.values().filter(|slot| slot.attempt.is_some()).count(),
+        bytes: slots.values().fold(0, |sum: u64, slot| sum.saturating_add(slot.reserved).saturating_add(size(slot))),
+    }
+}
+
+impl Inbox {
+    pub(super) fn new(settings: ReceiverSettings, workers: Workers, on_end: Option<OnEnd>) -> Arc<Self> {
+        let store = Store { folder: settings.folder.clone() };
+        Arc::new(Self { settings, store, workers, on_end, slots: Mutex::default(), sweeper: Once::new() })
+    }
+
+    /// Locks the slots, less those that have expired.
+    fn slots(&self) -> MutexGuard<'_, HashMap<Key, Slot>> {
+        let mut slots = lock(&self.slots);
+        slots.retain(|_, slot| {
+            let is_awaited = !slot.ending.initialized() && Arc::strong_count(&slot.ending) > 1;
+            is_awaited || slot.quiet_for().unwrap_or_else(|| slot.made.elapsed()) < self.settings.keep_for
+        });
+        slots
+    }
+
+    /// Starts an attempt, which ends the one before. Those who waited for that wait for this one.
+    pub(super) fn begin(self: &Arc<Self>, peer: &str, task: &str, is_stream: bool) -> Result<Ticket, Error> {
+        self.sweeper.call_once(|| {
+            let (inbox, every) = (Arc::downgrade(self), (self.settings.keep_for / 4).max(Duration::from_millis(10)));
+            tokio::spawn(async move {
+                while inbox.upgrade().map(|inbox| inbox.unclaimed()).is_some() {
+                    sleep(every).await;
+                }
+            });
+        });
+        if task.len() > MAX_TASK {
+            return Err(Error::Invalid(format!("the task's id is past the limit of {MAX_TASK} bytes")));
+        }
+        let (mut slots, limit) = (self.slots(), self.settings.max_models);
+        forget_unnamed_failure(&mut slots, peer);
+        let known = slots.get(&key(peer, task));
+        if known.is_none_or(|slot| slot.attempt.is_none()) && usage(&slots).models >= limit {
+            let error = Error::Invalid(format!("the limit of {limit} unclaimed models is reached"));
+            known.inspect(|slot| _ = slot.ending.set(Err(error.clone())));
+            return Err(error);
+        }
+        let slot = slots.entry(key(peer, task)).or_insert_with(Slot::new);
+        let pulse = Mutex::new(Pulse { last: Instant::now(), busy: 0, progress: Progress::default() });
+        let number = uuid::Uuid::new_v4().as_u64_pair().1;
+        let attempt = Arc::new(Attempt { number, is_stream, outdated: CancellationToken::new(), pulse });
+        slot.attempt.replace(attempt.clone()).inspect(|older| older.outdated.cancel());
+        slot.renew();
+        Ok(Ticket { inbox: self.clone(), key: key(peer, task), attempt, unfinished: slot.unfinished.clone() })
+    }
+
+    /// The peer's attempt with this number, or with `None` its stream, unless that has ended.
+    pub(super) fn under_way(self: &Arc<Self>, peer: &str, number: Option<u64>) -> Option<Ticket> {
+        self.slots().iter().filter(|(key, slot)| key.0 == peer && !slot.ending.initialized()).find_map(|(key, slot)| {
+            let attempt =
+                slot.attempt.clone().filter(|it| number.map_or(it.is_stream, |number| number == it.number))?;
+            Some(Ticket { inbox: self.clone(), key: key.clone(), attempt, unfinished: slot.unfinished.clone() })
+        })
+    }
+
+    pub(super) async fn wait(&self, peer: &str, task: &str, patience: Duration) -> Outcome {
+        let (began, wanted) = (Instant::now(), key(peer, task));
+        let ending = {
+            let mut slots = self.slots();
+            if let Some(outcome) = outcome(&slots, peer, task) {
+                return outcome;
+            }
+            slots.entry(wanted.clone()).or_insert_with(Slot::new).ending.clone()
+        };
+        loop {
+            let quiet = [&wanted, &key(peer, UNNAMED)].map(|key| lock(&self.slots).get(key)?.quiet_for());
+            let left = patience.saturating_sub(quiet.into_iter().flatten().fold(began.elapsed(), Duration::min));
+            match timeout(left, ending.wait()).await {
+                Ok(outcome) => return outcome.clone(),
+                Err(_) if left.is_zero() => {
+                    let bytes = self.progress(peer, task).map_or(0, |progress| progress.done);
+                    return Err(fedferry_net::Error::Idle { peer: peer.into(), limit: patience, bytes }.into());
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// How the latest attempt ended, if it has.
+    pub(super) fn outcome(&self, peer: &str, task: &str) -> Option<Outcome> {
+        outcome(&self.slots(), peer, task)
+    }
+
+    pub(super) fn progress(&self, peer: &str, task: &str) -> Option<Progress> {
+        Some(lock(&lock(&self.slots).get(&key(peer, task))?.attempt.as_ref()?.pulse).progress)
+    }
+
+    /// Removes a model if it is whole.
+    pub(super) fn take(&self, peer: &str, task: &str) -> Option<Received> {
+        let mut slots = self.slots();
+        let slot = slots.get_mut(&key(peer, task))?;
+        let whole = slot.whole.take()?;
+        // A repeat that is under way goes on, so that its sender hears of no failure.
+        if slot.ending.initialized() {
+            slots.remove(&key(peer, task));
+        }
+        Some(whole)
+    }
+
+    pub(super) fn expect_retry(&self, peer: &str, task: &str) {
+        let mut slots = self.slots();
+        forget_unnamed_failure(&mut slots, peer);
+        slots.get_mut(&key(peer, task)).filter(|slot| slot.whole.is_none()).map(Slot::renew);
+    }
+
+    /// Ends what `is_chosen` picks by peer and task, and returns once its files are let go.
+    pub(super) async fn cancel(&self, is_chosen: impl Fn(&str, &str) -> bool) {
+        let slots: Vec<_> = self.slots().extract_if(|(peer, task), _| is_chosen(peer, task)).collect();
+        for ((peer, task), slot) in slots {
+            if slot.attempt.is_some() && slot.ending.set(Err(Error::Cancelled)).is_ok() {
+                self.on_end.as_ref().inspect(|on_end| on_end(&peer, &task, &Err(Error::Cancelled)));
+            }
+            let unfinished = slot.unfinished.clone();
+            drop(slot);
+            *unfinished.lock().await = Unfinished::default();
+        }
+    }
+
+    pub(super) fn unclaimed(&self) -> Unclaimed {
+        usage(&self.slots())
+    }
+}
+
+/// A failure from before a task was named counts for every task that the peer has not begun.
+fn outcome(slots: &HashMap<Key, Slot>, peer: &str, task: &str) -> Option<Outcome> {
+    let own = slots.get(&key(peer, task));
+    let unnamed = slots.get(&key(peer, UNNAMED)).filter(|_| own.is_none_or(|slot| slot.attempt.is_none()));
+    own.and_then(Slot::outcome).or_else(|| unnamed?.outcome())
+}
+
+fn forget_unnamed_failure(slots: &mut HashMap<Key, Slot>, peer: &str) {
+    slots.retain(|(from, task), slot| from != peer || task != UNNAMED || !slot.ending.initialized());
+}
+
+/// One attempt's right to its slot, which lasts until a newer attempt begins.
+#[derive(Clone)]
+pub(super) struct Ticket {
+    inbox: Arc<Inbox>,
+    key: Key,
+    attempt: Arc<Attempt>,
+    pub(super) unfinished: Arc<tokio::sync::Mutex<Unfinished>>,
+}
+
+impl Ticket {
+    pub(super) fn number(&self) -> u64 {
+        self.attempt.number
+    }
+
+    pub(super) fn task(&self) -> &str {
+        &self.key.1
+    }
+
+    fn slot<'a>(&self, slots: &'a mut HashMap<Key, Slot>) -> Option<&'a mut Slot> {
+        slots.get_mut(&self.key).filter(|_| !self.attempt.outdated.is_cancelled())
+    }
+
+    /// Counts the attempt as `bytes` in all, if the limit allows that.
+    pub(super) fn reserve(&self, bytes: u64) -> Result<(), Error> {
+        let (mut slots, limit) = (lock(&self.inbox.slots), self.inbox.settings.max_bytes);
+        let used = usage(&slots).bytes;
+        let slot = self.slot(&mut slots).ok_or(Error::Cancelled)?;
+        if (used - slot.reserved).saturating_add(bytes) > limit {
+            return Err(Error::Invalid(format!(
+                "with its {bytes} bytes, unclaimed models are past the limit of {limit}"
+            )));
+        }
+        slot.reserved = bytes;
+        Ok(())
+    }
+
+    pub(super) fn advance(&self, progress: Progress) {
+        let mut pulse = lock(&self.attempt.pulse);
+        (pulse.last, pulse.progress) = (Instant::now(), progress);
+    }
+
+    /// Runs a blocking step, during which nobody's wait times out.
+    pub(super) async fn work<T: Send + 'static>(
+        &self,
+        step: impl FnOnce() -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        lock(&self.attempt.pulse).busy += 1;
+        let _rested = OnDrop(Some(|| {
+            let mut pulse = lock(&self.attempt.pulse);
+            (pulse.last, pulse.busy) = (Instant::now(), pulse.busy - 1);
+        }));
+        off_thread(&self.inbox.workers, step).await
+    }
+
+    /// Runs a part of the attempt. If that fails or is dropped, so ends the attempt.
+    pub(super) async fn guard<T>(&self, part: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        let mut dropped = OnDrop(Some(|| self.end(Err(Error::Cancelled))));
+        let outcome = self.attempt.outdated.run_until_cancelled(part).await.unwrap_or(Err(Error::Cancelled));
+        dropped.0 = None;
+        outcome.inspect_err(|error| self.end(Err(error.clone())))
+    }
+
+    /// Tells those who wait, unless the attempt has ended or is outdated.
+    pub(super) fn end(&self, outcome: Outcome) {
+        let (mut slots, (peer, task)) = (lock(&self.inbox.slots), &self.key);
+        let Some(slot) = self.slot(&mut slots).filter(|slot| slot.ending.set(outcome.clone()).is_ok()) else { return };
+        lock(&self.attempt.pulse).last = Instant::now();
+        if let Ok(whole) = &outcome {
+            (slot.whole, slot.reserved) = (Some(whole.clone()), 0);
+        } else if self.attempt.is_stream {
+            // Nothing can go on from a stream's beginning.
+            (slot.unfinished, slot.reserved) = Default::default();
+            self.attempt.outdated.cancel();
+        }
+        if task == UNNAMED {
+            let waiting = slots.iter().filter(|(key, slot)| key.0 == *peer && slot.attempt.is_none());
+            waiting.for_each(|(_, slot)| _ = slot.ending.set(outcome.clone()));
+        }
+        drop(slots);
+        self.inbox.on_end.as_ref().inspect(|on_end| on_end(peer, task, &outcome));
+    }
+
+    /// Removes the slot without a word to anyone.
+    pub(super) fn withdraw(&self) {
+        let mut slots = lock(&self.inbox.slots);
+        if self.slot(&mut slots).is_some() {
+            slots.remove(&self.key);
+        }
+    }
+}
+
+struct OnDrop<F: FnOnce()>(Option<F>);
+
+impl<F: FnOnce()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|action| action());
+    }
+}

@@ -1,0 +1,83 @@
+//! Checks that each library is worth depending on alone.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use toml::Table;
+use xtask::{cargo, output, root, run, target};
+
+const LIBRARIES: [&str; 7] = [
+    "fedferry-core",
+    "fedferry-resource",
+    "fedferry-pipe",
+    "fedferry-admin",
+    "fedferry-tensor",
+    "fedferry-net",
+    "fedferry",
+];
+
+/// Each example, and what a user's project needs for it: one crate of ours with any feature, and other crates.
+const EXAMPLES: [(&str, &str, &str); 8] = [
+    ("fedferry-core/examples/stream.rs", "fedferry-core", ""),
+    ("fedferry-resource/examples/seats.rs", "fedferry-resource", ""),
+    ("fedferry-pipe/examples/curves.rs", "fedferry-pipe", ""),
+    ("fedferry-admin/examples/site.rs", "fedferry-admin", ""),
+    ("fedferry-tensor/examples/mean.rs", "fedferry-tensor", ""),
+    ("fedferry-net/examples/upload.rs", "fedferry-net", TOKIO),
+    ("fedferry-tensor/examples/receive.rs", "fedferry-tensor/net", TOKIO),
+    ("fedferry/examples/together.rs", "fedferry", ""),
+];
+const TOKIO: &str = r#"tokio = { version = "1", features = ["macros", "rt"] }"#;
+
+fn folder(name: &str) -> PathBuf {
+    root().join("crates").join(name)
+}
+
+/// Someone who depends on one of these crates must not get the network with it.
+pub(crate) fn check_layers() -> Result<()> {
+    for name in ["core", "resource", "pipe", "admin", "tensor"] {
+        let features = if name == "tensor" { "--no-default-features" } else { "--all-features" };
+        let tree =
+            output(&mut cargo(&format!("tree --locked {features} --edges normal --prefix none -p fedferry-{name}")))?;
+        let forbidden = |used: &&str| {
+            ["tokio", "rustls", "fedferry-net"].contains(used) || (name == "resource" && used.starts_with("fedferry"))
+        };
+        if let Some(used) = tree.lines().skip(1).filter_map(|line| line.split(' ').next()).find(forbidden) {
+            bail!("fedferry-{name} must not depend on {used}; see docs/architecture.md");
+        }
+    }
+    Ok(())
+}
+
+/// Builds each library with no feature, and with each one alone.
+pub(crate) fn check_features() -> Result<()> {
+    for name in LIBRARIES {
+        let manifest: Table = fs::read_to_string(folder(name).join("Cargo.toml"))?.parse()?;
+        let features = manifest.get("features").and_then(|features| features.as_table());
+        for feature in features.into_iter().flat_map(Table::keys).map(String::as_str).chain([""]) {
+            let only = format!("-p {name} --no-default-features --features={feature}");
+            run(&mut cargo(&format!("clippy --locked --quiet {only} -- --deny warnings")))?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs each example as a project of its own, outside the workspace.
+pub(crate) fn run_examples() -> Result<()> {
+    let workspace = fs::read_to_string(root().join("Cargo.toml"))?;
+    // With the workspace's profiles and lock file, most of what it has built serves again.
+    let profiles = &workspace[workspace.find("[profile.dev]").context("no profile")?..];
+    for (example, ours, others) in EXAMPLES {
+        let (name, features) = ours.split_once('/').map_or((ours, vec![]), |(name, feature)| (name, vec![feature]));
+        let (project, ours) =
+            (tempfile::tempdir()?, format!("{name} = {{ path = {:?}, features = {features:?} }}\n", folder(name)));
+        let package = "[package]\nname = 'alone'\nedition = '2024'\n[[bin]]\nname = 'alone'\npath = 'main.rs'";
+        fs::write(project.path().join("Cargo.toml"), format!("{package}\n[dependencies]\n{ours}{others}\n{profiles}"))?;
+        fs::copy(root().join("Cargo.lock"), project.path().join("Cargo.lock"))?;
+        fs::copy(folder(example), project.path().join("main.rs"))?;
+        eprint!("{example}: ");
+        output(cargo("run --quiet --offline").current_dir(&project).env("CARGO_TARGET_DIR", target()))?;
+    }
+    Ok(())
+}
