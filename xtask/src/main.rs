@@ -1,12 +1,13 @@
 //! `cargo xtask lint | test | bench [MODEL] | ci`
 
 mod alone;
+mod wheel;
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use xtask::{cargo, output, peers, python, run, target};
+use xtask::{cargo, output, peers, python, root, run, target};
 
 const USAGE: &str = "usage: cargo xtask lint | test | bench [MODEL] | ci";
 
@@ -33,33 +34,47 @@ fn lint() -> Result<()> {
     alone::check_features()?;
     run(cargo("doc --locked --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "--deny warnings"))?;
     alone::check_layers()?;
-    for tool in ["ruff format --check --no-cache .", "ruff check --no-cache .", "mypy ."] {
-        eprintln!("{tool}");
-        run(Command::new(python()?)
-            .arg("-m")
-            .args(tool.split(' '))
-            .current_dir(peers())
-            .env("MYPY_CACHE_DIR", target().join("mypy")))?;
+    for folder in [peers(), wheel::package(), root().join("crates/fedferry-node/src/commands/template")] {
+        let config = if folder == peers() { peers() } else { wheel::package() }.join("pyproject.toml");
+        for (tool, flag) in [
+            ("ruff format --check --no-cache", "--config"),
+            ("ruff check --no-cache", "--config"),
+            ("mypy", "--config-file"),
+        ] {
+            eprintln!("{tool} {}", folder.display());
+            let mut command = Command::new(python()?);
+            command.arg("-m").args(tool.split(' ')).arg(flag).arg(&config).arg(".").current_dir(&folder);
+            run(command.env("MYPY_CACHE_DIR", target().join("mypy")).env("MYPYPATH", wheel::package().join("python")))?;
+        }
     }
     Ok(())
 }
 
 fn test() -> Result<()> {
     python()?;
-    run(&mut cargo("test --locked --workspace --all-features --no-fail-fast"))?;
+    run(&mut cargo("test --locked --workspace --exclude fedferry-python --all-features --no-fail-fast"))?;
     alone::run_examples()?;
-    // These use the program and the example that `cargo test` has built. They mostly wait, so three run at a time.
-    eprintln!("pytest");
-    run(Command::new(python()?)
-        .args(["-B", "-m", "pytest", "--numprocesses", "3"])
-        .current_dir(peers())
-        .env("FEDFERRY", target().join("debug/fedferry")))
+    // A copy, since building the wheel replaces the program that `cargo test` has built.
+    let built = tempfile::tempdir()?;
+    std::fs::create_dir(built.path().join("examples"))?;
+    for name in ["fedferry", "examples/add_trainer"] {
+        std::fs::copy(target().join("debug").join(name), built.path().join(name))?;
+    }
+    let installed = wheel::install("dev")?;
+    for folder in [wheel::package(), peers()] {
+        eprintln!("pytest {}", folder.display());
+        // They mostly wait, so three run at a time.
+        let mut pytest = Command::new(python()?);
+        pytest.args(["-B", "-m", "pytest", "--numprocesses", "3"]).current_dir(folder);
+        run(pytest.env("FEDFERRY", built.path().join("fedferry")).env("FEDFERRY_VENV", installed.path()))?;
+    }
+    Ok(())
 }
 
 fn bench(model: PathBuf) -> Result<()> {
     run(&mut cargo("build --locked --release --package fedferry-node --example add_trainer"))?;
     run(cargo("bench --locked --package fedferry-node --bench model").env("FEDFERRY_BENCH_MODEL", model))?;
-    run(&mut cargo("bench --locked --workspace --exclude fedferry-node --bench *"))
+    run(&mut cargo("bench --locked --workspace --exclude fedferry-node --exclude fedferry-python --bench *"))
 }
 
 fn download_gpt2() -> Result<PathBuf> {

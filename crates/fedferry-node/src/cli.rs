@@ -28,6 +28,11 @@ pub(crate) enum Command {
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
     },
+    /// Write a small job with a Python trainer, to start from
+    New {
+        /// The job's folder
+        dir: PathBuf,
+    },
     /// Run a job with its coordinator and all of its sites on this machine
     Run {
         /// The job file
@@ -75,9 +80,10 @@ pub(crate) enum Command {
         /// How long NVFlare's worker may take to start
         #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
         start_within: u32,
-        /// Use no proxy, and stop when standard input closes, as it does when `run` ends in any way
+        /// Use no proxy, and stop when standard input closes, as it does when `run` ends in any way.
+        /// Trainers print into this file
         #[arg(long, hide = true)]
-        under_run: bool,
+        under_run: Option<PathBuf>,
     },
     /// Show what the site that runs on a kit is doing
     Status {
@@ -97,7 +103,7 @@ pub(crate) enum Command {
     },
     /// Send a model to `fedferry receive`
     Send {
-        /// A safetensors file, or a folder with one or with a shard index
+        /// A safetensors or .npz file, or a folder with one or with a shard index
         model: PathBuf,
         /// Where the receiver listens, such as tcp://127.0.0.1:8002
         url: Url,
@@ -107,7 +113,7 @@ pub(crate) enum Command {
     },
     /// Check a model and list its tensors
     Inspect {
-        /// A safetensors file, or a folder with one or with a shard index
+        /// A safetensors or .npz file, or a folder with one or with a shard index
         model: PathBuf,
     },
     /// Average models as the coordinator does

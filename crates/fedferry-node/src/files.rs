@@ -82,11 +82,11 @@ pub(crate) fn lock_folder(folder: &Path, taken: &str) -> Result<File> {
     }
 }
 
-/// The last lines of a log, or nothing if it cannot be read.
-pub(crate) fn tail(path: &Path, lines: usize) -> String {
+/// The last lines of a log after its first `skip` bytes, or nothing if it cannot be read.
+pub(crate) fn tail(path: &Path, skip: u64, lines: usize) -> String {
     let mut bytes = Vec::new();
     _ = File::open(path).and_then(|mut file| {
-        file.seek(io::SeekFrom::Start(file.metadata()?.len().saturating_sub(8192)))?;
+        file.seek(io::SeekFrom::Start(file.metadata()?.len().saturating_sub(8192).max(skip)))?;
         file.take(8192).read_to_end(&mut bytes)
     });
     let text = String::from_utf8_lossy(&bytes);

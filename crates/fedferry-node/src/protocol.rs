@@ -50,6 +50,8 @@ pub(crate) mod task {
     pub(crate) const COOKIES: &str = "__cookie_jar__";
     pub(crate) const ROUND: &str = "current_round";
     pub(crate) const ROUNDS: &str = "num_rounds";
+    /// In a result's meta: the scores of the model that the site was given.
+    pub(crate) const SCORES: &str = "initial_metrics";
     pub(crate) const TRAIN: &str = "train";
 }
 

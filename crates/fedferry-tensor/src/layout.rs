@@ -143,7 +143,7 @@ impl Layout {
     }
 
     /// Where the data starts in a file with this layout.
-    pub(crate) fn data_start(&self) -> u64 {
+    pub fn data_start(&self) -> u64 {
         LENGTH_FIELD + self.header().len() as u64
     }
 }

@@ -8,8 +8,8 @@ mod mapped;
 mod model;
 #[cfg(feature = "net")]
 pub mod net;
-#[cfg(feature = "net")]
 mod npy;
+mod npz;
 mod open;
 mod writer;
 

@@ -50,7 +50,9 @@ struct Extent {
 }
 
 impl Model {
-    /// Opens a safetensors file, a shard index, or a folder that holds one of them.
+    /// Opens a safetensors file, a shard index, an `.npz` file, or a folder that holds one of them.
+    ///
+    /// Arrays that are compressed, column-major or big-endian are first rewritten into the temporary folder.
     pub fn open(path: &Path) -> Result<Self, Error> {
         crate::open::open(path)
     }

@@ -10,6 +10,7 @@ use crate::Dtype;
 const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy itself refuses a longer header.
 const MAX_HEADER: u64 = 10_000;
+#[cfg(feature = "net")]
 const MAX_DIMENSIONS: usize = 32;
 /// Bytes that are reordered at a time.
 const TILE: u64 = 2 << 20;
@@ -31,6 +32,7 @@ const CODES: [(Dtype, &str); 13] = [
 ];
 
 /// What goes before row-major, little-endian data.
+#[cfg(feature = "net")]
 pub(crate) fn header(dtype: Dtype, shape: &[u64]) -> Result<Vec<u8>, String> {
     let (_, code) = CODES.iter().find(|(known, _)| *known == dtype).ok_or(format!("NumPy has no dtype {dtype}"))?;
     if shape.len() > MAX_DIMENSIONS {
@@ -61,7 +63,10 @@ impl Array {
         let field = |name: &str| Some(text.split_once(&format!("'{name}':"))?.1.trim_start());
         let descr = field("descr").and_then(|rest| rest.strip_prefix('\'')?.split('\'').next()).unwrap_or("structured");
         let known = CODES.iter().find(|(_, code)| descr.strip_prefix(['<', '>', '|']) == Some(code));
-        let dtype = known.ok_or(format!("its dtype {descr:?} is not a plain number; nothing is ever unpickled"))?.0;
+        let dtype = known.map(|(dtype, _)| *dtype).ok_or_else(|| match descr {
+            "|O" => "it holds pickled Python objects, and nothing is ever unpickled; save each array by itself".into(),
+            _ => format!("its dtype {descr:?} is not one that a model can hold; convert it or leave it out"),
+        })?;
         let shape: Option<Vec<u64>> = field("shape").and_then(|rest| {
             let list = rest.strip_prefix('(')?.split_once(')')?.0;
             list.split(',').map(str::trim).filter(|item| !item.is_empty()).map(|item| item.parse().ok()).collect()
@@ -80,8 +85,8 @@ impl Array {
         self.data.is_empty() || !(self.column_major || self.big_endian)
     }
 
-    /// Writes its data, row-major and little-endian, from `position` in the same file.
-    pub(crate) fn write_plain(&self, file: &File, position: u64) -> io::Result<()> {
+    /// Writes its data, row-major and little-endian, from `position` in `target`.
+    pub(crate) fn write_plain(&self, file: &File, target: &File, position: u64) -> io::Result<()> {
         // In one dimension, the two orders are the same.
         let shape = if self.column_major { self.shape.clone() } else { vec![self.shape.iter().product()] };
         let (width, mut tiles) = (self.dtype.bits() / 8, vec![Vec::from_iter(shape.iter().map(|size| 0..*size))]);
@@ -104,7 +109,7 @@ impl Array {
                 plain.chunks_mut(number as usize).for_each(<[u8]>::reverse);
             }
             runs(&shape, &tile, width)
-                .try_for_each(|(offset, part)| file.write_all_at(&plain[part], position + offset))?;
+                .try_for_each(|(offset, part)| target.write_all_at(&plain[part], position + offset))?;
         }
         Ok(())
     }
@@ -173,7 +178,7 @@ mod tests {
             let data: Vec<u8> = (0..a * b * c).flat_map(|at| row_major_index(at).to_be_bytes()).collect();
             let text = format!("{{'descr': '>u4', 'fortran_order': True, 'shape': ({a}, {b}, {c}), }}");
             let (file, place) = file_with(&text, &data);
-            Array::read(&file, place.clone()).unwrap().write_plain(&file, place.end).unwrap();
+            Array::read(&file, place.clone()).unwrap().write_plain(&file, &file, place.end).unwrap();
             let mut plain = vec![0; data.len()];
             file.read_exact_at(&mut plain, place.end).unwrap();
             assert!(plain.into_iter().eq((0..a * b * c).flat_map(u32::to_le_bytes)), "{a} {b} {c}");

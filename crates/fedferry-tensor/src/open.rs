@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -11,17 +11,30 @@ use serde::Deserialize;
 
 use crate::layout::{LENGTH_FIELD, MAX_HEADER};
 use crate::model::Source;
-use crate::{Error, Layout, Model};
+use crate::{Error, Layout, Model, npz};
 
 const SUFFIX: &str = ".safetensors";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
+/// How much of a file shows what it is.
+const START: u64 = 4096;
 
 pub(crate) fn open(path: &Path) -> Result<Model, Error> {
     let path = if path.is_dir() { find_in(path)? } else { path.into() };
-    if path.to_string_lossy().ends_with(INDEX_SUFFIX) { open_shards(&path) } else { open_file(&path) }
+    if path.to_string_lossy().ends_with(INDEX_SUFFIX) {
+        return open_shards(&path);
+    }
+    let ((source, _), mut start) = (open_source(&path)?, Vec::new());
+    (&source.file).take(START).read_to_end(&mut start).map_err(|error| Error::read(&path, error))?;
+    if npz::is_npz(&start) { npz::open(&source) } else { open_file(&path) }
 }
 
 fn find_in(folder: &Path) -> Result<PathBuf, Error> {
+    // A repository in Hugging Face's cache stands for its main snapshot.
+    let main = fs::read_to_string(folder.join("refs/main"))
+        .ok()
+        .filter(|name| name.trim().bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let snapshot = main.map(|name| folder.join("snapshots").join(name.trim())).filter(|snapshot| snapshot.is_dir());
+    let folder = snapshot.as_deref().unwrap_or(folder);
     let entries = fs::read_dir(folder).map_err(|error| Error::read(folder, error))?;
     let mut names: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     names.retain(|name| !name.starts_with('.'));
@@ -29,8 +42,12 @@ fn find_in(folder: &Path) -> Result<PathBuf, Error> {
     let usual =
         [SUFFIX, INDEX_SUFFIX].map(|suffix| format!("model{suffix}")).into_iter().find(|name| names.contains(name));
     let ending = |suffix| names.iter().filter(|name| name.ends_with(suffix)).cloned().collect::<Vec<_>>();
-    let indexes = usual.map_or_else(|| ending(INDEX_SUFFIX), |name| vec![name]);
-    match &(if indexes.is_empty() { ending(SUFFIX) } else { indexes })[..] {
+    let kinds = [Vec::from_iter(usual), ending(INDEX_SUFFIX), ending(SUFFIX), ending(".npz")];
+    match kinds.iter().find(|found| !found.is_empty()).map_or(&[][..], Vec::as_slice) {
+        [] if [".bin", ".pt", ".pth"].into_iter().any(|suffix| !ending(suffix).is_empty()) => Err(Error::read(
+            folder,
+            "the folder holds only pickles, which are never loaded; save the model with safetensors.torch.save_file",
+        )),
         [] => Err(Error::read(folder, "the folder holds no .safetensors file; name the model's file or its folder")),
         [one] if !one.contains("-of-0") => Ok(folder.join(one)),
         found => Err(Error::read(
@@ -71,7 +88,7 @@ pub(crate) fn read_layout(file: &File, position: u64, len: u64) -> Result<Layout
         let mut bytes = vec![0; len as usize];
         file.read_exact_at(&mut bytes, position + at).map(|()| bytes).map_err(|error| error.to_string())
     };
-    let start = read(0, len.min(512))?;
+    let start = read(0, len.min(START))?;
     let header_len = start.first_chunk().map(|field| u64::from_le_bytes(*field)).filter(|len| *len <= MAX_HEADER);
     let header_len = header_len.ok_or_else(|| what_it_is(&start))?;
     let truncated = |whole| format!("it is truncated: it has {len} bytes of {whole}; download or copy it again");
@@ -97,8 +114,11 @@ fn what_it_is(start: &[u8]) -> &'static str {
         _ if text.starts_with("version https://git-lfs") => {
             "it is a Git LFS pointer, not the model; run `git lfs pull`"
         }
-        [b'P', b'K', ..] if text.contains(".npy") => {
-            "it is a NumPy archive; save the arrays with safetensors.numpy.save_file"
+        _ if npz::is_npz(start) => "it is a NumPy archive, not a safetensors file",
+        [0x93, b'N', b'U', b'M', ..] => "it is one NumPy array, which has no name; save it with numpy.savez",
+        [0x1f, 0x8b, ..] => "it is compressed with gzip; unpack it first",
+        [0x89, b'H', b'D', b'F', ..] | [b'G', b'G', b'U', b'F', ..] => {
+            "it is an HDF5 or GGUF file; save the weights as safetensors or with numpy.savez"
         }
         [b'P', b'K', ..] if !text.contains(".pkl") => "it is a zip archive; unpack it and name the .safetensors file",
         [b'P', b'K', ..] | [0x80, 2..=5, ..] => {

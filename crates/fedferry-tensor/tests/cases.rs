@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use fedferry_tensor::{Average, Error, Model, ModelWriter};
+use fedferry_tensor::{Average, Error, Model};
 use serde_json::{Value as Json, json};
 
 fn input(path: &Json) -> PathBuf {
@@ -53,7 +53,7 @@ fn build(layout: &[Json], folder: &Path) {
 #[test]
 fn models_are_read_and_written_and_mistakes_are_named() {
     let cases = cases("model");
-    assert_eq!(cases.len(), 19);
+    assert_eq!(cases.len(), 24);
     for case in cases {
         let (folder, expect) = (tempfile::tempdir().unwrap(), &case["expect"]);
         let built = case["layout"].as_array().map(|layout| build(layout, folder.path()));
@@ -66,9 +66,7 @@ fn models_are_read_and_written_and_mistakes_are_named() {
         check_tensors(&model, expect);
 
         let (aligned, copy) = (model.aligned().unwrap(), folder.path().join("copy"));
-        let mut writer = ModelWriter::create(&copy, aligned.layout().clone()).unwrap();
-        aligned.scan(0, aligned.layout().data_len(), |piece| writer.write(piece)).unwrap();
-        writer.finish().unwrap();
+        aligned.save(&copy, true).unwrap();
         let again = Model::open(&copy).unwrap();
         check_tensors(&again, expect);
         assert_eq!(json!(again.layout().metadata()), expect["metadata"]);

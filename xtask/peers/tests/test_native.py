@@ -1,5 +1,6 @@
 """Jobs that a fedferry site runs itself for an NVFlare server."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 from answers import check_metrics, check_model, curve
 
 from federation import SERVER
-from jobs import App, fedavg, native, stock, write_job
+from jobs import TRAIN_SCRIPT, App, fedavg, native, stock, write_job
 
 HERE = Path(__file__).parent
 LARGE = 3_000_000
@@ -37,6 +38,15 @@ def test_the_known_answer_and_its_metrics(federate, tensors, size, streamed):
     check_metrics(result)
     assert_nothing_is_left(federation)
     assert ("consumed blobs from peer 'site-1'" in federation.log(SERVER)) == streamed
+
+
+def test_an_nvflare_script_runs_natively_with_only_its_imports_changed(federate):
+    federation = start(federate, "site-2")
+    app = native(command=[f"{os.environ['FEDFERRY_VENV']}/bin/python", "train.py"])
+    app.files["train.py"] = TRAIN_SCRIPT.replace("nvflare", "fedferry")
+    result = federation.complete(write_job(federation.root, fedavg(tensorboard=True), app, stock()))
+    check_model(result)
+    check_metrics(result)
 
 
 def errands(federation, tensors, streamed, tasks=("train", "validate", "submit_*"), inline=False, **args):

@@ -1,6 +1,7 @@
 //! One function for each command.
 
 mod models;
+mod new;
 pub(crate) mod run;
 mod transfer;
 
@@ -26,6 +27,7 @@ use crate::{blocking, demo, site};
 pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Summary> {
     match command {
         Command::Demo { rounds, out } => demo::run(rounds, out, &stop).await,
+        Command::New { dir } => new::write(&dir),
         Command::Run { job, out } => Ok(run::run(Job::read(&job)?, out, None, &stop).await?.summary()),
         Command::Provision { dir, server, sites, scheme } => {
             blocking(move || provision(&dir, &Url::new(scheme, &server)?, &sites, &stop)).await
@@ -34,14 +36,19 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             serve(Kit::open_server(&kit)?, Job::read(&job)?, out, listen, &stop).await
         }
         Command::Site { kit, python, start_within, under_run } => {
-            if under_run {
+            if under_run.is_some() {
                 let stop = stop.clone();
                 tokio::spawn(async move { (tokio::io::stdin().read_u8().await, stop.cancel()) });
             }
             // Workers start in another folder. Links are not followed, or a virtual environment would be left.
             let python = if python.components().count() > 1 { std::path::absolute(python)? } else { python };
             let start_within = Duration::from_secs(start_within.into());
-            site::run(&kit, site::Options { python, start_within, use_proxy: !under_run }, stop).await?;
+            site::run(
+                &kit,
+                site::Options { python, start_within, use_proxy: under_run.is_none(), trainer_log: under_run },
+                stop,
+            )
+            .await?;
             Ok(Summary { text: String::new(), json: json!({"ok": true}) })
         }
         Command::Status { kit } => blocking(move || site::ask_status(&kit).map(describe_status)).await,

@@ -47,7 +47,20 @@ pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> 
     Ok(Summary { text, json: json!({"ok": true, "metadata": layout.metadata(), "tensors": listed}) })
 }
 
+/// Whoever opens the file later will go by its name.
+pub(super) fn check_name(out: &Path) -> Result<()> {
+    let misleads =
+        out.extension().is_some_and(|ending| ["npz", "npy", "pt", "pth"].iter().any(|other| ending == *other));
+    ensure!(
+        !misleads,
+        "models are written as safetensors; name the file {}",
+        out.with_extension("safetensors").display()
+    );
+    Ok(())
+}
+
 pub(super) fn average(paths: &[PathBuf], weights: &[f64], out: &Path, stop: &CancellationToken) -> Result<Summary> {
+    check_name(out)?;
     let mut average = Average::new();
     for (index, path) in paths.iter().enumerate() {
         average.add(&path.to_string_lossy(), Model::open(path)?, weights.get(index).copied().unwrap_or(1.0));

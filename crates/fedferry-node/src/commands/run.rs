@@ -16,14 +16,12 @@ use crate::coordinator::{Coordinator, Finished, Remark};
 use crate::files;
 use crate::job::Job;
 use crate::kit::{Authority, Kit};
-use crate::site::JOB_LOG;
 
 /// A site gives its processes 5 s before it kills them.
 const STOP_WITHIN: Duration = Duration::from_secs(15);
 
 struct LocalSite {
     name: String,
-    kit: PathBuf,
     log: PathBuf,
     process: Child,
     /// The site stops when this closes, so it cannot outlive us even if we are killed.
@@ -59,15 +57,8 @@ pub(crate) async fn run(
     };
     let outcome = outcome.await;
     join_all(sites.iter_mut().map(LocalSite::stop)).await;
-    let printed: Vec<_> =
-        sites.iter().filter_map(|site| site.keep_trainer_log().map(|log| (&site.name, log))).collect();
     _ = fs::remove_dir_all(&kits); // the next run in this folder clears it otherwise
-
-    outcome.map_err(|error| {
-        let message = format!("{error:#}");
-        let blamed = printed.iter().find(|(site, _)| message.contains(&format!("{site}: the trainer ")));
-        blamed.map_or(error, |(_, log)| anyhow!("{message}\n{} ends with:\n{}", log.display(), files::tail(log, 15)))
-    })
+    outcome
 }
 
 /// Runs the job. Nothing restarts a site here, so the job does not wait for one that has died.
@@ -89,14 +80,14 @@ async fn conduct(
     stop.cancel();
     let LocalSite { name, log, .. } = &sites[index];
     job.await.map_err(|_| {
-        anyhow!("the site {name} has died ({status}); {} ends with:\n{}", log.display(), files::tail(log, 5))
+        anyhow!("the site {name} has died ({status}); {} ends with:\n{}", log.display(), files::tail(log, 0, 5))
     })
 }
 
 impl LocalSite {
     fn start(name: &str, job: &Job, authority: &Authority, server: &Url, kits: &Path, logs: &Path) -> Result<Self> {
         let (kit, log) = (kits.join(name), logs.join(format!("{name}.log")));
-        authority.write_site_kit(&kit, name, server, &job.requirement()).context("in [resources]")?;
+        authority.write_site_kit(&kit, name, server, Some(&job.requirement())).context("in [resources]")?;
         let output = File::options()
             .create(true)
             .append(true)
@@ -104,14 +95,16 @@ impl LocalSite {
             .with_context(|| format!("cannot write {}", log.display()))?;
         let mut command = Command::new(std::env::current_exe()?);
         command
-            .args(["site", "--under-run", "--"])
+            .args(["site", "--under-run"])
+            .arg(std::path::absolute(log.with_extension("trainer.log"))?)
+            .arg("--")
             .arg(&kit)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(output);
         // In a group of its own, so that Ctrl-C reaches only us, and the job is wound down in order.
         let mut process = command.process_group(0).spawn().with_context(|| format!("cannot start the site {name}"))?;
-        Ok(Self { name: name.into(), kit, log, leash: process.stdin.take(), process })
+        Ok(Self { name: name.into(), log, leash: process.stdin.take(), process })
     }
 
     async fn stop(&mut self) {
@@ -120,16 +113,6 @@ impl LocalSite {
             tracing::warn!("the site {} did not stop within {STOP_WITHIN:?}, and is killed", self.name);
             _ = self.process.kill().await;
         }
-    }
-
-    /// Moves what the trainer printed, if anything, out of the throwaway kit.
-    fn keep_trainer_log(&self) -> Option<PathBuf> {
-        let mut logs = fs::read_dir(&self.kit).ok()?.flatten().map(|entry| entry.path().join(JOB_LOG));
-        let (printed, kept) = (
-            logs.find(|log| log.metadata().is_ok_and(|about| about.len() > 0))?,
-            self.log.with_extension("trainer.log"),
-        );
-        fs::rename(printed, &kept).ok().map(|()| kept)
     }
 }
 

@@ -56,6 +56,7 @@ pub(super) async fn send(path: &Path, url: &Url, kit: Option<&Path>, stop: &Canc
 }
 
 pub(super) async fn receive(url: &Url, out: PathBuf, kit: Option<&Path>, stop: &CancellationToken) -> Result<Summary> {
+    super::models::check_name(&out)?;
     let (cell, security) = cell("receive", url, kit)?;
     drop(ModelWriter::create(&out, Layout::new([], None)?)?); // a wrong --out should not wait for a sender
     let (sender, (offered, mut offers), path) = (OnceLock::new(), mpsc::channel(1), out.clone());

@@ -8,6 +8,7 @@ use tokio::sync::watch;
 pub(super) struct Board {
     /// The job's id at the sites. Each attempt has its own, so nothing from an older one is taken for this one's.
     pub(super) run_id: String,
+    min_sites: usize,
     state: watch::Sender<State>,
 }
 
@@ -17,6 +18,8 @@ pub(super) struct State {
     pub(super) sites: BTreeMap<String, Standing>,
     pub(super) round: Option<Round>,
     pub(super) over: bool,
+    /// Bytes of models that have gone out and come in since the last round ended.
+    pub(super) traffic: [u64; 2],
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -42,8 +45,8 @@ pub(super) struct Update {
 }
 
 impl Board {
-    pub(super) fn new(run_id: String) -> Self {
-        Self { run_id, state: watch::Sender::default() }
+    pub(super) fn new(run_id: String, min_sites: usize) -> Self {
+        Self { run_id, min_sites, state: watch::Sender::default() }
     }
 
     pub(super) fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
@@ -68,7 +71,10 @@ impl Board {
     /// Records the end of the job at a site. The first cause stays.
     pub(super) fn end(&self, site: &str, cause: Option<String>) {
         self.change(|state| {
+            // Otherwise the job's own end says it.
+            let goes_on = !state.over && state.running().count() > self.min_sites;
             if let Some(standing @ Standing::Running) = state.sites.get_mut(site) {
+                cause.as_ref().filter(|_| goes_on).inspect(|cause| tracing::warn!("{site} has left the job: {cause}"));
                 *standing = Standing::Ended(cause);
             }
         });

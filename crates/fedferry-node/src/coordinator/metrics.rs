@@ -10,9 +10,11 @@ use fedferry_pipe::{JsonLinesWriter, MetricBatch, MetricsReceiver, TensorBoardWr
 use serde::{Deserialize, Serialize};
 
 use crate::lock;
+use crate::ui::printable;
 
 pub(super) const LINES: &str = "metrics.jsonl";
 pub(super) const EVENTS: &str = "tb_events";
+const SHOWN_TAGS: usize = 4;
 
 /// How much of each file belongs to finished rounds.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -33,6 +35,8 @@ struct State {
     receiver: MetricsReceiver,
     /// By site. A batch with a lower number is a repeat.
     next_batch: HashMap<String, u64>,
+    /// By tag and site: the latest number of this round.
+    latest: BTreeMap<String, BTreeMap<String, f64>>,
     /// Kept so that the round fails, instead of finishing without its metrics.
     failure: Option<String>,
 }
@@ -55,22 +59,42 @@ impl MetricsLog {
         let receiver = MetricsReceiver::default()
             .with_writer(JsonLinesWriter::new(lines.try_clone()?))
             .with_writer(TensorBoardWriter::new(&events));
-        let state = Mutex::new(State { receiver, next_batch: HashMap::new(), failure: None });
+        let state = Mutex::new(State { receiver, next_batch: HashMap::new(), latest: BTreeMap::new(), failure: None });
         Ok(Self { folder: folder.into(), lines, state })
     }
 
-    pub(super) fn append(&self, site: &str, number: u64, batch: &MetricBatch) -> Result<()> {
+    /// A batch that has a number is taken only once.
+    pub(super) fn append(&self, site: &str, number: Option<u64>, batch: &MetricBatch) -> Result<()> {
         let mut state = lock(&self.state);
-        if state.next_batch.get(site).is_some_and(|next| number < *next) {
-            return Ok(());
+        if let Some(number) = number {
+            if state.next_batch.get(site).is_some_and(|next| number < *next) {
+                return Ok(());
+            }
+            state.next_batch.insert(site.into(), number.saturating_add(1));
         }
-        state.next_batch.insert(site.into(), number.saturating_add(1));
+        let numbers = batch.metrics.iter().filter_map(|metric| Some((&metric.tag, metric.value.as_f64()?)));
+        for (tag, value) in numbers.collect::<BTreeMap<_, _>>() {
+            state.latest.entry(tag.clone()).or_default().insert(site.into(), value);
+        }
+        while state.latest.len() > SHOWN_TAGS {
+            state.latest.pop_last();
+        }
         if batch.dropped > 0 {
             tracing::warn!("{site} dropped {} metrics: its trainer logs faster than they can be sent", batch.dropped);
         }
         let written =
             state.receiver.write(site, batch).map_err(|error| format!("in {}: {error}", self.folder.display()));
         written.map_err(|failure| anyhow!(state.failure.insert(failure).clone()))
+    }
+
+    /// For a round's line: the mean over sites of each tag's latest number. The next round starts afresh.
+    pub(super) fn take_latest(&self) -> String {
+        let show = |(tag, by_site): (String, BTreeMap<_, f64>)| {
+            let mean = by_site.values().sum::<f64>() / by_site.len() as f64;
+            let rounded = format!("{mean:.3e}").parse().unwrap_or(mean); // to four digits
+            format!(", {} {rounded:?}", printable(&tag))
+        };
+        std::mem::take(&mut lock(&self.state).latest).into_iter().map(show).collect()
     }
 
     /// Makes the lines durable, and says how far the files go. The events are a copy, and are not waited for.

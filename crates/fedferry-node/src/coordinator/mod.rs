@@ -76,7 +76,7 @@ impl Coordinator {
         let url = cell.listen(listen, &kit.security).await?;
         let (opened, folder) = (job.clone(), out.to_owned());
         let (store, start) = blocking(move || Store::open(&folder, &opened, initial)).await?;
-        let board = Arc::new(Board::new(store.run_id()));
+        let board = Arc::new(Board::new(store.run_id(), job.min_sites()));
         members.serve(&cell, &board);
         Ok((Self { job, cell, submitter, app, start, store, board, members }, url))
     }
@@ -135,11 +135,12 @@ impl Finished {
     pub(crate) fn summary(&self) -> Summary {
         let metrics = self.folder.join(metrics::LINES);
         let text = format!(
-            "Finished {} rounds in {:.1} s.\n  model:   {}\n  metrics: {}",
+            "Finished {} rounds in {:.1} s.\n  model:   {}\n  metrics: {}\n  curves:  tensorboard --logdir {}",
             self.rounds.len(),
             self.rounds.iter().map(|round| round.seconds).sum::<f64>(),
             self.model.display(),
-            metrics.display()
+            metrics.display(),
+            self.folder.join(metrics::EVENTS).display()
         );
         let [model, metrics] = [&self.model, &metrics].map(|path| path.to_string_lossy());
         Summary { text, json: json!({"ok": true, "model": model, "metrics": metrics, "rounds": self.rounds}) }

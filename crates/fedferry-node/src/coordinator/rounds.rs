@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use fedferry_tensor::net::TensorReceiver;
 use fedferry_tensor::{Average, Model};
+use indicatif::DecimalBytes;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -42,17 +43,20 @@ pub(super) async fn run(
 
         let (store, metrics, remark, stop, needed) =
             (store.clone(), metrics.clone(), remark.clone(), stop.clone(), job.min_sites());
-        let (total, start) = (job.rounds, model);
+        let (total, start, mut traffic) = (job.rounds, model, [0; 2]);
+        board.change(|state| traffic = std::mem::take(&mut state.traffic));
+        let [out, back] = traffic.map(DecimalBytes);
         let conclude = move || {
             let (mean, sites) = average(start, results, needed, &store.checkpoint(number + 1), &stop)?;
             let record = RoundRecord { round: number, seconds: began.elapsed().as_secs_f64(), sites };
             let remark =
                 remark.map(|remark| remark(&mean)).transpose()?.map_or(String::new(), |text| format!(", {text}"));
             let line = format!(
-                "round {number} ({} of {total}): {} sites, {:.2} s{remark}",
+                "round {number} ({} of {total}): {} sites, {:.2} s, {out} out, {back} in{}{remark}",
                 number + 1,
                 record.sites.len(),
-                record.seconds
+                record.seconds,
+                metrics.take_latest()
             );
             store.commit(record, metrics.sync()?)?;
             tracing::info!("{line}");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_net::{Cell, Fault, Message, Request};
-use fedferry_pipe::{MetricBatch, Outcome};
+use fedferry_pipe::{DataType, Metric, MetricBatch, Outcome};
 use fedferry_tensor::Model;
 use fedferry_tensor::net::{Offer, Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
 
@@ -83,16 +83,17 @@ impl Desk {
             aux::METRICS => {
                 let batch =
                     MetricBatch::try_from(body.fields.get("batch").unwrap_or(&Value::Nil)).map_err(Fault::new)?;
-                let (log, site, number) =
-                    (self.metrics.clone(), site.to_owned(), body.fields.u64("number").unwrap_or(0));
-                blocking(move || log.append(&site, number, &batch))
-                    .await
-                    .map_err(|error| Fault::new(format!("{error:#}")))?;
+                self.log(site, Some(body.fields.u64("number").unwrap_or(0)), batch).await?;
                 coded(aux::OK)
             }
             _ => coded(aux::TOPIC_UNKNOWN),
         };
         Ok(Message::new(reply))
+    }
+
+    async fn log(&self, site: &str, number: Option<u64>, batch: MetricBatch) -> Result<(), Fault> {
+        let (log, site) = (self.metrics.clone(), site.to_owned());
+        blocking(move || log.append(&site, number, &batch)).await.map_err(|error| Fault::new(format!("{error:#}")))
     }
 
     fn is_awaited(&self, site: &str, task: Option<&str>) -> bool {
@@ -129,13 +130,22 @@ impl Desk {
         let weight = dxo.meta.get(Outcome::WEIGHT).map_or(Some(1.0), Value::as_f64);
         let update = match (dxo.kind.as_str(), weight) {
             (Dxo::WEIGHTS | Dxo::WEIGHT_DIFF, Some(weight)) => {
-                let model =
-                    self.results.take(origin, id).ok_or_else(|| Fault::unavailable("its model has not arrived"))?.model;
-                Ok(Update { model, weight, difference: dxo.kind == Dxo::WEIGHT_DIFF })
+                let received =
+                    self.results.take(origin, id).ok_or_else(|| Fault::unavailable("its model has not arrived"))?;
+                self.board.change(|state| state.traffic[1] += received.bytes_sent);
+                Ok(Update { model: received.model, weight, difference: dxo.kind == Dxo::WEIGHT_DIFF })
             }
             (_, None) => Err(format!("its {} is not a number", Outcome::WEIGHT)),
             _ => Err("its trainer sent no weights".into()),
         };
+        let (round, scores) = (result.headers.u64(task::ROUND), dxo.meta.map(task::SCORES));
+        let score = |(tag, value): (&Value, &Value)| {
+            let mut metric = Metric::new(&tag.to_key(), value.clone(), DataType::Scalar, round).ok()?;
+            metric.round = round;
+            Some(metric)
+        };
+        let metrics = scores.into_iter().flat_map(Map::iter).filter_map(score).collect();
+        self.log(site, None, MetricBatch { metrics, dropped: 0 }).await?;
         self.board.change(|state| {
             if let Some(round) = state.round.as_mut().filter(|round| round.task_id == id) {
                 round.results.entry(site.into()).or_insert(update);
@@ -148,8 +158,9 @@ impl Desk {
 async fn send_model(cell: Cell, board: Arc<Board>, to: String, task: String, model: Model) {
     let mut meter = Meter::new(&format!("model for {}", site_of(&to)));
     match TensorSender::new(&cell, &to, Topic::TaskData).send(&task, &model, |progress| meter.show(progress)).await {
+        Ok(sent) => board.change(|state| state.traffic[0] += sent.bytes_sent),
         // The site hears of the failure too, and either asks again or reports why it cannot go on.
-        Ok(_) | Err(fedferry_tensor::Error::Net(_)) => {}
+        Err(fedferry_tensor::Error::Net(_)) => {}
         Err(ours) => board.end(site_of(&to), Some(ours.to_string())),
     }
 }

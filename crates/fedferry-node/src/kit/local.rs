@@ -22,7 +22,8 @@ pub(crate) struct Local {
     pub(crate) privacy: Option<Privacy>,
     /// To the server, or to a relay.
     pub(crate) route: Route,
-    pub(crate) allow_log_streaming: bool,
+    /// Unless the kit says, NVFlare takes this as true, and we send nothing that a job has printed.
+    pub(crate) allow_log_streaming: Option<bool>,
     /// Python classes that the site adds to each job.
     pub(crate) job_components: Vec<String>,
     pub(crate) for_workers: WorkerListener,
@@ -77,7 +78,7 @@ impl Local {
             policy: policy.transpose()?.unwrap_or_else(Policy::allow_all),
             privacy: find(kit, "privacy.json").map(|path| files::read_json(&path)).transpose()?,
             route: route(kit, relay_config).context("in relay_config").with_context(all)?,
-            allow_log_streaming: allow_log_streaming.unwrap_or(true),
+            allow_log_streaming,
             job_components: job_components.into_iter().map(|component| component.path).collect(),
             for_workers,
         };

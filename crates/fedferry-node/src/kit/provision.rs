@@ -41,7 +41,7 @@ pub(crate) fn provision(folder: &Path, server: &Url, sites: &[String], stop: &Ca
     authority.write_server_kit(&staging.path().join(SERVER), server)?;
     for site in sites {
         ensure!(!stop.is_cancelled(), "interrupted");
-        authority.write_site_kit(&staging.path().join(site), site, server, &Requirement::default())?;
+        authority.write_site_kit(&staging.path().join(site), site, server, None)?;
     }
     Ok(names().try_for_each(|name| fs::rename(staging.path().join(name), folder.join(name)))?)
 }
@@ -71,13 +71,22 @@ impl Authority {
         )
     }
 
-    pub(crate) fn write_site_kit(&self, kit: &Path, site: &str, server: &Url, resources: &Requirement) -> Result<()> {
+    /// With `local`, what a job on this machine needs, the site has that and shows the server its trainer's errors.
+    pub(crate) fn write_site_kit(
+        &self,
+        kit: &Path,
+        site: &str,
+        server: &Url,
+        local: Option<&Requirement>,
+    ) -> Result<()> {
         let mut client = self.write_credentials(kit, "client", subject(site, Some(site))?)?;
         (client["fqsn"], client["is_leaf"]) = (json!(site), json!(true));
         let server = json!({"name": PROJECT, "service": service(server), "identity": server.host});
         let config = json!({"format_version": FORMAT_VERSION, "servers": [server], "client": client});
         write_json(&kit.join("startup").join(SITE_CONFIG), &config)?;
-        write_json(&kit.join("local/resources.json"), &resources_for(resources)?)?;
+        let mut resources = resources_for(&local.cloned().unwrap_or_default())?;
+        resources["allow_log_streaming"] = local.is_some().into();
+        write_json(&kit.join("local/resources.json"), &resources)?;
         let lead = json!({"submit_job": "any", "byoc": "any", "manage_job": "n:submitter", "view": "any"});
         write_json(
             &kit.join("local/authorization.json"),

@@ -177,9 +177,16 @@ async fn supervise(
     allocation: Allocation,
     work: tokio::task::JoinHandle<Ending>,
 ) {
-    let ending = work.await.unwrap_or_else(|error| Ending::failed(code::EXCEPTION, error));
+    let mut ending = work.await.unwrap_or_else(|error| Ending::failed(code::EXCEPTION, error));
     processes.terminate().await;
     drop(allocation); // only now, with nothing left that could be using a GPU
+    if let Some((reason, words)) = ending.reason.as_mut().filter(|_| !job.is_aborted()).zip(processes.last_words()) {
+        // They may hold private data.
+        match site.local.allow_log_streaming {
+            Some(true) => *reason = format!("{reason}\n{words}"),
+            _ => tracing::warn!("{words}"),
+        }
+    }
     report(&site, &job, ending).await;
 }
 

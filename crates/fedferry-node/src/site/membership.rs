@@ -100,7 +100,7 @@ async fn challenge(site: &Site) -> Result<String> {
 async fn register(site: &Arc<Site>) -> Result<()> {
     let (kit, nonce) = (&site.kit, challenge(site).await?);
     let proof = from_site(site)
-        .with("site_config", Map::new().with("allow_log_streaming", site.local.allow_log_streaming))
+        .with("site_config", Map::new().with("allow_log_streaming", site.local.allow_log_streaming.unwrap_or(true)))
         .with("cn", &kit.name)
         .with("cert", Bytes::copy_from_slice(kit.identity.certificate_pem()))
         .with("signature", Bytes::from(kit.identity.sign(format!("{}{nonce}", kit.name).as_bytes())?));

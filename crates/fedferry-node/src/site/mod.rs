@@ -35,7 +35,7 @@ use membership::Membership;
 /// Under the kit. No job's id starts with a dot.
 const STATE_FOLDER: &str = ".fedferry";
 /// In a native job's folder: what its processes printed.
-pub(crate) const JOB_LOG: &str = "log.txt";
+const JOB_LOG: &str = "log.txt";
 /// Files in the kit that ask its site to stop or to restart, as NVFlare's scripts make them.
 const SHUTDOWN_FILE: &str = "shutdown.fl";
 const RESTART_FILE: &str = "restart.fl";
@@ -48,6 +48,8 @@ pub(crate) struct Options {
     /// How long a stock worker may take to say that it has started.
     pub(crate) start_within: Duration,
     pub(crate) use_proxy: bool,
+    /// In place of the log in each native job's folder.
+    pub(crate) trainer_log: Option<PathBuf>,
 }
 
 /// What every part of a running site shares.

@@ -1,13 +1,14 @@
 //! A job's processes: one group, which ends as a whole.
 
-use std::fmt;
+use std::ffi::OsString;
 use std::fs::File;
-use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
+use std::{env, fmt, io};
 
+use anyhow::{Context, Result};
 use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpgid};
 use tokio::process::{Child, Command};
@@ -16,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::strays::Strays;
+use crate::files;
 
 /// Between SIGTERM and SIGKILL.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
@@ -44,21 +46,31 @@ impl fmt::Display for Exit {
 /// A command and all that it starts. When the command itself ends, the rest is ended too.
 #[derive(Clone)]
 pub(super) struct ProcessGroup {
+    /// Its log, and how long that was before.
+    log: (PathBuf, u64),
     terminating: CancellationToken,
     exit: watch::Receiver<Option<Exit>>,
 }
 
 impl ProcessGroup {
-    /// Starts `command` under the lease `token`, with all that it prints added to `log`.
-    pub(super) fn spawn(command: &mut Command, token: &Token, log: &Path) -> io::Result<Self> {
-        let log = File::options().create(true).append(true).open(log)?;
+    /// Starts `command` under the lease `token`, with all that it prints added to the file `path`.
+    pub(super) fn spawn(command: &mut Command, token: &Token, path: &Path) -> io::Result<Self> {
+        let log = File::options().create(true).append(true).open(path)?;
+        let earlier = log.metadata()?.len();
         let strays = Strays::mark(command, token);
         let leader = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;
         let group = leader.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).ok_or(io::ErrorKind::NotFound)?;
         let (terminating, (exited, exit)) = (CancellationToken::new(), watch::channel(None));
         let asked = terminating.clone();
         tokio::spawn(async move { exited.send_replace(Some(watch_over(leader, group, strays, &asked).await)) });
-        Ok(Self { terminating, exit })
+        Ok(Self { log: (path.into(), earlier), terminating, exit })
+    }
+
+    /// Where the end of what it printed is, and that end, unless it printed nothing.
+    pub(super) fn last_words(&self) -> Option<String> {
+        let (path, earlier) = &self.log;
+        let tail = Some(files::tail(path, *earlier, 15)).filter(|tail| !tail.is_empty())?;
+        Some(format!("{} ends with:\n{tail}", path.display()))
     }
 
     /// Waits until the whole group is gone. Cancel-safe.
@@ -97,4 +109,20 @@ async fn emptied(leader: &mut Child, group: Pid, strays: &mut Strays, signal: Si
         }
         sleep(Duration::from_millis(20)).await;
     }
+}
+
+/// The list of folders in `variable`, with one more before or after.
+pub(super) fn search_path(before: Option<&Path>, variable: &str, after: Option<&Path>) -> Result<OsString> {
+    let present = env::var_os(variable).filter(|list| !list.is_empty());
+    let folders = before.map(Into::into).into_iter().chain(present.iter().flat_map(env::split_paths));
+    env::join_paths(folders.chain(after.map(Into::into))).with_context(|| format!("cannot set {variable}"))
+}
+
+/// The `PATH` of a job, on which `python3` is the site's: the one that it was given, or else that of the virtual
+/// environment that this program was installed in, unless another is active.
+pub(super) fn job_path(python: &Path) -> Result<OsString> {
+    let is_other_active = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().any(|name| env::var_os(name).is_some());
+    let program = env::current_exe().unwrap_or_default();
+    let own = program.parent().filter(|bin| !is_other_active && bin.with_file_name("pyvenv.cfg").exists());
+    search_path(python.parent().filter(|_| python.is_absolute()).or(own), "PATH", None)
 }

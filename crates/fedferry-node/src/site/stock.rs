@@ -1,11 +1,10 @@
 //! A stock job: NVFlare's own Python worker runs it, and the site starts, watches and ends that.
 
-use std::ffi::OsString;
+use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Start, header};
@@ -18,7 +17,7 @@ use tokio::time::timeout;
 
 use super::Site;
 use super::jobs::{Ending, Job, Jobs, Stage};
-use super::process::{Exit, ProcessGroup};
+use super::process::{Exit, ProcessGroup, job_path, search_path};
 use crate::app::CUSTOM;
 use crate::protocol::{ADMIN, NVFLARE_RELEASE, code, member};
 use crate::{files, lock};
@@ -49,6 +48,7 @@ pub(super) async fn check_python(site: &Site) -> Result<()> {
     let python = site.options.python.display();
     let remedy = format!("install nvflare {NVFLARE_RELEASE} there, or start the site with --python PATH");
     let mut probe = Command::new(&site.options.python);
+    probe.env("PATH", job_path(&site.options.python)?);
     let probe =
         probe.args(["-c", PROBE]).current_dir(&site.kit.folder).stdin(Stdio::null()).kill_on_drop(true).output();
     // The server waits 10 s for a deploy. A Python that is merely slow shows what it has when the worker starts.
@@ -163,7 +163,7 @@ pub(super) fn start(
     }
     command.env("PYTHONPATH", search_path(None, "PYTHONPATH", Some(&app.join(CUSTOM)))?);
     // An external trainer is started as `python3`, and needs the same NVFlare.
-    command.env("PATH", search_path(python.parent().filter(|_| python.is_absolute()), "PATH", None)?);
+    command.env("PATH", job_path(python)?);
     // NVFlare's kits list no GPUs, and their jobs count on seeing all that the machine has.
     if site.local.has_gpus {
         command.envs(order.environment.clone());
@@ -172,13 +172,6 @@ pub(super) fn start(
     let processes = ProcessGroup::spawn(&mut command, order.allocation.token(), &folder.join(CONSOLE))
         .with_context(|| format!("cannot start NVFlare's worker with {}", python.display()))?;
     Ok((processes.clone(), watch_over(site.clone(), job.clone(), processes)))
-}
-
-/// The list of folders in `variable`, with one more before or after.
-fn search_path(before: Option<&Path>, variable: &str, after: Option<&Path>) -> Result<OsString> {
-    let present = env::var_os(variable).filter(|list| !list.is_empty());
-    let folders = before.map(Into::into).into_iter().chain(present.iter().flat_map(env::split_paths));
-    env::join_paths(folders.chain(after.map(Into::into))).with_context(|| format!("cannot set {variable}"))
 }
 
 async fn watch_over(site: Arc<Site>, job: Arc<Job>, processes: ProcessGroup) -> Ending {
@@ -203,9 +196,6 @@ async fn watch_over(site: Arc<Site>, job: Arc<Job>, processes: ProcessGroup) -> 
             return if had_finished && is_clean { Ending::DONE } else { ending };
         }
     };
-    // What it printed may hold private data, so only the operator sees that.
-    let console = site.job_folder(&job.id).join(CONSOLE);
-    tracing::warn!("{} ends with:\n{}", console.display(), files::tail(&console, 10));
     Ending::failed(code, format!("NVFlare's worker {cause}; see {}/{CONSOLE} at {}", job.id, site.kit.name))
 }
 

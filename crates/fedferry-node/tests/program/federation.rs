@@ -232,3 +232,18 @@ fn the_kit_s_gpus_are_checked_against_what_the_driver_says() {
     site.logs("dials");
     assert_eq!(place.ok("status kits/site-1")["free"], json!(["gpu MIG-1 (10 GiB)", "gpu 0 (10 GiB)"]));
 }
+
+#[test]
+fn what_a_trainer_printed_leaves_its_site_only_if_the_kit_allows() {
+    let (place, mut sites) = federation("tcp");
+    place.job(1, r#"[ $FEDFERRY_SITE = site-3 ] && exec "$ADD"; echo patient 7; exit 3"#, "");
+    let error = || place.start(SERVE).ends_with(1)["error"].to_string();
+    let private = error();
+    assert!(private.contains("site-1: the trainer exited with status 3") && !private.contains("patient"), "{private}");
+    sites[0].logs("patient 7");
+
+    sites[0].signal(Signal::TERM).ends_with(0);
+    place.edit("kits/site-1/local/resources.json", r#"streaming": false"#, r#"streaming": true"#);
+    sites[0] = place.start("site kits/site-1");
+    assert!(error().contains("patient 7"));
+}

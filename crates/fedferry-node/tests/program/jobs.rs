@@ -123,7 +123,15 @@ fn a_wrong_job_file_is_named_and_nothing_is_written() {
     let place = Place::new();
     place.write("page.safetensors", "<!DOCTYPE html><html></html>");
     for (from, to, words) in [
-        ("rounds", "round", &["job.toml", "line 4", "round"][..]),
+        ("rounds", "round", &["job.toml", "line 4", "the nearest is rounds"][..]),
+        ("rounds", "num_rounds", &["line 4", "the nearest is rounds"]),
+        ("rounds = 1", "", &["missing key `rounds`"]),
+        ("name =", "[job]\nname =", &["line 1", "no table [job]"]),
+        ("'test'", "“test”", &["line 1", "straight quotes"]),
+        ("'start.safetensors'", r#""C:\Users""#, &["line 2", "write paths with /"]),
+        (r#"["sh","-c","true"]"#, "'python train.py'", &["line 5", "one word an item"]),
+        ("#", "num_of_gpus = 1", &["line 6", "write num_of_gpus under [resources]"]),
+        ("#", "[resources]\nnum_gpus = 1", &["line 7", "the nearest is num_of_gpus"]),
         ("rounds = 1", "rounds = 0", &["rounds must be 1 or more"]),
         ("rounds = 1", "rounds = 1\nmin_sites = 3", &["min_sites must be from 1 to 2"]),
         ("rounds = 1", "rounds = 1\napp = 'gone'", &["app must name a folder", "gone"]),
@@ -149,6 +157,7 @@ fn a_wrong_job_file_is_named_and_nothing_is_written() {
 fn a_job_file_saved_on_windows_means_the_same() {
     let place = Place::new();
     place.job(1, r#"exec "$ADD""#, "");
+    place.edit("job.toml", "'start", r"'.\start");
     let text = format!("\u{feff}{}", place.read("job.toml").replace('\n', "\r\n"));
     for (out, bytes) in
         [("a", text.clone().into_bytes()), ("b", text.encode_utf16().flat_map(u16::to_le_bytes).collect())]

@@ -32,6 +32,8 @@ pub struct Received {
     pub model: Model,
     /// Its file, if it was [placed](super::Placement::at) in one.
     pub path: Option<PathBuf>,
+    /// The bytes that the latest attempt brought. What was here already does not count.
+    pub bytes_sent: u64,
     /// How it was nested.
     pub form: Form,
 }

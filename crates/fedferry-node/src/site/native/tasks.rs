@@ -113,7 +113,7 @@ impl<'a> Tasks<'a> {
                 // In the layout of the model that it came from, so that unchanged blocks are in the same places.
                 let model = blocking(move || Ok(Model::open(&path)?.aligned()?)).await;
                 if !metrics.is_empty() {
-                    meta.insert("initial_metrics", metrics);
+                    meta.insert(task::SCORES, metrics);
                 }
                 let kind = if params == Params::Full { Dxo::WEIGHTS } else { Dxo::WEIGHT_DIFF };
                 (

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::metrics::Metrics;
 use crate::app::{CUSTOM, Native};
-use crate::site::process::ProcessGroup;
+use crate::site::process::{ProcessGroup, job_path};
 use crate::site::socket::Listener;
 use crate::site::{JOB_LOG, Site};
 use crate::{blocking, files};
@@ -60,8 +60,10 @@ impl Trainer {
             .env(fedferry_pipe::Trainer::SITE_VARIABLE, &site.kit.name)
             .env(fedferry_pipe::Trainer::JOB_VARIABLE, job)
             .env(fedferry_pipe::Trainer::FORMAT_VARIABLE, native.format.name())
+            .env("PATH", job_path(&site.options.python)?)
+            .env("PYTHONUNBUFFERED", "1") // or its log would lag, and lose its end in a crash
             .envs(order.environment.clone());
-        let log = site.job_folder(job).join(JOB_LOG);
+        let log = site.options.trainer_log.clone().unwrap_or_else(|| site.job_folder(job).join(JOB_LOG));
         let processes = ProcessGroup::spawn(&mut command, order.allocation.token(), &log).map_err(|error| {
             let remedy = match error.kind() {
                 ErrorKind::NotFound if program.contains(' ') => {

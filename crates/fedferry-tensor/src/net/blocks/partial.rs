@@ -88,9 +88,9 @@ impl Partial {
         Ok(())
     }
 
-    pub(super) fn finish(self) -> Result<Received, Error> {
+    pub(super) fn finish(self, bytes_sent: u64) -> Result<Received, Error> {
         let model = if self.placement.durable { self.writer.finish() } else { self.writer.finish_unsynced() }?;
-        Ok(Received { model, path: self.placement.path, form: Form::default() })
+        Ok(Received { model, bytes_sent, path: self.placement.path, form: Form::default() })
     }
 }
 

@@ -67,7 +67,7 @@ async fn take_blocks(intake: Arc<Intake>, Request { origin, message, .. }: Reque
 
 async fn store_blocks(mut body: Body, ticket: &Ticket) -> Result<Received, Error> {
     let mut unfinished = ticket.unfinished.clone().lock_owned().await;
-    let layout = unfinished.blocks.as_ref().ok_or(Error::Cancelled)?.layout().clone();
+    let (layout, mut bytes_sent) = (unfinished.blocks.as_ref().ok_or(Error::Cancelled)?.layout().clone(), 0);
     for (offset, len) in blocks(&layout) {
         let head = body.read_exact(RECORD_HEAD).await?;
         let hash = blake3::Hash::from_slice(&head[1..]).map_err(|error| Error::Damaged(error.to_string()))?;
@@ -76,6 +76,7 @@ async fn store_blocks(mut body: Body, ticket: &Ticket) -> Result<Received, Error
             HELD => None,
             other => return Err(Error::Damaged(format!("the block at byte {offset} is of the unknown kind {other}"))),
         };
+        bytes_sent += data.as_ref().map_or(0, |data| data.len() as u64);
         let progress = Progress { done: offset + len as u64, total: layout.data_len() };
         let store = move || {
             let partial = unfinished.blocks.as_mut().ok_or(Error::Cancelled)?;
@@ -91,5 +92,5 @@ async fn store_blocks(mut body: Body, ticket: &Ticket) -> Result<Received, Error
             return Err(Error::Damaged("it goes on after its last block".into()));
         }
     }
-    ticket.work(move || unfinished.blocks.take().ok_or(Error::Cancelled)?.finish()).await
+    ticket.work(move || unfinished.blocks.take().ok_or(Error::Cancelled)?.finish(bytes_sent)).await
 }

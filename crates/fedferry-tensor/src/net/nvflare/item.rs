@@ -78,7 +78,9 @@ fn read_array(spool: &mut Spool, place: Range<u64>) -> Result<Stored, Error> {
     let mut position = array.data.start;
     if !array.is_plain() {
         position = spool.extend(array.data.end - array.data.start);
-        array.write_plain(&spool.source.file, position).map_err(|error| Error::write(&spool.source.path, error))?;
+        array
+            .write_plain(&spool.source.file, &spool.source.file, position)
+            .map_err(|error| Error::write(&spool.source.path, error))?;
     }
     bare(spool, position, array.dtype, array.shape)
 }

@@ -175,7 +175,7 @@ async fn close(intake: &Intake, peer: &str, id: Option<&str>) {
             return Err(cut("its sender gave up within a chunk; raise its tensor_send_timeout"));
         };
         let Params { model, form } = ticket.work(move || found.finish(Wanted::default(), &mut spool)).await?;
-        Ok(Received { model, path: None, form })
+        Ok(Received { bytes_sent: model.layout().data_len(), model, path: None, form })
     };
     ticket.end(ticket.guard(finish).await);
 }

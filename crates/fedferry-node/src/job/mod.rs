@@ -1,5 +1,7 @@
 //! The job file.
 
+mod mistakes;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -49,11 +51,12 @@ impl Job {
     pub(crate) fn read(path: &Path) -> Result<Self> {
         let text = files::read_text(path)?;
         let parse = || {
-            let mut job: Self = toml::from_str(&text)?;
+            mistakes::check_keys(&text)?;
+            let mut job: Self = toml::from_str(&text).map_err(|error| mistakes::explain(&text, &error))?;
             job.check()?;
             let folder = path.parent().unwrap_or(Path::new(""));
-            job.model = folder.join(&job.model);
-            job.app = job.app.map(|app| folder.join(app));
+            job.model = resolve(folder, &job.model);
+            job.app = job.app.map(|app| resolve(folder, &app));
             if let Some(app) = job.app.as_ref().filter(|app| !app.is_dir()) {
                 bail!("app must name a folder, and {} is none; paths are relative to the job file", app.display());
             }
@@ -74,8 +77,6 @@ impl Job {
         let has_program = self.trainer.first().is_some_and(|program| !program.is_empty());
         ensure!(has_program, r#"trainer must be a command, such as ["python", "train.py"]"#);
         for (key, amount) in &self.resources {
-            let is_job_key = ["min_sites", "rounds", "format_version"].contains(&key.as_str());
-            ensure!(!is_job_key, "{key} stands under [resources]; move it above that line");
             ensure!(amount.is_finite() && *amount >= 0.0, "{key} under [resources] must be 0 or more, not {amount}");
         }
         Ok(())
@@ -94,4 +95,12 @@ impl Job {
         let safe = self.name.trim().chars().map(|char| if char.is_alphanumeric() || char == '_' { char } else { '-' });
         Path::new("runs").join(safe.take(48).collect::<String>())
     }
+}
+
+/// A path as it is written, or else as it is meant if it starts with `~` or has Windows' backslashes.
+fn resolve(folder: &Path, written: &Path) -> PathBuf {
+    let turned = PathBuf::from(written.to_string_lossy().replace('\\', "/"));
+    let at_home = turned.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    let mut readings = [folder.join(written), folder.join(turned)].into_iter().chain(at_home);
+    readings.find(|path| path.exists()).unwrap_or_else(|| folder.join(written))
 }

@@ -1,0 +1,109 @@
+"""A trainer's side of a job, with the names of NVFlare's Client API.
+
+Only one process speaks for a site: rank 0, and not its children. In any other `is_running()` is false, `receive()`
+gives None, and sending and logging do nothing.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+from typing import Any
+
+from fedferry._native import Error
+from fedferry.client._model import AnalyticsDataType, FLModel, ParamsType
+from fedferry.client._session import Session
+
+__all__ = [
+    "AnalyticsDataType",
+    "FLModel",
+    "ParamsType",
+    "get_job_id",
+    "get_site_name",
+    "get_task_name",
+    "init",
+    "is_evaluate",
+    "is_running",
+    "is_submit_model",
+    "is_train",
+    "log",
+    "receive",
+    "send",
+    "shutdown",
+    "system_info",
+]
+
+_session: Session | None = None
+
+
+def _current() -> Session:
+    if _session is None:
+        raise Error("call fedferry.client.init() first")
+    return _session
+
+
+def init(rank: int | str | None = None) -> None:
+    """Connects to the site that started this process. `rank` defaults to torchrun's. A second call does nothing."""
+    global _session
+    if _session is None:
+        _session = Session(rank)
+        atexit.register(_session.close)
+        os.register_at_fork(after_in_child=_session.leave_to_parent)
+
+
+def is_running() -> bool:
+    """Waits for a task, and says whether one came before the job's end."""
+    return receive() is not None
+
+
+def receive(timeout: float | None = None) -> FLModel | None:
+    """Waits for a task, and returns its model until that is answered. None means the job's end, or the timeout."""
+    return _current().receive(timeout)
+
+
+def send(model: FLModel, clear_cache: bool = True) -> None:
+    """Answers the task. Its tensors may be changed again on return. `clear_cache` has no effect."""
+    _current().send(model)
+
+
+def log(key: str, value: Any, data_type: AnalyticsDataType | str = AnalyticsDataType.SCALAR, **options: Any) -> None:
+    """Logs a value, and never blocks. The options are `global_step`, `writer`, `path` and any that a tracker takes."""
+    if link := _current().link:
+        step, writer, path = (options.pop(name, None) for name in ("global_step", "writer", "path"))
+        writer = getattr(writer, "name", writer) or "TORCH_TB"
+        link.log(key, value, getattr(data_type, "name", data_type), step, (writer, path, options))
+
+
+def shutdown() -> None:
+    """Sends the metrics that are left, and leaves the job. It also runs when Python exits."""
+    if _session:
+        _session.close()
+
+
+def get_site_name() -> str:
+    return _current().site
+
+
+def get_job_id() -> str:
+    return _current().job
+
+
+def system_info() -> dict[str, str]:
+    return {"site_name": get_site_name(), "job_id": get_job_id()}
+
+
+def get_task_name() -> str:
+    """The name of the latest task, or nothing before the first."""
+    return _current().task_name
+
+
+def is_train() -> bool:
+    return get_task_name() == "train"
+
+
+def is_evaluate() -> bool:
+    return get_task_name() == "validate"
+
+
+def is_submit_model() -> bool:
+    return get_task_name() == "submit_model"

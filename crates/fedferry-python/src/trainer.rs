@@ -1,0 +1,123 @@
+//! The trainer's end of the pipe. Whatever waits here releases the GIL and notices Ctrl-C.
+
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use std::{mem, process, thread};
+
+use fedferry_pipe::core::Value;
+use fedferry_pipe::{DataType, Error, Metric, Outcome, Params, Task, Tracker, Trainer};
+use pyo3::exceptions::{PyTimeoutError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::failure;
+use crate::values::{to_dict, to_map, to_value};
+
+/// How long Ctrl-C may go unnoticed.
+const SLICE: Duration = Duration::from_millis(50);
+
+/// A task's id, name, round, number of rounds, model, result and meta.
+type Given<'py> = (String, String, u64, Option<u64>, PathBuf, PathBuf, Bound<'py, PyDict>);
+
+#[pyclass(frozen, module = "fedferry._native")]
+pub(crate) struct Link {
+    trainer: Arc<Trainer>,
+    owner: u32,
+}
+
+/// Runs `work` on another thread, and waits for it.
+fn patiently<T: Send + 'static>(py: Python<'_>, work: impl FnOnce() -> T + Send + 'static) -> PyResult<T> {
+    let (done, mut outcome) = mpsc::channel();
+    thread::spawn(move || done.send(work()));
+    loop {
+        let waiting = &mut outcome;
+        match py.detach(move || waiting.recv_timeout(SLICE)) {
+            Err(mpsc::RecvTimeoutError::Timeout) => py.check_signals()?,
+            ended => return ended.map_err(failure),
+        }
+    }
+}
+
+#[pymethods]
+impl Link {
+    #[new]
+    fn new() -> PyResult<Self> {
+        Ok(Self { trainer: Arc::new(Trainer::connect().map_err(failure)?), owner: process::id() })
+    }
+
+    fn next_task<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Option<Given<'py>>> {
+        let began = Instant::now();
+        let task = loop {
+            match py.detach(|| self.trainer.next_task_within(SLICE)) {
+                Err(Error::TimedOut(_)) if timeout.is_some_and(|limit| began.elapsed().as_secs_f64() >= limit) => {
+                    return Err(PyTimeoutError::new_err(()));
+                }
+                Err(Error::TimedOut(_)) => py.check_signals()?,
+                other => break other.map_err(failure)?,
+            }
+        };
+        let Some(Task { id, name, round, total_rounds, model, result, meta, .. }) = task else { return Ok(None) };
+        Ok(Some((id, name, round, total_rounds, model, result, to_dict(py, &meta)?)))
+    }
+
+    fn submit(
+        &self,
+        py: Python<'_>,
+        id: String,
+        is_difference: Option<bool>,
+        metrics: &Bound<'_, PyAny>,
+        meta: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (trainer, mut task, mut outcome) =
+            (self.trainer.clone(), Task::default(), Outcome::scores(to_map(metrics)?));
+        outcome.params = is_difference.map(|is_it| if is_it { Params::Difference } else { Params::Full });
+        (task.id, outcome.meta) = (id, to_map(meta)?);
+        patiently(py, move || trainer.submit(&task, outcome))?.map_err(failure)
+    }
+
+    /// `extra` is a tracker's name, a path and further options.
+    #[pyo3(signature = (tag, value, data_type, step, extra=None))]
+    fn log(
+        &self,
+        tag: &str,
+        value: &Bound<'_, PyAny>,
+        data_type: &str,
+        step: Option<i64>,
+        extra: Option<(String, Option<String>, Bound<'_, PyAny>)>,
+    ) -> PyResult<()> {
+        let unknown = |what| PyValueError::new_err(format!("cannot log {tag:?}: {what}"));
+        let data_type = DataType::from_name(data_type).ok_or_else(|| unknown("its data type is unknown"))?;
+        let step = step.map(u64::try_from).transpose().map_err(|_| unknown("its step is negative"))?;
+        let mut value = to_value(value)?;
+        // A loss often comes as a tensor of one value.
+        while let (DataType::Scalar | DataType::Metric, Value::List(items)) = (data_type, &mut value)
+            && items.len() == 1
+        {
+            value = items.remove(0);
+        }
+        let metric = Metric::new(tag, value, data_type, step);
+        let mut metric = metric.map_err(|error| PyTypeError::new_err(error.to_string()))?;
+        if let Some((tracker, path, options)) = extra {
+            metric.tracker = Tracker::from_name(&tracker).ok_or_else(|| unknown("its writer is unknown"))?;
+            (metric.path, metric.options) = (path, to_map(&options)?);
+        }
+        self.trainer.log(metric);
+        Ok(())
+    }
+
+    /// Returns whether the queue was emptied in time, and how many metrics have been dropped.
+    fn flush(&self, py: Python<'_>) -> PyResult<(bool, u64)> {
+        let trainer = self.trainer.clone();
+        patiently(py, move || (trainer.metrics().flush(Duration::from_secs(10)), trainer.metrics().dropped()))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // A forked child has none of the trainer's threads, and closing the socket would close its parent's too.
+        if process::id() != self.owner {
+            mem::forget(self.trainer.clone());
+        }
+    }
+}
