@@ -1,6 +1,7 @@
-//! `cargo xtask lint | test | bench [MODEL] | ci`
+//! `cargo xtask lint | test | ci | bench [MODEL] | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]`
 
 mod alone;
+mod fuzz;
 mod wheel;
 
 use std::path::PathBuf;
@@ -9,7 +10,8 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use xtask::{cargo, output, peers, python, root, run, target};
 
-const USAGE: &str = "usage: cargo xtask lint | test | bench [MODEL] | ci";
+const USAGE: &str =
+    "usage: cargo xtask lint | test | ci | bench [MODEL] | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]";
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -18,6 +20,11 @@ fn main() -> Result<()> {
         ["test"] => test(),
         ["bench"] => bench(download_gpt2()?),
         ["bench", model] => bench(std::path::absolute(model)?),
+        ["chaos"] => chaos("200", "0"),
+        ["chaos", runs] => chaos(runs, "0"),
+        ["chaos", runs, seed] => chaos(runs, seed),
+        ["fuzz"] => fuzz::run_targets("180", &[]),
+        ["fuzz", seconds, ref targets @ ..] => fuzz::run_targets(seconds, targets),
         ["ci"] => lint().and_then(|()| test()),
         _ => bail!(USAGE),
     }
@@ -69,6 +76,12 @@ fn test() -> Result<()> {
         run(pytest.env("FEDFERRY", built.path().join("fedferry")).env("FEDFERRY_VENV", installed.path()))?;
     }
     Ok(())
+}
+
+fn chaos(runs: &str, seed: &str) -> Result<()> {
+    run(&mut cargo("build --locked --release --package fedferry-node --example add_trainer"))?;
+    let mut test = cargo("test --locked --release --package fedferry-node --test program chaos -- --nocapture");
+    run(test.env("FEDFERRY_CHAOS_RUNS", runs).env("FEDFERRY_CHAOS_SEED", seed))
 }
 
 fn bench(model: PathBuf) -> Result<()> {

@@ -93,6 +93,11 @@ impl Body {
         self.encoding
     }
 
+    /// What decoding it may cost, as its cell's settings have it.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
     /// How many bytes are left, if that is known.
     pub fn remaining(&self) -> Option<u64> {
         if let Source::Exhausted = self.source {

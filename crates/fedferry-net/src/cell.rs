@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fedferry_core::Map;
 use fedferry_core::stream::Stats;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -14,7 +15,8 @@ use crate::path::Path;
 use crate::secure::Keyring;
 use crate::serve::{Handler, Handlers};
 use crate::{
-    Arrival, Error, Fault, Message, Proxy, Request, Security, Settings, Trust, Url, Workers, header, lock, name,
+    Arrival, Error, Fault, Message, Proxy, Request, Scheme, Security, Settings, Trust, Url, Workers, header, lock,
+    name, transport,
 };
 
 /// How long a neighbour gets to answer a goodbye.
@@ -144,7 +146,32 @@ impl Cell {
 
     /// Makes one link, to the cell `expected` if that is given, and returns the name of the cell it leads to.
     pub async fn connect(&self, url: &Url, security: &Security, expected: Option<&str>) -> Result<String, Error> {
-        Ok(Dialer::new(&self.0.hub, url, security, expected)?.connect().await?.peer.clone())
+        Ok(Dialer::new(&self.0.hub, url, security, expected)?.connect(None).await?.peer.clone())
+    }
+
+    /// As [`connect`](Self::connect), over a byte stream that leads to `url` already, such as a tunnel.
+    pub async fn connect_over(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        url: &Url,
+        security: &Security,
+        expected: Option<&str>,
+    ) -> Result<String, Error> {
+        let socket = transport::watch(stream, &self.settings());
+        Ok(Dialer::new(&self.0.hub, url, security, expected)?.connect(Some(socket)).await?.peer.clone())
+    }
+
+    /// Takes one link over a byte stream whose other end dials, and returns the name of the cell there.
+    pub async fn accept_over(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        scheme: Scheme,
+        security: &Security,
+    ) -> Result<String, Error> {
+        let socket = transport::watch(stream, &self.settings());
+        let link = Listener::new(&self.0.hub, scheme, security)?.greet(socket).await;
+        let link = link.map_err(|(stage, cause)| Error::Connect { address: "the dialer".into(), stage, cause })?;
+        Ok(link.peer.clone())
     }
 
     /// Keeps a link to the cell `peer` up, in the background. Each failure is logged with its stage and cause.
@@ -156,6 +183,12 @@ impl Cell {
     /// Whether some link leads towards the cell `peer`.
     pub fn is_connected(&self, peer: &str) -> bool {
         self.0.hub.link_towards(peer).is_ok()
+    }
+
+    /// Whether the link towards `peer` has carried bulk data within `span`. If so, whatever else has not come may only
+    /// be waiting for its turn.
+    pub fn is_busy(&self, peer: &str, span: Duration) -> bool {
+        self.0.hub.link_towards(peer).is_ok_and(|link| link.is_busy(span))
     }
 
     /// Waits until some link leads towards `peer`. Cancel-safe.

@@ -1,8 +1,9 @@
 //! Making links: dialing, listening, and the greeting in which each end names itself.
 
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fedferry_core::{Frame, FrameKind, Limits, Map, msgpack};
@@ -13,8 +14,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::hub::Hub;
 use crate::link::Link;
-use crate::transport::{Connection, Failed, during};
-use crate::{Error, Scheme, Security, Stage, Url, header, name};
+use crate::transport::{self, Connection, Failed, Socket, during};
+use crate::{Error, Scheme, Security, Stage, Url, header, lock, name};
 
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
@@ -36,20 +37,25 @@ impl Dialer {
         Ok(Self { hub: hub.clone(), url: url.clone(), security: security.clone(), tls, expected })
     }
 
-    pub(crate) async fn connect(&self) -> Result<Arc<Link>, Error> {
-        self.attempt().await.map_err(|(stage, cause)| Error::Connect { address: self.url.to_string(), stage, cause })
+    /// Over `socket`, or else over a new TCP connection.
+    pub(crate) async fn connect(&self, socket: Option<Socket>) -> Result<Arc<Link>, Error> {
+        self.attempt(socket).await.map_err(|(stage, cause)| Error::Connect {
+            address: self.url.to_string(),
+            stage,
+            cause,
+        })
     }
 
     pub(crate) async fn keep_connected(self) {
         let mut wait = FIRST_WAIT;
         loop {
-            match self.connect().await {
+            match self.connect(None).await {
                 Ok(link) => {
                     tracing::info!("connected to {} at {}", link.peer, self.url);
                     let since = tokio::time::Instant::now();
                     let lost = link.closed().await;
                     // A link that is dropped at once, as when two cells share a name, must not be redialed hotly.
-                    wait = if since.elapsed() > LONGEST_WAIT { FIRST_WAIT } else { wait };
+                    wait = if since.elapsed() > 4 * FIRST_WAIT { FIRST_WAIT } else { wait };
                     if link.leaving.load(Ordering::Relaxed) {
                         tracing::info!("{} has shut down; next attempt in {wait:?}", link.peer);
                     } else {
@@ -63,9 +69,13 @@ impl Dialer {
         }
     }
 
-    async fn attempt(&self) -> Result<Arc<Link>, Failed> {
+    async fn attempt(&self, socket: Option<Socket>) -> Result<Arc<Link>, Failed> {
         let Self { hub, .. } = self;
-        let mut connection = Connection::dial(&self.url, self.tls.clone(), hub.proxy.as_ref(), &hub.settings).await?;
+        let socket = match socket {
+            Some(socket) => socket,
+            None => transport::reach(&self.url, hub.proxy.as_ref(), &hub.settings).await?,
+        };
+        let mut connection = Connection::dial(socket, &self.url, self.tls.clone(), &hub.settings).await?;
         introduce(&mut connection, FrameKind::Hello, &hub.name, None).await?;
         let peer = hear_name(&mut connection, FrameKind::Ready).await?;
         if let Some(expected) = self.expected.as_ref().filter(|expected| **expected != peer) {
@@ -116,12 +126,19 @@ pub(crate) struct Listener {
     scheme: Scheme,
     security: Security,
     tls: Option<Arc<ServerConfig>>,
+    /// How many connections from each address have yet to say who they are.
+    greeting: Mutex<HashMap<IpAddr, usize>>,
 }
 
 impl Listener {
+    pub(crate) fn new(hub: &Arc<Hub>, scheme: Scheme, security: &Security) -> Result<Self, Error> {
+        let tls = security.server(scheme)?.map(Arc::new);
+        Ok(Self { hub: hub.clone(), scheme, security: security.clone(), tls, greeting: Mutex::default() })
+    }
+
     /// Binds, accepts in the background, and returns the URL with the port that was bound.
     pub(crate) async fn start(hub: &Arc<Hub>, url: &Url, security: &Security) -> Result<Url, Error> {
-        let tls = security.server(url.scheme)?.map(Arc::new);
+        let listener = Arc::new(Self::new(hub, url.scheme, security)?);
         let failed = |error: std::io::Error| {
             let cause = match error.kind() {
                 std::io::ErrorKind::AddrInUse => "the port is in use; stop what holds it, or choose another".into(),
@@ -132,7 +149,6 @@ impl Listener {
         };
         let socket = TcpListener::bind(url.target()).await.map_err(failed)?;
         let port = socket.local_addr().map_err(failed)?.port();
-        let listener = Arc::new(Self { hub: hub.clone(), scheme: url.scheme, security: security.clone(), tls });
         hub.spawn_connector(listener.accept_all(socket));
         Ok(Url { port, ..url.clone() })
     }
@@ -157,14 +173,32 @@ impl Listener {
     }
 
     async fn serve(&self, socket: TcpStream, address: SocketAddr) {
-        match timeout(self.hub.settings.idle, self.admit(socket)).await {
-            Ok(Ok(link)) => _ = link.closed().await,
-            Ok(Err((stage, cause))) => tracing::warn!("refused a connection from {address}: {stage} failed: {cause}"),
-            Err(_) => tracing::warn!("refused a connection from {address}: its greeting took too long"),
+        let (settings, from) = (&self.hub.settings, address.ip());
+        let limit = settings.max_peer_connections.saturating_mul(4);
+        let greeted = match self.count_greetings(from, 1) {
+            count if count > limit => Err((Stage::Tcp, format!("the limit of {limit} greetings at once is reached"))),
+            _ => self.greet(transport::watch(transport::tune(socket), settings)).await,
+        };
+        self.count_greetings(from, -1);
+        match greeted {
+            Ok(link) => _ = link.closed().await,
+            Err((stage, cause)) => tracing::warn!("refused a connection from {address}: {stage} failed: {cause}"),
         }
     }
 
-    async fn admit(&self, socket: TcpStream) -> Result<Arc<Link>, Failed> {
+    fn count_greetings(&self, from: IpAddr, change: isize) -> usize {
+        let mut counts = lock(&self.greeting);
+        let count = counts.remove(&from).unwrap_or(0).saturating_add_signed(change);
+        counts.extend((count > 0).then_some((from, count)));
+        count
+    }
+
+    pub(crate) async fn greet(&self, socket: Socket) -> Result<Arc<Link>, Failed> {
+        let greeted = timeout(self.hub.settings.idle, self.admit(socket)).await;
+        greeted.unwrap_or_else(|_| Err((Stage::Greeting, "it took longer than the idle limit".into())))
+    }
+
+    async fn admit(&self, socket: Socket) -> Result<Arc<Link>, Failed> {
         let Self { hub, .. } = self;
         let mut connection = Connection::accept(socket, self.scheme, self.tls.clone(), &hub.settings).await?;
         let peer = hear_name(&mut connection, FrameKind::Hello).await?;

@@ -8,7 +8,7 @@ use dashmap::DashMap;
 use fedferry_core::stream::{Opening, Packet, Sender, StreamId, Window};
 use fedferry_core::{Frame, Map, Value};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use uuid::Uuid;
 
 use crate::path::Path;
@@ -212,14 +212,11 @@ impl<'a> Exchange<'a> {
     }
 
     async fn wait_for_progress(&self) -> Result<(), Error> {
-        tokio::select! {
-            biased;
-            woken = timeout(self.patience, self.shared.progress.notified()) => woken.map_err(|_| {
-                let bytes = self.with_sender(|sender| sender.acknowledged()).unwrap_or(0);
-                Error::Idle { peer: self.path.there.clone(), limit: self.patience, bytes }
-            }),
-            lost = self.path.link.closed() => Err(lost),
+        if self.path.link.wait_for(&self.shared.progress, self.patience).await? {
+            return Ok(());
         }
+        let bytes = self.with_sender(|sender| sender.acknowledged()).unwrap_or(0);
+        Err(Error::Idle { peer: self.path.there.clone(), limit: self.patience, bytes })
     }
 
     fn abandon(&self, reason: &str) {

@@ -65,6 +65,11 @@ impl Hub {
         if self.cells.contains_key(peer) || self.links.get(peer).is_some_and(|link| link.dialed) {
             return Err(format!("the name {peer} is taken"));
         }
+        let (owner, limit) = (name::owner(&self.name, peer), self.settings.max_peer_connections);
+        let others = self.links.iter().filter(|link| link.peer != peer && name::owner(&self.name, &link.peer) == owner);
+        if others.count() >= limit {
+            return Err(format!("{owner} has reached the limit of {limit} connections"));
+        }
         self.policy.admit.as_ref().map_or(Ok(()), |admit| admit(peer))
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fedferry_core::stream::{Opening, Packet, Receiver, StreamId};
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use crate::path::Path;
 use crate::{Body, Encoding, Error, header, lock, serve};
@@ -83,6 +83,8 @@ impl Streams {
             })
         });
         let (stream, too_many) = (stream.clone(), open.len() > settings.max_streams);
+        let unread: usize = open.values().map(|stream| lock(&stream.state).receiver.buffered()).sum();
+        let room = settings.max_unread.saturating_mul(4);
         drop(open);
 
         let mut state = lock(&stream.state);
@@ -90,6 +92,9 @@ impl Streams {
         let outcome = match packet {
             Packet::Chunk(_) if secure != stream.secure => {
                 Err(Error::Invalid("only a part of the stream is secure".into()))
+            }
+            Packet::Chunk(_) if unread > room => {
+                Err(Error::Invalid(format!("the link's streams are past the limit of {room} unread bytes")))
             }
             Packet::Chunk(chunk) => state.receiver.receive(chunk).map_err(Error::from),
             Packet::Abandoned(failure) => {
@@ -207,15 +212,11 @@ impl StreamReader {
                 }
                 state.receiver.consumed()
             };
-            let error = tokio::select! {
-                biased;
-                woken = timeout(limit, stream.changed.notified()) => match woken {
-                    Ok(()) => continue,
-                    Err(_) => Error::Idle { peer: stream.key.0.clone(), limit, bytes },
-                },
-                lost = stream.path.link.closed() => lost,
-            };
-            stream.end(error);
+            match stream.path.link.wait_for(&stream.changed, limit).await {
+                Ok(true) => {}
+                Ok(false) => stream.end(Error::Idle { peer: stream.key.0.clone(), limit, bytes }),
+                Err(lost) => stream.end(lost),
+            }
         }
     }
 }

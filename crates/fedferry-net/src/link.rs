@@ -1,19 +1,21 @@
 //! One live connection to a neighbour. Small frames overtake bulk data, and reading never waits for the application.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use fedferry_core::{Frame, FrameKind, Map};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::hub::Hub;
 use crate::inbound::Streams;
 use crate::transport::{Connection, Reader, Writer};
-use crate::{Error, tls};
+use crate::{Error, lock, tls};
 
 /// Payloads of this size or more take the slow lane.
 const BULK_FROM: usize = 64 << 10;
@@ -21,6 +23,8 @@ const BULK_FROM: usize = 64 << 10;
 const LANE_DEPTH: [usize; 2] = [256, 2];
 /// Bytes queued by those who cannot wait: the reader's own answers, and what it forwards.
 const MAX_POSTED: usize = 256 << 20;
+/// Transports have keep-alives of their own, which are no frames.
+const MORE_THAN_A_PING: u64 = 1024;
 
 pub(crate) struct Link {
     pub(crate) peer: String,
@@ -37,6 +41,18 @@ pub(crate) struct Link {
     draining: CancellationToken,
     closed: CancellationToken,
     cause: OnceLock<String>,
+    arrived: Arc<AtomicU64>,
+    bulk: Mutex<Bulk>,
+}
+
+/// Signs that bulk data is moving, however slowly.
+#[derive(Default)]
+struct Bulk {
+    is_writing: bool,
+    /// When a bulk frame last ended, in either direction.
+    ended: Option<Instant>,
+    /// The bytes that had arrived when the latest frame was whole.
+    framed: u64,
 }
 
 struct Queued {
@@ -62,6 +78,8 @@ impl Link {
             draining: CancellationToken::new(),
             closed: hub.killed.child_token(),
             cause: OnceLock::new(),
+            arrived: connection.arrived.clone(),
+            bulk: Mutex::default(),
         });
         if !dialed {
             hub.attach(&link); // before the first PONG, which tells the dialer that it is known
@@ -91,6 +109,12 @@ impl Link {
     async fn read(self: &Arc<Self>, hub: &Arc<Hub>, reader: &mut Reader) -> io::Result<()> {
         loop {
             let frame = reader.next(hub.settings.max_frame).await?;
+            let mut bulk = lock(&self.bulk);
+            bulk.framed = self.arrived.load(Ordering::Relaxed);
+            if frame.payload.len() >= BULK_FROM {
+                bulk.ended = Some(Instant::now());
+            }
+            drop(bulk);
             match frame.kind {
                 FrameKind::Data => hub.receive(self, frame),
                 FrameKind::Ping => self.signal(FrameKind::Pong),
@@ -114,7 +138,33 @@ impl Link {
                 // Reading goes on until the peer closes too: a socket dropped with unread data loses what it sent last.
                 () = self.draining.cancelled() => return writer.close().await,
             };
+            let is_bulk = queued.payload.len() >= BULK_FROM;
+            lock(&self.bulk).is_writing = is_bulk;
             writer.send(queued.head, queued.payload).await?;
+            if is_bulk {
+                let mut bulk = lock(&self.bulk);
+                (bulk.is_writing, bulk.ended) = (false, Some(Instant::now()));
+            }
+        }
+    }
+
+    /// A frame that is under way is moving, or the socket's own idle limit would end the link.
+    pub(crate) fn is_busy(&self, span: Duration) -> bool {
+        let bulk = lock(&self.bulk);
+        let is_reading = self.arrived.load(Ordering::Relaxed) > bulk.framed + MORE_THAN_A_PING;
+        bulk.is_writing || is_reading || bulk.ended.is_some_and(|ended| ended.elapsed() < span)
+    }
+
+    /// Waits for `sign`. `Ok(false)` means that `limit` has passed without it, and not because the link is full.
+    pub(crate) async fn wait_for(&self, sign: &Notify, limit: Duration) -> Result<bool, Error> {
+        loop {
+            tokio::select! {
+                biased;
+                woken = timeout(limit, sign.notified()) => if woken.is_ok() || !self.is_busy(limit) {
+                    return Ok(woken.is_ok());
+                },
+                lost = self.closed() => return Err(lost),
+            }
         }
     }
 
@@ -123,7 +173,9 @@ impl Link {
         loop {
             tokio::time::sleep(hub.settings.idle / 4).await;
             self.signal(FrameKind::Ping);
-            self.streams.drop_unopened(hub.settings.idle);
+            if !self.is_busy(hub.settings.idle) {
+                self.streams.drop_unopened(hub.settings.idle);
+            }
         }
     }
 

@@ -30,6 +30,11 @@ pub(crate) fn root(name: &str) -> &str {
     name.split('.').next().unwrap_or(name)
 }
 
+/// The name on the certificate that the cell `peer` shows to the cell `here`, unless that is told otherwise.
+pub(crate) fn owner<'a>(here: &str, peer: &'a str) -> &'a str {
+    root(peer.strip_prefix(here).and_then(|rest| rest.strip_prefix('.')).unwrap_or(peer))
+}
+
 pub(crate) fn parent(name: &str) -> Option<&str> {
     name.rsplit_once('.').map(|(parent, _)| parent)
 }

@@ -41,8 +41,7 @@ impl Trust {
     /// Checks, as the cell `here`, that a peer whose certificate says `found` may call itself `peer`.
     pub(crate) fn check_name(&self, here: &str, peer: &str, found: &str) -> Result<(), String> {
         let mapped = name::lineage(peer).find_map(|prefix| self.common_names.get(prefix));
-        let below_here = peer.strip_prefix(here).and_then(|rest| rest.strip_prefix('.'));
-        match mapped.map_or_else(|| name::root(below_here.unwrap_or(peer)), String::as_str) {
+        match mapped.map_or_else(|| name::owner(here, peer), String::as_str) {
             expected if expected == found => Ok(()),
             expected => Err(format!("the cell {peer} must have a certificate for {expected:?}, not for {found:?}")),
         }

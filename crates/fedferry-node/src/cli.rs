@@ -6,6 +6,8 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use fedferry_net::{Scheme, Url};
 
+use crate::limits;
+
 /// Train one model across sites that keep their data to themselves.
 #[derive(Parser)]
 #[command(name = "fedferry", version)]
@@ -13,6 +15,9 @@ pub(crate) struct Cli {
     /// Print the result as one JSON object
     #[arg(long, global = true)]
     pub(crate) json: bool,
+    /// Change a limit, such as idle=120 or frame=512MiB; the manual lists them
+    #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = limits::parse)]
+    pub(crate) limit: Vec<limits::Choice>,
     #[command(subcommand)]
     pub(crate) command: Command,
 }

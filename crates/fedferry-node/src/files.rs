@@ -4,11 +4,14 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 
 const MAX_TEXT: u64 = 16 << 20;
+/// How long what a broken transfer left waits for its resumption.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark as Windows tools write it.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
@@ -44,9 +47,23 @@ pub(crate) fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
         file.write_all(content)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
-        File::open(folder)?.sync_all()
+        sync_folder(folder)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+/// Removes the files in `folder` that `is_ours` knows by name, and that nothing has written for a week.
+pub(crate) fn remove_abandoned(folder: &Path, is_ours: impl Fn(&str) -> bool) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if is_ours(&entry.file_name().to_string_lossy()) && age().is_some_and(|age| age > ABANDONED_AFTER) {
+            _ = fs::remove_file(entry.path()); // it may be someone else's
+        }
+    }
 }
 
 pub(crate) fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
@@ -73,6 +90,8 @@ pub(crate) fn fresh_folder(path: &Path) -> Result<()> {
 /// Locks `folder` for as long as the returned file is open. `taken` says what it means if another process has it.
 pub(crate) fn lock_folder(folder: &Path, taken: &str) -> Result<File> {
     create_private_folder(folder)?;
+    // A new folder's own name must be on disk before anything in it counts as durable.
+    folder.ancestors().skip(1).take(3).for_each(|above| _ = sync_folder(&above.join(".")));
     let path = folder.join("lock");
     let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
     match file.try_lock() {

@@ -8,6 +8,7 @@ mod demo;
 mod files;
 mod job;
 mod kit;
+mod limits;
 mod protocol;
 mod site;
 mod ui;
@@ -26,7 +27,8 @@ use ui::Summary;
 const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
-    let Cli { command, json } = Cli::read();
+    let Cli { command, json, limit } = Cli::read();
+    limits::set(limit);
     ui::start_logging();
     let ending = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let ending = runtime.block_on(run(command));

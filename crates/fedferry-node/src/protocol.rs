@@ -1,14 +1,10 @@
 //! The words that site and server share. All but those that start with `fedferry` are NVFlare's.
 
-use std::time::Duration;
-
 use fedferry_core::{Map, Shareable, Value};
 
 pub(crate) const SERVER: &str = "server";
 /// The NVFlare whose protocol this is, and whose worker a site can start.
 pub(crate) const NVFLARE_RELEASE: &str = "2.9";
-/// How long a request waits with no sign of life.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Joining and leaving, between a site and the server.
 pub(crate) mod member {
@@ -26,6 +22,8 @@ pub(crate) mod member {
     pub(crate) const TOKEN_SIGNATURE: &str = "__token_signature__";
     pub(crate) const SESSION: &str = "ssid";
     pub(crate) const JOB_IDS: &str = "job_ids";
+    /// Beside those, the jobs that hold resources and have not started.
+    pub(crate) const HELD_FOR: &str = "fedferry_held_for";
     pub(crate) const ABORT_JOBS: &str = "abort_jobs";
     pub(crate) const PROTOCOL_VERSION: &str = "federation_protocol_version";
     pub(crate) const FEDFERRY_VERSION: &str = "fedferry_version";

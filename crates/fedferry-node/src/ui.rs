@@ -41,7 +41,9 @@ impl Summary {
 
 /// Text from a file or a peer, with its control characters spelt out so that it cannot steer a terminal.
 pub(crate) fn printable(text: &str) -> String {
-    text.chars().map(|char| if char.is_control() { char.escape_default().to_string() } else { char.into() }).collect()
+    // Some viewers also break lines at the first two of these, and the others turn text around.
+    let steers = |char: char| char.is_control() || matches!(char, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|char| if steers(char) { char.escape_default().to_string() } else { char.into() }).collect()
 }
 
 pub(crate) fn start_logging() {

@@ -60,16 +60,22 @@ impl Array {
         let mut start = vec![0; (place.end - place.start).min(MAX_HEADER) as usize];
         file.read_exact_at(&mut start, place.start).map_err(|error| error.to_string())?;
         let (text, header_len) = header_text(&start).ok_or("it is not a NumPy array")?;
-        let field = |name: &str| Some(text.split_once(&format!("'{name}':"))?.1.trim_start());
+        // Any Python literal will do for NumPy, and other writers use that freedom.
+        let text = text.replace('"', "'").replace(char::is_whitespace, "");
+        let field = |name: &str| Some(text.split_once(&format!("'{name}':"))?.1);
         let descr = field("descr").and_then(|rest| rest.strip_prefix('\'')?.split('\'').next()).unwrap_or("structured");
-        let known = CODES.iter().find(|(_, code)| descr.strip_prefix(['<', '>', '|']) == Some(code));
+        let known = CODES.iter().find(|(_, code)| descr.trim_start_matches(['<', '>', '|', '=']) == *code);
         let dtype = known.map(|(dtype, _)| *dtype).ok_or_else(|| match descr {
             "|O" => "it holds pickled Python objects, and nothing is ever unpickled; save each array by itself".into(),
             _ => format!("its dtype {descr:?} is not one that a model can hold; convert it or leave it out"),
         })?;
         let shape: Option<Vec<u64>> = field("shape").and_then(|rest| {
             let list = rest.strip_prefix('(')?.split_once(')')?.0;
-            list.split(',').map(str::trim).filter(|item| !item.is_empty()).map(|item| item.parse().ok()).collect()
+            list.split(',')
+                .map(|item| item.trim_end_matches('L'))
+                .filter(|item| !item.is_empty())
+                .map(|item| item.parse().ok())
+                .collect()
         });
         let shape = shape.ok_or("its shape cannot be read")?;
         let data = place.start + header_len as u64..place.end;
@@ -182,6 +188,18 @@ mod tests {
             let mut plain = vec![0; data.len()];
             file.read_exact_at(&mut plain, place.end).unwrap();
             assert!(plain.into_iter().eq((0..a * b * c).flat_map(u32::to_le_bytes)), "{a} {b} {c}");
+        }
+    }
+
+    #[test]
+    fn headers_of_other_writers_are_read() {
+        for text in [
+            r#"{"shape" : ( 1L, 2L ), "fortran_order" : True, "descr" : "=i2"}"#,
+            "{'descr':'i2','fortran_order':True,'shape':(1,2)}",
+        ] {
+            let (file, place) = file_with(text, &[0; 4]);
+            let array = Array::read(&file, place).unwrap();
+            assert_eq!((array.dtype, &array.shape[..], array.column_major), (Dtype::I16, &[1, 2][..], true));
         }
     }
 

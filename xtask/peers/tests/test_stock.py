@@ -151,6 +151,19 @@ def test_the_gpu_comes_back_after_a_crash(federate):
     check_gpu_is_back(federation)
 
 
+def test_a_killed_site_ends_its_worker_and_tells_the_server(federate):
+    federation = with_one_gpu(federate)
+    job = submit(federation, stock(script=STUBBORN, external=True))
+    processes = [*stubborn_processes(federation), *federation.processes["site-1"].children()]
+    federation.processes["site-1"].kill()
+    federation.processes["site-1"].wait()
+    federation.start_fedferry("site-1")
+    assert federation.finish(job)["status"] == "FINISHED:ABNORMAL"
+    assert not any(map(alive, processes)) and federation.log("site-1").count("registered") == 1
+    check_gpu_is_back(federation)
+    assert federation.finish(submit(federation, native()))["status"] == "FINISHED:COMPLETED"
+
+
 def test_the_gpu_comes_back_after_each_kind_of_failed_start(federate, tmp_path):
     python = tmp_path / "python"
     federation = with_one_gpu(federate, "--start-within", "2", python=str(python))
@@ -189,7 +202,7 @@ def test_the_site_s_policy_and_privacy_scopes_hold(federate):
     assert "cannot apply the filter" in run(native(), scope="closed")["job_deploy_detail"][1]
     blocked = run(stock(), scope="closed")
     assert blocked["status"] == "FINISHED:EXECUTION_EXCEPTION"
-    assert "DXOBlocker" in (federation.kit("site-1") / blocked["job_id"] / "log.txt").read_text()
+    assert "WEIGHTS is blocked" in (federation.kit("site-1") / blocked["job_id"] / "log.txt").read_text()
 
     rights = {"submit_job": "any", "operate": "any", "byoc": "o:elsewhere"}
     write_json(local / "authorization.json", {"format_version": "1.0", "permissions": {"project_admin": rights}})

@@ -119,6 +119,11 @@ impl Receiver {
         Some(data)
     }
 
+    /// Bytes of memory that its unread chunks take.
+    pub fn buffered(&self) -> usize {
+        self.buffered
+    }
+
     /// Bytes read so far.
     pub fn consumed(&self) -> u64 {
         self.consumed

@@ -36,10 +36,10 @@ impl Window {
     }
 }
 
-/// 16 chunks of 1 MiB.
+/// 14 chunks of 1 MiB, so that a cut loses less than 16 MiB with what is being written.
 impl Default for Window {
     fn default() -> Self {
-        Self::new(1 << 20, 16)
+        Self::new(1 << 20, 14)
     }
 }
 

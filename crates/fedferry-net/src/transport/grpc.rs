@@ -23,6 +23,8 @@ const STATUS: &str = "grpc-status";
 /// As large as a stream's, so that HTTP/2 is not what limits a long link.
 const WINDOW: u32 = 16 << 20;
 const LARGEST_PIECE: u32 = 256 << 10;
+/// The library would take 16 MiB from anyone who connects.
+const MAX_HEADERS: u32 = 64 << 10;
 /// A flag for compression, and the message's length.
 const PREFIX: usize = 5;
 /// The most that a message holds beside its frame.
@@ -40,7 +42,8 @@ struct Envelope {
 pub(super) async fn dial(io: Box<dyn Io>, url: &Url, is_tls: bool) -> io::Result<(Reader, Writer)> {
     let mut builder = h2::client::Builder::new();
     builder.initial_window_size(WINDOW).initial_connection_window_size(WINDOW).max_frame_size(LARGEST_PIECE);
-    let (client, connection) = builder.enable_push(false).handshake(io).await.map_err(refused)?;
+    let (client, connection) =
+        builder.max_header_list_size(MAX_HEADERS).enable_push(false).handshake(io).await.map_err(refused)?;
     let driver = drive(connection);
     let uri = format!("{}://{}{METHOD}", if is_tls { "https" } else { "http" }, url.target());
     let call =
@@ -52,7 +55,8 @@ pub(super) async fn dial(io: Box<dyn Io>, url: &Url, is_tls: bool) -> io::Result
 pub(super) async fn accept(io: Box<dyn Io>) -> io::Result<(Reader, Writer)> {
     let mut builder = h2::server::Builder::new();
     builder.initial_window_size(WINDOW).initial_connection_window_size(WINDOW).max_frame_size(LARGEST_PIECE);
-    let mut connection = builder.max_concurrent_streams(1).handshake(io).await.map_err(refused)?;
+    let mut connection =
+        builder.max_header_list_size(MAX_HEADERS).max_concurrent_streams(1).handshake(io).await.map_err(refused)?;
     let (call, mut respond) = connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?.map_err(refused)?;
     if call.uri().path() != METHOD {
         return Err(io::Error::other(format!("it called {:?}, not {METHOD}", call.uri().path())));

@@ -8,6 +8,7 @@ mod websocket;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use bytes::Bytes;
 use fedferry_core::Frame;
@@ -23,8 +24,14 @@ use watched::Watched;
 /// TLS asks the socket for one record at a time; this buffer saves most of those system calls.
 const READ_BUFFER: usize = 128 << 10;
 
-trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+/// What the kernel may hold that it has not sent. A small frame waits behind no more bulk data than this.
+#[cfg(target_os = "linux")]
+const UNSENT: u32 = 256 << 10;
+
+pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+pub(crate) type Socket = BufReader<Watched<Box<dyn Io>>>;
 
 /// The stage at which making a link failed, and the cause.
 pub(crate) type Failed = (Stage, String);
@@ -43,27 +50,20 @@ pub(crate) fn during(stage: Stage) -> impl Fn(io::Error) -> Failed {
 pub(crate) struct Connection {
     pub(crate) reader: Reader,
     pub(crate) writer: Writer,
+    /// Counts the bytes that arrive, before TLS or framing has made anything of them.
+    pub(crate) arrived: Arc<AtomicU64>,
     /// The peer's, if it showed one.
     pub(crate) certificate: Option<CertificateDer<'static>>,
 }
 
 impl Connection {
     pub(crate) async fn dial(
+        socket: Socket,
         url: &Url,
         tls: Option<Arc<ClientConfig>>,
-        proxy: Option<&Proxy>,
         settings: &Settings,
     ) -> Result<Self, Failed> {
-        let socket = match proxy.filter(|proxy| proxy.serves(url)) {
-            None => open(url, settings).await?,
-            Some(proxy) => {
-                let blame = |cause| (Stage::Proxy, format!("{}: {cause}", proxy.address().target()));
-                let mut socket = open(proxy.address(), settings).await.map_err(|(_, cause)| blame(cause))?;
-                proxy.tunnel(&mut socket, url).await.map_err(|error| blame(crate::tls::explain(&error)))?;
-                socket
-            }
-        };
-        let is_tls = tls.is_some();
+        let (is_tls, arrived) = (tls.is_some(), socket.get_ref().arrived());
         let (io, certificate): (Box<dyn Io>, _) = match tls {
             None => (Box::new(socket), None),
             Some(tls) => {
@@ -79,16 +79,16 @@ impl Connection {
             Scheme::Grpc => grpc::dial(io, url, is_tls).await,
         };
         let (reader, writer) = halves.map_err(during(Stage::Greeting))?;
-        Ok(Self { reader, writer, certificate })
+        Ok(Self { reader, writer, arrived, certificate })
     }
 
     pub(crate) async fn accept(
-        socket: TcpStream,
+        socket: Socket,
         scheme: Scheme,
         tls: Option<Arc<ServerConfig>>,
         settings: &Settings,
     ) -> Result<Self, Failed> {
-        let socket = prepare(socket, settings);
+        let arrived = socket.get_ref().arrived();
         let (io, certificate): (Box<dyn Io>, _) = match tls {
             None => (Box::new(socket), None),
             Some(tls) => {
@@ -103,20 +103,35 @@ impl Connection {
             Scheme::Grpc => grpc::accept(io).await,
         };
         let (reader, writer) = halves.map_err(during(Stage::Greeting))?;
-        Ok(Self { reader, writer, certificate })
+        Ok(Self { reader, writer, arrived, certificate })
     }
 }
 
-async fn open(url: &Url, settings: &Settings) -> Result<BufReader<Watched<TcpStream>>, Failed> {
+/// Opens a TCP connection that leads to `url`.
+pub(crate) async fn reach(url: &Url, proxy: Option<&Proxy>, settings: &Settings) -> Result<Socket, Failed> {
+    let Some(proxy) = proxy.filter(|proxy| proxy.serves(url)) else { return open(url, settings).await };
+    let blame = |cause| (Stage::Proxy, format!("{}: {cause}", proxy.address().target()));
+    let mut socket = open(proxy.address(), settings).await.map_err(|(_, cause)| blame(cause))?;
+    proxy.tunnel(&mut socket, url).await.map_err(|error| blame(crate::tls::explain(&error)))?;
+    Ok(socket)
+}
+
+async fn open(url: &Url, settings: &Settings) -> Result<Socket, Failed> {
     let addresses: Vec<SocketAddr> = lookup_host(url.target()).await.map_err(during(Stage::Lookup))?.collect();
     let connecting = tokio::time::timeout(settings.idle, TcpStream::connect(&addresses[..]));
     let socket = connecting.await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
-    Ok(prepare(socket.map_err(during(Stage::Tcp))?, settings))
+    Ok(watch(tune(socket.map_err(during(Stage::Tcp))?), settings))
 }
 
-fn prepare(socket: TcpStream, settings: &Settings) -> BufReader<Watched<TcpStream>> {
+pub(crate) fn tune(socket: TcpStream) -> TcpStream {
     _ = socket.set_nodelay(true); // fails only on a socket that is closed, which the next read reports
-    BufReader::with_capacity(READ_BUFFER, Watched::new(socket, settings.idle))
+    #[cfg(target_os = "linux")]
+    let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT);
+    socket
+}
+
+pub(crate) fn watch(io: impl Io + 'static, settings: &Settings) -> Socket {
+    BufReader::with_capacity(READ_BUFFER, Watched::new(Box::new(io), settings.idle))
 }
 
 fn certificate_of(tls: &CommonState) -> Option<CertificateDer<'static>> {

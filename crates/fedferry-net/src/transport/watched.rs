@@ -1,5 +1,7 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -8,8 +10,9 @@ use tokio::time::{Instant, Sleep, sleep};
 
 /// A socket that fails once a read or a write has moved no byte for the idle limit. It lies below TLS and framing, so
 /// one huge frame on a slow link counts as progress.
-pub(super) struct Watched<T> {
+pub(crate) struct Watched<T> {
     io: T,
+    arrived: Arc<AtomicU64>,
     read: Stall,
     write: Stall,
 }
@@ -23,7 +26,11 @@ struct Stall {
 impl<T> Watched<T> {
     pub(super) fn new(io: T, limit: Duration) -> Self {
         let stall = || Stall { limit, timer: Box::pin(sleep(limit)), running: false };
-        Self { io, read: stall(), write: stall() }
+        Self { io, arrived: Arc::default(), read: stall(), write: stall() }
+    }
+
+    pub(super) fn arrived(&self) -> Arc<AtomicU64> {
+        self.arrived.clone()
     }
 }
 
@@ -46,7 +53,8 @@ impl Stall {
 
 impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let poll = Pin::new(&mut self.io).poll_read(cx, buf);
+        let (before, poll) = (buf.filled().len(), Pin::new(&mut self.io).poll_read(cx, buf));
+        self.arrived.fetch_add((buf.filled().len() - before) as u64, Ordering::Relaxed);
         self.read.watch(cx, poll, "nothing arrived")
     }
 }

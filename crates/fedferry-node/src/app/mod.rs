@@ -16,6 +16,5 @@ const CONFIG_FILE: &str = "config_fed_client.json";
 const SIGNATURES: &str = ".__nvfl_sig.json";
 const SIGNER: &str = ".__nvfl_submitter.crt";
 
-const MAX_UNPACKED: u64 = 1 << 30;
 const MAX_ENTRIES: usize = 50_000;
 const MAX_DEPTH: usize = 64;

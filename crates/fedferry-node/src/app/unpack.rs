@@ -11,16 +11,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fedferry_net::{Certificate, Roots};
 use zip::ZipArchive;
 
-use super::{MAX_DEPTH, MAX_ENTRIES, MAX_UNPACKED, SIGNATURES, SIGNER};
-use crate::files;
+use super::{MAX_DEPTH, MAX_ENTRIES, SIGNATURES, SIGNER};
+use crate::{files, limits};
 
 /// Unzips into an empty folder. The caller removes that after a failure.
 pub(crate) fn unpack(zip: &[u8], folder: &Path) -> Result<()> {
     let mut archive = ZipArchive::new(Cursor::new(zip)).context("the app is not a zip")?;
     ensure!(archive.len() <= MAX_ENTRIES, "the app is past the limit of {MAX_ENTRIES} files");
-    let too_large = || format!("the app unpacks past the limit of {} MiB", MAX_UNPACKED >> 20);
-    ensure!(archive.decompressed_size().is_none_or(|size| size <= MAX_UNPACKED.into()), too_large());
-    let mut room = MAX_UNPACKED;
+    let mut room = limits::APP.get();
+    let too_large = || format!("the app unpacks past the limit of {} bytes, the site's --limit app", limits::APP.get());
+    ensure!(archive.decompressed_size().is_none_or(|size| size <= room.into()), too_large());
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index)?;
         let name = entry.name()?.into_owned();

@@ -10,6 +10,7 @@ use indicatif::DecimalBytes;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use crate::files;
 use crate::ui::{Meter, Summary, printable};
 
 pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> {
@@ -47,8 +48,12 @@ pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> 
     Ok(Summary { text, json: json!({"ok": true, "metadata": layout.metadata(), "tensors": listed}) })
 }
 
-/// Whoever opens the file later will go by its name.
-pub(super) fn check_name(out: &Path) -> Result<()> {
+/// Checks the name of a model that is to be written, and clears away what killed runs left beside it.
+pub(super) fn prepare(out: &Path) -> Result<()> {
+    files::remove_abandoned(&out.with_file_name("."), |name| {
+        name.starts_with(".fedferry-") && name.ends_with(".partial")
+    });
+    // Whoever opens the file later will go by its name.
     let misleads =
         out.extension().is_some_and(|ending| ["npz", "npy", "pt", "pth"].iter().any(|other| ending == *other));
     ensure!(
@@ -60,7 +65,7 @@ pub(super) fn check_name(out: &Path) -> Result<()> {
 }
 
 pub(super) fn average(paths: &[PathBuf], weights: &[f64], out: &Path, stop: &CancellationToken) -> Result<Summary> {
-    check_name(out)?;
+    prepare(out)?;
     let mut average = Average::new();
     for (index, path) in paths.iter().enumerate() {
         average.add(&path.to_string_lossy(), Model::open(path)?, weights.get(index).copied().unwrap_or(1.0));

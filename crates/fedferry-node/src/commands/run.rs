@@ -13,9 +13,9 @@ use tokio::process::{Child, ChildStdin, Command};
 use tokio_util::sync::CancellationToken;
 
 use crate::coordinator::{Coordinator, Finished, Remark};
-use crate::files;
 use crate::job::Job;
 use crate::kit::{Authority, Kit};
+use crate::{files, limits, site};
 
 /// A site gives its processes 5 s before it kills them.
 const STOP_WITHIN: Duration = Duration::from_secs(15);
@@ -40,15 +40,16 @@ pub(crate) async fn run(
     authority.write_server_kit(server_kit.path(), &loopback)?;
     let (coordinator, url) = Coordinator::open(Kit::open(server_kit.path())?, job.clone(), &out, &loopback).await?;
     drop(server_kit);
-    if coordinator.is_finished() {
-        return coordinator.run(remark, stop).await;
-    }
 
     // Beside the output, since each site keeps two models here, and the temporary folder may be small or in memory.
     let (kits, logs, mut sites) = (out.join(".fedferry-sites"), out.join("logs"), Vec::new());
     let outcome = async {
+        site::end_orphans(&kits).await;
         files::fresh_folder(&kits)?;
         files::create_folder(&logs)?;
+        if coordinator.is_finished() {
+            return coordinator.without_sites().run(remark, stop).await;
+        }
         tracing::info!("starting {} on this machine; their logs go to {}", job.sites.join(", "), logs.display());
         for name in job.sites.iter().take_while(|_| !stop.is_cancelled()) {
             sites.push(LocalSite::start(name, &job, &authority, &url, &kits, &logs)?);
@@ -57,6 +58,7 @@ pub(crate) async fn run(
     };
     let outcome = outcome.await;
     join_all(sites.iter_mut().map(LocalSite::stop)).await;
+    site::end_orphans(&kits).await;
     _ = fs::remove_dir_all(&kits); // the next run in this folder clears it otherwise
     outcome
 }
@@ -95,6 +97,7 @@ impl LocalSite {
             .with_context(|| format!("cannot write {}", log.display()))?;
         let mut command = Command::new(std::env::current_exe()?);
         command
+            .args(limits::flags())
             .args(["site", "--under-run"])
             .arg(std::path::absolute(log.with_extension("trainer.log"))?)
             .arg("--")

@@ -1,23 +1,24 @@
 //! `send` and `receive`.
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use fedferry_net::{Cell, Proxy, Security, Url};
-use fedferry_tensor::net::{Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
-use fedferry_tensor::{Layout, Model, ModelWriter};
+use fedferry_tensor::net::{Offer, Placement, TensorReceiver, TensorSender, Topic};
+use fedferry_tensor::{Error, Layout, Model, ModelWriter, Progress};
 use indicatif::DecimalBytes;
 use serde_json::json;
 use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::kit::Kit;
-use crate::protocol::PATIENCE;
 use crate::ui::{Meter, Summary};
-use crate::unless_stopped;
+use crate::{limits, lock, unless_stopped};
 
+const RETRY_AFTER: Duration = Duration::from_millis(500);
 const TASK: &str = "model";
 const SHUTDOWN: Duration = Duration::from_secs(2);
 
@@ -32,61 +33,120 @@ fn cell(role: &str, url: &Url, kit: Option<&Path>) -> Result<(Cell, Security)> {
         Some(kit) => (kit.name, Security::Mutual(kit.trust), Proxy::from_env()?),
         None => ("local".into(), Security::Clear, None),
     };
-    Ok((Cell::builder(&format!("{owner}.{role}~{}", std::process::id())).proxy(proxy).build()?, security))
+    Ok((
+        Cell::builder(&format!("{owner}.{role}~{}", std::process::id()))
+            .settings(limits::of_cell())
+            .proxy(proxy)
+            .build()?,
+        security,
+    ))
 }
 
 pub(super) async fn send(path: &Path, url: &Url, kit: Option<&Path>, stop: &CancellationToken) -> Result<Summary> {
     let model = Model::open(path)?;
-    let (cell, security) = cell("send", url, kit)?;
-    let (began, mut meter) = (Instant::now(), Meter::new("sending"));
-    let transfer = async {
-        let peer = cell.connect(url, &security, None).await?;
-        let sender = TensorSender::new(&cell, &peer, Topic::TaskData);
-        let sent = sender.send(TASK, &model, |progress| meter.show(progress));
-        Ok((sent.await.with_context(|| format!("cannot send {} to {url}", path.display()))?, peer, began.elapsed()))
-    };
-    let outcome = unless_stopped(stop, transfer).await;
+    let ((cell, security), began) = (cell("send", url, kit)?, Instant::now());
+    let outcome = unless_stopped(stop, push(&cell, url, &security, &model)).await;
+    let (took, bytes) = (began.elapsed(), model.layout().data_len());
     cell.shutdown(SHUTDOWN).await;
-    let (sent, peer, took) = outcome?;
-    let held = Some(sent.bytes - sent.bytes_sent).filter(|held| *held > 0);
-    let held = held.map_or(String::new(), |held| format!(" It held {} of that already.", DecimalBytes(held)));
-    let text = format!("Sent {} to {}, which has verified it.{held}", pace(sent.bytes, took), owner(&peer));
-    let json = json!({"ok": true, "bytes": sent.bytes, "bytes_sent": sent.bytes_sent, "seconds": took.as_secs_f64()});
-    Ok(Summary { text, json })
+    let (peer, bytes_sent) = outcome.with_context(|| format!("cannot send {}", path.display()))?;
+    let saved = if bytes_sent < bytes {
+        format!(" That took {} on the wire.", DecimalBytes(bytes_sent))
+    } else {
+        String::new()
+    };
+    let text = format!("Sent {} to {}, which has verified it.{saved}", pace(bytes, took), owner(&peer));
+    Ok(Summary {
+        text,
+        json: json!({"ok": true, "bytes": bytes, "bytes_sent": bytes_sent, "seconds": took.as_secs_f64()}),
+    })
+}
+
+/// Sends the model, and after a cut goes on until the idle limit passes with no progress. Returns who took it, and
+/// the bytes sent.
+async fn push(cell: &Cell, url: &Url, security: &Security, model: &Model) -> Result<(String, u64)> {
+    let mut linked = Ok(cell.connect(url, security, None).await?);
+    let (mut meter, mut bytes_sent, mut furthest, mut failing_since) = (Meter::new("sending"), 0, 0, None);
+    loop {
+        let error = match linked {
+            Err(error) => Error::Net(error),
+            Ok(peer) => {
+                let (sender, before) = (TensorSender::new(cell, &peer, Topic::TaskData), furthest);
+                let advance = |progress: Progress| (furthest, ()) = (furthest.max(progress.done), meter.show(progress));
+                let sent = sender.send(TASK, model, advance).await;
+                bytes_sent += sender.bytes_sent();
+                let Err(error) = sent else { return Ok((peer, bytes_sent)) };
+                failing_since = failing_since.filter(|_| furthest == before);
+                error
+            }
+        };
+        ensure!(error.is_transient(), error);
+        let since = failing_since.get_or_insert_with(|| {
+            tracing::warn!("{error}; trying again for {:?}", limits::idle());
+            Instant::now()
+        });
+        ensure!(since.elapsed() < limits::idle(), "{error}; run it again to go on from what has arrived");
+        sleep(RETRY_AFTER).await;
+        linked = cell.connect(url, security, None).await;
+    }
 }
 
 pub(super) async fn receive(url: &Url, out: PathBuf, kit: Option<&Path>, stop: &CancellationToken) -> Result<Summary> {
-    super::models::check_name(&out)?;
+    super::models::prepare(&out)?;
     let (cell, security) = cell("receive", url, kit)?;
     drop(ModelWriter::create(&out, Layout::new([], None)?)?); // a wrong --out should not wait for a sender
-    let (sender, (offered, mut offers), path) = (OnceLock::new(), mpsc::channel(1), out.clone());
-    let mut settings = ReceiverSettings::on_disk(".");
-    (settings.timeout, settings.nvflare) = (PATIENCE, false);
-    let receiver = TensorReceiver::builder(Topic::TaskData).settings(settings).place(move |offer| {
-        if sender.get_or_init(|| offer.peer.to_owned()) != offer.peer {
+    let name = blake3::hash(out.file_name().unwrap_or_default().as_encoded_bytes()).to_hex();
+    let partial = out.with_file_name(format!(".fedferry-{}.partial", &name[..16]));
+    let (sender, (offered, offers)) = (Arc::new(Mutex::new(None)), mpsc::channel(1));
+    let (current, path, resumed) = (sender.clone(), out.clone(), partial.clone());
+    let place = move |offer: &Offer<'_>| {
+        if lock(&current).get_or_insert_with(|| offer.peer.to_owned()) != offer.peer {
             return Err("it is taking a model from someone else".into());
         }
         _ = offered.try_send((offer.peer.to_owned(), offer.task.to_owned(), Instant::now()));
-        let mut meter = Meter::new("receiving");
-        Ok(Placement::at(&path).basis(Model::open(&path).ok()).on_progress(move |progress| meter.show(progress)))
-    });
-    let receiver = receiver.register(&cell);
-    tracing::info!("listening on {}", cell.listen(url, &security).await?);
-    let transfer = async {
-        let (peer, task, began) = offers.recv().await.context("the listener has stopped")?;
-        let received =
-            receiver.wait(&peer, &task).await.with_context(|| format!("cannot receive {}", out.display()))?;
-        Ok((received.model.layout().data_len(), peer, began.elapsed()))
+        let (placement, mut meter) = (Placement::at(&path).resume_from(&resumed), Meter::new("receiving"));
+        Ok(placement.basis(Model::open(&path).ok()).on_progress(move |progress| meter.show(progress)))
     };
-    let outcome = unless_stopped(stop, transfer).await;
+    let receiver = TensorReceiver::builder(Topic::TaskData).settings(limits::of_receiver(Path::new("."), false));
+    let receiver = receiver.place(place).register(&cell);
+    tracing::info!("listening on {}", cell.listen(url, &security).await?);
+
+    let outcome = unless_stopped(stop, pull(&cell, &receiver, offers, &sender)).await;
+    let was_writing = lock(&sender).is_some();
     receiver.clear().await;
     cell.shutdown(SHUTDOWN).await;
-    let (bytes, peer, took) = outcome?;
+    if stop.is_cancelled() && was_writing {
+        _ = std::fs::remove_file(partial);
+    }
+    let (bytes, peer, took) = outcome.with_context(|| format!("cannot receive {}", out.display()))?;
     let text = format!("Received {} from {} into {}.", pace(bytes, took), owner(&peer), out.display());
     Ok(Summary {
         text,
         json: json!({"ok": true, "model": out.to_string_lossy(), "bytes": bytes, "seconds": took.as_secs_f64()}),
     })
+}
+
+/// Waits for a whole model, and after a cut for some sender to go on. Returns its bytes, its sender and its time.
+async fn pull(
+    cell: &Cell,
+    receiver: &TensorReceiver,
+    mut offers: mpsc::Receiver<(String, String, Instant)>,
+    sender: &Mutex<Option<String>>,
+) -> Result<(u64, String, Duration)> {
+    let (mut peer, mut task, began) = offers.recv().await.context("the listener has stopped")?;
+    loop {
+        let error = match receiver.wait_on(cell, &peer, &task).await {
+            Ok(received) => return Ok((received.model.layout().data_len(), peer, began.elapsed())),
+            Err(error) => error,
+        };
+        ensure!(error.is_transient(), error);
+        if matches!(error, Error::Net(fedferry_net::Error::Idle { .. })) {
+            receiver.cancel(&peer, &task).await; // it may still have the file
+        }
+        tracing::warn!("{error}; waiting {:?} for a sender to go on", limits::idle());
+        *lock(sender) = None;
+        let next = timeout(limits::idle(), offers.recv()).await.ok().flatten();
+        (peer, task, _) = next.ok_or_else(|| anyhow!("{error}; run it again to go on from what has arrived"))?;
+    }
 }
 
 fn owner(cell: &str) -> &str {

@@ -1,6 +1,6 @@
 //! Where the job stands. Handlers write here, and whoever needs a change waits for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fedferry_tensor::Model;
 use tokio::sync::watch;
@@ -16,6 +16,10 @@ pub(super) struct Board {
 pub(super) struct State {
     /// The sites that were asked to start the job.
     pub(super) sites: BTreeMap<String, Standing>,
+    /// Those of them that started during a round and wait for the next, with why each was away.
+    pub(super) joining: BTreeMap<String, String>,
+    /// Those whose link is down.
+    pub(super) unlinked: BTreeSet<String>,
     pub(super) round: Option<Round>,
     pub(super) over: bool,
     /// Bytes of models that have gone out and come in since the last round ended.
@@ -27,6 +31,8 @@ pub(super) enum Standing {
     Running,
     /// With the cause, unless all went well.
     Ended(Option<String>),
+    /// The site itself was lost, for this cause. It is started again if it comes back.
+    Away(String),
 }
 
 pub(super) struct Round {
@@ -69,15 +75,28 @@ impl Board {
     }
 
     /// Records the end of the job at a site. The first cause stays.
-    pub(super) fn end(&self, site: &str, cause: Option<String>) {
+    pub(super) fn end(&self, site: &str, ending: Standing) {
         self.change(|state| {
             // Otherwise the job's own end says it.
             let goes_on = !state.over && state.running().count() > self.min_sites;
             if let Some(standing @ Standing::Running) = state.sites.get_mut(site) {
-                cause.as_ref().filter(|_| goes_on).inspect(|cause| tracing::warn!("{site} has left the job: {cause}"));
-                *standing = Standing::Ended(cause);
+                ending.cause().filter(|_| goes_on).inspect(|cause| tracing::warn!("{site} has left the job: {cause}"));
+                *standing = ending;
             }
         });
+    }
+}
+
+impl Standing {
+    pub(super) fn failed(cause: impl std::fmt::Display) -> Self {
+        Self::Ended(Some(format!("{cause:#}")))
+    }
+
+    pub(super) fn cause(&self) -> Option<&str> {
+        match self {
+            Self::Ended(Some(cause)) | Self::Away(cause) => Some(cause),
+            _ => None,
+        }
     }
 }
 
@@ -88,7 +107,7 @@ impl State {
 
     /// The round, if it is still waiting for this site.
     pub(super) fn round_for(&self, site: &str) -> Option<&Round> {
-        let takes_part = self.sites.get(site) == Some(&Standing::Running);
+        let takes_part = self.sites.get(site) == Some(&Standing::Running) && !self.joining.contains_key(site);
         self.round.as_ref().filter(|round| takes_part && !round.results.contains_key(site))
     }
 }

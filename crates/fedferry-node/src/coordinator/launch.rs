@@ -1,12 +1,14 @@
 //! Starting the job at its sites, and ending it there.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use fedferry_admin::{AdminMessage, header, topic};
 use fedferry_core::{Map, Shareable, Value};
+use fedferry_net::Error::{LinkLost, Unreachable};
 use fedferry_net::Message;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
@@ -14,19 +16,23 @@ use tokio_util::sync::CancellationToken;
 
 use super::Coordinator;
 use super::board::Standing;
-use crate::protocol::{ADMIN, PATIENCE};
+use super::metrics::MetricsLog;
+use crate::limits;
+use crate::protocol::ADMIN;
 use crate::{lock, unless_stopped};
 
 /// Once `min_sites` have joined, how long the others are waited for.
 const LATECOMERS: Duration = Duration::from_secs(15);
 const REMIND_EVERY: Duration = Duration::from_secs(15);
 const CHECK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+const LONGEST_BETWEEN_INVITATIONS: Duration = Duration::from_secs(300);
 /// A site gives its trainer a minute after the last task, and then a few seconds to die.
 const FINISH_WITHIN: Duration = Duration::from_secs(90);
 const ABORT_WITHIN: Duration = Duration::from_secs(15);
 
 pub(super) struct Launcher<'a> {
     coordinator: &'a Coordinator,
+    metrics: &'a MetricsLog,
     /// The token of each site that holds resources and has not started.
     holds: Mutex<BTreeMap<String, String>>,
 }
@@ -38,8 +44,8 @@ struct Refusal {
 }
 
 impl<'a> Launcher<'a> {
-    pub(super) fn new(coordinator: &'a Coordinator) -> Self {
-        Self { coordinator, holds: Mutex::default() }
+    pub(super) fn new(coordinator: &'a Coordinator, metrics: &'a MetricsLog) -> Self {
+        Self { coordinator, metrics, holds: Mutex::default() }
     }
 
     /// Returns once enough sites run the job.
@@ -65,6 +71,34 @@ impl<'a> Launcher<'a> {
         }
         failures.iter().for_each(|failure| tracing::warn!("going on without {failure}"));
         Ok(())
+    }
+
+    /// Starts the job at each site that is there and was not before, for as long as it is polled. A site whose trainer
+    /// has failed stays out.
+    pub(super) async fn readmit(&self) -> Infallible {
+        let Coordinator { job, members, cell, board, .. } = self.coordinator;
+        let invite = |site: &'a String| async move {
+            let mut pause = CHECK_AGAIN_AFTER;
+            loop {
+                sleep(pause).await;
+                let is_away = board.read(|state| matches!(state.sites.get(site), None | Some(Standing::Away(_))));
+                if !(is_away && cell.is_connected(site) && members.ready.borrow().contains(site)) {
+                    pause = CHECK_AGAIN_AFTER;
+                    continue;
+                }
+                let started = match self.check(site).await {
+                    Ok(token) => self.start(site, &token).await,
+                    Err(refusal) => Err(anyhow!(refusal.reason)),
+                };
+                if let Err(error) = started {
+                    pause = (2 * pause).min(LONGEST_BETWEEN_INVITATIONS);
+                    tracing::warn!("{site} cannot join yet: {error:#}; next attempt in {pause:?}");
+                    self.cancel_hold(site).await;
+                }
+            }
+        };
+        join_all(job.sites.iter().map(invite)).await;
+        std::future::pending().await
     }
 
     /// Waits for the sites to join, and returns those that have.
@@ -112,7 +146,7 @@ impl<'a> Launcher<'a> {
         Ok(None)
     }
 
-    async fn check(&self, site: &str) -> Result<(), Refusal> {
+    async fn check(&self, site: &str) -> Result<String, Refusal> {
         let reply = self.command(site, self.about_resources(topic::CHECK_RESOURCE)).await;
         let reply = reply.map_err(|error| Refusal {
             reason: format!("{error:#}"),
@@ -123,8 +157,8 @@ impl<'a> Launcher<'a> {
         if !headers.is_set(header::ENOUGH) {
             return Err(Refusal { reason: token, waiting_may_help: headers.is_set(header::BUSY) });
         }
-        lock(&self.holds).insert(site.into(), token);
-        Ok(())
+        lock(&self.holds).insert(site.into(), token.clone());
+        Ok(token)
     }
 
     async fn start(&self, site: &str, token: &str) -> Result<()> {
@@ -132,10 +166,19 @@ impl<'a> Launcher<'a> {
         let deploy = AdminMessage::new(topic::DEPLOY, app.clone()).with_header("app_name", &job.name);
         self.command(site, deploy.authorized_as("submit_job", submitter)).await?;
         // Beforehand, since a trainer may fail sooner than the reply arrives.
-        board.change(|state| _ = state.sites.insert(site.into(), Standing::Running));
+        self.metrics.restart(site);
+        board.change(|state| {
+            let earlier = state.sites.insert(site.into(), Standing::Running);
+            state
+                .joining
+                .insert(site.into(), earlier.as_ref().and_then(Standing::cause).unwrap_or("it came late").into());
+        });
         let started =
             self.command(site, self.about_resources(topic::START_JOB).with_header(header::TOKEN, token)).await;
-        started.inspect_err(|error| board.end(site, Some(format!("{error:#}"))))?;
+        started.inspect_err(|error| match error.is::<fedferry_net::Error>() {
+            true => board.end(site, Standing::Away(format!("{error:#}"))),
+            false => board.end(site, Standing::failed(error)),
+        })?;
         lock(&self.holds).remove(site);
         tracing::info!("{site} has started its trainer, with a lease on {}", job.requirement());
         Ok(())
@@ -146,11 +189,12 @@ impl<'a> Launcher<'a> {
         let board = &self.coordinator.board;
         let running: Vec<_> = board.read(|state| state.running().cloned().collect());
         board.change(|state| state.over = true);
+        self.cancel_holds().await;
         self.wait_for_ends(FINISH_WITHIN).await;
         for site in running {
             match board.read(|state| state.sites.get(&site).cloned()) {
                 Some(Standing::Ended(None)) => tracing::info!("{site} has ended its trainer and freed its lease"),
-                Some(Standing::Ended(Some(cause))) => tracing::warn!("{site}: {cause}"),
+                Some(Standing::Ended(Some(cause)) | Standing::Away(cause)) => tracing::warn!("{site}: {cause}"),
                 _ => tracing::warn!("{site} has not said that its trainer has ended"),
             }
         }
@@ -167,7 +211,7 @@ impl<'a> Launcher<'a> {
                 Ok(reply) if !reply.headers.is_set(header::WAS_RUNNING) => {}
                 Ok(_) => return,
             }
-            board.end(site, None); // no report will come
+            board.end(site, Standing::Ended(None)); // no report will come
         };
         let aborts = async {
             join_all(running.iter().map(|site| abort(site.as_str()))).await;
@@ -182,11 +226,14 @@ impl<'a> Launcher<'a> {
     }
 
     async fn cancel_holds(&self) {
-        let holds = std::mem::take(&mut *lock(&self.holds));
-        let cancel = |(site, token)| {
-            self.command(site, self.about_resources(topic::CANCEL_RESOURCE).with_header(header::TOKEN, token))
-        };
-        join_all(holds.iter().map(|(site, token)| cancel((site.as_str(), token)))).await; // any that is left expires
+        let sites: Vec<_> = lock(&self.holds).keys().cloned().collect();
+        join_all(sites.iter().map(|site| self.cancel_hold(site))).await;
+    }
+
+    async fn cancel_hold(&self, site: &str) {
+        let Some(token) = lock(&self.holds).remove(site) else { return };
+        let cancel = self.command(site, self.about_resources(topic::CANCEL_RESOURCE).with_header(header::TOKEN, token));
+        _ = timeout(ABORT_WITHIN, cancel).await; // one that is left expires
     }
 
     fn about_resources(&self, topic: &str) -> AdminMessage {
@@ -201,7 +248,17 @@ impl<'a> Launcher<'a> {
         let meta = Map::new().with("name", &job.name).with("job_id", &board.run_id);
         let command =
             Value::from(command.with_header(header::JOB_ID, &board.run_id).with_header(header::JOB_META, meta));
-        let reply = cell.request(site, ADMIN, ADMIN, Message::new(command), PATIENCE).await?;
+        // Every command can be repeated, so a link that comes back within the idle limit costs nothing.
+        let reply = loop {
+            match cell.request(site, ADMIN, ADMIN, Message::new(command.clone()), limits::idle()).await {
+                Err(LinkLost { .. } | Unreachable(_))
+                    if timeout(limits::idle(), cell.connected(site)).await.is_ok() =>
+                {
+                    sleep(CHECK_AGAIN_AFTER).await;
+                }
+                other => break other?,
+            }
+        };
         let reply = AdminMessage::try_from(&reply.body.value().await?)?;
         reply.failure().map_or(Ok(()), |reason| Err(anyhow!("{reason}")))?;
         Ok(reply)

@@ -14,13 +14,12 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::board::Board;
+use super::board::{Board, Standing};
 use crate::kit::Kit;
-use crate::lock;
 use crate::protocol::{code, member};
+use crate::{limits, lock};
 
-/// How long a site in the job may have no link before it counts as lost. Its training goes on meanwhile.
-const LOST_AFTER: Duration = Duration::from_secs(600);
+const MAX_REASON: usize = 16 << 10;
 
 pub(super) struct Members {
     project: String,
@@ -99,13 +98,22 @@ impl Members {
             }
             member::HEARTBEAT => {
                 self.ready.send_if_modified(|ready| ready.insert(site.into()));
-                let stale = headers.list(member::JOB_IDS).iter().filter(|id| id.as_str() != Some(&board.run_id));
+                let is_given_up = board.read(|state| state.sites.get(site).is_some_and(|it| *it != Standing::Running));
+                let is_older = |id: &&Value| id.as_str() != Some(&board.run_id);
+                let jobs = headers.list(member::JOB_IDS).iter().filter(|id| is_given_up || is_older(id));
+                let stale = jobs.chain(headers.list(member::HELD_FOR).iter().filter(is_older));
                 Ok(Message::default().with_header(member::ABORT_JOBS, stale.cloned().collect::<Value>()))
             }
             member::OUTCOME => {
                 if fields.str("job_id") == Some(&board.run_id) {
-                    let failed = fields.get("code").and_then(Value::as_i64) != Some(code::DONE);
-                    board.end(site, failed.then(|| fields.str("reason").unwrap_or("it gave no reason").into()));
+                    let reason = fields.str("reason").unwrap_or("it gave no reason");
+                    let reason = &reason[..reason.floor_char_boundary(MAX_REASON)];
+                    let ending = match fields.get("code").and_then(Value::as_i64) {
+                        Some(code::DONE) => Standing::Ended(None),
+                        Some(code::ABORTED | code::INFRASTRUCTURE) => Standing::Away(reason.into()),
+                        _ => Standing::failed(reason),
+                    };
+                    board.end(site, ending);
                 }
                 Ok(Message::default())
             }
@@ -119,7 +127,7 @@ impl Members {
 
     fn leave(&self, board: &Board, site: &str, cause: &str) {
         self.ready.send_if_modified(|ready| ready.remove(site));
-        board.end(site, Some(cause.into()));
+        board.end(site, Standing::Away(cause.into()));
     }
 
     fn challenge(&self, site: &str, headers: &Map) -> Result<Message> {
@@ -161,7 +169,7 @@ impl Members {
 
     /// Takes sites that have had no link for too long out of the job, for as long as it is polled.
     pub(super) async fn watch_over(&self, cell: &Cell, board: &Board) -> Infallible {
-        let mut away = BTreeMap::<String, Instant>::new();
+        let (mut away, limit) = (BTreeMap::<String, Instant>::new(), limits::absence());
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             away.retain(|site, _| !cell.is_connected(site));
@@ -169,12 +177,15 @@ impl Members {
                 board.read(|state| state.running().filter(|site| !cell.is_connected(site)).cloned().collect::<Vec<_>>())
             {
                 let since = away.entry(site.clone()).or_insert_with(|| {
-                    tracing::warn!("the link to {site} is down; waiting up to {LOST_AFTER:?} for it");
+                    tracing::warn!("the link to {site} is down; waiting up to {limit:?} for it");
                     Instant::now()
                 });
-                if since.elapsed() > LOST_AFTER {
-                    self.leave(board, &site, &format!("it had no link for {LOST_AFTER:?}"));
+                if since.elapsed() > limit {
+                    self.leave(board, &site, &format!("it had no link for {limit:?}"));
                 }
+            }
+            if board.read(|state| !state.unlinked.iter().eq(away.keys())) {
+                board.change(|state| state.unlinked = away.keys().cloned().collect());
             }
         }
     }

@@ -21,15 +21,18 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use crate::app::{self, Native};
-use crate::blocking;
 use crate::job::Job;
 use crate::kit::Kit;
 use crate::protocol::{SERVER, task};
 use crate::ui::Summary;
+use crate::{blocking, limits};
 use board::Board;
 use members::Members;
 use metrics::MetricsLog;
 use store::{RoundRecord, Store};
+
+/// A site dials at least every 10 s.
+const REDIAL_WITHIN: Duration = Duration::from_secs(15);
 
 /// Says something about the model that a round produced, for the round's log line.
 pub(crate) type Remark = dyn Fn(&Model) -> Result<String> + Send + Sync;
@@ -72,7 +75,9 @@ impl Coordinator {
         .await?;
 
         let members = Arc::new(Members::new(&kit, &job.sites));
-        let cell = members.protect(Cell::builder(SERVER).secure_messages(kit.trust.clone())).build()?;
+        let cell = members
+            .protect(Cell::builder(SERVER).settings(limits::of_cell()).secure_messages(kit.trust.clone()))
+            .build()?;
         let url = cell.listen(listen, &kit.security).await?;
         let (opened, folder) = (job.clone(), out.to_owned());
         let (store, start) = blocking(move || Store::open(&folder, &opened, initial)).await?;
@@ -86,6 +91,19 @@ impl Coordinator {
         self.store.rounds().len() as u64 >= self.job.rounds
     }
 
+    /// This, knowing that no site of an earlier attempt is there any more.
+    pub(crate) fn without_sites(self) -> Self {
+        Self { job: Job { sites: Vec::new(), ..self.job }, ..self }
+    }
+
+    /// An attempt that was killed after its last round has not told its sites. Their first heartbeat does that.
+    async fn release_sites(&self) {
+        if !self.store.was_closed() {
+            let mut ready = self.members.ready.subscribe();
+            _ = tokio::time::timeout(REDIAL_WITHIN, ready.wait_for(|ready| ready.len() >= self.job.sites.len())).await;
+        }
+    }
+
     /// Runs the rounds that are left. However that ends, the sites are told and their leases given up.
     pub(crate) async fn run(self, remark: Option<Arc<Remark>>, stop: &CancellationToken) -> Result<Finished> {
         let outcome = if self.is_finished() {
@@ -93,6 +111,7 @@ impl Coordinator {
                 "{} holds all the rounds already; to start afresh, use another --out",
                 self.store.folder().display()
             );
+            stop.run_until_cancelled(self.release_sites()).await;
             Ok(())
         } else {
             self.conduct(remark, stop).await
@@ -100,7 +119,7 @@ impl Coordinator {
         self.cell.shutdown(Duration::from_secs(2)).await;
         let Self { store, .. } = self;
         blocking(move || {
-            store.clear_scratch();
+            store.clear_scratch(outcome.is_err());
             outcome.map_err(|error| store.with_advice(error))?;
             Ok(Finished { model: store.publish()?, folder: store.folder().into(), rounds: store.rounds() })
         })
@@ -108,13 +127,20 @@ impl Coordinator {
     }
 
     async fn conduct(&self, remark: Option<Arc<Remark>>, stop: &CancellationToken) -> Result<()> {
-        let metrics = Arc::new(MetricsLog::open(self.store.folder(), &self.store.kept_metrics())?);
+        let metrics = Arc::new(MetricsLog::open(
+            self.store.folder(),
+            &self.store.kept_metrics(),
+            self.store.rounds().len() as u64,
+        )?);
         let job_cell = self.cell.child(&self.board.run_id)?;
         let results = tasks::serve(&job_cell, self, &metrics);
-        let launcher = launch::Launcher::new(self);
+        let launcher = launch::Launcher::new(self, &metrics);
         let work = async {
             launcher.launch(stop).await?;
-            rounds::run(self, &results, &metrics, remark, stop).await
+            tokio::select! {
+                outcome = rounds::run(self, &results, &metrics, remark, stop) => outcome,
+                never = launcher.readmit() => match never {},
+            }
         };
         let outcome = tokio::select! {
             outcome = work => outcome,

@@ -36,7 +36,8 @@ pub(super) async fn run(
     for number in store.rounds().len() as u64..job.rounds {
         let (began, task_id) = (Instant::now(), uuid::Uuid::new_v4().to_string());
         board.change(|state| {
-            state.round = Some(Round { number, task_id, model: model.clone(), results: Results::new() })
+            state.joining.clear();
+            state.round = Some(Round { number, task_id, model: model.clone(), results: Results::new() });
         });
         let results = unless_stopped(stop, async { Ok(collect(coordinator, began).await) }).await?;
         receiver.clear().await;
@@ -73,17 +74,23 @@ async fn collect(Coordinator { job, board, .. }: &Coordinator, began: Instant) -
     let awaited = |state: &State| state.running().filter(|site| state.round_for(site).is_some()).count();
     let is_decided = |state: &State| awaited(state) == 0 || good(state) + awaited(state) < job.min_sites();
     board.wait(|state| (is_decided(state) || good(state) >= job.min_sites()).then_some(())).await;
-    let waited_out =
-        timeout(began.elapsed().max(STRAGGLERS), board.wait(|state| is_decided(state).then_some(()))).await.is_err();
+    // With enough results in, a site that is out of reach is not waited for.
+    let is_coming =
+        |state: &State| state.running().any(|site| state.round_for(site).is_some() && !state.unlinked.contains(site));
+    let stragglers = board.wait(|state| (is_decided(state) || !is_coming(state)).then_some(()));
+    _ = timeout(began.elapsed().max(STRAGGLERS), stragglers).await;
 
     let mut results = Results::new();
     board.change(|state| {
+        let has_enough = good(state) >= job.min_sites();
         results = state.round.take().map(|round| round.results).unwrap_or_default();
         for (site, standing) in &state.sites {
             let cause = match standing {
-                Standing::Ended(cause) => cause.as_deref().unwrap_or("it has left the job"),
-                Standing::Running if waited_out => "its result is late",
-                Standing::Running => continue,
+                Standing::Running if let Some(cause) = state.joining.get(site) => cause,
+                Standing::Running if !has_enough => continue,
+                Standing::Running if state.unlinked.contains(site) => "its link is down",
+                Standing::Running => "its result is late",
+                ended => ended.cause().unwrap_or("it has left the job"),
             };
             results.entry(site.clone()).or_insert_with(|| Err(cause.into()));
         }

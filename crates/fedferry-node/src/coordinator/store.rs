@@ -37,8 +37,15 @@ struct State {
     initial_model: String,
     rounds_done: u64,
     rounds_bytes: u64,
+    /// Whether the sites were told of the end after the last of those rounds.
+    #[serde(default = "yes")]
+    closed: bool,
     #[serde(flatten)]
     metrics: Lengths,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Clone)]
@@ -84,7 +91,7 @@ impl Store {
         let store = Self(Arc::new(Inner { folder, state: Mutex::new((state, rounds)), _lock: lock }));
         let start = if done == 0 { initial } else { Model::open(&store.checkpoint(done))? };
         store.update(|_| {})?;
-        store.clear_scratch();
+        store.clear_scratch(true);
         files::create_folder(&store.scratch())?;
         if (1..job.rounds).contains(&done) {
             tracing::info!("{shown} holds {done} finished rounds; going on from there");
@@ -132,6 +139,7 @@ impl Store {
         let written = file.and_then(|file| file.write_all_at(line.as_bytes(), at).and_then(|()| file.sync_data()));
         written.with_context(|| format!("cannot write {}", path.display()))?;
         self.update(|state| {
+            state.closed = false;
             (state.rounds_done, state.rounds_bytes, state.metrics) =
                 (record.round + 1, at + line.len() as u64, metrics);
         })?;
@@ -141,7 +149,11 @@ impl Store {
     }
 
     pub(super) fn keep_metrics(&self, metrics: Lengths) -> Result<()> {
-        self.update(|state| state.metrics = metrics)
+        self.update(|state| (state.metrics, state.closed) = (metrics, true))
+    }
+
+    pub(super) fn was_closed(&self) -> bool {
+        lock(&self.0.state).0.closed
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
@@ -153,12 +165,16 @@ impl Store {
         Ok(())
     }
 
-    /// Removes what only a running attempt needs, and what one that was killed left.
-    pub(super) fn clear_scratch(&self) {
+    /// Removes what only a running attempt needs, and what one that was killed left. With `may_go_on`, the results that
+    /// were on their way stay.
+    pub(super) fn clear_scratch(&self, may_go_on: bool) {
         let latest = self.checkpoint(lock(&self.0.state).0.rounds_done);
         let kept = [latest, self.private(STATE), self.private(ROUNDS), self.private("lock")];
-        for path in fs::read_dir(self.private("")).into_iter().flatten().flatten().map(|entry| entry.path()) {
-            if !kept.contains(&path) {
+        let folders = [self.scratch(), self.private("")].map(|folder| folder.read_dir());
+        for path in folders.into_iter().flatten().flatten().flatten().map(|entry| entry.path()) {
+            let resumes =
+                path == self.scratch() || path.with_extension("partial") == path && path.starts_with(self.scratch());
+            if !(kept.contains(&path) || may_go_on && resumes) {
                 _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)); // the next attempt tries again
             }
         }
@@ -171,7 +187,7 @@ impl Store {
         let copy = |_| fs::copy(&latest, &staged).and_then(|_| File::open(&staged)?.sync_all());
         let publish = fs::hard_link(&latest, &staged).or_else(copy).and_then(|()| fs::rename(&staged, &model));
         publish
-            .and_then(|()| File::open(self.folder())?.sync_all())
+            .and_then(|()| files::sync_folder(self.folder()))
             .with_context(|| format!("cannot write {}", model.display()))?;
         _ = fs::remove_file(staged); // renaming one link of a file to another leaves both
         Ok(model)
@@ -201,6 +217,7 @@ impl State {
             initial_model: hasher.finalize().to_string(),
             rounds_done: 0,
             rounds_bytes: 0,
+            closed: false,
             metrics: Lengths::default(),
         })
     }

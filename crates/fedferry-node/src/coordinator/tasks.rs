@@ -7,15 +7,15 @@ use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_net::{Cell, Fault, Message, Request};
 use fedferry_pipe::{DataType, Metric, MetricBatch, Outcome};
 use fedferry_tensor::Model;
-use fedferry_tensor::net::{Offer, Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
+use fedferry_tensor::net::{Offer, Placement, TensorReceiver, TensorSender, Topic};
 
 use super::Coordinator;
 use super::board::{Board, Standing, Update};
 use super::members::site_of;
 use super::metrics::MetricsLog;
-use crate::blocking;
 use crate::protocol::{aux, feature, task};
 use crate::ui::Meter;
+use crate::{blocking, limits};
 
 /// How long `get_task` is held before the site is told to ask again.
 const HOLD: Duration = Duration::from_secs(30);
@@ -31,13 +31,13 @@ struct Desk {
 /// Serves the job on `cell`, and returns the receiver of its results.
 pub(super) fn serve(cell: &Cell, coordinator: &Coordinator, metrics: &Arc<MetricsLog>) -> TensorReceiver {
     let (board, inbox) = (coordinator.board.clone(), coordinator.store.scratch());
-    let mut settings = ReceiverSettings::on_disk(&inbox);
-    settings.nvflare = false;
+    let settings = limits::of_receiver(&inbox, false);
     let results = TensorReceiver::builder(Topic::TaskResult).settings(settings).place(move |offer| {
         let (site, basis) = (site_of(offer.peer), admit(&board, offer)?);
         let mut meter = Meter::new(&format!("result of {site}"));
         // Admitted, so the task's id is our own and the site's name is one from the job file.
-        let placement = Placement::at(inbox.join(format!("{site}.safetensors"))).basis(Some(basis)).unsynced();
+        let placement = Placement::at(inbox.join(format!("{site}.safetensors")));
+        let placement = placement.resume_from(inbox.join(format!("{site}.partial"))).basis(Some(basis)).unsynced();
         Ok(placement.on_progress(move |progress| meter.show(progress)))
     });
     let results = results.register(cell);
@@ -93,7 +93,7 @@ impl Desk {
 
     async fn log(&self, site: &str, number: Option<u64>, batch: MetricBatch) -> Result<(), Fault> {
         let (log, site) = (self.metrics.clone(), site.to_owned());
-        blocking(move || log.append(&site, number, &batch)).await.map_err(|error| Fault::new(format!("{error:#}")))
+        blocking(move || log.append(&site, number, batch)).await.map_err(|error| Fault::new(format!("{error:#}")))
     }
 
     fn is_awaited(&self, site: &str, task: Option<&str>) -> bool {
@@ -161,6 +161,6 @@ async fn send_model(cell: Cell, board: Arc<Board>, to: String, task: String, mod
         Ok(sent) => board.change(|state| state.traffic[0] += sent.bytes_sent),
         // The site hears of the failure too, and either asks again or reports why it cannot go on.
         Err(fedferry_tensor::Error::Net(_)) => {}
-        Err(ours) => board.end(site_of(&to), Some(ours.to_string())),
+        Err(ours) => board.end(site_of(&to), Standing::failed(ours)),
     }
 }

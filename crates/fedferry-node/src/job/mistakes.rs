@@ -66,7 +66,9 @@ pub(super) fn explain(text: &str, error: &toml::de::Error) -> Error {
     let remedy = match line {
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
         _ if line.contains('\u{a0}') => "; replace its non-breaking spaces",
-        _ if line.contains('\\') && error.message().contains("escape") => "; write paths with /",
+        _ if line.contains('\\') && ["escape", "unicode"].iter().any(|word| error.message().contains(word)) => {
+            "; write paths with /"
+        }
         _ if line.starts_with("trainer") => r#"; write one word an item, as in ["python3", "train.py"]"#,
         _ if line.starts_with("sites") => r#"; write a list, as in ["site-1", "site-2"]"#,
         _ => "",

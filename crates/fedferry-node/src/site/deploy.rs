@@ -26,6 +26,7 @@ pub(super) struct Deployed {
 
 pub(super) fn deploy(site: &Site, request: &AdminMessage) -> Result<String> {
     let job = request.required(header::JOB_ID).map_err(anyhow::Error::msg)?;
+    let _installing = site.deploying.read();
     install(site, job, request).inspect_err(|_| {
         // NVFlare cancels nothing after a failed deploy, and a kit's holds last five minutes.
         _ = site.resources.hold_of(job).map(|token| site.resources.cancel(&token));
@@ -121,8 +122,8 @@ fn names_its_own_program(meta: &Json, site: &str) -> bool {
 
 /// Checks that a start is for the job as it was deployed, and stores its meta, which only now lists the job's sites.
 pub(super) fn confirm(site: &Site, job: &str, meta: &Map) -> Result<Deployed> {
-    let folder = idle_folder(site, job)?;
-    ensure!(folder.exists(), "the job {job} is not deployed");
+    let (_installed, folder) = (site.deploying.write(), idle_folder(site, job)?);
+    ensure!(folder.exists(), "the job {job} is not deployed: its app has not arrived, or was refused");
     let (deployed, meta): (Json, _) = (files::read_json(&folder.join(META))?, json!(meta));
     for key in ["job_id", "resource_spec", "launcher_spec", "scope", "study"] {
         ensure!(deployed[key] == meta[key], "the job's {key} has changed since it was deployed");

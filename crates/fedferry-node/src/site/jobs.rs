@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fedferry_admin::Start;
-use fedferry_resource::{Allocation, Manager};
+use fedferry_resource::{Manager, Token};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::deploy::{self, Deployed};
+use super::memory::Remembered;
 use super::process::ProcessGroup;
 use super::{Site, membership, native, stock};
 use crate::app::Native;
@@ -21,6 +22,8 @@ use crate::protocol::code;
 /// How long a site that is stopping waits for the server to hear of its jobs' ends.
 const LAST_REPORTS: Duration = Duration::from_secs(2);
 
+/// A stock worker gets 10 s to abort and 5 s after SIGTERM, so only a process that is stuck in the kernel needs more.
+const STOP_WITHIN: Duration = Duration::from_secs(25);
 const SITE_WAS_KILLED: &str = "the site was killed, and has ended the job on its restart";
 
 #[derive(Default)]
@@ -65,7 +68,7 @@ pub(super) enum Stage {
 }
 
 /// How a job ended, in one of NVFlare's codes.
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(super) struct Ending {
     pub(super) code: i64,
     pub(super) reason: Option<String>,
@@ -120,12 +123,15 @@ impl Jobs {
         self.find(id).inspect(|job| job.abort(code::LATE_FAILURE, reason)).is_some()
     }
 
-    /// Aborts every job and starts no more. Returns once all their processes are gone.
+    /// Aborts every job and starts no more. Returns once all their processes are gone, or the deadline has passed.
     pub(super) async fn end_all(&self) {
         lock(&self.table).closed = true;
         self.list().iter().for_each(|job| job.abort(code::ABORTED, "the site is shutting down"));
         let mut changes = self.changed.subscribe();
-        _ = changes.wait_for(|()| self.list().iter().all(|job| lock(&job.progress).stage == Stage::Stopped)).await;
+        let stopped = changes.wait_for(|()| self.list().iter().all(|job| lock(&job.progress).stage == Stage::Stopped));
+        if tokio::time::timeout(STOP_WITHIN, stopped).await.is_err() {
+            tracing::warn!("a job's processes outlive SIGKILL; they keep their lease until the site's next start");
+        }
         _ = tokio::time::timeout(LAST_REPORTS, changes.wait_for(|()| self.list().is_empty())).await;
     }
 }
@@ -166,7 +172,10 @@ fn start(site: &Arc<Site>, order: Start<'_>) -> Result<()> {
     table.jobs.insert(id.into(), job.clone());
     let shares: Vec<_> = order.allocation.shares().iter().map(ToString::to_string).collect();
     tracing::info!("started job {id} with [{}]", shares.join(", "));
-    tokio::spawn(supervise(site.clone(), job, processes, order.allocation, work));
+    drop(table);
+    site.memory.set_job(id, Some(Remembered { name: job.name.clone(), ending: None }));
+    // No guard from here on: if the site has to stop before the processes do, the journal must keep the lease.
+    tokio::spawn(supervise(site.clone(), job, processes, order.allocation.keep(), work));
     Ok(())
 }
 
@@ -174,12 +183,12 @@ async fn supervise(
     site: Arc<Site>,
     job: Arc<Job>,
     processes: ProcessGroup,
-    allocation: Allocation,
+    lease: Token,
     work: tokio::task::JoinHandle<Ending>,
 ) {
     let mut ending = work.await.unwrap_or_else(|error| Ending::failed(code::EXCEPTION, error));
     processes.terminate().await;
-    drop(allocation); // only now, with nothing left that could be using a GPU
+    _ = site.resources.free(&lease); // only now, with nothing left that could be using a GPU
     if let Some((reason, words)) = ending.reason.as_mut().filter(|_| !job.is_aborted()).zip(processes.last_words()) {
         // They may hold private data.
         match site.local.allow_log_streaming {
@@ -190,20 +199,19 @@ async fn supervise(
     report(&site, &job, ending).await;
 }
 
-/// Reports a job whose processes a killed site left, and which are gone now. Its lease ends once the server has heard.
-pub(super) fn report_left(site: &Arc<Site>, allocation: Allocation) {
-    let (site, id) = (site.clone(), allocation.job().to_owned());
-    let job = Arc::new(Job { name: id.clone(), id, ..Job::default() });
+/// Reports a job that a killed site left, and whose processes are gone now. Its leases end once the server has heard.
+pub(super) fn report_left(site: &Arc<Site>, id: String, Remembered { name, ending }: Remembered, leases: Vec<Token>) {
+    let (site, job) = (site.clone(), Arc::new(Job { id, name, ..Job::default() }));
     lock(&site.jobs.table).jobs.insert(job.id.clone(), job.clone());
-    // If the site stops before that, the journal must still have the lease.
-    let token = allocation.keep();
     tokio::spawn(async move {
-        report(&site, &job, Ending::failed(code::INFRASTRUCTURE, SITE_WAS_KILLED)).await;
-        site.resources.free(&token)
+        report(&site, &job, ending.unwrap_or_else(|| Ending::failed(code::INFRASTRUCTURE, SITE_WAS_KILLED))).await;
+        leases.iter().for_each(|token| _ = site.resources.free(token));
     });
 }
 
-async fn report(site: &Site, job: &Job, Ending { code, reason }: Ending) {
+async fn report(site: &Site, job: &Job, ending: Ending) {
+    site.memory.set_job(&job.id, Some(Remembered { name: job.name.clone(), ending: Some(ending.clone()) }));
+    let Ending { code, reason } = ending;
     match &reason {
         None => tracing::info!("job {} is done", job.id),
         Some(reason) => tracing::warn!("job {} has ended: {reason}", job.id),
@@ -213,6 +221,7 @@ async fn report(site: &Site, job: &Job, Ending { code, reason }: Ending) {
 
     // Before it leaves the heartbeat's list, or the server takes even a good job for lost.
     membership::report_outcome(site, &job.id, code, reason.as_deref()).await;
+    site.memory.set_job(&job.id, None);
     lock(&site.jobs.table).jobs.remove(&job.id);
     site.jobs.changed.send_replace(());
 }

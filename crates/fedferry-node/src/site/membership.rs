@@ -1,6 +1,6 @@
 //! Joining the federation and staying in it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,25 +10,17 @@ use fedferry_net::{Error, Message};
 use tokio::time::{sleep, timeout};
 
 use super::{Site, stock};
-use crate::lock;
-use crate::protocol::{self, NVFLARE_RELEASE, PATIENCE, SERVER, member};
+use crate::limits;
+use crate::protocol::{self, NVFLARE_RELEASE, SERVER, member};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
+/// Headers have 64 KiB in all.
+const MAX_HOLDS_TOLD: usize = 256;
 
-/// The headers that prove a registration, once there is one.
-#[derive(Default)]
-pub(super) struct Membership(Mutex<Option<Map>>);
-
-impl Membership {
-    pub(super) fn credentials(&self) -> Option<Map> {
-        lock(&self.0).clone()
-    }
-
-    fn set(&self, site: &Site, credentials: Option<Map>) {
-        site.cell.set_credentials(credentials.clone().unwrap_or_default());
-        *lock(&self.0) = credentials;
-    }
+fn set_credentials(site: &Site, headers: Map) {
+    site.memory.set_credentials(&headers);
+    site.cell.set_credentials(headers);
 }
 
 /// Registers and sends heartbeats, for as long as it is polled. A restarted server knows the site again by its token.
@@ -36,7 +28,7 @@ pub(super) async fn keep(site: &Arc<Site>) {
     let joining = format!("registering for the project {:?}", site.kit.project);
     loop {
         site.cell.connected(SERVER).await;
-        let registered = site.membership.credentials().is_some();
+        let registered = site.memory.credentials().is_some();
         let (stage, outcome) =
             if registered { ("the heartbeat", beat(site).await) } else { (joining.as_str(), register(site).await) };
         let pause = match outcome {
@@ -44,7 +36,7 @@ pub(super) async fn keep(site: &Arc<Site>) {
             Ok(()) => continue,
             Err(error) => {
                 if wants_new_token(site, &error) {
-                    site.membership.set(site, None);
+                    set_credentials(site, Map::new());
                 }
                 tracing::warn!(
                     "{stage} at {} failed: {error:#}; next attempt in {RETRY_AFTER:?}",
@@ -67,7 +59,13 @@ fn wants_new_token(site: &Site, error: &anyhow::Error) -> bool {
 
 async fn ask(site: &Site, topic: &str, message: Message) -> Result<Message, Error> {
     site.cell
-        .request(SERVER, member::CHANNEL, topic, message.with_header(member::PROJECT, &site.kit.project), PATIENCE)
+        .request(
+            SERVER,
+            member::CHANNEL,
+            topic,
+            message.with_header(member::PROJECT, &site.kit.project),
+            limits::idle(),
+        )
         .await
 }
 
@@ -121,7 +119,7 @@ async fn register(site: &Arc<Site>) -> Result<()> {
     for key in [member::TOKEN, member::TOKEN_SIGNATURE, member::SESSION] {
         credentials.insert(key, reply.str(key).context("the server did not accept this site's certificate")?);
     }
-    site.membership.set(site, Some(credentials));
+    set_credentials(site, credentials);
     tracing::info!("registered with the project {} as {}", kit.project, kit.name);
     if reply.get(member::FEDFERRY_VERSION).is_none() {
         if !release.starts_with(&format!("{NVFLARE_RELEASE}.")) {
@@ -135,9 +133,13 @@ async fn register(site: &Arc<Site>) -> Result<()> {
 
 async fn beat(site: &Site) -> Result<()> {
     let ids: Value = site.jobs.list().iter().map(|job| &job.id).collect();
-    let reply = ask(site, member::HEARTBEAT, Message::new(from_site(site)).with_header(member::JOB_IDS, ids)).await?;
+    let holds = site.resources.report().leases.into_iter().filter(|lease| lease.expires_in.is_some());
+    let held: Value = holds.take(MAX_HOLDS_TOLD).map(|lease| lease.job).filter(|job| job.len() <= 64).collect();
+    let beat = Message::new(from_site(site)).with_header(member::JOB_IDS, ids).with_header(member::HELD_FOR, held);
+    let reply = ask(site, member::HEARTBEAT, beat).await?;
     for job in reply.headers.list(member::ABORT_JOBS).iter().filter_map(Value::as_str) {
         site.jobs.abort(job, "the server no longer runs it");
+        _ = site.resources.hold_of(job).map(|token| site.resources.cancel(&token));
     }
     Ok(())
 }
@@ -156,8 +158,10 @@ pub(super) async fn report_outcome(site: &Site, job: &str, code: i64, reason: Op
 }
 
 pub(super) async fn quit(site: &Site) {
-    if site.membership.credentials().is_some() {
+    // A job that is still to be reported knows its site by the token.
+    if site.memory.credentials().is_some() && site.jobs.list().is_empty() {
         // The server forgets a silent site by itself, so this is only a courtesy.
         _ = timeout(Duration::from_secs(2), ask(site, member::QUIT, Message::new(from_site(site)))).await;
+        set_credentials(site, Map::new());
     }
 }

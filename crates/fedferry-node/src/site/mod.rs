@@ -4,6 +4,7 @@ mod admin;
 mod deploy;
 mod jobs;
 mod membership;
+mod memory;
 mod native;
 mod process;
 mod recovery;
@@ -14,7 +15,7 @@ mod stock;
 mod strays;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -24,16 +25,19 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use recovery::end_orphans;
 pub(crate) use status::ask as ask_status;
 
-use crate::files;
 use crate::kit::{Kit, Local, Route};
 use crate::protocol::SERVER;
+use crate::{files, limits};
 use jobs::Jobs;
-use membership::Membership;
+use memory::Memory;
 
 /// Under the kit. No job's id starts with a dot.
 const STATE_FOLDER: &str = ".fedferry";
+/// In the state folder: the leases.
+const JOURNAL: &str = "leases";
 /// In a native job's folder: what its processes printed.
 const JOB_LOG: &str = "log.txt";
 /// Files in the kit that ask its site to stop or to restart, as NVFlare's scripts make them.
@@ -59,8 +63,10 @@ struct Site {
     resources: Manager,
     options: Options,
     cell: Cell,
-    membership: Membership,
+    memory: Memory,
     jobs: Arc<Jobs>,
+    /// Read while an app is being installed.
+    deploying: RwLock<()>,
     workers: stock::Listener,
     /// Told when one of the two files above has been made.
     asked_to_end: Notify,
@@ -70,6 +76,11 @@ impl Site {
     /// For files that mean nothing once this process has ended.
     fn scratch(&self) -> PathBuf {
         self.kit.folder.join(STATE_FOLDER).join("scratch")
+    }
+
+    /// For what a later attempt of a job goes on from.
+    fn partials(&self) -> PathBuf {
+        self.kit.folder.join(STATE_FOLDER).join("partial")
     }
 
     fn job_folder(&self, job: &str) -> PathBuf {
@@ -109,24 +120,30 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
 fn open(kit: Kit, options: Options) -> Result<(Arc<Site>, Vec<Allocation>)> {
     let ((local, (pool, settings)), jobs) = (Local::read(&kit)?, Arc::new(Jobs::default()));
     let name = if local.route.peer == SERVER { kit.name.clone() } else { format!("{}.{}", local.route.peer, kit.name) };
-    let cell = (Cell::builder(&name).forward().admit(stock::admit(&name, &jobs)))
+    let cell = (Cell::builder(&name).settings(limits::of_cell()).forward().admit(stock::admit(&name, &jobs)))
         .secure_messages(kit.trust.clone().with_common_name(&name, &kit.name))
         .proxy(if options.use_proxy { Proxy::from_env()? } else { None })
         .build()?;
-    let (membership, workers, asked_to_end) = Default::default();
+    let (memory, (deploying, workers, asked_to_end)) =
+        (Memory::open(&kit.folder.join(STATE_FOLDER), &kit)?, Default::default());
+    cell.set_credentials(memory.credentials().unwrap_or_default());
     // Last, since a failure after it would drop the leases while their processes may still run.
-    let (resources, left) = Manager::recover(pool, settings, &kit.folder.join(STATE_FOLDER).join("leases"))?;
+    let (resources, left) = Manager::recover(pool, settings, &kit.folder.join(STATE_FOLDER).join(JOURNAL))?;
     resources.start_sweeper();
-    Ok((Arc::new(Site { kit, local, resources, options, cell, membership, jobs, workers, asked_to_end }), left))
+    Ok((Arc::new(Site { kit, local, resources, options, cell, memory, jobs, deploying, workers, asked_to_end }), left))
 }
 
 /// Serves until it is told to end, and then ends its jobs and takes its leave. Returns the file that told it, if any.
 async fn serve((site, left): (Arc<Site>, Vec<Allocation>), stop: &CancellationToken) -> Result<Option<&'static str>> {
-    recovery::end_left_jobs(&site, left).await;
+    if stop.run_until_cancelled(recovery::end_left_jobs(&site, left)).await.is_none() {
+        return Ok(None);
+    }
     for name in [SHUTDOWN_FILE, RESTART_FILE] {
         _ = std::fs::remove_file(site.kit.folder.join(name)); // an earlier run's
     }
     files::fresh_folder(&site.scratch())?;
+    files::create_private_folder(&site.partials())?;
+    files::remove_abandoned(&site.partials(), |_| true);
     let status = status::listen(&site)?;
     admin::serve(&site);
     stock::hear_workers(&site);

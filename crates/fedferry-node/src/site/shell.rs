@@ -66,7 +66,9 @@ fn check(workspace: &Path, line: &str) -> Result<(&'static str, Vec<String>)> {
                 let joined = letters.strip_prefix(|letter| counted.contains(letter));
                 let joined = joined.with_context(|| format!("{program} has no option {word} here"))?;
                 let number = if joined.is_empty() { words.next().unwrap_or_default() } else { joined.into() };
-                let number: u64 = number.parse().ok().with_context(|| format!("{} needs a number", &word[..2]))?;
+                // NVFlare's admin client sends "-n 1" as one word.
+                let number: u64 =
+                    number.trim().parse().ok().with_context(|| format!("{} needs a number", &word[..2]))?;
                 arguments.extend([word[..2].into(), number.to_string()]);
             }
         }

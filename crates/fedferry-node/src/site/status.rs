@@ -52,7 +52,7 @@ fn describe(site: &Site) -> Json {
     json!({
         "site": site.kit.name,
         "server": site.kit.server_url.to_string(),
-        "connected": site.cell.is_connected(SERVER) && site.membership.credentials().is_some(),
+        "connected": site.cell.is_connected(SERVER) && site.memory.credentials().is_some(),
         "jobs": site.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
         "leases": report.leases.iter().map(lease).collect::<Json>(),
         "free": shares(&report.free),

@@ -155,7 +155,7 @@ pub(super) fn start(
     .args(["--set", "secure_train=true", "config_folder=config", "print_conf=True"])
     .args([format!("uid={}", kit.name), format!("org={}", kit.identity.certificate().org)]);
 
-    let credentials = site.membership.credentials().context("the site is not registered")?;
+    let credentials = site.memory.credentials().context("the site is not registered")?;
     for (variable, key) in
         [("AUTH_TOKEN", member::TOKEN), ("TOKEN_SIGNATURE", member::TOKEN_SIGNATURE), ("SSID", member::SESSION)]
     {

@@ -142,3 +142,14 @@ async fn a_server_of_a_later_protocol_is_named() {
     server.cell.handle("task", "register", move |_| std::future::ready(Ok(Message::new(reply.clone()))));
     assert!(server.site.logs("the server runs NVFlare 3.0.0").contains("update fedferry"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_start_that_comes_before_its_app_says_what_is_missing() {
+    let place = Place::new();
+    let server = Scripted::start(&place, place.provision("tcp")).await;
+    let command = |topic| AdminMessage::new(topic, ()).with_header(header::JOB_ID, "job");
+    let held = fedferry_core::Shareable::try_from(server.command(command(topic::CHECK_RESOURCE)).await.body).unwrap();
+    let start = command(topic::START_JOB).with_header(header::TOKEN, held.headers.str(header::TOKEN));
+    assert!(server.command(start).await.failure().unwrap().contains("its app has not arrived"));
+    assert_eq!(place.ok("status kits/site-1")["leases"], json!([]));
+}

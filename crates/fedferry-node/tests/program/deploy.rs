@@ -115,7 +115,7 @@ async fn only_a_signed_whole_and_authorised_app_is_deployed() {
         (changed("custom/.__nvfl_sig.json", None), "is not signed"),
         (changed("../escape", Some("")), "would leave its folder"),
         (changed("custom/link", Some("")), "is a link"),
-        (bomb, "unpacks past the limit of 1024 MiB"),
+        (bomb, "unpacks past the limit of 1073741824 bytes"),
         (
             zipped(&signed(app(json!({})), &identity(&stranger, "server/startup/submitter"))),
             "not issued by this federation's root",

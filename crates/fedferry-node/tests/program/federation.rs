@@ -9,16 +9,21 @@ use serde_json::json;
 use crate::harness::{Place, Running, is_alive, until};
 use crate::jobs::STUBBORN;
 
-const ONE_GPU: &str = "[resources]\nnum_of_gpus = 1";
-const SERVE: &str = "serve kits/server job.toml --out out";
+pub(crate) const ONE_GPU: &str = "[resources]\nnum_of_gpus = 1";
+pub(crate) const SERVE: &str = "serve kits/server job.toml --out out";
+
+pub(crate) fn give_a_gpu(place: &Place, site: &str) {
+    let file = format!("kits/{site}/local/resources.json");
+    place.edit(&file, r#""num_of_gpus": 0"#, r#""num_of_gpus": 1"#);
+    place.edit(&file, r#""ignore_host": false"#, r#""ignore_host": true"#);
+}
 
 /// Two running sites with one GPU each.
-fn federation(scheme: &str) -> (Place, [Running; 2]) {
+pub(crate) fn federation(scheme: &str) -> (Place, [Running; 2]) {
     let place = Place::new();
     place.provision(scheme);
     let sites = ["site-1", "site-3"].map(|site| {
-        place.edit(&format!("kits/{site}/local/resources.json"), r#""num_of_gpus": 0"#, r#""num_of_gpus": 1"#);
-        place.edit(&format!("kits/{site}/local/resources.json"), r#""ignore_host": false"#, r#""ignore_host": true"#);
+        give_a_gpu(&place, site);
         let mut running = place.start(&format!("site kits/{site}"));
         running.logs("the TCP connection failed");
         running
@@ -26,7 +31,7 @@ fn federation(scheme: &str) -> (Place, [Running; 2]) {
     (place, sites)
 }
 
-fn assert_idle(place: &Place) {
+pub(crate) fn assert_idle(place: &Place) {
     for site in ["site-1", "site-3"] {
         let status = place.ok(&format!("status kits/{site}"));
         assert_eq!((&status["leases"], &status["free"]), (&json!([]), &json!(["gpu 0"])), "{status}");

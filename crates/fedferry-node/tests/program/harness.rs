@@ -103,6 +103,17 @@ impl Place {
         self.start(arguments).fails(words);
     }
 
+    /// The processes that this place's sites have started for their jobs, and that still run.
+    pub(crate) fn trainers(&self) -> Vec<Pid> {
+        let ours = format!("PLACE={}\0", self.0.path().display());
+        let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| {
+            let environment = String::from_utf8_lossy(&fs::read(entry.path().join("environ")).ok()?).into_owned();
+            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+            pid.filter(|_| environment.contains(&ours) && environment.contains("FEDFERRY_GROUP="))
+        });
+        pids.collect()
+    }
+
     /// The process ids that a script has written into a file, once there are `count`.
     pub(crate) fn pids(&self, count: usize) -> Vec<Pid> {
         let read = || fs::read_to_string(self.path("pids")).unwrap_or_default();
@@ -149,6 +160,18 @@ impl Running {
                 return rest.into();
             }
         }
+    }
+
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_some()
+    }
+
+    pub(crate) fn kill(&mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+
+    pub(crate) fn has_succeeded(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_some_and(|status| status.success())
     }
 
     pub(crate) fn signal(&mut self, signal: Signal) -> &mut Self {

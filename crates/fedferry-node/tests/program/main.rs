@@ -1,8 +1,12 @@
 //! The program, run as its users run it.
 
 mod admin;
+mod chaos;
 mod deploy;
+mod faults;
 mod federation;
 mod files;
 mod harness;
 mod jobs;
+mod relay;
+mod strangers;

@@ -191,8 +191,8 @@ impl Inbox {
         })
     }
 
-    pub(super) async fn wait(&self, peer: &str, task: &str, patience: Duration) -> Outcome {
-        let (began, wanted) = (Instant::now(), key(peer, task));
+    pub(super) async fn wait(&self, peer: &str, task: &str, is_busy: impl Fn() -> bool) -> Outcome {
+        let (mut began, wanted, patience) = (Instant::now(), key(peer, task), self.settings.timeout);
         let ending = {
             let mut slots = self.slots();
             if let Some(outcome) = outcome(&slots, peer, task) {
@@ -205,6 +205,7 @@ impl Inbox {
             let left = patience.saturating_sub(quiet.into_iter().flatten().fold(began.elapsed(), Duration::min));
             match timeout(left, ending.wait()).await {
                 Ok(outcome) => return outcome.clone(),
+                Err(_) if left.is_zero() && is_busy() => began = Instant::now(),
                 Err(_) if left.is_zero() => {
                     let bytes = self.progress(peer, task).map_or(0, |progress| progress.done);
                     return Err(fedferry_net::Error::Idle { peer: peer.into(), limit: patience, bytes }.into());
@@ -343,6 +344,8 @@ impl Ticket {
             // Nothing can go on from a stream's beginning.
             (slot.unfinished, slot.reserved) = Default::default();
             self.attempt.outdated.cancel();
+        } else if slot.unfinished.try_lock().is_ok_and(|mut it| it.blocks.take_if(|it| it.is_on_disk()).is_some()) {
+            slot.reserved = 0; // and its file is free for whoever resumes, under any name
         }
         if task == UNNAMED {
             let waiting = slots.iter().filter(|(key, slot)| key.0 == *peer && slot.attempt.is_none());

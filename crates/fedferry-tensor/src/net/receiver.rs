@@ -150,7 +150,13 @@ impl TensorReceiver {
     /// Waits for the end of the latest attempt to send a model, whether that came before this call or comes after.
     /// It gives up after the timeout with no progress. The model stays until it is taken. Cancel-safe.
     pub async fn wait(&self, peer: &str, task: &str) -> Result<Received, Error> {
-        self.0.inbox.wait(peer, task, self.0.inbox.settings.timeout).await
+        self.0.inbox.wait(peer, task, || false).await
+    }
+
+    /// As [`wait`](Self::wait), but any bulk data on the link from `cell` to `peer` counts as progress. That suits a
+    /// link so slow, or so full, that one block may take longer than the timeout.
+    pub async fn wait_on(&self, cell: &Cell, peer: &str, task: &str) -> Result<Received, Error> {
+        self.0.inbox.wait(peer, task, || cell.is_busy(peer, self.0.inbox.settings.timeout)).await
     }
 
     /// As [`wait`](Self::wait), for a thread that runs no async code.

@@ -1,45 +1,55 @@
 //! A job's models, on their way to and from a fedferry coordinator.
 
-use std::path::Path;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use fedferry_core::{Dxo, Shareable};
-use fedferry_tensor::net::{Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
+use fedferry_tensor::net::{Offer, Placement, TensorReceiver, TensorSender, Topic};
 use fedferry_tensor::{Error, Model};
 
 use super::server::Server;
 use super::tasks::file_for;
-use crate::lock;
-use crate::protocol::{PATIENCE, task};
+use crate::protocol::task;
 use crate::ui::Meter;
+use crate::{limits, lock};
 
 pub(super) struct Blocks<'a> {
     server: &'a Server,
     pub(super) receiver: TensorReceiver,
     /// What has not changed since the latest model is not sent again.
     latest: Arc<Mutex<Option<Model>>>,
+    /// The model that is arriving, and another name of the latest. The job's next attempt goes on from both.
+    kept: [PathBuf; 2],
 }
 
 impl<'a> Blocks<'a> {
-    pub(super) fn new(server: &'a Server, folder: &Path) -> Self {
-        let latest = Arc::new(Mutex::new(None));
-        let (peer, inbox, basis) = (server.peer.clone(), folder.to_owned(), latest.clone());
-        let mut settings = ReceiverSettings::on_disk(folder);
-        settings.timeout = PATIENCE;
-        let receiver = TensorReceiver::builder(Topic::TaskData).settings(settings).only_from(move |from| from == peer);
-        let receiver = receiver.place(move |offer| {
-            let mut meter = Meter::new("receiving the model");
-            let placement = Placement::at(file_for(&inbox, "model", offer.task)).unsynced();
-            Ok(placement.basis(lock(&basis).clone()).on_progress(move |progress| meter.show(progress)))
-        });
-        Self { server, receiver: receiver.register(&server.cell), latest }
+    /// Models go into `folder`. What outlives a failure is kept in `partials`, under the job's name.
+    pub(super) fn new(server: &'a Server, folder: &Path, partials: &Path, job_name: &str) -> Self {
+        let kept = ["arriving", "latest"].map(|what| file_for(partials, what, job_name));
+        let latest = Arc::new(Mutex::new(Model::open(&kept[1]).ok()));
+        let (peer, inbox, basis, partial) = (server.peer.clone(), folder.to_owned(), latest.clone(), kept[0].clone());
+        let place = move |offer: &Offer<'_>| {
+            let (placement, mut meter) =
+                (Placement::at(file_for(&inbox, "model", offer.task)), Meter::new("receiving the model"));
+            // An earlier attempt that is still being ended may have the file.
+            let is_taken = File::open(&partial).is_ok_and(|file| file.try_lock().is_err());
+            let placement = if is_taken { placement } else { placement.resume_from(&partial) };
+            Ok(placement.unsynced().basis(lock(&basis).clone()).on_progress(move |progress| meter.show(progress)))
+        };
+        let receiver = TensorReceiver::builder(Topic::TaskData).settings(limits::of_receiver(folder, true));
+        let receiver = receiver.only_from(move |from| from == peer).place(place).register(&server.cell);
+        Self { server, receiver, latest, kept }
     }
 
     /// Waits until the model of the task `id` is in its file.
     pub(super) async fn receive(&self, id: &str) -> Result<(), Error> {
-        let Self { server, receiver, latest } = self;
-        let received = receiver.wait(&server.peer, id).await;
-        *lock(latest) = Some(received.inspect_err(|_| receiver.expect_retry(&server.peer, id))?.model);
+        let Self { server, receiver, latest, kept: [_, kept] } = self;
+        let received = receiver.wait_on(&server.cell, &server.peer, id).await;
+        let received = received.inspect_err(|_| receiver.expect_retry(&server.peer, id))?;
+        *lock(latest) = Some(received.model);
+        // Without it, the next attempt merely sends more.
+        _ = (fs::remove_file(kept), received.path.map(|path| fs::hard_link(path, kept)));
         receiver.clear().await;
         Ok(())
     }
@@ -60,7 +70,8 @@ impl<'a> Blocks<'a> {
         Ok(())
     }
 
-    pub(super) async fn close(self) {
+    pub(super) async fn close(self, is_done: bool) {
         self.receiver.clear().await;
+        self.kept.iter().filter(|_| is_done).for_each(|path| _ = fs::remove_file(path));
     }
 }

@@ -19,7 +19,9 @@ use super::Site;
 use super::jobs::{Ending, Job};
 use super::process::ProcessGroup;
 use crate::app::Native;
+use crate::files;
 use crate::protocol::code;
+use blocks::Blocks;
 use metrics::Metrics;
 use server::Server;
 use tasks::Tasks;
@@ -40,9 +42,11 @@ pub(super) fn start(
     let (server, metrics) = (Server::new(site, &job.id)?, Arc::new(Metrics::default()));
     let mut trainer = Trainer::spawn(site, app, &native, order, scratch.path(), metrics.clone())?;
     let (processes, job) = (trainer.processes(), job.clone());
-    let watched = processes.clone();
+    let (watched, partials) = (processes.clone(), site.partials());
     let work = async move {
-        let mut tasks = Tasks::new(&server, &native, scratch.path());
+        files::remove_abandoned(&partials, |_| true);
+        let blocks = Blocks::new(&server, scratch.path(), &partials, &job.name);
+        let mut tasks = Tasks::new(&server, &native, scratch.path(), blocks);
         let ending = tokio::select! {
             biased;
             ending = job.aborted() => ending,
@@ -50,12 +54,13 @@ pub(super) fn start(
             failure = trainer::failure(&watched) => Ending::failed(code::EXCEPTION, failure),
             () = metrics.relay(&server) => Ending::DONE,
             () = server.send_heartbeats() => Ending::DONE,
+            absence = server.given_up() => Ending::failed(code::INFRASTRUCTURE, absence),
         };
+        tasks.close(ending.reason.is_none()).await;
         trainer.stop(ending.reason.as_deref().unwrap_or_default()).await;
         if !job.is_aborted() && timeout(LAST_METRICS, metrics.flush(&server)).await.is_err() {
             tracing::warn!("job {}: its last metrics did not reach the server", job.id);
         }
-        tasks.close().await;
         server.close().await;
         ending
     };

@@ -6,10 +6,11 @@ use anyhow::Result;
 use fedferry_core::{Map, Shareable, Value};
 use fedferry_net::{Cell, Error, Fault, Message, Request};
 use tokio::sync::SetOnce;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::protocol::{self, PATIENCE, SERVER, aux, feature, task};
+use crate::limits;
+use crate::protocol::{self, SERVER, aux, feature, task};
 use crate::site::Site;
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
@@ -45,7 +46,7 @@ impl Server {
             self.addressed(aux::SYNC, Shareable::new().with_header(aux::FEATURES, Value::from_iter(feature::ALL)));
         for attempt in 1..=u32::MAX {
             let greeting = async {
-                let patience = (RETRY_AFTER * attempt).min(PATIENCE);
+                let patience = (RETRY_AFTER * attempt).min(limits::idle());
                 let reply =
                     self.cell.request(&self.peer, aux::CHANNEL, aux::SYNC, Message::new(hello.clone()), patience);
                 let headers = Shareable::try_from(reply.await?.body.value().await?)?.headers;
@@ -78,7 +79,7 @@ impl Server {
     }
 
     pub(super) async fn ask(&self, channel: &str, topic: &str, request: Shareable) -> Result<Value, Error> {
-        self.cell.request(&self.peer, channel, topic, Message::new(request), PATIENCE).await?.body.value().await
+        self.cell.request(&self.peer, channel, topic, Message::new(request), limits::idle()).await?.body.value().await
     }
 
     pub(super) async fn aux(&self, topic: &str, request: Shareable) -> Result<Shareable, Error> {
@@ -94,6 +95,18 @@ impl Server {
             sleep(HEARTBEAT_EVERY).await;
             let beat = Message::new(self.addressed(aux::HEARTBEAT, Shareable::new()));
             _ = self.cell.notify(&self.peer, aux::CHANNEL, aux::HEARTBEAT, beat).await; // a lost link is logged already
+        }
+    }
+
+    /// Waits until a coordinator has been out of reach for so long that it has given this site up, if it is there at
+    /// all. An NVFlare server may come back to its job at any time.
+    pub(super) async fn given_up(&self) -> String {
+        loop {
+            self.cell.disconnected(&self.peer).await;
+            let is_back = timeout(limits::absence(), self.cell.connected(&self.peer)).await.is_ok();
+            if !is_back && (self.can(feature::BLOCKS) || !self.features.initialized()) {
+                return format!("it had no link to its server for {:?}", limits::absence());
+            }
         }
     }
 

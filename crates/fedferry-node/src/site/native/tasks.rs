@@ -38,8 +38,7 @@ pub(super) struct Tasks<'a> {
 }
 
 impl<'a> Tasks<'a> {
-    pub(super) fn new(server: &'a Server, native: &'a Native, folder: &'a Path) -> Self {
-        let blocks = Blocks::new(server, folder);
+    pub(super) fn new(server: &'a Server, native: &'a Native, folder: &'a Path, blocks: Blocks<'a>) -> Self {
         let nvflare = Nvflare::new(server, &blocks.receiver, native.format);
         Self { server, native, folder, blocks, nvflare, latest: None }
     }
@@ -157,8 +156,8 @@ impl<'a> Tasks<'a> {
         }
     }
 
-    pub(super) async fn close(self) {
-        self.blocks.close().await;
+    pub(super) async fn close(self, is_done: bool) {
+        self.blocks.close(is_done).await;
     }
 }
 

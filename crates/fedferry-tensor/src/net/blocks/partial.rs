@@ -51,6 +51,11 @@ impl Partial {
         Ok(Self { hashes: found.collect(), writer, placement })
     }
 
+    /// Whether its file outlives it.
+    pub(in crate::net) fn is_on_disk(&self) -> bool {
+        self.placement.path.is_some() && self.placement.partial.is_some()
+    }
+
     pub(super) fn layout(&self) -> &Layout {
         &self.writer.layout
     }

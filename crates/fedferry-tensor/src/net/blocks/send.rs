@@ -1,3 +1,6 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use bytes::Bytes;
 use fedferry_core::{Map, Value};
 use fedferry_net::{Body, BodyWriter, Cell, Encoding, Message};
@@ -26,17 +29,23 @@ pub struct TensorSender {
     to: String,
     topic: Topic,
     channel: String,
+    bytes_sent: Arc<AtomicU64>,
 }
 
 impl TensorSender {
     /// A sender from `cell` to the cell `to`, on the default channel.
     pub fn new(cell: &Cell, to: &str, topic: Topic) -> Self {
-        Self { cell: cell.clone(), to: to.into(), topic, channel: DEFAULT_CHANNEL.into() }
+        Self { cell: cell.clone(), to: to.into(), topic, channel: DEFAULT_CHANNEL.into(), bytes_sent: Arc::default() }
     }
 
     /// This on another channel.
     pub fn on(self, channel: &str) -> Self {
         Self { channel: channel.into(), ..self }
+    }
+
+    /// The bytes that all its attempts have sent, those that failed too.
+    pub fn bytes_sent(&self) -> u64 {
+        self.bytes_sent.load(Ordering::Relaxed)
     }
 
     /// Returns once the receiver has verified and stored all of `model`. After a failure, or if the future is dropped,
@@ -63,7 +72,7 @@ impl TensorSender {
     }
 
     async fn ask(&self, name: &str, message: Message) -> Result<Map, Error> {
-        let Self { cell, to, topic, channel } = self;
+        let Self { cell, to, topic, channel, .. } = self;
         let answer = cell.request(to, channel, &step(*topic, name), message, cell.settings().idle).await?;
         Ok(answer.body.value().await?.into_map().unwrap_or_default())
     }
@@ -80,6 +89,7 @@ impl TensorSender {
             let (source, held) = (model.clone(), held.next().copied());
             let record = off_thread(&workers, move || record(&source, offset, len, held)).await?;
             bytes_sent += (record.len() - RECORD_HEAD) as u64;
+            self.bytes_sent.fetch_add((record.len() - RECORD_HEAD) as u64, Ordering::Relaxed);
             if !writer.write(record).await {
                 break; // the request has ended, and knows why
             }

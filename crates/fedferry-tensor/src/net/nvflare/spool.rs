@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use fedferry_core::fobs::{Decoder, Document};
-use fedferry_core::{Limits, Map, Value};
+use fedferry_core::{Map, Value};
 use fedferry_net::Body;
 
 use super::{Flavor, Traffic};
@@ -40,7 +40,7 @@ impl Spool {
         allow: impl Fn(u64) -> Result<(), Error>,
     ) -> Result<Document, Error> {
         self.store.check_room(body.remaining().unwrap_or(0))?;
-        let mut decoder = Decoder::new(Limits::default()).spill_from(0);
+        let mut decoder = Decoder::new(body.limits()).spill_from(0);
         self.base = self.len;
         while let Some(mut chunk) = body.next().await? {
             let mut pieces = Vec::new();

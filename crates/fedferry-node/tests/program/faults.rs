@@ -1,0 +1,242 @@
+//! Cut links, killed processes and failed writes, one at a time.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::time::{Duration, SystemTime};
+
+use rustix::process::{Signal, kill_process};
+use serde_json::{Value as Json, json};
+
+use crate::federation::{ONE_GPU, SERVE, assert_idle, federation};
+use crate::harness::{Place, Running, until};
+use crate::jobs::STUBBORN;
+use crate::relay::Relay;
+
+const MIB: u64 = 1 << 20;
+const SIZE: u64 = 80 * MIB;
+
+/// No two of its blocks are alike.
+fn large_model(place: &Place, name: &str) {
+    let mut values = vec![1.0; SIZE as usize / 4];
+    values.iter_mut().step_by(1 << 10).enumerate().for_each(|(index, value)| *value += index as f32);
+    place.model(name, &values);
+}
+
+#[test]
+fn a_transfer_goes_on_after_a_cut_or_the_death_of_either_end() {
+    let (place, port) = (Place::new(), xtask::free_port());
+    large_model(&place, "model");
+    for (name, days) in [(".fedferry-old.partial", 8), (".fedferry-recent.partial", 1)] {
+        let written = SystemTime::now() - Duration::from_secs(days * 24 * 3600);
+        File::create(place.path(name)).unwrap().set_modified(written).unwrap();
+    }
+    for victim in ["link", "sender", "receiver"] {
+        let (relay, mut send) = (Relay::to(port), None);
+        let start_receive = || {
+            let mut receive = place.start(&format!("receive tcp://127.0.0.1:{port} --out copy"));
+            receive.logs("listening");
+            receive
+        };
+        let (start_send, mut receive) =
+            (|| place.start(&format!("send model tcp://127.0.0.1:{}", relay.port)), start_receive());
+        relay.hold_at(SIZE * 6 / 10, || send = Some(start_send()));
+        let mut send = send.unwrap();
+        match victim {
+            "sender" => send.kill(),
+            "receiver" => receive.kill(),
+            _ => {}
+        }
+        relay.cut();
+        assert!(!place.path("copy").exists());
+        match victim {
+            "sender" => (_, send) = (receive.logs("for a sender to go on"), start_send()),
+            "receiver" => receive = start_receive(),
+            _ => {}
+        }
+        _ = (send.ends_with(0), receive.ends_with(0));
+        assert!(relay.carried() < SIZE + 16 * MIB, "{victim}: {}", relay.carried());
+        assert!(fs::read(place.path("copy")).unwrap() == fs::read(place.path("model")).unwrap());
+        assert_eq!(place.list(""), [".fedferry-recent.partial", "copy", "model"]);
+        fs::remove_file(place.path("copy")).unwrap();
+    }
+}
+
+#[test]
+fn a_job_s_transfer_goes_on_after_either_end_is_killed_and_frozen_layers_stay_home() {
+    let place = Place::new();
+    let (port, mut running) = (place.provision("tcp"), None);
+    let relay = Relay::to(port);
+    place.edit("kits/site-1/startup/fed_client.json", &format!(":{port}"), &format!(":{}", relay.port));
+    // Adding so little changes nothing, so after the first model no block has to move.
+    place.job(2, r#"exec "$ADD" 1e-30"#, "");
+    place.edit("job.toml", ", 'site-3'", "");
+    large_model(&place, "start.safetensors");
+    relay.hold_at(SIZE / 3, || running = Some([place.start(SERVE), place.start("site kits/site-1")]));
+    let [mut serve, mut site] = running.unwrap();
+    serve.kill();
+    relay.cut();
+    relay.hold_at(SIZE * 4 / 5, || serve = place.start(SERVE));
+    site.kill();
+    relay.cut();
+    let _site = place.start("site kits/site-1");
+    serve.fails(&["site-1: the site was killed"]);
+    place.ok(SERVE);
+    assert!(relay.carried() < SIZE + 2 * 16 * MIB, "{}", relay.carried());
+}
+
+#[test]
+fn a_killed_site_ends_what_it_had_started_and_only_then_frees_the_gpu() {
+    let (place, mut sites) = federation("tcp");
+    // One of the processes has neither the site's mark nor a parent.
+    place.job(1, &format!(r#"(env -i sleep 1000 & echo $! > "$PLACE/bare-$FEDFERRY_SITE"); {STUBBORN}"#), ONE_GPU);
+    let mut serve = place.start(SERVE);
+    place.pids(4);
+    let bare = format!("/proc/{}/cmdline", place.read("bare-site-1").trim());
+    sites[0].kill();
+    assert_eq!(place.trainers().len(), 4);
+    sites[0] = place.start("site kits/site-1");
+    sites[0].logs("ran when this site was killed");
+    serve.fails(&["site-1: the site was killed"]);
+    assert!(place.trainers().is_empty() && fs::read(bare).unwrap_or_default().is_empty());
+    until("its lease has ended", || place.ok("status kits/site-1")["leases"] == json!([]));
+    assert_idle(&place);
+
+    let mode = |name: &str| {
+        place.path(&format!("kits/site-1/.fedferry/{name}")).metadata().unwrap().permissions().mode() & 0o777
+    };
+    assert_eq!(["", "site.json", "leases", "scratch/status.sock"].map(mode), [0o700, 0o600, 0o600, 0o600]);
+    let memory: Json = serde_json::from_str(&place.read("kits/site-1/.fedferry/site.json")).unwrap();
+    sites[0].signal(Signal::TERM).ends_with(0);
+    let (token, log) = (memory["credentials"]["__token__"].as_str().unwrap(), sites[0].log.clone() + &serve.log);
+    assert!(!log.contains("registered") && !log.contains(token), "{log}");
+}
+
+#[test]
+fn a_site_s_golden_memory_opens() {
+    let place = Place::new();
+    place.provision("tcp");
+    place.write("kits/site-1/.fedferry/site.json", include_str!("../golden/site-v1.json"));
+    let mut site = place.start("site kits/site-1");
+    site.logs("dials");
+    let jobs = place.ok("status kits/site-1")["jobs"].clone();
+    assert_eq!([&jobs[0]["name"], &jobs[1]["name"]], ["ended", "ran"]);
+    site.signal(Signal::TERM).ends_with(0);
+    assert!(
+        site.log.contains("a-1 has ended: the trainer exited")
+            && site.log.contains("b-1 has ended: the site was killed")
+    );
+}
+
+#[test]
+fn run_ends_the_trainers_of_a_site_that_is_killed() {
+    let place = Place::new();
+    place.job(1, STUBBORN, "");
+    let mut run = place.start("run job.toml --limit idle=1");
+    kill_process(place.pids(4)[1], Signal::KILL).unwrap();
+    run.fails(&["has died"]);
+    assert_eq!(place.trainers(), []);
+}
+
+#[test]
+fn a_site_gives_up_a_job_whose_coordinator_stays_away() {
+    let (place, mut sites) = federation("tcp");
+    sites[0].signal(Signal::TERM).ends_with(0);
+    sites[0] = place.start("site kits/site-1 --limit idle=1");
+    place.job(1, r#"echo $$ >> "$PLACE/pids"; exec sleep 1000"#, ONE_GPU);
+    let mut serve = place.start(&format!("{SERVE} --limit idle=1"));
+    place.pids(2);
+    serve.kill();
+    sites[0].logs("it had no link to its server for 10s");
+    assert_eq!(place.ok("status kits/site-1")["leases"], json!([]));
+}
+
+#[test]
+fn with_min_sites_rounds_go_on_without_a_site_and_take_it_back() {
+    let (place, mut sites) = federation("tcp");
+    place.job(1_000_000, r#"exec "$ADD""#, &format!("min_sites = 1\n{ONE_GPU}"));
+    let mut serve = place.start(SERVE);
+    for signal in [Signal::KILL, Signal::TERM] {
+        serve.logs(": 2 sites");
+        sites[1].signal(signal);
+        serve.logs("left out site-3");
+        until("it has ended", || sites[1].has_ended());
+        sites[1] = place.start("site kits/site-3");
+    }
+    serve.logs(": 2 sites");
+    serve.signal(Signal::INT).ends_with(130);
+    assert_idle(&place);
+
+    // Each round with both sites has each one's metric, although their batches were numbered afresh.
+    let (rounds, metrics) = (place.read("out/checkpoint/rounds.jsonl"), place.read("out/metrics.jsonl"));
+    assert!(metrics.matches("site-3").count() >= rounds.matches("site-3").count());
+}
+
+#[test]
+fn with_min_sites_a_refused_update_is_left_out_and_named() {
+    let place = Place::new();
+    place.job(1, r#"[ $FEDFERRY_SITE = site-1 ] && exec "$ADD"; exec "$ADD" 3e38"#, "min_sites = 1");
+    place.model("start.safetensors", &[0.0, 3e38]);
+    let mut run = place.start("run job.toml --out out");
+    assert_eq!(run.ends_with(0)["rounds"][0]["sites"], json!(["site-1"]));
+    assert!(run.log.contains(r#"left out site-3: its update is refused: value 1 of "w" is inf"#), "{}", run.log);
+    assert_eq!(place.values("out/model.safetensors"), [1.0, 3e38]);
+}
+
+#[test]
+fn what_was_logged_in_a_finished_round_outlives_a_crash_and_nothing_else_does() {
+    let place = Place::new();
+    place.job(1, r#"exec "$ADD""#, "");
+    place.ok("run job.toml --out out");
+    let line =
+        |tag, round| format!(r#"{{"site":"site-1","tag":"{tag}","value":1.0,"step":0,"round":{round},"time":1.0}}"#);
+    let tail = format!("{}\n{}\n{}", line("redone", 1), line("afterwards", 0), &line("torn", 0)[..30]);
+    place.write("out/metrics.jsonl", place.read("out/metrics.jsonl") + &tail);
+    place.job(2, r#"exec "$ADD""#, "");
+    place.ok("run job.toml --out out");
+    let tag = |line: &str| serde_json::from_str::<Json>(line).unwrap()["tag"].clone();
+    assert_eq!(
+        place.read("out/metrics.jsonl").lines().map(tag).collect::<Json>(),
+        json!(["loss", "loss", "afterwards", "loss", "loss"])
+    );
+}
+
+#[test]
+fn a_failed_write_is_named_and_leaves_the_last_good_model() {
+    let (place, _sites) = federation("tcp");
+    let with_small_files = |arguments: &str| {
+        let (mut shell, program) = (Command::new("sh"), place.command(arguments));
+        shell.args(["-c", r#"trap '' XFSZ; ulimit -f 1000; exec "$@""#, "sh"]).arg(program.get_program());
+        Running::start(shell.args(program.get_args()).current_dir(place.path("")))
+    };
+    for rounds in [1, 2] {
+        place.job(rounds, r#"exec "$ADD""#, "");
+        place.model("start.safetensors", &[0.0; 400_000]);
+        match rounds {
+            1 => drop(place.ok(SERVE)),
+            _ => with_small_files(SERVE).fails(&["cannot write", "File too large", "1 rounds are kept"]),
+        }
+    }
+    with_small_files("average start.safetensors --out out/model.safetensors")
+        .fails(&["cannot write", "File too large"]);
+    let mut receive = with_small_files("receive tcp://127.0.0.1:0 --out out/model.safetensors");
+    place.fails(&format!("send start.safetensors {}", receive.logs("listening on ")), &["File too large"]);
+    receive.fails(&["cannot write out/model.safetensors"]);
+    assert_eq!(place.values("out/model.safetensors"), [2.5; 400_000]);
+    place.ok(SERVE);
+    assert_eq!(place.values("out/model.safetensors"), [5.0; 400_000]);
+}
+
+#[test]
+fn limits_can_be_set_and_refuse_by_name() {
+    let place = Place::new();
+    place.job(1, r#"exec "$ADD""#, "");
+    for (limit, words) in
+        [("app=100", "--limit app"), ("header=10", "10 bytes of header"), ("unclaimed=7", "limit of 7")]
+    {
+        place.fails(&format!("run job.toml --limit {limit}"), &[words]);
+    }
+    for limit in ["frame=1", "frame=1MB", "fram=3MiB", "idle"] {
+        place.start(&format!("run job.toml --limit {limit}")).ends_with(2);
+    }
+}

@@ -1,0 +1,155 @@
+//! One fuzz target for each parser, chosen by `FUZZ_TARGET`. Run `cargo xtask fuzz`.
+#![no_main]
+#![allow(dead_code, unused_imports, reason = "the program has no library, so its parsers are borrowed as modules")]
+
+#[path = "../../crates/fedferry-node/src/files.rs"]
+mod files;
+#[path = "../../crates/fedferry-node/src/job/mod.rs"]
+mod job;
+#[path = "../../crates/fedferry-node/src/kit/mod.rs"]
+mod kit;
+#[path = "../../crates/fedferry-node/src/protocol.rs"]
+mod protocol;
+
+use std::io::{Cursor, Write};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use bytes::Bytes;
+use fedferry_core::stream::{Packet, Receiver, StreamId};
+use fedferry_core::{Frame, Limits, Shareable, fobs};
+use fedferry_pipe::{JsonLinesWriter, Message, MetricsReceiver, Outcome, Task};
+use fedferry_resource::{GpuPool, Manager, Settings};
+use fedferry_tensor::{Average, Error, Model};
+
+static TARGET: LazyLock<String> = LazyLock::new(|| env::var("FUZZ_TARGET").unwrap());
+static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("FUZZ_FOLDER").unwrap().into());
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| match TARGET.as_str() {
+    "frames" => frame(data),
+    "fobs" => payload(data),
+    "streams" => stream(data),
+    "models" => model(data),
+    "npy" => array(data),
+    "journal" => journal(data),
+    "pipe" => message(data),
+    "job" => drop(job::Job::read(&file("job.toml", data))),
+    "kit" => kit(data),
+    other => panic!("there is no target {other}"),
+});
+
+fn file(name: &str, content: &[u8]) -> PathBuf {
+    files::write(&FOLDER.join(name), content).unwrap();
+    FOLDER.join(name)
+}
+
+fn frame(data: &[u8]) {
+    if let Ok(frame) = Frame::decode(Bytes::copy_from_slice(data))
+        && let Ok(head) = frame.encode_head(1)
+    {
+        assert_eq!(Frame::decode([&head[..], &frame.payload].concat().into()).unwrap().payload, frame.payload);
+    }
+}
+
+/// Whole and in pieces, it must come to the same.
+fn payload(data: &[u8]) {
+    let (whole, mut decoder) =
+        (fobs::decode(Bytes::copy_from_slice(data), Limits::default()), fobs::Decoder::new(Limits::default()));
+    let pushed = data.chunks(7).try_for_each(|piece| decoder.push(&mut Bytes::copy_from_slice(piece)).map(drop));
+    let in_pieces = pushed.and_then(|()| decoder.finish());
+    assert_eq!(whole.as_ref().ok().map(|it| it.to_parts()), in_pieces.ok().map(|it| it.to_parts()));
+    if let Ok(document) = whole {
+        _ = (fedferry_admin::AdminMessage::try_from(&document.value), serde_json::to_vec(&document.value));
+        _ = Shareable::try_from(document.value).and_then(|it| it.dxo());
+    }
+}
+
+/// Frames back to back, for one receiver.
+fn stream(mut data: &[u8]) {
+    let mut receiver = Receiver::new(StreamId::unique(), 1 << 16);
+    while let Some((frame, rest)) =
+        data.first_chunk().and_then(|prefix| data.split_at_checked(Frame::length(prefix, 1 << 20).ok()?))
+    {
+        data = rest;
+        let Ok(Frame { headers, payload, .. }) = Frame::decode(Bytes::copy_from_slice(frame)) else { continue };
+        match Packet::decode("sm__DATA", headers, payload) {
+            Ok(Packet::Chunk(chunk)) if receiver.receive(chunk.clone()).is_err() => {
+                return drop(receiver.refuse("").encode());
+            }
+            Ok(packet) => drop(packet.encode()),
+            Err(_) => {}
+        }
+        _ = (receiver.read(), receiver.take_ack().map(|ack| Packet::Ack(ack).encode()));
+    }
+}
+
+/// What opens must be readable to its end.
+fn read_all(path: PathBuf) {
+    if let Ok(model) = Model::open(&path) {
+        model.scan(0, model.layout().data_len(), |_| Ok::<_, Error>(())).unwrap();
+        let mut average = Average::new();
+        average.add("only", model, 1.0);
+        _ = average.write(&FOLDER.join("mean"), |_| true);
+    }
+}
+
+fn model(data: &[u8]) {
+    read_all(file(if data.starts_with(b"{") { "model.safetensors.index.json" } else { "model.safetensors" }, data));
+}
+
+/// The fuzzer could not guess a zip's checksum, so the array is wrapped for it.
+fn array(data: &[u8]) {
+    let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    zip.start_file(
+        "a.npy",
+        zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored),
+    )
+    .unwrap();
+    zip.write_all(data).unwrap();
+    read_all(file("model.npz", &zip.finish().unwrap().into_inner()));
+}
+
+/// As it is, and with the checksums of its records mended.
+fn journal(data: &[u8]) {
+    let (mut mended, mut at) = (data.to_vec(), 20);
+    while let Some(length) = data.get(at..).and_then(|rest| rest.first_chunk())
+        && let Some(body) = data.get(at + 8..).and_then(|rest| rest.get(..u32::from_le_bytes(*length) as usize))
+    {
+        mended[at + 4..at + 8].copy_from_slice(&crc32c::crc32c(&[length, body].concat()).to_le_bytes());
+        at += 8 + body.len();
+    }
+    for bytes in [data, &mended] {
+        let pool = GpuPool::new([("0", 16 << 30), ("1", 16 << 30)]).unwrap();
+        _ = Manager::recover(pool, Settings::default(), &file("journal", bytes)).map(|(manager, _)| manager.report());
+    }
+}
+
+fn message(data: &[u8]) {
+    if let Ok(message) = Message::decode(Bytes::copy_from_slice(data)) {
+        _ = (Task::try_from(&message.data), Outcome::answering(&Task::default(), &message.data));
+        let mut receiver = MetricsReceiver::default().with_writer(JsonLinesWriter::new(std::io::sink()));
+        _ = receiver.hear("site", &Message::new("metrics", message.data).on("metrics"));
+    }
+}
+
+/// It stands in turn for each of a real kit's files.
+fn kit(data: &[u8]) {
+    static CONFIG: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let url = "tcp://localhost:1".parse().unwrap();
+        kit::Authority::new().unwrap().write_site_kit(&FOLDER, "site-1", &url, None).unwrap();
+        fs::read(FOLDER.join("startup/fed_client.json")).unwrap()
+    });
+    file("startup/fed_client.json", &CONFIG);
+    let kit = kit::Kit::open(&FOLDER).unwrap();
+    for name in ["resources", "authorization", "comm_config", "privacy"] {
+        let path = file(&format!("local/{name}.json"), data);
+        _ = kit::Local::read(&kit);
+        fs::remove_file(path).unwrap();
+    }
+    // A kit may name any path, and the fuzzer has no business outside its folder.
+    if !data.contains(&b'/') && !data.contains(&b'\\') && !data.contains(&0) {
+        file("startup/fed_client.json", data);
+        _ = kit::Kit::open(&FOLDER);
+    }
+}
