@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls12_signature, verify_tls13_signature};
+use rustls::server::NoServerSessionStorage;
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme};
 use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
@@ -77,6 +79,7 @@ impl Security {
             _ => Ok(builder.with_no_client_auth()),
         }
         .map_err(unusable)?;
+        config.resumption = Resumption::disabled(); // as for a server
         config.alpn_protocols = protocols(scheme);
         Ok(Some(config))
     }
@@ -96,7 +99,9 @@ impl Security {
             .with_client_cert_verifier(verifier)
             .with_single_cert(identity.0.chain.clone(), identity.0.key.clone_key())
             .map_err(unusable)?;
-        config.send_tls13_tickets = 0; // every link shows a certificate that is in date
+        // A resumed session shows no certificate, so one that has expired since would get in.
+        config.send_tls13_tickets = 0;
+        config.session_storage = Arc::new(NoServerSessionStorage {});
         config.alpn_protocols = protocols(scheme);
         Ok(Some(config))
     }

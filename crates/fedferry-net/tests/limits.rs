@@ -97,3 +97,14 @@ async fn two_senders_may_use_one_stream_id_at_once() {
     both.sort();
     assert_eq!(both, [("a.x".into(), "12".into()), ("a.y".into(), "34".into())]);
 }
+
+#[tokio::test]
+async fn a_stranger_s_huge_greeting_is_cut_short_on_a_websocket() {
+    let server = Cell::builder("server").build().unwrap();
+    let url = server.listen(&"http://127.0.0.1:0".parse().unwrap(), &Security::Clear).await.unwrap();
+    let socket = TcpStream::connect(url.target()).await.unwrap();
+    let mut socket = tokio_tungstenite::client_async("ws://server/f3", socket).await.unwrap().0.into_inner();
+    // A masked binary message of 200 MiB, of which half is sent.
+    socket.write_all(&[&[0x82, 0xFF][..], &(200_u64 << 20).to_be_bytes(), &[0; 4]].concat()).await.unwrap();
+    socket.write_all(&vec![0; 100 << 20]).await.unwrap_err();
+}

@@ -14,12 +14,14 @@ pub struct Card {
     pub bytes: u64,
     /// Its MIG instances. A GPU that has some can be used only through them.
     pub instances: Vec<Card>,
+    /// In MIG mode, even if no instance has been made yet.
+    pub(crate) is_split: bool,
 }
 
 impl Card {
     /// The GPU with this index.
     pub fn new(index: u32, uuid: &str, bytes: u64) -> Self {
-        Self { id: index.to_string(), uuid: uuid.into(), bytes, instances: Vec::new() }
+        Self { id: index.to_string(), uuid: uuid.into(), bytes, instances: Vec::new(), is_split: false }
     }
 
     /// This with one more MIG instance.
@@ -48,7 +50,7 @@ impl Card {
     }
 
     fn usable(&self) -> &[Self] {
-        if self.instances.is_empty() { std::slice::from_ref(self) } else { &self.instances }
+        if self.instances.is_empty() && !self.is_split { std::slice::from_ref(self) } else { &self.instances }
     }
 }
 

@@ -39,7 +39,10 @@ pub(crate) fn header(dtype: Dtype, shape: &[u64]) -> Result<Vec<u8>, String> {
         return Err(format!("NumPy takes at most {MAX_DIMENSIONS} dimensions"));
     }
     let shape: String = shape.iter().map(|dimension| format!("{dimension},")).collect();
-    let text = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}\n");
+    let text = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+    // The format has the data start at a multiple of 64.
+    let text =
+        format!("{text:width$}\n", width = (MAGIC.len() + 5 + text.len()).next_multiple_of(64) - MAGIC.len() - 5);
     Ok([MAGIC, &[1, 0], &(text.len() as u16).to_le_bytes(), text.as_bytes()].concat())
 }
 

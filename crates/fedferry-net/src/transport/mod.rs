@@ -1,6 +1,7 @@
 //! Connections that carry whole frames.
 
 mod grpc;
+mod rationed;
 mod tcp;
 mod watched;
 mod websocket;

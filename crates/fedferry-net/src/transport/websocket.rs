@@ -1,6 +1,7 @@
 //! NVFlare's `http` scheme: each frame is one binary message of a WebSocket.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::stream::{SplitSink, SplitStream};
@@ -10,27 +11,35 @@ use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 use tokio_tungstenite::tungstenite::{Error, Message};
 use tokio_tungstenite::{WebSocketStream, accept_async_with_config, client_async_with_config};
 
+use super::rationed::{Ration, Rationed};
 use super::{Io, Reader, Reading, Writer, Writing, other_scheme, past_limit};
 use crate::{Scheme, Url};
 
-type Socket = WebSocketStream<Box<dyn Io>>;
+type Socket = WebSocketStream<Rationed<Box<dyn Io>>>;
+
+/// What pings and the WebSocket's own headers may add to a frame.
+const SLACK: usize = 64 << 10;
 
 pub(super) async fn dial(io: Box<dyn Io>, url: &Url, max_frame: usize) -> io::Result<(Reader, Writer)> {
+    let (io, ration) = Rationed::new(io, SLACK);
     let opened = client_async_with_config(format!("ws://{}/f3", url.target()), io, config(max_frame)).await;
-    Ok(split(opened.map_err(refused)?.0))
+    Ok(split(opened.map_err(refused)?.0, ration))
 }
 
 pub(super) async fn accept(io: Box<dyn Io>, max_frame: usize) -> io::Result<(Reader, Writer)> {
-    Ok(split(accept_async_with_config(io, config(max_frame)).await.map_err(refused)?))
+    let (io, ration) = Rationed::new(io, SLACK);
+    Ok(split(accept_async_with_config(io, config(max_frame)).await.map_err(refused)?, ration))
 }
 
 fn config(max_frame: usize) -> Option<WebSocketConfig> {
-    Some(WebSocketConfig::default().max_frame_size(Some(max_frame)).max_message_size(Some(max_frame)))
+    let config = WebSocketConfig::default().max_frame_size(Some(max_frame)).max_message_size(Some(max_frame));
+    // Answers to pings would otherwise pile up for a peer that does not read.
+    Some(config.max_write_buffer_size(max_frame.saturating_add(1 << 20)))
 }
 
-fn split(socket: Socket) -> (Reader, Writer) {
+fn split(socket: Socket, ration: Arc<Ration>) -> (Reader, Writer) {
     let (sink, stream) = socket.split();
-    (Reader(Reading::WebSocket(Incoming(stream))), Writer(Writing::WebSocket(Outgoing(sink))))
+    (Reader(Reading::WebSocket(Incoming(stream, ration))), Writer(Writing::WebSocket(Outgoing(sink))))
 }
 
 fn refused(error: Error) -> io::Error {
@@ -51,12 +60,15 @@ fn broken(error: Error) -> io::Error {
     }
 }
 
-pub(super) struct Incoming(SplitStream<Socket>);
+pub(super) struct Incoming(SplitStream<Socket>, Arc<Ration>);
 
 impl Incoming {
     pub(super) async fn read(&mut self, max_frame: usize) -> io::Result<Bytes> {
+        // The library has one limit for good, and a stranger's greeting needs a far lower one.
+        self.1.set(max_frame.saturating_add(SLACK));
         loop {
-            match self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)?.map_err(broken)? {
+            let message = self.0.next().await.ok_or(io::ErrorKind::UnexpectedEof)?;
+            match message.map_err(|error| if self.1.is_spent() { past_limit(max_frame) } else { broken(error) })? {
                 Message::Binary(frame) if frame.len() > max_frame => return Err(past_limit(max_frame)),
                 Message::Binary(frame) => return Ok(frame),
                 Message::Close(_) => return Err(io::ErrorKind::UnexpectedEof.into()),

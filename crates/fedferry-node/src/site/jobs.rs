@@ -166,8 +166,8 @@ fn start(site: &Arc<Site>, order: Start<'_>) -> Result<()> {
     let mut table = lock(&site.jobs.table);
     table.check_open().map_err(anyhow::Error::msg)?;
     let (processes, work) = match native {
-        Some(native) => native::start(site, &job, &app, native, &order).map(|(all, work)| (all, tokio::spawn(work))),
-        None => stock::start(site, &job, &app, &order).map(|(all, work)| (all, tokio::spawn(work))),
+        Some(native) => native::start(site, &job, &app, native, &order).map(|(all, work)| (all, site.spawn(work))),
+        None => stock::start(site, &job, &app, &order).map(|(all, work)| (all, site.spawn(work))),
     }?;
     table.jobs.insert(id.into(), job.clone());
     let shares: Vec<_> = order.allocation.shares().iter().map(ToString::to_string).collect();
@@ -175,7 +175,7 @@ fn start(site: &Arc<Site>, order: Start<'_>) -> Result<()> {
     drop(table);
     site.memory.set_job(id, Some(Remembered { name: job.name.clone(), ending: None }));
     // No guard from here on: if the site has to stop before the processes do, the journal must keep the lease.
-    tokio::spawn(supervise(site.clone(), job, processes, order.allocation.keep(), work));
+    site.spawn(supervise(site.clone(), job, processes, order.allocation.keep(), work));
     Ok(())
 }
 
@@ -184,9 +184,11 @@ async fn supervise(
     job: Arc<Job>,
     processes: ProcessGroup,
     lease: Token,
-    work: tokio::task::JoinHandle<Ending>,
+    work: tokio::task::JoinHandle<Option<Ending>>,
 ) {
-    let mut ending = work.await.unwrap_or_else(|error| Ending::failed(code::EXCEPTION, error));
+    let Some(mut ending) = work.await.unwrap_or_else(|error| Some(Ending::failed(code::EXCEPTION, error))) else {
+        return;
+    };
     processes.terminate().await;
     _ = site.resources.free(&lease); // only now, with nothing left that could be using a GPU
     if let Some((reason, words)) = ending.reason.as_mut().filter(|_| !job.is_aborted()).zip(processes.last_words()) {
@@ -203,7 +205,7 @@ async fn supervise(
 pub(super) fn report_left(site: &Arc<Site>, id: String, Remembered { name, ending }: Remembered, leases: Vec<Token>) {
     let (site, job) = (site.clone(), Arc::new(Job { id, name, ..Job::default() }));
     lock(&site.jobs.table).jobs.insert(job.id.clone(), job.clone());
-    tokio::spawn(async move {
+    site.clone().spawn(async move {
         report(&site, &job, ending.unwrap_or_else(|| Ending::failed(code::INFRASTRUCTURE, SITE_WAS_KILLED))).await;
         leases.iter().for_each(|token| _ = site.resources.free(token));
     });

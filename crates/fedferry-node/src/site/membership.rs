@@ -126,7 +126,8 @@ async fn register(site: &Arc<Site>) -> Result<()> {
             tracing::warn!("the server does not run NVFlare {NVFLARE_RELEASE} but {release}, so jobs may fail");
         }
         let site = site.clone();
-        tokio::spawn(async move { stock::check_python(&site).await.inspect_err(|error| tracing::warn!("{error}")) });
+        site.clone()
+            .spawn(async move { stock::check_python(&site).await.inspect_err(|error| tracing::warn!("{error}")) });
     }
     Ok(())
 }

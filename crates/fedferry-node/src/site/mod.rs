@@ -22,8 +22,10 @@ use anyhow::Result;
 use fedferry_net::{Cell, Proxy};
 use fedferry_resource::{Allocation, Manager};
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 pub(crate) use recovery::end_orphans;
 pub(crate) use status::ask as ask_status;
@@ -70,9 +72,16 @@ struct Site {
     workers: stock::Listener,
     /// Told when one of the two files above has been made.
     asked_to_end: Notify,
+    tasks: TaskTracker,
+    stopped: CancellationToken,
 }
 
 impl Site {
+    /// Runs `work` until the site has stopped. What outlived it would keep the journal from a restart.
+    fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<Option<T>> {
+        self.tasks.spawn(self.stopped.clone().run_until_cancelled_owned(work))
+    }
+
     /// For files that mean nothing once this process has ended.
     fn scratch(&self) -> PathBuf {
         self.kit.folder.join(STATE_FOLDER).join("scratch")
@@ -124,13 +133,15 @@ fn open(kit: Kit, options: Options) -> Result<(Arc<Site>, Vec<Allocation>)> {
         .secure_messages(kit.trust.clone().with_common_name(&name, &kit.name))
         .proxy(if options.use_proxy { Proxy::from_env()? } else { None })
         .build()?;
-    let (memory, (deploying, workers, asked_to_end)) =
+    let (memory, (deploying, workers, asked_to_end, tasks, stopped)) =
         (Memory::open(&kit.folder.join(STATE_FOLDER), &kit)?, Default::default());
     cell.set_credentials(memory.credentials().unwrap_or_default());
     // Last, since a failure after it would drop the leases while their processes may still run.
     let (resources, left) = Manager::recover(pool, settings, &kit.folder.join(STATE_FOLDER).join(JOURNAL))?;
     resources.start_sweeper();
-    Ok((Arc::new(Site { kit, local, resources, options, cell, memory, jobs, deploying, workers, asked_to_end }), left))
+    let site =
+        Site { kit, local, resources, options, cell, memory, jobs, deploying, workers, asked_to_end, tasks, stopped };
+    Ok((Arc::new(site), left))
 }
 
 /// Serves until it is told to end, and then ends its jobs and takes its leave. Returns the file that told it, if any.
@@ -164,6 +175,9 @@ async fn serve((site, left): (Arc<Site>, Vec<Allocation>), stop: &CancellationTo
     };
     membership::quit(&site).await;
     site.cell.shutdown(Duration::from_secs(2)).await;
+    site.stopped.cancel();
+    site.tasks.close();
+    site.tasks.wait().await;
     _ = std::fs::remove_dir_all(site.scratch()); // the next start clears it otherwise
     tracing::info!("the site {} has stopped", site.kit.name);
     Ok(request)

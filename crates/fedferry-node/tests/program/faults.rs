@@ -5,11 +5,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
+use fedferry_pipe::{Pipe, UnixPipe};
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value as Json, json};
 
 use crate::federation::{ONE_GPU, SERVE, assert_idle, federation};
-use crate::harness::{Place, Running, until};
+use crate::harness::{LONG, Place, Running, until};
 use crate::jobs::STUBBORN;
 use crate::relay::Relay;
 
@@ -86,6 +87,22 @@ fn a_job_s_transfer_goes_on_after_either_end_is_killed_and_frozen_layers_stay_ho
 }
 
 #[test]
+fn a_trainer_hears_from_its_site_while_its_first_model_is_on_its_way() {
+    let place = Place::new();
+    let (port, mut running) = (place.provision("tcp"), None);
+    let relay = Relay::to(port);
+    place.edit("kits/site-1/startup/fed_client.json", &format!(":{port}"), &format!(":{}", relay.port));
+    place.job(1, r#"printf %s "$FEDFERRY_PIPE" > "$PLACE/pipe"; echo $$ > "$PLACE/pids"; exec sleep 1000"#, "");
+    place.edit("job.toml", ", 'site-3'", "");
+    large_model(&place, "start.safetensors");
+    relay.hold_at(MIB, || running = Some([place.start(SERVE), place.start("site kits/site-1")]));
+    place.pids(1);
+    let pipe = UnixPipe::connect(place.read("pipe").as_ref()).unwrap();
+    assert_eq!(pipe.receive(LONG).unwrap().topic, "_HEARTBEAT_");
+    relay.cut();
+}
+
+#[test]
 fn a_killed_site_ends_what_it_had_started_and_only_then_frees_the_gpu() {
     let (place, mut sites) = federation("tcp");
     // One of the processes has neither the site's mark nor a parent.
@@ -113,11 +130,14 @@ fn a_killed_site_ends_what_it_had_started_and_only_then_frees_the_gpu() {
 }
 
 #[test]
-fn a_site_s_golden_memory_opens() {
+fn a_site_s_golden_memory_opens_and_outlives_a_restart() {
     let place = Place::new();
     place.provision("tcp");
     place.write("kits/site-1/.fedferry/site.json", include_str!("../golden/site-v1.json"));
     let mut site = place.start("site kits/site-1");
+    site.logs("dials");
+    // Neither end has been reported, and that must not keep the site from a restart.
+    place.write("kits/site-1/restart.fl", "");
     site.logs("dials");
     let jobs = place.ok("status kits/site-1")["jobs"].clone();
     assert_eq!([&jobs[0]["name"], &jobs[1]["name"]], ["ended", "ran"]);

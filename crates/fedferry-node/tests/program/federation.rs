@@ -225,17 +225,23 @@ fn the_kit_s_gpus_are_checked_against_what_the_driver_says() {
     xtask::run(Command::new("cc").args(["-shared", "-fPIC", source, "-o"]).arg(place.path("libnvidia-ml.so.1")))
         .unwrap();
     let kit = place.read("kits/site-1/local/resources.json");
-    let start = |count: u32, gib: u32, visible: &str| {
+    let site = |count: u32, gib: u32, visible: &str| {
         let kit = kit.replace(r#"gpus": 0"#, &format!(r#"gpus": {count}"#)).replace("0.0", &gib.to_string());
         place.write("kits/site-1/local/resources.json", kit);
         let mut command = place.command("site kits/site-1");
-        Running::start(command.env("LD_LIBRARY_PATH", place.path("")).env("CUDA_VISIBLE_DEVICES", visible))
+        command.env("LD_LIBRARY_PATH", place.path("")).env("CUDA_VISIBLE_DEVICES", visible);
+        command
     };
-    start(2, 0, "0").fails(&["resources.json", "only 1 GPUs are visible", "ignore_host"]);
-    start(2, 16, "0,1").fails(&["GPU MIG-1 has only 10.0 GiB"]);
-    let mut site = start(2, 10, "MIG-1,GPU-0");
-    site.logs("dials");
-    assert_eq!(place.ok("status kits/site-1")["free"], json!(["gpu MIG-1 (10 GiB)", "gpu 0 (10 GiB)"]));
+    let free = |command: &mut Command| {
+        let mut site = Running::start(command);
+        site.logs("dials");
+        place.ok("status kits/site-1")["free"].clone()
+    };
+    Running::start(&mut site(2, 0, "2,0")).fails(&["resources.json", "only 1 GPUs are visible", "ignore_host"]);
+    Running::start(&mut site(2, 16, "0,1")).fails(&["GPU MIG-1 has only 10.0 GiB"]);
+    assert_eq!(free(&mut site(2, 10, "MIG-1,GPU-0")), json!(["gpu MIG-1 (10 GiB)", "gpu 0 (10 GiB)"]));
+    Running::start(site(1, 10, "0").env("LOST", "")).fails(&["a GPU has failed", "by UUID"]);
+    assert_eq!(free(site(1, 10, "GPU-0").env("LOST", "")), json!(["gpu GPU-0 (10 GiB)"]));
 }
 
 #[test]

@@ -11,6 +11,7 @@ use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Outcome, Task};
 use tokio::process::Command;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::metrics::Metrics;
 use crate::app::{CUSTOM, Native};
@@ -27,9 +28,33 @@ const REMIND_EVERY: Duration = Duration::from_secs(60);
 
 pub(super) struct Trainer {
     processes: ProcessGroup,
-    listener: Listener,
-    metrics: Arc<Metrics>,
-    pipe: Option<(Arc<Handler>, mpsc::Receiver<Event>)>,
+    /// A task of its own, since a trainer needs heartbeats however long its first task takes to come.
+    opening: Option<AbortOnDropHandle<Result<Option<Pipe>>>>,
+    pipe: Option<Pipe>,
+}
+
+type Pipe = (Arc<Handler>, mpsc::Receiver<Event>);
+
+/// The pipe, or `None` if the trainer ended without opening it. Loading data first may take hours, so only the
+/// trainer's end ends the wait.
+async fn open_pipe(listener: Listener, processes: ProcessGroup, metrics: Arc<Metrics>) -> Result<Option<Pipe>> {
+    let pipe = loop {
+        tokio::select! {
+            biased;
+            pipe = listener.accept() => break pipe.context("cannot open the trainer's pipe")?,
+            _ = processes.gone() => return Ok(None),
+            () = tokio::time::sleep(REMIND_EVERY) => tracing::info!("still waiting for the trainer to connect to its site"),
+        }
+    };
+    let (heard, events) = mpsc::channel(16);
+    let handler = Handler::start(pipe, Liveness::default(), move |event| match event {
+        Event::Message(message) if message.topic == MetricBatch::TOPIC => match MetricBatch::try_from(&message.data) {
+            Ok(batch) => metrics.add(batch),
+            Err(error) => tracing::warn!("metrics from the trainer are lost: {error}"),
+        },
+        other => _ = heard.blocking_send(other),
+    });
+    Ok(Some((Arc::new(handler), events)))
 }
 
 /// Waits for the trainer to fail, whatever the job is doing. One that ends well has failed only if a task is left.
@@ -78,7 +103,8 @@ impl Trainer {
             };
             anyhow!("cannot start the trainer {program:?}: {error}; {remedy}")
         })?;
-        Ok(Self { processes, listener, metrics, pipe: None })
+        let opening = AbortOnDropHandle::new(tokio::spawn(open_pipe(listener, processes.clone(), metrics)));
+        Ok(Self { processes, opening: Some(opening), pipe: None })
     }
 
     pub(super) fn processes(&self) -> ProcessGroup {
@@ -111,30 +137,12 @@ impl Trainer {
         }
     }
 
-    /// The pipe, or `None` if the trainer ended without opening it. Loading data first may take hours, so only the
-    /// trainer's end ends the wait.
-    async fn connected(&mut self) -> Result<Option<&mut (Arc<Handler>, mpsc::Receiver<Event>)>> {
-        while self.pipe.is_none() {
-            let pipe = tokio::select! {
-                biased;
-                pipe = self.listener.accept() => pipe.context("cannot open the trainer's pipe")?,
-                _ = self.processes.gone() => break,
-                () = tokio::time::sleep(REMIND_EVERY) => {
-                    tracing::info!("still waiting for the trainer to connect to its site");
-                    continue;
-                }
-            };
-            let (metrics, (heard, events)) = (self.metrics.clone(), mpsc::channel(16));
-            let handler = Handler::start(pipe, Liveness::default(), move |event| match event {
-                Event::Message(message) if message.topic == MetricBatch::TOPIC => {
-                    match MetricBatch::try_from(&message.data) {
-                        Ok(batch) => metrics.add(batch),
-                        Err(error) => tracing::warn!("metrics from the trainer are lost: {error}"),
-                    }
-                }
-                other => _ = heard.blocking_send(other),
-            });
-            self.pipe = Some((Arc::new(handler), events));
+    /// Cancel-safe.
+    async fn connected(&mut self) -> Result<Option<&mut Pipe>> {
+        if let Some(opening) = &mut self.opening {
+            let opened = opening.await;
+            self.opening = None;
+            self.pipe = opened??;
         }
         Ok(self.pipe.as_mut())
     }
@@ -157,7 +165,10 @@ impl Trainer {
     }
 
     /// Ends whatever is left of the trainer, and reads its last metrics.
-    pub(super) async fn stop(self, reason: &str) {
+    pub(super) async fn stop(mut self, reason: &str) {
+        if self.opening.as_ref().is_some_and(AbortOnDropHandle::is_finished) {
+            _ = self.connected().await;
+        }
         if let Some((handler, _)) = &self.pipe {
             let (handler, reason) = (handler.clone(), reason.to_owned());
             tokio::task::spawn_blocking(move || handler.abort(&reason));
