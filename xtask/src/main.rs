@@ -1,25 +1,23 @@
-//! `cargo xtask lint | test | ci | bench [MODEL] | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]`
+//! `cargo xtask lint | test | ci | bench [SECTION...] | soak | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]`
 
 mod alone;
 mod fuzz;
 mod wheel;
 
-use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use xtask::{cargo, output, peers, python, root, run, target};
 
-const USAGE: &str =
-    "usage: cargo xtask lint | test | ci | bench [MODEL] | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]";
+const USAGE: &str = "usage: cargo xtask lint | test | ci | bench [SECTION...] | soak | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]";
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["lint"] => lint(),
         ["test"] => test(),
-        ["bench"] => bench(download_gpt2()?),
-        ["bench", model] => bench(std::path::absolute(model)?),
+        ["bench", ref sections @ ..] => bench(sections),
+        ["soak"] => bench(&["soak", "huge", "tenfold"]),
         ["chaos"] => chaos("200", "0"),
         ["chaos", runs] => chaos(runs, "0"),
         ["chaos", runs, seed] => chaos(runs, seed),
@@ -84,15 +82,14 @@ fn chaos(runs: &str, seed: &str) -> Result<()> {
     run(test.env("FEDFERRY_CHAOS_RUNS", runs).env("FEDFERRY_CHAOS_SEED", seed))
 }
 
-fn bench(model: PathBuf) -> Result<()> {
-    run(&mut cargo("build --locked --release --package fedferry-node --example add_trainer"))?;
-    run(cargo("bench --locked --package fedferry-node --bench model").env("FEDFERRY_BENCH_MODEL", model))?;
-    run(&mut cargo("bench --locked --workspace --exclude fedferry-node --exclude fedferry-python --bench *"))
-}
-
-fn download_gpt2() -> Result<PathBuf> {
-    let script =
-        "import huggingface_hub as hub; print(hub.hf_hub_download('openai-community/gpt2', 'model.safetensors'))";
-    let path = output(Command::new(python()?).args(["-c", script]));
-    Ok(path.context("cannot download GPT-2; name a safetensors file instead: cargo xtask bench MODEL")?.trim().into())
+/// Runs the named sections of the benchmark, or its usual ones.
+fn bench(sections: &[&str]) -> Result<()> {
+    let installed = wheel::install("release")?;
+    run(&mut cargo("build --locked --release --package probe"))?;
+    let requirements = peers().join("bench/requirements.txt");
+    run(Command::new(python()?).args(["-m", "pip", "install", "--quiet", "--requirement"]).arg(requirements))?;
+    let mut bench = Command::new(python()?);
+    bench.args(["-B", "-m", "bench"]).args(sections).current_dir(peers());
+    bench.env("FEDFERRY", installed.path().join("bin/fedferry")).env("FEDFERRY_TARGET", target());
+    run(&mut bench)
 }

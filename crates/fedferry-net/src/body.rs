@@ -75,7 +75,7 @@ impl Body {
 
     /// A body that is produced while it is sent. NVFlare needs to be told the `size`; fedferry does not.
     pub fn pipe(encoding: Encoding, size: Option<u64>) -> (BodyWriter, Self) {
-        let (writer, pieces) = mpsc::channel(2);
+        let (writer, pieces) = mpsc::channel(1);
         (BodyWriter(writer), Self { encoding, size, source: Source::Writer(pieces), ..Self::default() })
     }
 

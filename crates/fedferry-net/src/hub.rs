@@ -1,5 +1,6 @@
 //! What the cells of one process share: links, routing, and the tables that match answers to questions.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
@@ -48,6 +49,8 @@ pub(crate) struct Hub {
     pub(crate) exchanges: Exchanges,
     pub(crate) ended: Ended,
     pub(crate) handlers_running: TaskTracker,
+    /// Bytes of bulk frames that have arrived and are still in memory.
+    pub(crate) bulk_held: Arc<AtomicUsize>,
     pub(crate) workers: Workers,
     pub(crate) stats: Mutex<Stats>,
     /// Ends dialing and listening.

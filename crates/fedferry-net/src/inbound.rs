@@ -7,13 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use fedferry_core::stream::{Opening, Packet, Receiver, StreamId};
 use tokio::sync::Notify;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::path::Path;
 use crate::{Body, Encoding, Error, header, lock, serve};
 
 /// How many ended streams are remembered. NVFlare resends for about a minute.
 const MAX_ENDED: usize = 16_384;
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 /// A stream's origin and id.
 type Key = (String, StreamId);
@@ -45,7 +46,11 @@ impl Ended {
 
 /// The open streams of one link.
 #[derive(Default)]
-pub(crate) struct Streams(Mutex<HashMap<Key, Arc<Stream>>>);
+pub(crate) struct Streams {
+    open: Mutex<HashMap<Key, Arc<Stream>>>,
+    /// The stream of the latest chunk, if its consumer is behind.
+    lagging: Mutex<Option<Arc<Stream>>>,
+}
 
 struct Stream {
     path: Path,
@@ -54,25 +59,54 @@ struct Stream {
     born: Instant,
     state: Mutex<State>,
     changed: Notify,
+    consumed: Notify,
 }
 
 struct State {
     receiver: Receiver,
     failure: Option<Error>,
     ended: bool,
+    /// Its consumer let a whole pause go by, and has read nothing since.
+    is_stalled: bool,
+}
+
+impl State {
+    /// Whether more than a chunk waits that the consumer could read.
+    fn is_lagging(&self) -> bool {
+        !self.ended && !self.is_stalled && self.receiver.readable() > 1
+    }
 }
 
 impl Streams {
+    /// If the latest chunk's consumer is behind, a wait until it has caught up or counts as stalled.
+    pub(crate) fn lagging(&self) -> Option<impl Future<Output = ()> + use<>> {
+        let stream = lock(&self.lagging).take()?;
+        Some(async move {
+            let caught_up = async {
+                while lock(&stream.state).is_lagging() {
+                    stream.consumed.notified().await;
+                }
+            };
+            let is_stalled = timeout(LONGEST_PAUSE, caught_up).await.is_err();
+            lock(&stream.state).is_stalled = is_stalled;
+        })
+    }
+
     pub(crate) fn receive(&self, path: Path, packet: Packet, secure: bool) {
         let key = (path.there.clone(), packet.id());
         // Looked up under the table's lock: a stream that ends meanwhile is then in one place or the other.
-        let mut open = lock(&self.0);
+        let mut open = lock(&self.open);
         if let Some(answer) = path.hub.ended.answer(&key) {
             return answer.into_iter().for_each(|ack| path.post_packet(ack));
         }
         let settings = path.hub.settings;
         let stream = open.entry(key.clone()).or_insert_with(|| {
-            let state = State { receiver: Receiver::new(key.1, settings.max_unread), failure: None, ended: false };
+            let state = State {
+                receiver: Receiver::new(key.1, settings.max_unread),
+                failure: None,
+                ended: false,
+                is_stalled: false,
+            };
             Arc::new(Stream {
                 path,
                 key,
@@ -80,6 +114,7 @@ impl Streams {
                 born: Instant::now(),
                 state: Mutex::new(state),
                 changed: Notify::new(),
+                consumed: Notify::new(),
             })
         });
         let (stream, too_many) = (stream.clone(), open.len() > settings.max_streams);
@@ -104,6 +139,8 @@ impl Streams {
         };
         let opening = state.receiver.opening().filter(|_| !was_open).cloned();
         stream.acknowledge(&mut state);
+        *lock(&self.lagging) =
+            (was_open && state.is_lagging() && !stream.path.link.is_closed()).then(|| stream.clone());
         drop(state);
         stream.changed.notify_one();
 
@@ -117,14 +154,15 @@ impl Streams {
 
     /// Nobody reads a stream whose first chunk never came, so nobody else would notice its silence.
     pub(crate) fn drop_unopened(&self, idle: Duration) {
-        let old: Vec<_> = lock(&self.0).values().filter(|stream| stream.born.elapsed() > idle).cloned().collect();
+        let old: Vec<_> = lock(&self.open).values().filter(|stream| stream.born.elapsed() > idle).cloned().collect();
         for stream in old.iter().filter(|stream| lock(&stream.state).receiver.opening().is_none()) {
             stream.end(Error::Idle { peer: stream.key.0.clone(), limit: idle, bytes: 0 });
         }
     }
 
     pub(crate) fn clear(&self) {
-        lock(&self.0).clear();
+        lock(&self.open).clear();
+        lock(&self.lagging).take();
     }
 }
 
@@ -157,7 +195,8 @@ impl Stream {
         }
         state.failure = Some(why);
         drop(state);
-        lock(&self.path.link.streams.0).remove(&self.key);
+        lock(&self.path.link.streams.open).remove(&self.key);
+        self.consumed.notify_one();
         self.changed.notify_one();
     }
 }
@@ -206,6 +245,8 @@ impl StreamReader {
                 let mut state = lock(&stream.state);
                 state.failure.clone().map_or(Ok(()), Err)?;
                 let data = state.receiver.read();
+                state.is_stalled = false;
+                stream.consumed.notify_one();
                 stream.acknowledge(&mut state);
                 if data.is_some() || state.receiver.is_finished() {
                     return Ok(data);

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod body;
+mod buffer;
 mod cell;
 mod cipher;
 mod connect;
@@ -24,6 +25,8 @@ mod url;
 mod work;
 
 pub use body::{Body, BodyWriter, Encoding};
+#[doc(hidden)] // for fedferry-tensor, which depends on this exact version
+pub use buffer::Buffer;
 pub use cell::{Builder, Cell};
 pub use error::{Error, Stage};
 pub use fedferry_core as core;

@@ -1,7 +1,8 @@
-//! One live connection to a neighbour. Small frames overtake bulk data, and reading never waits for the application.
+//! One live connection to a neighbour. Small frames overtake bulk data, and reading waits for the application
+//! only briefly, when memory is short.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -25,6 +26,8 @@ const LANE_DEPTH: [usize; 2] = [256, 2];
 const MAX_POSTED: usize = 256 << 20;
 /// Transports have keep-alives of their own, which are no frames.
 const MORE_THAN_A_PING: u64 = 1024;
+/// With this much bulk data in memory, more than one stream's window, readers let their streams' consumers catch up.
+const CROWDED: usize = 16 << 20;
 
 pub(crate) struct Link {
     pub(crate) peer: String,
@@ -53,6 +56,28 @@ struct Bulk {
     ended: Option<Instant>,
     /// The bytes that had arrived when the latest frame was whole.
     framed: u64,
+}
+
+/// A payload that is counted for as long as any of it is in use.
+struct Counted(Bytes, Arc<AtomicUsize>);
+
+impl Counted {
+    fn wrap(payload: Bytes, total: &Arc<AtomicUsize>) -> Bytes {
+        total.fetch_add(payload.len(), Ordering::Relaxed);
+        Bytes::from_owner(Self(payload, total.clone()))
+    }
+}
+
+impl AsRef<[u8]> for Counted {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.1.fetch_sub(self.0.len(), Ordering::Relaxed);
+    }
 }
 
 struct Queued {
@@ -108,18 +133,21 @@ impl Link {
 
     async fn read(self: &Arc<Self>, hub: &Arc<Hub>, reader: &mut Reader) -> io::Result<()> {
         loop {
-            let frame = reader.next(hub.settings.max_frame).await?;
-            let mut bulk = lock(&self.bulk);
-            bulk.framed = self.arrived.load(Ordering::Relaxed);
+            let mut frame = reader.next(hub.settings.max_frame).await?;
+            lock(&self.bulk).framed = self.arrived.load(Ordering::Relaxed);
             if frame.payload.len() >= BULK_FROM {
-                bulk.ended = Some(Instant::now());
+                lock(&self.bulk).ended = Some(Instant::now());
+                frame.payload = Counted::wrap(frame.payload, &hub.bulk_held);
             }
-            drop(bulk);
             match frame.kind {
                 FrameKind::Data => hub.receive(self, frame),
                 FrameKind::Ping => self.signal(FrameKind::Pong),
                 FrameKind::Pong => self.ponged.notify_one(),
                 _ => {}
+            }
+            // What is not read waits in the kernel. That keeps memory flat however many peers send at once.
+            if let Some(consumed) = self.streams.lagging().filter(|_| hub.bulk_held.load(Ordering::Relaxed) > CROWDED) {
+                consumed.await;
             }
         }
     }

@@ -68,7 +68,7 @@ pub(crate) enum Command {
         /// The job file
         #[arg(value_name = "JOB.toml")]
         job: PathBuf,
-        /// The output folder; one that was used before goes on from its last round [default: runs/NAME]
+        /// The output folder; one that was used before goes on from its last round [default: runs/NAME.served]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         /// The address to listen on [default: the kit's port on every address, or on loopback for a loopback kit]

@@ -39,6 +39,14 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
+/// Reads one of our own files, unless a later release wrote it.
+pub(crate) fn read_versioned(path: &Path, known: u32) -> Result<serde_json::Value> {
+    let json: serde_json::Value = read_json(path)?;
+    let (shown, version) = (path.display(), &json["format_version"]);
+    ensure!(*version == known, "{shown} has format_version {version}; it needs a later fedferry");
+    Ok(json)
+}
+
 /// Replaces a file, for its owner only, so that a crash leaves the old content or the new.
 pub(crate) fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
     let write = || -> io::Result<()> {

@@ -43,11 +43,14 @@ impl Limit {
 /// Reads `NAME=VALUE`.
 pub(crate) fn parse(text: &str) -> Result<Choice, String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as frame=512MiB")?;
-    let limit = ALL.into_iter().find(|limit| limit.0 == name.trim().replace('_', "-"));
+    let limit = ALL.into_iter().find(|limit| limit.0 == name.trim());
     let limit @ Limit(name, _, least, most) =
         limit.ok_or(format!("the limits are {}", ALL.map(|it| it.0).join(", ")))?;
     let (digits, unit) = value.split_at(value.find(char::is_alphabetic).unwrap_or(value.len()));
-    let power = ["", "KiB", "MiB", "GiB", "TiB"].iter().position(|known| known.eq_ignore_ascii_case(unit));
+    let is_size = [FRAME, HEADER, UNCLAIMED, APP].contains(&limit);
+    let power = ["", "KiB", "MiB", "GiB", "TiB"][..if is_size { 5 } else { 1 }]
+        .iter()
+        .position(|known| known.eq_ignore_ascii_case(unit));
     let number = digits.trim().parse::<u64>().ok().zip(power).and_then(|(n, power)| n.checked_mul(1 << (10 * power)));
     let number = number.filter(|number| (least..=most).contains(number));
     Ok((

@@ -16,12 +16,13 @@ mod ui;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use cli::{Cli, Command};
+use coordinator::Unfinished;
 use ui::Summary;
 
 const INTERRUPTED: u8 = 130;
@@ -36,30 +37,41 @@ fn main() -> ExitCode {
         ending
     });
     let (message, status) = match ending {
-        Ok(Some(summary)) => return summary.print(json),
-        Ok(None) => ("interrupted".into(), INTERRUPTED),
-        Err(error) => (format!("{error:#}"), 1),
+        Ok(summary) => return summary.print(json),
+        Err(error) => (format!("{error:#}"), if error.is::<Interrupted>() { INTERRUPTED } else { 1 }),
     };
     tracing::error!("{message}");
     Summary { text: String::new(), json: json!({"ok": false, "error": message}) }.print(json);
     status.into()
 }
 
-/// Runs the command to its end, or until a signal makes it wind down, which gives `None`.
-async fn run(command: Command) -> Result<Option<Summary>> {
+/// A signal has ended the command. It holds any advice on how to go on.
+#[derive(Debug, Default, thiserror::Error)]
+#[error("interrupted{0}")]
+struct Interrupted(String);
+
+/// Runs the command to its end, or until a signal makes it wind down. Ctrl-C cuts that short.
+async fn run(command: Command) -> Result<Summary> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // A site runs until it is stopped, so for a service manager's signal that is success.
     let is_service = matches!(command, Command::Site { .. });
     let stop = CancellationToken::new();
     let mut work = tokio::spawn(commands::run(command, stop.clone()));
     let is_ordinary_end = tokio::select! {
-        finished = &mut work => return finished?.map(Some),
+        finished = &mut work => return finished?,
         _ = interrupt.recv() => false,
         _ = terminate.recv() => is_service,
     };
     stop.cancel();
-    let finished = work.await?;
-    if is_ordinary_end { finished.map(Some) } else { Ok(None) }
+    let finished = tokio::select! {
+        finished = work => finished?,
+        _ = interrupt.recv() => bail!(Interrupted::default()),
+    };
+    if is_ordinary_end {
+        return finished;
+    }
+    let advice = finished.err().and_then(|error| Some(format!("\n{}", error.downcast_ref::<Unfinished>()?.advice)));
+    bail!(Interrupted(advice.unwrap_or_default()))
 }
 
 /// Runs blocking work off the async threads.
@@ -69,7 +81,7 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
 
 /// Runs `work` unless `stop` comes first.
 async fn unless_stopped<T>(stop: &CancellationToken, work: impl Future<Output = Result<T>>) -> Result<T> {
-    stop.run_until_cancelled(work).await.unwrap_or_else(|| anyhow::bail!("interrupted"))
+    stop.run_until_cancelled(work).await.unwrap_or_else(|| bail!("interrupted"))
 }
 
 /// No lock in this program guards anything that a panic could leave half changed.

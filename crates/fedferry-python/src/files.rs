@@ -11,6 +11,8 @@ use crate::failure;
 
 /// Bytes written between two looks for Ctrl-C.
 const PIECE: usize = 16 << 20;
+/// A second name of the latest result. The site removes the first when it is done with the file.
+const SPARE: &str = "result.spare";
 
 /// A name, dtype and shape, and the first byte's place in the file and the count of bytes.
 type Tensor = (String, &'static str, Vec<u64>, u64, u64);
@@ -29,6 +31,7 @@ pub(crate) fn read_layout(py: Python<'_>, path: PathBuf) -> PyResult<(Vec<Tensor
 #[pyclass(module = "fedferry._native")]
 pub(crate) struct Writer {
     writer: Option<ModelWriter>,
+    path: PathBuf,
     #[pyo3(get)]
     names: Vec<String>,
 }
@@ -36,13 +39,19 @@ pub(crate) struct Writer {
 #[pymethods]
 impl Writer {
     #[new]
-    fn new(path: PathBuf, tensors: Vec<(String, String, Vec<u64>)>, metadata: Option<Metadata>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        path: PathBuf,
+        tensors: Vec<(String, String, Vec<u64>)>,
+        metadata: Option<Metadata>,
+    ) -> PyResult<Self> {
         let known = |(name, dtype, shape): (_, String, _)| Some((name, Dtype::from_name(&dtype)?, shape));
         let tensors: Vec<_> =
             tensors.into_iter().map(known).collect::<Option<_>>().ok_or_else(|| failure("unknown dtype"))?;
         let layout = Layout::new(tensors, metadata).map_err(|error| PyValueError::new_err(error.to_string()))?;
         let names = layout.tensors().iter().map(|tensor| tensor.name.clone()).collect();
-        Ok(Self { writer: Some(ModelWriter::create(&path, layout).map_err(failure)?), names })
+        let writer = py.detach(|| ModelWriter::recycle(&path.with_file_name(SPARE), &path, layout)).map_err(failure)?;
+        Ok(Self { writer: Some(writer), path, names })
     }
 
     fn write(&mut self, py: Python<'_>, data: PyBuffer<u8>) -> PyResult<()> {
@@ -61,6 +70,9 @@ impl Writer {
 
     fn finish(&mut self, py: Python<'_>) -> PyResult<()> {
         let writer = self.writer.take().ok_or_else(|| failure("the file is finished"))?;
-        py.detach(|| writer.finish_unsynced().map(drop)).map_err(failure)
+        py.detach(|| writer.finish_unsynced()).map_err(failure)?;
+        // Without it, the next result merely takes longer to write.
+        _ = std::fs::hard_link(&self.path, self.path.with_file_name(SPARE));
+        Ok(())
     }
 }

@@ -2,7 +2,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use crate::{Error, Layout, Metadata, ModelWriter, TensorInfo};
@@ -15,6 +15,9 @@ pub struct Model {
     layout: Layout,
     /// In order, with no gaps.
     extents: Arc<[Extent]>,
+    /// Of the blocks that it travels in, as far as they have been sent or received.
+    #[cfg_attr(not(feature = "net"), expect(dead_code))]
+    pub(crate) hashes: Arc<OnceLock<Vec<OnceLock<[u8; 32]>>>>,
 }
 
 #[derive(Debug)]
@@ -59,7 +62,11 @@ impl Model {
 
     /// A model whose data starts at `position` in `source`.
     pub(crate) fn within(source: Arc<Source>, position: u64, layout: Layout) -> Self {
-        Self { extents: [Extent { offset: 0, len: layout.data_len(), source, position }].into(), layout }
+        Self {
+            extents: [Extent { offset: 0, len: layout.data_len(), source, position }].into(),
+            layout,
+            hashes: Arc::default(),
+        }
     }
 
     /// Tensors of other models under the given names, laid out as [`Layout::new`] does. No data is copied.
@@ -86,7 +93,7 @@ impl Model {
                 }
             }
         }
-        Ok(Self { layout, extents: extents.into() })
+        Ok(Self { layout, extents: extents.into(), hashes: Arc::default() })
     }
 
     /// The same tensors, laid out as [`Layout::new`] does. No data is copied.

@@ -1,5 +1,5 @@
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
@@ -29,6 +29,20 @@ impl ModelWriter {
         Self::over(file, Some(draft), path, layout, 0)
     }
 
+    /// As [`create`](Self::create), in the file `spare` if there is one and that is its only name. Nothing may still be
+    /// reading it. Writing over a file is much quicker than having the system find pages for a new one.
+    pub fn recycle(spare: &Path, path: &Path, layout: Layout) -> Result<Self, Error> {
+        let open = || {
+            let file = File::options().read(true).write(true).open(spare).ok()?;
+            Some((file.metadata().ok()?.len(), file, TempPath::try_from_path(spare).ok()?))
+        };
+        let Some((len, file, draft)) = is_only_name(spare).then(open).flatten() else {
+            return Self::create(path, layout);
+        };
+        check_room(check_place(path)?, path, (layout.data_start() + layout.data_len()).saturating_sub(len))?;
+        Self::over(file, Some(draft), path, layout, 0)
+    }
+
     /// Goes on in `file`, which has `written` bytes of data.
     pub(crate) fn over(
         file: File,
@@ -37,8 +51,8 @@ impl ModelWriter {
         layout: Layout,
         written: u64,
     ) -> Result<Self, Error> {
-        let start =
-            file.write_all_at(&layout.file_start(), 0).and_then(|()| file.set_len(layout.data_start() + written));
+        let trim = |()| file.set_len(file.metadata()?.len().min(layout.data_start() + layout.data_len()));
+        let start = file.write_all_at(&layout.file_start(), 0).and_then(trim);
         start.map_err(|error| Error::write(path, error))?;
         Ok(Self { file, draft, path: path.into(), layout, written })
     }
@@ -83,11 +97,13 @@ impl ModelWriter {
                 format!("only {written} of its {} bytes of data were written", layout.data_len()),
             ));
         }
+        // Whoever knows its name could write to it.
+        let source = if draft.is_some() { Source::watched } else { Source::own };
         if let Some(mut draft) = draft {
             fs::rename(&draft, &path).map_err(|error| Error::write(&path, error))?;
             draft.disable_cleanup(true);
         }
-        Ok(Model::within(Source::own(file, &path), layout.data_start(), layout))
+        Ok(Model::within(source(file, &path), layout.data_start(), layout))
     }
 }
 
@@ -109,6 +125,10 @@ pub(crate) fn check_room(folder: &Path, path: &Path, needed: u64) -> Result<(), 
         return Err(Error::write(path, format!("it needs {needed} bytes and the disk has {free} free; make room")));
     }
     Ok(())
+}
+
+pub(crate) fn is_only_name(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|about| about.is_file() && about.nlink() == 1)
 }
 
 fn folder_of(path: &Path) -> &Path {

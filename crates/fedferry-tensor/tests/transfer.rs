@@ -149,3 +149,22 @@ async fn damaged_cut_and_oversized_models_get_no_name() {
     tokio::time::pause();
     assert!(pair.receiver.wait("site-2", "t").await.unwrap_err().is_transient());
 }
+
+#[test]
+fn a_spare_file_of_any_size_is_written_over_unless_it_has_another_name() {
+    use std::os::unix::fs::MetadataExt;
+    let folder = tempfile::tempdir().unwrap();
+    let [spare, other, path] = ["spare", "other", "model"].map(|name| folder.path().join(name));
+    for (len, is_shared) in [(1, false), (9000, false), (9000, true)] {
+        std::fs::write(&spare, vec![7; len]).unwrap();
+        let old = std::fs::File::open(&spare).unwrap();
+        is_shared.then(|| std::fs::hard_link(&spare, &other).unwrap());
+        let layout = Layout::new([("w".into(), Dtype::U8, vec![100])], None).unwrap();
+        let mut writer = ModelWriter::recycle(&spare, &path, layout).unwrap();
+        writer.write(&[1; 100]).unwrap();
+        writer.finish().unwrap();
+        assert_eq!(Model::open(&path).unwrap().read("w").unwrap(), [1; 100]);
+        assert_eq!(path.metadata().unwrap().ino() != old.metadata().unwrap().ino(), is_shared);
+    }
+    assert_eq!(std::fs::read(other).unwrap(), [7; 9000]);
+}

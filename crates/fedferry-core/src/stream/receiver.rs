@@ -119,6 +119,11 @@ impl Receiver {
         Some(data)
     }
 
+    /// How many chunks can be read now.
+    pub fn readable(&self) -> usize {
+        self.ready.len()
+    }
+
     /// Bytes of memory that its unread chunks take.
     pub fn buffered(&self) -> usize {
         self.buffered

@@ -14,8 +14,9 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::tcp::TRUSTED_LEN;
 use super::{Io, Reader, Reading, Writer, Writing, other_scheme, past_limit};
-use crate::{Scheme, Url};
+use crate::{Buffer, Scheme, Url};
 
 const METHOD: &str = "/streamer.Streamer/Stream";
 const GRPC: &str = "application/grpc";
@@ -136,14 +137,27 @@ impl Incoming {
 
     /// Always a copy, since a small slice would keep a whole buffer of the connection alive.
     async fn read_exact(&mut self, len: usize) -> io::Result<Bytes> {
-        let mut gathered = AppendBuffer::from(Vec::with_capacity(len.min(super::tcp::TRUSTED_LEN)));
-        while gathered.len() < len {
-            if self.front.is_empty() {
-                self.front = self.next_piece().await?;
+        if len > TRUSTED_LEN {
+            let mut gathered = AppendBuffer::new();
+            while gathered.len() < len {
+                gathered.append(self.read_some(len - gathered.len()).await?);
             }
-            gathered.append(self.front.split_to(self.front.len().min(len - gathered.len())));
+            return Ok(gathered.freeze());
         }
-        Ok(gathered.freeze())
+        let (mut buffer, mut filled) = (Buffer::take(len), 0);
+        while filled < len {
+            let piece = self.read_some(len - filled).await?;
+            buffer[filled..][..piece.len()].copy_from_slice(&piece);
+            filled += piece.len();
+        }
+        Ok(buffer.freeze())
+    }
+
+    async fn read_some(&mut self, most: usize) -> io::Result<Bytes> {
+        if self.front.is_empty() {
+            self.front = self.next_piece().await?;
+        }
+        Ok(self.front.split_to(self.front.len().min(most)))
     }
 
     async fn next_piece(&mut self) -> io::Result<Bytes> {

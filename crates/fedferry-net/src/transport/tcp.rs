@@ -6,7 +6,7 @@ use bytes::{Buf, BufMut, Bytes};
 use fedferry_core::Frame;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::Scheme;
+use crate::{Buffer, Scheme};
 
 /// Room is made for this much of a frame on the word of its prefix, and for more only as it arrives.
 pub(super) const TRUSTED_LEN: usize = 2 << 20;
@@ -23,7 +23,12 @@ pub(super) async fn read(io: &mut (impl AsyncRead + Unpin), max_frame: usize) ->
         fedferry_core::Error::Malformed { .. } => super::other_scheme(Scheme::Tcp, error),
         _ => io::Error::other(error),
     })?;
-    let mut frame = Vec::with_capacity(length.min(TRUSTED_LEN));
+    if length <= TRUSTED_LEN {
+        let mut frame = Buffer::take(length);
+        frame[..prefix.len()].copy_from_slice(&prefix);
+        return io.read_exact(&mut frame[prefix.len()..]).await.map(|_| frame.freeze());
+    }
+    let mut frame = Vec::with_capacity(TRUSTED_LEN);
     frame.extend(prefix);
     while let left @ 1.. = length - frame.len() {
         if frame.len() == frame.capacity() {

@@ -13,7 +13,7 @@ use tokio_tungstenite::{WebSocketStream, accept_async_with_config, client_async_
 
 use super::rationed::{Ration, Rationed};
 use super::{Io, Reader, Reading, Writer, Writing, other_scheme, past_limit};
-use crate::{Scheme, Url};
+use crate::{Buffer, Scheme, Url};
 
 type Socket = WebSocketStream<Rationed<Box<dyn Io>>>;
 
@@ -82,7 +82,11 @@ pub(super) struct Outgoing(SplitSink<Socket, Message>);
 
 impl Outgoing {
     pub(super) async fn write(&mut self, head: Bytes, payload: Bytes) -> io::Result<()> {
-        self.0.send(Message::binary([head, payload].concat())).await.map_err(broken)
+        let mut frame = Buffer::take(head.len() + payload.len());
+        frame[..head.len()].copy_from_slice(&head);
+        frame[head.len()..].copy_from_slice(&payload);
+        drop(payload);
+        self.0.send(Message::binary(frame.freeze())).await.map_err(broken)
     }
 
     pub(super) async fn close(&mut self) -> io::Result<()> {

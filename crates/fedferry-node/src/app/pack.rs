@@ -61,6 +61,13 @@ impl Packer<'_> {
         );
         let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<PathBuf>>>()?;
         paths.sort();
+        let is_kit =
+            ["fed_server.json", "fed_client.json", "fed_admin.json"].iter().any(|name| folder.join(name).exists());
+        ensure!(
+            !(is_kit && paths.iter().any(|path| path.extension() == Some("key".as_ref()))),
+            "{} belongs to a kit, whose private key would go to every site; keep kits outside the app",
+            folder.display()
+        );
         let mut signatures = BTreeMap::new();
         for path in paths {
             let name = path.file_name().and_then(|name| name.to_str()).filter(|name| !name.contains('\\'));

@@ -60,9 +60,8 @@ pub(crate) fn signers(app: &Path, roots: &Roots) -> Result<Option<Vec<Certificat
 
 fn verify_folder(app: &Path, within: &Path, roots: &Roots, signers: &mut Vec<Certificate>) -> Result<()> {
     let folder = app.join(within);
-    let read = |name| {
-        files::read_text(&folder.join(name)).ok().with_context(|| format!("the folder {within:?} is not signed"))
-    };
+    let read =
+        |name| files::read_text(&folder.join(name)).with_context(|| format!("the folder {within:?} is not signed"));
     let signer = roots.verify(read(SIGNER)?.as_bytes())?;
     let mut signatures: BTreeMap<String, String> = serde_json::from_str(&read(SIGNATURES)?)?;
     for entry in fs::read_dir(&folder)? {

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fedferry_net::Url;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value as Json, json};
 use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
@@ -90,8 +91,12 @@ async fn serve(
         Ok(IpAddr::V6(_)) => format!("[::]:{}", public.port),
         _ => format!("0.0.0.0:{}", public.port),
     };
-    let (listen, out) =
-        (Url::new(public.scheme, &listen.unwrap_or(usual))?, out.unwrap_or_else(|| job.default_folder()));
+    let listen = Url::new(public.scheme, &listen.unwrap_or(usual))?;
+    // Not the folder of `run`, or a rehearsal's rounds would count as the federation's.
+    let out = out.unwrap_or_else(|| job.default_folder().with_extension("served"));
+    // Each site takes a socket and a file, and the usual soft limit is 1,024.
+    let most = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let sites = job.sites.join(", ");
     let (coordinator, url) = Coordinator::open(kit, job, &out, &listen).await?;
     tracing::info!("listening on {url} for {sites}");

@@ -81,8 +81,9 @@ async fn conduct(
     };
     stop.cancel();
     let LocalSite { name, log, .. } = &sites[index];
-    job.await.map_err(|_| {
-        anyhow!("the site {name} has died ({status}); {} ends with:\n{}", log.display(), files::tail(log, 0, 5))
+    job.await.map_err(|error| {
+        let (shown, tail) = (log.display(), files::tail(log, 0, 5));
+        anyhow!("the site {name} has died ({status}); {shown} ends with:\n{tail}\nthe job has ended: {error:#}")
     })
 }
 

@@ -39,6 +39,8 @@ pub(super) struct Round {
     pub(super) number: u64,
     pub(super) task_id: String,
     pub(super) model: Model,
+    /// The model of the round before, which the sites are likely to have.
+    pub(super) previous: Option<Model>,
     /// By site: its update, or why that cannot be used.
     pub(super) results: BTreeMap<String, Result<Update, String>>,
 }

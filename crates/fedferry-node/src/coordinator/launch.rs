@@ -60,9 +60,9 @@ impl<'a> Launcher<'a> {
             stop.run_until_cancelled(sleep(CHECK_AGAIN_AFTER)).await;
         }
         let holds = lock(&self.holds).clone();
-        let starts = holds.iter().map(|(site, token)| async move {
-            self.start(site, token).await.err().map(|error| format!("{site}: {error:#}"))
-        });
+        let starts = holds
+            .keys()
+            .map(|site| async move { self.start(site).await.err().map(|error| format!("{site}: {error:#}")) });
         let failures: Vec<_> =
             unless_stopped(stop, async { Ok(join_all(starts).await) }).await?.into_iter().flatten().collect();
         self.cancel_holds().await;
@@ -87,7 +87,7 @@ impl<'a> Launcher<'a> {
                     continue;
                 }
                 let started = match self.check(site).await {
-                    Ok(token) => self.start(site, &token).await,
+                    Ok(_) => self.start(site).await,
                     Err(refusal) => Err(anyhow!(refusal.reason)),
                 };
                 if let Err(error) = started {
@@ -161,10 +161,12 @@ impl<'a> Launcher<'a> {
         Ok(token)
     }
 
-    async fn start(&self, site: &str, token: &str) -> Result<()> {
+    async fn start(&self, site: &str) -> Result<()> {
         let Coordinator { job, app, submitter, board, .. } = self.coordinator;
         let deploy = AdminMessage::new(topic::DEPLOY, app.clone()).with_header("app_name", &job.name);
         self.command(site, deploy.authorized_as("submit_job", submitter)).await?;
+        // A slow deploy may outlast the hold. While that lives, asking again gives the same token.
+        let token = self.check(site).await.map_err(|refusal| anyhow!(refusal.reason))?;
         // Beforehand, since a trainer may fail sooner than the reply arrives.
         self.metrics.restart(site);
         board.change(|state| {
@@ -175,16 +177,18 @@ impl<'a> Launcher<'a> {
         });
         let started =
             self.command(site, self.about_resources(topic::START_JOB).with_header(header::TOKEN, token)).await;
-        started.inspect_err(|error| match error.is::<fedferry_net::Error>() {
-            true => board.end(site, Standing::Away(format!("{error:#}"))),
-            false => board.end(site, Standing::failed(error)),
-        })?;
+        if let Err(error) = started {
+            let is_lost = error.is::<fedferry_net::Error>();
+            board.end(site, if is_lost { Standing::Away(format!("{error:#}")) } else { Standing::failed(&error) });
+            // A site that was killed before it could reply has told why, and merely refuses the repeat.
+            return Err(board.read(|state| Some(anyhow!("{}", state.sites.get(site)?.cause()?))).unwrap_or(error));
+        }
         lock(&self.holds).remove(site);
         tracing::info!("{site} has started its trainer, with a lease on {}", job.requirement());
         Ok(())
     }
 
-    /// Lets the trainers end by themselves.
+    /// Lets the trainers end by themselves, and aborts those that are still at work after that.
     pub(super) async fn finish(&self) {
         let board = &self.coordinator.board;
         let running: Vec<_> = board.read(|state| state.running().cloned().collect());
@@ -198,6 +202,7 @@ impl<'a> Launcher<'a> {
                 _ => tracing::warn!("{site} has not said that its trainer has ended"),
             }
         }
+        self.abort().await;
     }
 
     pub(super) async fn abort(&self) {

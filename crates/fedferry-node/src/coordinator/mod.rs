@@ -29,6 +29,7 @@ use crate::{blocking, limits};
 use board::Board;
 use members::Members;
 use metrics::MetricsLog;
+pub(crate) use store::Unfinished;
 use store::{RoundRecord, Store};
 
 /// A site dials at least every 10 s.
@@ -151,9 +152,8 @@ impl Coordinator {
         }
         job_cell.shutdown(Duration::ZERO).await;
         results.clear().await;
-        let lengths = metrics.sync()?;
         // What trainers log after their last task belongs to the finished job.
-        outcome.and_then(|()| self.store.keep_metrics(lengths).context("cannot record the last metrics"))
+        self.store.keep_metrics(outcome.and(metrics.sync())?).context("cannot record the last metrics")
     }
 }
 
@@ -169,6 +169,8 @@ impl Finished {
             self.folder.join(metrics::EVENTS).display()
         );
         let [model, metrics] = [&self.model, &metrics].map(|path| path.to_string_lossy());
-        Summary { text, json: json!({"ok": true, "model": model, "metrics": metrics, "rounds": self.rounds}) }
+        let round = |it: &RoundRecord| json!({"round": it.round, "seconds": it.seconds, "sites": it.sites});
+        let rounds: Vec<_> = self.rounds.iter().map(round).collect();
+        Summary { text, json: json!({"ok": true, "model": model, "metrics": metrics, "rounds": rounds}) }
     }
 }

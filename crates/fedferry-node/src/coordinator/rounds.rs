@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use fedferry_tensor::net::TensorReceiver;
-use fedferry_tensor::{Average, Model};
+use fedferry_tensor::{Average, Error, Model};
 use indicatif::DecimalBytes;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
@@ -32,23 +32,27 @@ pub(super) async fn run(
     stop: &CancellationToken,
 ) -> Result<()> {
     let Coordinator { job, board, store, .. } = coordinator;
-    let mut model = coordinator.start.clone();
+    let (mut model, mut previous) = (coordinator.start.clone(), None);
     for number in store.rounds().len() as u64..job.rounds {
         let (began, task_id) = (Instant::now(), uuid::Uuid::new_v4().to_string());
         board.change(|state| {
             state.joining.clear();
-            state.round = Some(Round { number, task_id, model: model.clone(), results: Results::new() });
+            state.round = Some(Round {
+                number,
+                task_id,
+                model: model.clone(),
+                previous: previous.replace(model.clone()),
+                results: Results::new(),
+            });
         });
-        let results = unless_stopped(stop, async { Ok(collect(coordinator, began).await) }).await?;
+        let (averaged, mut traffic) = (settle(coordinator, number, &model, began, stop).await, [0; 2]);
+        board.change(|state| (state.round, traffic) = (None, std::mem::take(&mut state.traffic)));
         receiver.clear().await;
 
-        let (store, metrics, remark, stop, needed) =
-            (store.clone(), metrics.clone(), remark.clone(), stop.clone(), job.min_sites());
-        let (total, start, mut traffic) = (job.rounds, model, [0; 2]);
-        board.change(|state| traffic = std::mem::take(&mut state.traffic));
+        let (store, metrics, remark, total) = (store.clone(), metrics.clone(), remark.clone(), job.rounds);
         let [out, back] = traffic.map(DecimalBytes);
         let conclude = move || {
-            let (mean, sites) = average(start, results, needed, &store.checkpoint(number + 1), &stop)?;
+            let (mean, sites) = averaged?;
             let record = RoundRecord { round: number, seconds: began.elapsed().as_secs_f64(), sites };
             let remark =
                 remark.map(|remark| remark(&mean)).transpose()?.map_or(String::new(), |text| format!(", {text}"));
@@ -60,6 +64,7 @@ pub(super) async fn run(
                 metrics.take_latest()
             );
             store.commit(record, metrics.sync()?)?;
+            store.recycle_results();
             tracing::info!("{line}");
             Ok(mean)
         };
@@ -68,7 +73,43 @@ pub(super) async fn run(
     Ok(())
 }
 
-/// Waits for the round's results, and closes it. Each site that was lost meanwhile has the cause in place of one.
+/// Averages the round's results. The round stays open meanwhile, since a refused update may leave too few.
+async fn settle(
+    coordinator: &Coordinator,
+    number: u64,
+    start: &Model,
+    began: Instant,
+    stop: &CancellationToken,
+) -> Result<(Model, Vec<String>)> {
+    let Coordinator { job, board, store, .. } = coordinator;
+    loop {
+        let (mut updates, mut failures) = (BTreeMap::new(), Vec::new());
+        for (site, result) in unless_stopped(stop, async { Ok(collect(coordinator, began).await) }).await? {
+            match result {
+                Ok(update) => _ = updates.insert(site, update),
+                Err(cause) => failures.push(format!("{site}: {cause}")),
+            }
+        }
+        ensure!(updates.len() >= job.min_sites(), "{}", failures.join("\n"));
+        let (sites, start, path, stop) =
+            (updates.keys().cloned().collect(), start.clone(), store.checkpoint(number + 1), stop.clone());
+        match blocking(move || Ok(average(start, updates, &path, &stop))).await? {
+            Err(Error::Refused { input, cause, .. }) => board.change(|state| {
+                if state.running().any(|site| state.round_for(site).is_some()) {
+                    tracing::warn!("the update of {input} is refused; waiting for other sites");
+                }
+                let refusal = Err(format!("its update is refused: {cause}"));
+                state.round.as_mut().map(|round| round.results.insert(input, refusal));
+            }),
+            mean => {
+                failures.iter().for_each(|failure| tracing::warn!("left out {failure}"));
+                return Ok((mean?, sites));
+            }
+        }
+    }
+}
+
+/// Waits for the round's results. Each site that was lost meanwhile has the cause in place of one.
 async fn collect(Coordinator { job, board, .. }: &Coordinator, began: Instant) -> Results {
     let good = |state: &State| state.round.iter().flat_map(|round| round.results.values().flatten()).count();
     let awaited = |state: &State| state.running().filter(|site| state.round_for(site).is_some()).count();
@@ -80,10 +121,9 @@ async fn collect(Coordinator { job, board, .. }: &Coordinator, began: Instant) -
     let stragglers = board.wait(|state| (is_decided(state) || !is_coming(state)).then_some(()));
     _ = timeout(began.elapsed().max(STRAGGLERS), stragglers).await;
 
-    let mut results = Results::new();
-    board.change(|state| {
+    board.read(|state| {
         let has_enough = good(state) >= job.min_sites();
-        results = state.round.take().map(|round| round.results).unwrap_or_default();
+        let mut results = state.round.as_ref().map(|round| round.results.clone()).unwrap_or_default();
         for (site, standing) in &state.sites {
             let cause = match standing {
                 Standing::Running if let Some(cause) = state.joining.get(site) => cause,
@@ -94,42 +134,23 @@ async fn collect(Coordinator { job, board, .. }: &Coordinator, began: Instant) -
             };
             results.entry(site.clone()).or_insert_with(|| Err(cause.into()));
         }
-    });
-    results
+        results
+    })
 }
 
-/// Averages what can be used, leaving out refused updates for as long as `needed` are left.
 fn average(
     start: Model,
-    mut results: Results,
-    needed: usize,
+    updates: BTreeMap<String, Update>,
     path: &Path,
     stop: &CancellationToken,
-) -> Result<(Model, Vec<String>)> {
-    loop {
-        let failures: Vec<_> =
-            results.iter().filter_map(|(site, result)| Some(format!("{site}: {}", result.as_ref().err()?))).collect();
-        let updates: Vec<_> = results.iter().filter_map(|(site, result)| Some((site, result.as_ref().ok()?))).collect();
-        if updates.len() < needed {
-            bail!("{}", failures.join("\n"));
-        }
-        let (mut average, mut meter) = (Average::starting_from(start.clone()), Meter::new("averaging"));
-        for (site, Update { model, weight, difference }) in &updates {
-            let add = if *difference { Average::add_difference } else { Average::add };
-            add(&mut average, site, model.clone(), *weight);
-        }
-        let go_on = |progress| {
-            meter.show(progress);
-            !stop.is_cancelled()
-        };
-        match average.write(path, go_on) {
-            Err(fedferry_tensor::Error::Refused { input, cause }) => {
-                _ = results.insert(input, Err(format!("its update is refused: {cause}")))
-            }
-            mean => {
-                failures.iter().for_each(|failure| tracing::warn!("left out {failure}"));
-                return Ok((mean?, updates.into_iter().map(|(site, _)| site.clone()).collect()));
-            }
-        }
+) -> Result<Model, Error> {
+    let (mut average, mut meter) = (Average::starting_from(start), Meter::new("averaging"));
+    for (site, Update { model, weight, difference }) in updates {
+        let add = if difference { Average::add_difference } else { Average::add };
+        add(&mut average, &site, model, weight);
     }
+    average.write(path, |progress| {
+        meter.show(progress);
+        !stop.is_cancelled()
+    })
 }

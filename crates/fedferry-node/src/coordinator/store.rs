@@ -38,14 +38,17 @@ struct State {
     rounds_done: u64,
     rounds_bytes: u64,
     /// Whether the sites were told of the end after the last of those rounds.
-    #[serde(default = "yes")]
     closed: bool,
     #[serde(flatten)]
     metrics: Lengths,
 }
 
-fn yes() -> bool {
-    true
+/// A job that has stopped, and can be gone on with.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause:#}\n{advice}")]
+pub(crate) struct Unfinished {
+    cause: anyhow::Error,
+    pub(crate) advice: String,
 }
 
 #[derive(Clone)]
@@ -125,6 +128,13 @@ impl Store {
         self.private("results")
     }
 
+    /// Leaves the files of a finished round's results for the next round's to be written over.
+    pub(super) fn recycle_results(&self) {
+        let paths = self.scratch().read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let results = paths.filter(|path| path.extension() == Some("safetensors".as_ref()));
+        results.for_each(|path| _ = fs::rename(&path, path.with_extension("spare")));
+    }
+
     /// The file of the model after `rounds` rounds.
     pub(super) fn checkpoint(&self, rounds: u64) -> PathBuf {
         self.private(&format!("after-{rounds}.safetensors"))
@@ -197,10 +207,13 @@ impl Store {
     pub(super) fn with_advice(&self, error: anyhow::Error) -> anyhow::Error {
         match lock(&self.0.state).0.rounds_done {
             0 => error,
-            done => anyhow::anyhow!(
-                "{error:#}\n{done} rounds are kept; to go on from them, run again with --out {}",
-                self.folder().display()
-            ),
+            done => {
+                let advice = format!(
+                    "{done} rounds are kept; to go on from them, run again with --out {}",
+                    self.folder().display()
+                );
+                Unfinished { cause: error, advice }.into()
+            }
         }
     }
 }
@@ -223,13 +236,7 @@ impl State {
     }
 
     fn read(path: &Path) -> Result<Self> {
-        let json: serde_json::Value = files::read_json(path)?;
-        let version = &json["format_version"];
-        ensure!(
-            *version == FORMAT_VERSION,
-            "{} has format_version {version}; it needs a later fedferry",
-            path.display()
-        );
+        let json = files::read_versioned(path, FORMAT_VERSION)?;
         let state: Self = serde_json::from_value(json).with_context(|| format!("cannot use {}", path.display()))?;
         crate::protocol::check_segment("a job's id", &state.job_id)?;
         ensure!(state.attempt < u64::MAX, "{} counts too many attempts", path.display());

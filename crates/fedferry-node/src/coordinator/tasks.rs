@@ -1,5 +1,6 @@
 //! The job's cell: it hands out tasks, and takes results and metrics.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,9 +22,10 @@ use crate::{blocking, limits};
 const HOLD: Duration = Duration::from_secs(30);
 
 struct Desk {
-    cell: Cell,
     board: Arc<Board>,
     rounds: u64,
+    /// By site. Each knows how fast its link is.
+    senders: HashMap<String, TensorSender>,
     results: TensorReceiver,
     metrics: Arc<MetricsLog>,
 }
@@ -36,13 +38,17 @@ pub(super) fn serve(cell: &Cell, coordinator: &Coordinator, metrics: &Arc<Metric
         let (site, basis) = (site_of(offer.peer), admit(&board, offer)?);
         let mut meter = Meter::new(&format!("result of {site}"));
         // Admitted, so the task's id is our own and the site's name is one from the job file.
-        let placement = Placement::at(inbox.join(format!("{site}.safetensors")));
+        let placement =
+            Placement::at(inbox.join(format!("{site}.safetensors"))).recycle(inbox.join(format!("{site}.spare")));
         let placement = placement.resume_from(inbox.join(format!("{site}.partial"))).basis(Some(basis)).unsynced();
         Ok(placement.on_progress(move |progress| meter.show(progress)))
     });
     let results = results.register(cell);
     let (board, rounds) = (coordinator.board.clone(), coordinator.job.rounds);
-    let desk = Arc::new(Desk { cell: cell.clone(), board, rounds, results: results.clone(), metrics: metrics.clone() });
+    let sender =
+        |site: &String| (site.clone(), TensorSender::new(cell, &format!("{site}.{}", board.run_id), Topic::TaskData));
+    let senders = coordinator.job.sites.iter().map(sender).collect();
+    let desk = Arc::new(Desk { senders, board, rounds, results: results.clone(), metrics: metrics.clone() });
     for channel in [task::CHANNEL, aux::CHANNEL] {
         let desk = desk.clone();
         cell.handle(channel, "*", move |request| desk.clone().answer(request));
@@ -104,16 +110,26 @@ impl Desk {
     async fn next_task(&self, origin: &str) -> Shareable {
         let site = site_of(origin);
         let news = self.board.wait(|state| match state.round_for(site) {
-            Some(round) => Some(Some((round.number, round.task_id.clone(), round.model.clone()))),
+            Some(round) => {
+                Some(Some((round.number, round.task_id.clone(), round.model.clone(), round.previous.clone())))
+            }
             None => (state.over || state.sites.get(site) != Some(&Standing::Running)).then_some(None),
         });
         let next = |name| Shareable::new().with_header(task::NEXT, name);
-        let (round, id, model) = match tokio::time::timeout(HOLD, news).await {
+        let (round, id, model, previous) = match tokio::time::timeout(HOLD, news).await {
             Ok(Some(task)) => task,
             Ok(None) => return next(task::END_RUN),
             Err(_) => return next(task::TRY_AGAIN).with_header(task::WAIT, 0.0),
         };
-        tokio::spawn(send_model(self.cell.clone(), self.board.clone(), origin.into(), id.clone(), model));
+        if let Some(sender) = self.senders.get(site) {
+            tokio::spawn(send_model(
+                sender.clone().basis(previous),
+                self.board.clone(),
+                site.into(),
+                id.clone(),
+                model,
+            ));
+        }
         next(task::TRAIN)
             .with_header(task::NAME, task::TRAIN)
             .with_header(task::ID, &id)
@@ -155,12 +171,12 @@ impl Desk {
     }
 }
 
-async fn send_model(cell: Cell, board: Arc<Board>, to: String, task: String, model: Model) {
-    let mut meter = Meter::new(&format!("model for {}", site_of(&to)));
-    match TensorSender::new(&cell, &to, Topic::TaskData).send(&task, &model, |progress| meter.show(progress)).await {
+async fn send_model(sender: TensorSender, board: Arc<Board>, site: String, task: String, model: Model) {
+    let mut meter = Meter::new(&format!("model for {site}"));
+    match sender.send(&task, &model, |progress| meter.show(progress)).await {
         Ok(sent) => board.change(|state| state.traffic[0] += sent.bytes_sent),
         // The site hears of the failure too, and either asks again or reports why it cannot go on.
         Err(fedferry_tensor::Error::Net(_)) => {}
-        Err(ours) => board.end(site_of(&to), Standing::failed(ours)),
+        Err(ours) => board.end(&site, Standing::failed(ours)),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use fedferry_core::Map;
 use serde::{Deserialize, Serialize};
 
@@ -82,9 +82,7 @@ impl Memory {
 
 fn read(path: &Path) -> Result<State> {
     let remedy = "remove it to make the site register afresh";
-    let json: serde_json::Value = files::read_json(path).context(remedy)?;
-    let (shown, version) = (path.display(), &json["format_version"]);
-    ensure!(*version == FORMAT_VERSION, "{shown} has format_version {version}; it needs a later fedferry");
+    let (json, shown) = (files::read_versioned(path, FORMAT_VERSION).context(remedy)?, path.display());
     // The parser's own message could quote the token.
     serde_json::from_value(json).ok().with_context(|| format!("{shown} is damaged; {remedy}"))
 }

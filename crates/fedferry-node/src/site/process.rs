@@ -16,11 +16,12 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::strays::Strays;
+use super::strays::{self, Strays};
 use crate::files;
 
 /// Between SIGTERM and SIGKILL.
 pub(super) const GRACE: Duration = Duration::from_secs(5);
+const REAP_EVERY: Duration = Duration::from_secs(10);
 
 /// How a group's leader ended.
 #[derive(Debug, Clone, Copy)]
@@ -86,7 +87,9 @@ impl ProcessGroup {
 }
 
 async fn watch_over(mut leader: Child, group: Pid, mut strays: Strays, terminating: &CancellationToken) -> Exit {
-    terminating.run_until_cancelled(leader.wait()).await;
+    while timeout(REAP_EVERY, terminating.run_until_cancelled(leader.wait())).await.is_err() {
+        strays::reap(group);
+    }
     _ = kill_process_group(group, Signal::TERM); // fails if the group is empty already
     let mut signal = Signal::TERM;
     while timeout(GRACE, emptied(&mut leader, group, &mut strays, signal)).await.is_err() {

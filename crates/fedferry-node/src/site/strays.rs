@@ -17,6 +17,12 @@ pub(super) fn adopt() {
     let _ = rustix::process::set_child_subreaper(Some(getpid()));
 }
 
+/// Lets go of the orphans of a running group that have ended. Its leader is waited for elsewhere.
+pub(super) fn reap(group: Pid) {
+    let ended = processes().filter(|it| it.is_zombie && it.group == group && it.pid != group);
+    ended.for_each(|orphan| _ = waitpid(Some(orphan.pid), WaitOptions::NOHANG));
+}
+
 /// It follows from the job's lease, which the journal keeps.
 fn mark_of(token: &Token) -> String {
     blake3::hash(token.to_string().as_bytes()).to_hex()[..32].into()

@@ -22,10 +22,8 @@ fn run(seed: u64, mut faults: u32) -> (Vec<u8>, u64) {
     place.job(ROUNDS, r#"exec "$ADD""#, ONE_GPU);
     place.model("start.safetensors", &(0..300_000).map(|index| index as f32 / 7.0).collect::<Vec<_>>());
     let relays = SITES.map(|site| {
-        let relay = Relay::to(port);
-        place.edit(&format!("kits/{site}/startup/fed_client.json"), &format!(":{port}"), &format!(":{}", relay.port));
         give_a_gpu(&place, site);
-        relay
+        Relay::for_site(&place, site, port)
     });
     let start_site = |index: usize| place.start(&format!("site kits/{}", SITES[index]));
     let (mut serve, mut sites, began) = (place.start(SERVE), [0, 1].map(start_site), Instant::now());

@@ -65,10 +65,8 @@ fn a_transfer_goes_on_after_a_cut_or_the_death_of_either_end() {
 
 #[test]
 fn a_job_s_transfer_goes_on_after_either_end_is_killed_and_frozen_layers_stay_home() {
-    let place = Place::new();
-    let (port, mut running) = (place.provision("tcp"), None);
-    let relay = Relay::to(port);
-    place.edit("kits/site-1/startup/fed_client.json", &format!(":{port}"), &format!(":{}", relay.port));
+    let (place, mut running) = (Place::new(), None);
+    let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
     // Adding so little changes nothing, so after the first model no block has to move.
     place.job(2, r#"exec "$ADD" 1e-30"#, "");
     place.edit("job.toml", ", 'site-3'", "");
@@ -88,10 +86,8 @@ fn a_job_s_transfer_goes_on_after_either_end_is_killed_and_frozen_layers_stay_ho
 
 #[test]
 fn a_trainer_hears_from_its_site_while_its_first_model_is_on_its_way() {
-    let place = Place::new();
-    let (port, mut running) = (place.provision("tcp"), None);
-    let relay = Relay::to(port);
-    place.edit("kits/site-1/startup/fed_client.json", &format!(":{port}"), &format!(":{}", relay.port));
+    let (place, mut running) = (Place::new(), None);
+    let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
     place.job(1, r#"printf %s "$FEDFERRY_PIPE" > "$PLACE/pipe"; echo $$ > "$PLACE/pids"; exec sleep 1000"#, "");
     place.edit("job.toml", ", 'site-3'", "");
     large_model(&place, "start.safetensors");
@@ -108,6 +104,7 @@ fn a_killed_site_ends_what_it_had_started_and_only_then_frees_the_gpu() {
     // One of the processes has neither the site's mark nor a parent.
     place.job(1, &format!(r#"(env -i sleep 1000 & echo $! > "$PLACE/bare-$FEDFERRY_SITE"); {STUBBORN}"#), ONE_GPU);
     let mut serve = place.start(SERVE);
+    serve.logs("site-1 has started");
     place.pids(4);
     let bare = format!("/proc/{}/cmdline", place.read("bare-site-1").trim());
     sites[0].kill();
@@ -204,6 +201,33 @@ fn with_min_sites_a_refused_update_is_left_out_and_named() {
 }
 
 #[test]
+fn a_quick_bad_update_does_not_close_the_round_on_a_slow_good_one() {
+    let place = Place::new();
+    let slow = r#"until [ -e "$PLACE/go" ]; do sleep 0.1; done; exec "$ADD""#;
+    place.job(1, &format!(r#"[ $FEDFERRY_SITE = site-3 ] && exec "$ADD" inf; {slow}"#), "min_sites = 1");
+    let mut run = place.start("run job.toml --out out");
+    run.logs("the update of site-3 is refused; waiting");
+    place.write("go", "");
+    assert_eq!(run.ends_with(0)["rounds"][0]["sites"], json!(["site-1"]));
+}
+
+#[test]
+fn a_result_s_upload_outlives_its_trainer_and_a_cut() {
+    let (place, mut running) = (Place::new(), None);
+    let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
+    place.job(1, r#"echo $$ > "$PLACE/pids"; exec "$ADD""#, "");
+    place.edit("job.toml", ", 'site-3'", "");
+    large_model(&place, "start.safetensors");
+    relay.hold_at(SIZE * 16 / 10, || running = Some([place.start(SERVE), place.start("site kits/site-1")]));
+    kill_process(place.pids(1)[0], Signal::KILL).unwrap();
+    until("the trainer is gone", || place.trainers().is_empty());
+    relay.cut();
+    running.unwrap()[0].ends_with(0);
+    assert!(relay.carried() < 2 * SIZE + 16 * MIB, "{}", relay.carried());
+    assert_eq!(place.values("out/model.safetensors")[..2], [2.0, 2.0]);
+}
+
+#[test]
 fn what_was_logged_in_a_finished_round_outlives_a_crash_and_nothing_else_does() {
     let place = Place::new();
     place.job(1, r#"exec "$ADD""#, "");
@@ -256,7 +280,7 @@ fn limits_can_be_set_and_refuse_by_name() {
     {
         place.fails(&format!("run job.toml --limit {limit}"), &[words]);
     }
-    for limit in ["frame=1", "frame=1MB", "fram=3MiB", "idle"] {
+    for limit in ["frame=1", "idle=1KiB", "frame=1MB", "fram=3MiB", "idle"] {
         place.start(&format!("run job.toml --limit {limit}")).ends_with(2);
     }
 }

@@ -172,3 +172,18 @@ fn a_job_file_saved_on_windows_means_the_same() {
         assert_eq!(place.values(&format!("{out}/model.safetensors")), [2.5, 3.5]);
     }
 }
+
+#[test]
+fn an_app_that_holds_a_kit_is_refused_and_a_rehearsal_is_not_served() {
+    let place = Place::new();
+    place.job(1, r#"exec "$ADD""#, "");
+    place.ok("run job.toml");
+    place.provision("tcp");
+    let mut serve = place.start("serve kits/server job.toml");
+    let _sites = ["site-1", "site-3"].map(|site| place.start(&format!("site kits/{site}")));
+    serve.logs("round 0");
+    serve.ends_with(0);
+
+    place.job(1, r#"exec "$ADD""#, "app = '.'");
+    place.fails("run job.toml", &["startup belongs to a kit", "outside the app"]);
+}

@@ -5,6 +5,8 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 
+use crate::harness::{Place, until};
+
 pub(crate) struct Relay {
     pub(crate) port: u16,
     shared: Arc<(Mutex<State>, Condvar)>,
@@ -37,6 +39,13 @@ impl Relay {
         relay
     }
 
+    /// One through which the site's kit now leads to its server's port.
+    pub(crate) fn for_site(place: &Place, site: &str, port: u16) -> Self {
+        let relay = Self::to(port);
+        place.edit(&format!("kits/{site}/startup/fed_client.json"), &format!(":{port}"), &format!(":{}", relay.port));
+        relay
+    }
+
     pub(crate) fn carried(&self) -> u64 {
         self.shared.0.lock().unwrap().carried
     }
@@ -45,7 +54,7 @@ impl Relay {
     pub(crate) fn hold_at(&self, bytes: u64, start: impl FnOnce()) {
         self.shared.0.lock().unwrap().hold_at = Some(bytes);
         start();
-        crate::harness::until("the relay holds", || self.carried() >= bytes);
+        until("the relay holds", || self.carried() >= bytes);
     }
 
     pub(crate) fn cut(&self) {

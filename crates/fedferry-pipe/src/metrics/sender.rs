@@ -64,6 +64,8 @@ impl MetricsSender {
         if !(has_room && self.queue.try_send(Item::Metric(metric)).is_ok()) {
             counts.queued_bytes.fetch_sub(bytes, Relaxed);
             counts.dropped.fetch_add(1, Relaxed);
+        } else if self.queue.len() > self.queue.capacity().unwrap_or(0) / 2 && self.queue.len().is_multiple_of(256) {
+            thread::yield_now(); // on a busy machine, those who empty the queue may only lack a core
         }
     }
 

@@ -1,9 +1,7 @@
 //! The average of one block of one tensor.
 
-use half::{bf16, f16};
-
-use super::number::Number;
-use super::{Input, refuse};
+use super::number::{Bf16, F16, Number};
+use super::{Input, kernel, refuse};
 use crate::{Dtype, Error, Model, TensorInfo};
 
 /// Bytes of one tensor that are averaged at a time. With its sums, a block stays in the processor's cache.
@@ -33,8 +31,8 @@ impl Block<'_> {
         (match self.tensor.dtype {
             Dtype::F32 | Dtype::C64 => Self::average_as::<4, f32>,
             Dtype::F64 => Self::average_as::<8, f64>,
-            Dtype::F16 => Self::average_as::<2, f16>,
-            Dtype::BF16 => Self::average_as::<2, bf16>,
+            Dtype::F16 => Self::average_as::<2, F16>,
+            Dtype::BF16 => Self::average_as::<2, Bf16>,
             Dtype::I8 => Self::average_as::<1, i8>,
             Dtype::U8 => Self::average_as::<1, u8>,
             Dtype::I16 => Self::average_as::<2, i16>,
@@ -71,18 +69,10 @@ impl Block<'_> {
             if index == 0 {
                 out.copy_from_slice(if input.difference { start } else { bytes });
             }
-            let values = bytes.as_chunks::<N>().0.iter().zip(out.as_chunks::<N>().0);
-            let each = values.zip(sums.iter_mut().zip(same.iter_mut()));
             if input.difference {
-                for (((change, first), (sum, same)), start) in each.zip(start.as_chunks::<N>().0) {
-                    *sum += input.weight * (T::read(*start) + T::read(*change));
-                    *same &= T::read(*change) == 0.0 && start == first;
-                }
+                kernel::add_difference::<N, T>([bytes, start, out], input.weight, sums, same);
             } else {
-                for ((value, first), (sum, same)) in each {
-                    *sum += input.weight * T::read(*value);
-                    *same &= value == first;
-                }
+                kernel::add::<N, T>(bytes, out, input.weight, sums, same);
             }
         }
         Ok(())
@@ -90,12 +80,7 @@ impl Block<'_> {
 
     fn average_as<const N: usize, T: Number<N>>(&self, out: &mut [u8], scratch: &mut Scratch) -> Result<(), Error> {
         self.add_up::<N, T>(out, scratch)?;
-        let mut all_finite = true;
-        for (value, (sum, same)) in out.as_chunks_mut::<N>().0.iter_mut().zip(scratch.sums.iter().zip(&scratch.same)) {
-            *value = if *same { *value } else { T::write(sum / self.total_weight) };
-            all_finite &= T::read(*value).is_finite() & (*same | sum.is_finite());
-        }
-        if all_finite {
+        if kernel::divide::<N, T>(out, self.total_weight, &scratch.sums, &scratch.same) {
             return Ok(());
         }
         // Masks hold infinities, so a block may be full of these: the starting model is read once for them all.

@@ -1,6 +1,7 @@
 //! Federated averaging, exact and in flat memory.
 
 mod block;
+mod kernel;
 mod number;
 
 use std::path::Path;

@@ -1,7 +1,5 @@
 //! Each dtype's way to and from `f64`.
 
-use half::{bf16, f16};
-
 /// A value of `N` little-endian bytes.
 pub(super) trait Number<const N: usize> {
     fn read(bytes: [u8; N]) -> f64;
@@ -12,12 +10,12 @@ pub(super) trait Number<const N: usize> {
 macro_rules! numbers {
     ($($type:ty, $size:literal: $narrow:expr;)*) => {$(
         impl Number<$size> for $type {
-            #[inline]
+            #[inline(always)]
             fn read(bytes: [u8; $size]) -> f64 {
                 <$type>::from_le_bytes(bytes) as f64
             }
 
-            #[inline]
+            #[inline(always)]
             fn write(value: f64) -> [u8; $size] {
                 ($narrow(value) as $type).to_le_bytes()
             }
@@ -48,31 +46,81 @@ impl Number<1> for bool {
     }
 }
 
-macro_rules! halves {
-    ($($type:ty),*) => {$(
-        impl Number<2> for $type {
-            #[inline]
-            fn read(bytes: [u8; 2]) -> f64 {
-                <$type>::from_le_bytes(bytes).to_f32().into()
-            }
+// The 16-bit floats are converted here, without branches, so that loops over them become vector instructions.
 
-            #[inline]
-            fn write(value: f64) -> [u8; 2] {
-                <$type>::from_f32(round_to_odd(value)).to_le_bytes()
-            }
-        }
-    )*};
+pub(super) struct Bf16;
+pub(super) struct F16;
+
+impl Number<2> for Bf16 {
+    #[inline(always)]
+    fn read(bytes: [u8; 2]) -> f64 {
+        f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16).into()
+    }
+
+    #[inline(always)]
+    fn write(value: f64) -> [u8; 2] {
+        ((rounded(value, 7, -126).to_bits() >> 16) as u16).to_le_bytes()
+    }
 }
 
-halves!(f16, bf16);
+/// What an `f32`'s exponent is biased by beyond an `f16`'s, in its place in the `f16`.
+const REBIAS: u32 = (127 - 15) << 10;
+const SIGN: u32 = 0x8000;
+const INFINITY: u32 = 0x7c00;
+const LEAST_NORMAL: u32 = 0x0400;
 
-/// Narrows towards zero and sets the last bit if anything was lost. Rounding that to a narrower type gives what
-/// rounding `value` itself would, which `half`'s own `from_f64` does not.
-#[inline]
-fn round_to_odd(value: f64) -> f32 {
-    let near = value as f32;
-    if f64::from(near) == value || value.is_nan() {
-        return near;
+impl Number<2> for F16 {
+    #[inline(always)]
+    fn read(bytes: [u8; 2]) -> f64 {
+        let bits = u32::from(u16::from_le_bytes(bytes));
+        let size = bits & !SIGN;
+        let normal = (size + if size >= INFINITY { 2 * REBIAS } else { REBIAS }) << 13;
+        let subnormal = (size as i32 as f32 / (1 << 24) as f32).to_bits();
+        f32::from_bits((bits & SIGN) << 16 | if size < LEAST_NORMAL { subnormal } else { normal }).into()
     }
-    f32::from_bits((near.to_bits() - u32::from(f64::from(near).abs() > value.abs())) | 1)
+
+    #[inline(always)]
+    fn write(value: f64) -> [u8; 2] {
+        let exact = rounded(value, 10, -14);
+        let normal = (exact.abs().to_bits() >> 13).saturating_sub(REBIAS).min(INFINITY);
+        // Beside 0.5, the last bit of an `f32` is worth that of a subnormal `f16`.
+        let subnormal = (exact.abs() + 0.5).to_bits() & (LEAST_NORMAL - 1);
+        (((exact.to_bits() >> 16) & SIGN | if normal < LEAST_NORMAL { subnormal } else { normal }) as u16).to_le_bytes()
+    }
+}
+
+/// Rounds once to a type with that many bits of fraction and that least exponent. Adding a number whose last bit is
+/// worth that type's makes the processor do it, with ties to even.
+#[inline(always)]
+fn rounded(value: f64, fraction: u64, least: i64) -> f32 {
+    let exponent = (value.abs().to_bits() >> 52).clamp((1023 + least) as u64, 1023 + 200);
+    let coarse = f64::from_bits((exponent + 52 - fraction) << 52);
+    ((value.abs() + coarse) - coarse).copysign(value) as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every finite value is read as `widen` does and written back, and whatever lies between two goes to the nearer.
+    fn check<T: Number<2>>(widen: fn(u16) -> f64, infinity: u16) {
+        let write = |value: f64| u16::from_le_bytes(T::write(value));
+        for bits in (0..infinity).flat_map(|size| [size, size | 0x8000]) {
+            let value = T::read(bits.to_le_bytes());
+            assert_eq!((value.to_bits(), write(value)), (widen(bits).to_bits(), bits));
+            let next =
+                Some(widen(bits + 1)).filter(|next| next.is_finite()).unwrap_or_else(|| 2.0 * value - widen(bits - 1));
+            let around =
+                [-1, 0, 1].map(|step| write(f64::from_bits(value.midpoint(next).to_bits().wrapping_add_signed(step))));
+            assert_eq!(around, [bits, bits + bits % 2, bits + 1]);
+        }
+        assert!(T::read(infinity.to_le_bytes()).is_infinite() && T::read((infinity + 1).to_le_bytes()).is_nan());
+        assert_eq!([1e300, f64::INFINITY].map(write), [infinity; 2]);
+    }
+
+    #[test]
+    fn every_16_bit_float_is_read_and_rounded_exactly() {
+        check::<F16>(|bits| half::f16::from_bits(bits).to_f64(), 0x7c00);
+        check::<Bf16>(|bits| half::bf16::from_bits(bits).to_f64(), 0x7f80);
+    }
 }

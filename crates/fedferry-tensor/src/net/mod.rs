@@ -44,3 +44,8 @@ async fn off_thread<T: Send + 'static>(
 ) -> Result<T, Error> {
     workers.run(work).await?
 }
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

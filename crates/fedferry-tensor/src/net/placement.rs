@@ -19,6 +19,7 @@ pub struct Offer<'a> {
 pub struct Placement {
     pub(super) path: Option<PathBuf>,
     pub(super) partial: Option<PathBuf>,
+    pub(super) spare: Option<PathBuf>,
     pub(super) basis: Option<Model>,
     pub(super) durable: bool,
     pub(super) on_progress: Option<Box<dyn FnMut(Progress) + Send>>,
@@ -34,6 +35,12 @@ impl Placement {
     /// That file outlives a failure and a crash, and the next transfer through it sends only what it lacks.
     pub fn resume_from(self, partial: impl Into<PathBuf>) -> Self {
         Self { partial: Some(partial.into()), ..self }
+    }
+
+    /// If the file to [resume from](Self::resume_from) is not there, `spare` becomes it and is written over, as
+    /// [`ModelWriter::recycle`](crate::ModelWriter::recycle) does.
+    pub fn recycle(self, spare: impl Into<PathBuf>) -> Self {
+        Self { spare: Some(spare.into()), ..self }
     }
 
     /// Blocks that `basis` has in the same place are copied from it instead of sent.

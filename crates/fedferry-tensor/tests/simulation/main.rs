@@ -3,8 +3,8 @@
 mod network;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -18,6 +18,12 @@ use tokio::time::{Instant, sleep};
 const SEEDS: u64 = 300;
 const BLOCK: u64 = 512 << 10;
 const IDLE: Duration = Duration::from_secs(60);
+
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut noise = vec![0; BLOCK as usize + 512];
+    fastrand::Rng::with_seed(0).fill(&mut noise);
+    noise
+});
 
 /// A sender and a receiver, either of which can be restarted.
 struct World {
@@ -37,7 +43,10 @@ fn start_server(folder: &Path, stored: &Arc<AtomicU64>) -> Cell {
     let place = move |_: &fedferry_tensor::net::Offer<'_>| {
         let (placement, stored) =
             (Placement::at(folder.join("copy")).resume_from(folder.join("partial")), stored.clone());
-        Ok(placement.unsynced().on_progress(move |progress| _ = stored.fetch_max(progress.done, Ordering::Relaxed)))
+        Ok(placement
+            .basis(Model::open(&folder.join("basis")).ok())
+            .unsynced()
+            .on_progress(move |progress| _ = stored.fetch_max(progress.done, Ordering::Relaxed)))
     };
     TensorReceiver::builder(Topic::TaskData).place(place).register(&server);
     server
@@ -62,12 +71,13 @@ impl World {
         self.folder.path().join(name)
     }
 
-    /// Each block has bytes of its own.
+    /// Noise, which coding cannot shorten.
     fn model(&self, bytes: u64, salt: u8) -> Model {
         let layout = Layout::new([("w".into(), Dtype::U8, vec![bytes])], None).unwrap();
         let mut writer = ModelWriter::create(&self.path("model"), layout).unwrap();
         for start in (0..bytes).step_by(BLOCK as usize) {
-            writer.write(&vec![salt ^ (start / BLOCK) as u8; BLOCK.min(bytes - start) as usize]).unwrap();
+            let skip = (start / BLOCK) as usize + usize::from(salt);
+            writer.write(&NOISE[skip..][..BLOCK.min(bytes - start) as usize]).unwrap();
         }
         writer.finish_unsynced().and_then(|_| Model::open(&self.path("model"))).unwrap()
     }
@@ -213,4 +223,28 @@ async fn damage_on_disk_and_a_changed_model_are_noticed() {
 
 fn open(world: &World, name: &str) -> fs::File {
     fs::File::options().write(true).open(world.path(name)).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_link_carries_planes_or_differences_and_a_fast_one_plain_blocks() {
+    let mut world = World::new("tcp");
+    // Values whose low byte is noise. They are a step apart in the two models, up or down.
+    let [basis, model] = [("basis", 0), ("model", 1)].map(|(name, step)| {
+        let layout = Layout::new([("w".into(), Dtype::BF16, vec![16 * BLOCK])], None).unwrap();
+        let value = |noise: &u8| (0x3c00 + i16::from(*noise) + step * (i16::from(noise % 3) - 1)).to_le_bytes();
+        let block: Vec<_> = NOISE[..BLOCK as usize / 2].iter().flat_map(value).collect();
+        let mut writer = ModelWriter::create(&world.path(name), layout).unwrap();
+        (0..32).for_each(|_| writer.write(&block).unwrap());
+        writer.finish_unsynced().unwrap()
+    });
+    for (bytes_a_second, basis, percent) in
+        [(25_000_000, Some(&basis), 10..20), (25_000_000, Some(&model), 50..55), (u32::MAX, None, 100..101)]
+    {
+        let quality = Quality { delay: Duration::ZERO, bytes_a_second };
+        world.connect(quality).await;
+        let sender = TensorSender::new(&world.site, "server", Topic::TaskData).basis(basis.cloned());
+        sender.send("learns the pace", &model, drop).await.unwrap();
+        let sent = sender.send("task", &model, drop).await.unwrap();
+        assert!(percent.contains(&(100 * sent.bytes_sent / sent.bytes)) && world.has_copy(), "{sent:?}");
+    }
 }

@@ -37,7 +37,10 @@ async fn take_off(
 ) {
     let mut buffer = vec![0; piece];
     while let Ok(len @ 1..) = from.read(&mut buffer).await {
-        sleep(Duration::from_secs(len as u64) / quality.bytes_a_second).await;
+        // A sleep takes a whole millisecond at least.
+        if quality.bytes_a_second < u32::MAX {
+            sleep(Duration::from_secs(len as u64) / quality.bytes_a_second).await;
+        }
         if sent.send((Instant::now() + quality.delay, buffer[..len].to_vec())).await.is_err() {
             return;
         }
@@ -50,7 +53,9 @@ async fn land(
     mut is_parted: watch::Receiver<bool>,
 ) {
     while let Some((due, bytes)) = flying.recv().await {
-        sleep_until(due).await;
+        if due > Instant::now() {
+            sleep_until(due).await;
+        }
         if is_parted.wait_for(|is_parted| !is_parted).await.is_err() || to.write_all(&bytes).await.is_err() {
             return;
         }

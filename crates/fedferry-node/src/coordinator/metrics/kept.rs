@@ -18,7 +18,6 @@ use crate::files;
 pub(in crate::coordinator) struct Lengths {
     metrics_bytes: u64,
     /// By path within `tb_events`.
-    #[serde(default)]
     events_bytes: BTreeMap<PathBuf, u64>,
 }
 

@@ -17,6 +17,7 @@ use crate::{limits, lock};
 pub(super) struct Blocks<'a> {
     server: &'a Server,
     pub(super) receiver: TensorReceiver,
+    sender: TensorSender,
     /// What has not changed since the latest model is not sent again.
     latest: Arc<Mutex<Option<Model>>>,
     /// The model that is arriving, and another name of the latest. The job's next attempt goes on from both.
@@ -39,12 +40,13 @@ impl<'a> Blocks<'a> {
         };
         let receiver = TensorReceiver::builder(Topic::TaskData).settings(limits::of_receiver(folder, true));
         let receiver = receiver.only_from(move |from| from == peer).place(place).register(&server.cell);
-        Self { server, receiver, latest, kept }
+        let sender = TensorSender::new(&server.cell, &server.peer, Topic::TaskResult);
+        Self { server, receiver, sender, latest, kept }
     }
 
     /// Waits until the model of the task `id` is in its file.
     pub(super) async fn receive(&self, id: &str) -> Result<(), Error> {
-        let Self { server, receiver, latest, kept: [_, kept] } = self;
+        let Self { server, receiver, latest, kept: [_, kept], .. } = self;
         let received = receiver.wait_on(&server.cell, &server.peer, id).await;
         let received = received.inspect_err(|_| receiver.expect_retry(&server.peer, id))?;
         *lock(latest) = Some(received.model);
@@ -61,10 +63,10 @@ impl<'a> Blocks<'a> {
         result: Shareable,
         dxo: Dxo,
     ) -> Result<(), Error> {
-        let Server { cell, peer, .. } = self.server;
         if let Some(model) = model {
-            let mut meter = Meter::new("sending the result");
-            TensorSender::new(cell, peer, Topic::TaskResult).send(id, model, |progress| meter.show(progress)).await?;
+            let (sender, mut meter) =
+                (self.sender.clone().basis(lock(&self.latest).clone()), Meter::new("sending the result"));
+            sender.send(id, model, |progress| meter.show(progress)).await?;
         }
         self.server.ask(task::CHANNEL, task::SUBMIT, result.with_dxo(dxo)).await?;
         Ok(())

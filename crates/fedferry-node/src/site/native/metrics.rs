@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Mutex;
 
-use fedferry_core::Shareable;
+use bytes::Bytes;
+use fedferry_core::{Limits, Shareable, Value, msgpack};
 use fedferry_net::Error;
-use fedferry_pipe::{Metric, MetricBatch};
+use fedferry_pipe::MetricBatch;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::Notify;
 
@@ -13,9 +14,9 @@ use super::server::Server;
 use crate::lock;
 use crate::protocol::{aux, feature};
 
-/// Bytes of metrics that wait while the server is away or slow: some 250,000 numbers.
+/// Bytes of metrics that wait while the server is away or slow: some two million numbers.
 const MAX_WAITING: usize = 64 << 20;
-const BATCH_BYTES: usize = 2 << 20;
+const BATCH_BYTES: usize = 1 << 20;
 /// Less than the 10,000 events whose ids NVFlare remembers, so that a batch can be sent again.
 const BATCH: usize = 4096;
 const TAGS_AT_ONCE: usize = 16;
@@ -29,7 +30,9 @@ pub(super) struct Metrics {
 
 #[derive(Default)]
 struct Waiting {
-    metrics: VecDeque<Metric>,
+    /// The trainer's batches, each with its count. As msgpack they take a sixth of the memory.
+    batches: VecDeque<(usize, Bytes)>,
+    count: usize,
     bytes: usize,
     dropped: u64,
 }
@@ -43,17 +46,20 @@ struct Outgoing {
 
 impl Metrics {
     /// Never waits, so that a slow server cannot stall the trainer's pipe.
-    pub(super) fn add(&self, batch: MetricBatch) {
+    pub(super) fn add(&self, batch: &Value) {
+        let (count, encoded) = (batch.as_map().map_or(0, |batch| batch.list("metrics").len()), msgpack::encode(batch));
         let mut waiting = lock(&self.waiting);
-        waiting.dropped = waiting.dropped.saturating_add(batch.dropped);
-        for metric in batch.metrics {
-            if waiting.bytes + metric.memory() > MAX_WAITING {
-                waiting.dropped = waiting.dropped.saturating_add(1);
-            } else {
-                waiting.bytes += metric.memory();
-                waiting.metrics.push_back(metric);
+        match encoded.ok().filter(|encoded| waiting.bytes + encoded.len() <= MAX_WAITING) {
+            Some(encoded) => {
+                (waiting.count, waiting.bytes) = (waiting.count + count, waiting.bytes + encoded.len());
+                waiting.batches.push_back((count, encoded.into_boxed_slice().into()));
+            }
+            None => {
+                let earlier = batch.as_map().and_then(|batch| batch.u64("dropped")).unwrap_or(0);
+                waiting.dropped = waiting.dropped.saturating_add(count as u64).saturating_add(earlier);
             }
         }
+        drop(waiting);
         self.added.notify_one();
     }
 
@@ -69,8 +75,7 @@ impl Metrics {
     pub(super) async fn flush(&self, server: &Server) {
         let mut outgoing = self.outgoing.lock().await;
         // Counted beforehand, or a trainer that never stops logging would hold back its own result.
-        let mut left =
-            lock(&self.waiting).metrics.len() + outgoing.batch.as_ref().map_or(0, |batch| batch.metrics.len());
+        let mut left = lock(&self.waiting).count + outgoing.batch.as_ref().map_or(0, |batch| batch.metrics.len());
         loop {
             outgoing.batch = outgoing.batch.take().or_else(|| self.take_batch());
             let Some(batch) = &outgoing.batch else { return };
@@ -85,15 +90,23 @@ impl Metrics {
         }
     }
 
+    fn pop(&self) -> Option<(usize, Bytes)> {
+        let Waiting { batches, count, bytes, .. } = &mut *lock(&self.waiting);
+        batches.pop_front().inspect(|(more, encoded)| (*count, *bytes) = (*count - more, *bytes - encoded.len()))
+    }
+
     fn take_batch(&self) -> Option<MetricBatch> {
-        let Waiting { metrics, bytes, dropped } = &mut *lock(&self.waiting);
-        let (mut batch, before) = (MetricBatch { metrics: Vec::new(), dropped: std::mem::take(dropped) }, *bytes);
+        let (mut batch, mut size) =
+            (MetricBatch { metrics: Vec::new(), dropped: std::mem::take(&mut lock(&self.waiting).dropped) }, 0);
         while batch.metrics.len() < BATCH
-            && before - *bytes < BATCH_BYTES
-            && let Some(metric) = metrics.pop_front()
+            && size < BATCH_BYTES
+            && let Some((count, encoded)) = self.pop()
         {
-            *bytes -= metric.memory();
-            batch.metrics.push(metric);
+            size += encoded.len();
+            let more = msgpack::decode(encoded, Limits::default()).ok().and_then(|it| MetricBatch::try_from(&it).ok());
+            let more = more.unwrap_or(MetricBatch { metrics: Vec::new(), dropped: count as u64 });
+            batch.dropped = batch.dropped.saturating_add(more.dropped);
+            batch.metrics.extend(more.metrics);
         }
         if batch.dropped > 0 {
             tracing::warn!("{} metrics were dropped: they came faster than they could be sent", batch.dropped);

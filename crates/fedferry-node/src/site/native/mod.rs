@@ -42,7 +42,7 @@ pub(super) fn start(
     let (server, metrics) = (Server::new(site, &job.id)?, Arc::new(Metrics::default()));
     let mut trainer = Trainer::spawn(site, app, &native, order, scratch.path(), metrics.clone())?;
     let (processes, job) = (trainer.processes(), job.clone());
-    let (watched, partials) = (processes.clone(), site.partials());
+    let partials = site.partials();
     let work = async move {
         files::remove_abandoned(&partials, |_| true);
         let blocks = Blocks::new(&server, scratch.path(), &partials, &job.name);
@@ -51,7 +51,6 @@ pub(super) fn start(
             biased;
             ending = job.aborted() => ending,
             ending = run(&job, &server, &mut tasks, &mut trainer, &metrics) => ending,
-            failure = trainer::failure(&watched) => Ending::failed(code::EXCEPTION, failure),
             () = metrics.relay(&server) => Ending::DONE,
             () = server.send_heartbeats() => Ending::DONE,
             absence = server.given_up() => Ending::failed(code::INFRASTRUCTURE, absence),
@@ -69,9 +68,9 @@ pub(super) fn start(
 
 async fn run(job: &Job, server: &Server, tasks: &mut Tasks<'_>, trainer: &mut Trainer, metrics: &Metrics) -> Ending {
     let rounds = async {
-        server.greet().await;
+        trainer.unless_failed(server.greet()).await?;
         crate::lock(&job.progress).stage = super::jobs::Stage::Started;
-        while let Some(assignment) = tasks.next().await? {
+        while let Some(assignment) = trainer.unless_failed(tasks.next()).await?? {
             crate::lock(&job.progress).round = Some(assignment.task.round);
             let outcome = trainer.run(&assignment.task).await?;
             metrics.flush(server).await; // so that the round's checkpoint has them

@@ -48,21 +48,10 @@ async fn open_pipe(listener: Listener, processes: ProcessGroup, metrics: Arc<Met
     };
     let (heard, events) = mpsc::channel(16);
     let handler = Handler::start(pipe, Liveness::default(), move |event| match event {
-        Event::Message(message) if message.topic == MetricBatch::TOPIC => match MetricBatch::try_from(&message.data) {
-            Ok(batch) => metrics.add(batch),
-            Err(error) => tracing::warn!("metrics from the trainer are lost: {error}"),
-        },
+        Event::Message(message) if message.topic == MetricBatch::TOPIC => metrics.add(&message.data),
         other => _ = heard.blocking_send(other),
     });
     Ok(Some((Arc::new(handler), events)))
-}
-
-/// Waits for the trainer to fail, whatever the job is doing. One that ends well has failed only if a task is left.
-pub(super) async fn failure(processes: &ProcessGroup) -> String {
-    match processes.gone().await {
-        exit if exit.is_success() => std::future::pending().await,
-        exit => format!("the trainer {exit}"),
-    }
 }
 
 impl Trainer {
@@ -109,6 +98,16 @@ impl Trainer {
 
     pub(super) fn processes(&self) -> ProcessGroup {
         self.processes.clone()
+    }
+
+    /// Runs `work` unless the trainer fails first. One that ends well has failed only if a task is left.
+    pub(super) async fn unless_failed<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            done = work => Ok(done),
+            Some(exit) = async { Some(self.processes.gone().await).filter(|exit| !exit.is_success()) } => {
+                bail!("the trainer {exit}")
+            }
+        }
     }
 
     /// Has the trainer do one task, however long that takes.

@@ -2,26 +2,46 @@
 //! Then every block goes by in order, as its hash and, unless the receiver holds it, its data. A first try, a retry
 //! and a round in which little has changed are therefore the same exchange.
 
+mod coding;
+mod pace;
 mod partial;
 mod receive;
 mod send;
 
+pub(super) use pace::Appetite;
 pub(super) use partial::Partial;
 pub(super) use receive::serve;
 pub use send::{Sent, TensorSender};
 
+use std::sync::OnceLock;
+
+use bytes::Bytes;
+
 use super::Topic;
-use crate::Layout;
+use crate::{Layout, Model};
 
 /// The name of this way to move a model, for peers that tell each other what they can do.
 pub const BLOCKS_FEATURE: &str = "blocks";
+
+const CODING_FEATURE: &str = "coded_blocks";
 
 /// Half a stream chunk, so that a block travels without being joined or split.
 const BLOCK: u64 = 512 << 10;
 /// Each block is announced by one of these, and its hash.
 const HELD: u8 = 0;
 const FOLLOWS: u8 = 1;
+/// These two go on with a length, and then the coded block.
+const PLANES: u8 = 2;
+const DIFFERENCE: u8 = 3;
 const RECORD_HEAD: usize = 1 + blake3::OUT_LEN;
+
+/// What stands for one block.
+enum Record {
+    Held,
+    Plain(Bytes),
+    Planes(Bytes),
+    Difference(Bytes),
+}
 
 fn step(topic: Topic, step: &str) -> String {
     format!("{}.{step}", topic.name())
@@ -31,4 +51,9 @@ fn step(topic: Topic, step: &str) -> String {
 pub(super) fn blocks(layout: &Layout) -> impl Iterator<Item = (u64, usize)> + use<> {
     let total = layout.data_len();
     (0..total).step_by(BLOCK as usize).map(move |offset| (offset, BLOCK.min(total - offset) as usize))
+}
+
+/// The hashes of a model's blocks, which its clones share, so that one is computed once for any number of peers.
+fn hashes(model: &Model) -> &[OnceLock<[u8; blake3::OUT_LEN]>] {
+    model.hashes.get_or_init(|| blocks(model.layout()).map(|_| OnceLock::new()).collect())
 }

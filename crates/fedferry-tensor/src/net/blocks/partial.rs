@@ -1,17 +1,18 @@
 //! A model that is still arriving. Everything here blocks.
 
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use blake3::Hash;
+use fedferry_net::Buffer;
 use tempfile::TempPath;
 
-use super::{BLOCK, blocks};
+use super::{BLOCK, Record, blocks, coding, hashes};
 use crate::net::store::Store;
 use crate::net::{Form, Placement, Received};
-use crate::writer::{check_place, check_room};
+use crate::writer::{check_place, check_room, is_only_name};
 use crate::{Error, Layout, ModelWriter};
 
 pub(in crate::net) struct Partial {
@@ -34,7 +35,7 @@ impl Partial {
             return Ok(Self { placement, ..earlier });
         }
         let writer = match (&placement.path, &placement.partial) {
-            (Some(path), Some(partial)) => reopen(path, partial, layout)?,
+            (Some(path), Some(partial)) => reopen(path, partial, placement.spare.as_deref(), layout)?,
             (Some(path), None) => ModelWriter::create(path, layout)?,
             (None, _) => {
                 store.check_room(layout.data_len())?;
@@ -43,11 +44,13 @@ impl Partial {
         };
         // Nothing on disk is trusted: it is kept only if the sender finds the same hash in its own data.
         let mut buffer = Vec::new();
-        let found = blocks(&writer.layout).map_while(|(offset, len)| {
-            buffer.resize(len, 0);
-            writer.file.read_exact_at(&mut buffer, writer.layout.data_start() + offset).ok()?;
-            Some(Some(blake3::hash(&buffer)))
-        });
+        let found = blocks(&writer.layout)
+            .take_while(|(offset, len)| offset + *len as u64 <= writer.written)
+            .map_while(|(offset, len)| {
+                buffer.resize(len, 0);
+                writer.file.read_exact_at(&mut buffer, writer.layout.data_start() + offset).ok()?;
+                Some(Some(blake3::hash(&buffer)))
+            });
         Ok(Self { hashes: found.collect(), writer, placement })
     }
 
@@ -62,46 +65,60 @@ impl Partial {
 
     /// The hashes of the first blocks, as far as they are here already or in the basis.
     pub(super) fn held(&self) -> Vec<u8> {
-        let mut buffer = Vec::new();
+        let basis = self.placement.basis.as_ref().filter(|basis| basis.layout().data_len() == self.layout().data_len());
+        let known = basis.filter(|basis| basis.check_unchanged().is_ok()).map(hashes);
         let held = blocks(self.layout()).enumerate().map_while(|(index, (offset, len))| {
-            let written = self.hashes.get(index).copied().flatten();
-            written.or_else(|| self.read_basis(offset, len, &mut buffer))
+            let hash =
+                self.hashes.get(index).copied().flatten().or_else(|| Some(Hash::from(*known?.get(index)?.get()?)));
+            hash.or_else(|| Some(blake3::hash(&self.read_held(offset, len)?)))
         });
         held.flat_map(|hash| *hash.as_bytes()).collect()
     }
 
-    fn read_basis(&self, offset: u64, len: usize, buffer: &mut Vec<u8>) -> Option<Hash> {
-        buffer.resize(len, 0);
-        self.placement.basis.as_ref()?.read_at(offset, buffer).ok()?;
-        Some(blake3::hash(buffer))
+    fn read_held(&self, offset: u64, len: usize) -> Option<Buffer> {
+        let mut data = Buffer::take(len);
+        match self.hashes.get((offset / BLOCK) as usize) {
+            Some(Some(_)) => self.writer.file.read_exact_at(&mut data, self.layout().data_start() + offset).ok()?,
+            _ => self.placement.basis.as_ref()?.read_at(offset, &mut data).ok()?,
+        }
+        Some(data)
     }
 
-    /// Stores the block with this hash: `data`, or else the one that was offered as held.
-    pub(super) fn store(&mut self, offset: u64, len: usize, hash: Hash, data: Option<&[u8]>) -> Result<(), Error> {
-        let (index, mut buffer) = ((offset / BLOCK) as usize, Vec::new());
-        if data.is_none() && self.hashes.get(index) == Some(&Some(hash)) {
-            return Ok(());
-        }
-        if data.map(blake3::hash).or_else(|| self.read_basis(offset, len, &mut buffer)) != Some(hash) {
-            return Err(Error::Damaged(format!("the block at byte {offset} does not match its hash")));
+    /// Stores the block with this hash.
+    pub(super) fn store(&mut self, offset: u64, len: usize, hash: Hash, record: Record) -> Result<(), Error> {
+        let index = (offset / BLOCK) as usize;
+        let damaged = || Error::Damaged(format!("the block at byte {offset} does not match its hash"));
+        let held = || self.read_held(offset, len).ok_or_else(damaged);
+        let data = match record {
+            Record::Held if self.hashes.get(index) == Some(&Some(hash)) => return Ok(()),
+            Record::Held => held()?.freeze(),
+            Record::Plain(data) => data,
+            Record::Planes(coded) => coding::decode(&coded, None, len)?.into(),
+            Record::Difference(coded) => coding::decode(&coded, Some(&held()?), len)?.into(),
+        };
+        if blake3::hash(&data) != hash {
+            return Err(damaged());
         }
         // Forgotten first, in case the write fails halfway.
         self.hashes.resize(self.hashes.len().max(index + 1), None);
         self.hashes[index] = None;
-        self.writer.write_at(offset, data.unwrap_or(&buffer))?;
+        self.writer.write_at(offset, &data)?;
         self.hashes[index] = Some(hash);
         Ok(())
     }
 
     pub(super) fn finish(self, bytes_sent: u64) -> Result<Received, Error> {
         let model = if self.placement.durable { self.writer.finish() } else { self.writer.finish_unsynced() }?;
+        model.hashes.get_or_init(|| self.hashes.into_iter().flatten().map(|hash| (*hash.as_bytes()).into()).collect());
         Ok(Received { model, bytes_sent, path: self.placement.path, form: Form::default() })
     }
 }
 
 /// A writer for `path` that goes on in `partial`, which is the start of a safetensors file.
-fn reopen(path: &Path, partial: &Path, layout: Layout) -> Result<ModelWriter, Error> {
+fn reopen(path: &Path, partial: &Path, spare: Option<&Path>, layout: Layout) -> Result<ModelWriter, Error> {
     let (folder, start) = (check_place(path)?, layout.file_start());
+    let is_recycled =
+        spare.is_some_and(|spare| is_only_name(spare) && !partial.exists() && fs::rename(spare, partial).is_ok());
     let open = || {
         let no_link = rustix::fs::OFlags::NOFOLLOW.bits() as i32;
         let file = File::options().read(true).write(true).create(true).custom_flags(no_link).open(partial)?;
@@ -117,7 +134,7 @@ fn reopen(path: &Path, partial: &Path, layout: Layout) -> Result<ModelWriter, Er
     };
     let (file, len, mut draft) = open().map_err(|error| Error::write(path, error))?;
     let mut found = vec![0; start.len()];
-    let is_same = file.read_exact_at(&mut found, 0).is_ok() && found == start;
+    let is_same = !is_recycled && file.read_exact_at(&mut found, 0).is_ok() && found == start;
     let written = if is_same { len.saturating_sub(layout.data_start()).min(layout.data_len()) } else { 0 };
     draft.disable_cleanup(len > 0);
     check_room(folder, path, (layout.data_start() + layout.data_len()).saturating_sub(len))?;

@@ -1,10 +1,13 @@
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use fedferry_core::{Map, Value};
 use fedferry_net::{Body, Cell, Fault, Message, Request};
+use tokio::time::Instant;
 
-use super::{BLOCKS_FEATURE, FOLLOWS, HELD, Partial, RECORD_HEAD, blocks, step};
+use super::{
+    BLOCKS_FEATURE, CODING_FEATURE, DIFFERENCE, FOLLOWS, HELD, PLANES, Partial, RECORD_HEAD, Record, blocks, step,
+};
 use crate::net::inbox::{Ticket, UNNAMED};
 use crate::net::receiver::Intake;
 use crate::net::{Offer, Received};
@@ -17,6 +20,12 @@ pub(in crate::net) fn serve(cell: &Cell, intake: &Arc<Intake>) {
     let (channel, offers, blocks) = (&intake.inbox.settings.channel, intake.clone(), intake.clone());
     cell.handle(channel, &step(intake.topic, "offer"), move |request| take_offer(offers.clone(), request));
     cell.handle(channel, &step(intake.topic, "blocks"), move |request| take_blocks(blocks.clone(), request));
+    let inbox = intake.inbox.clone();
+    cell.handle(channel, &step(intake.topic, "pace"), move |Request { origin, message, .. }| {
+        let ticket = inbox.under_way(&origin, Some(message.headers.u64("attempt").unwrap_or(0)));
+        let is_starved = ticket.and_then(|ticket| ticket.appetite().is_starved());
+        std::future::ready(Ok(Message::new(Map::new().with("starved", is_starved))))
+    });
 }
 
 fn fault(error: Error) -> Fault {
@@ -27,7 +36,7 @@ async fn take_offer(intake: Arc<Intake>, Request { origin, message, .. }: Reques
     intake.admit(&origin)?;
     let ticket = intake.inbox.begin(&origin, message.headers.str("task").unwrap_or(UNNAMED), false).map_err(fault)?;
     let held = ticket.guard(prepare(intake, origin, message.body, &ticket)).await.map_err(fault)?;
-    let features = Value::from_iter([BLOCKS_FEATURE]);
+    let features = Value::from_iter([BLOCKS_FEATURE, CODING_FEATURE]);
     Ok(Message::new(Map::new().with("features", features).with("attempt", ticket.number()).with("held", held)))
 }
 
@@ -69,23 +78,20 @@ async fn store_blocks(mut body: Body, ticket: &Ticket) -> Result<Received, Error
     let mut unfinished = ticket.unfinished.clone().lock_owned().await;
     let (layout, mut bytes_sent) = (unfinished.blocks.as_ref().ok_or(Error::Cancelled)?.layout().clone(), 0);
     for (offset, len) in blocks(&layout) {
-        let head = body.read_exact(RECORD_HEAD).await?;
-        let hash = blake3::Hash::from_slice(&head[1..]).map_err(|error| Error::Damaged(error.to_string()))?;
-        let data = match head[0] {
-            FOLLOWS => Some(body.read_exact(len).await?),
-            HELD => None,
-            other => return Err(Error::Damaged(format!("the block at byte {offset} is of the unknown kind {other}"))),
-        };
-        bytes_sent += data.as_ref().map_or(0, |data| data.len() as u64);
+        let began = Instant::now();
+        let (hash, record, size) = read_record(&mut body, offset, len).await?;
+        let (came, was_coded) = (Instant::now(), !matches!(record, Record::Plain(_)));
+        bytes_sent += size as u64;
         let progress = Progress { done: offset + len as u64, total: layout.data_len() };
         let store = move || {
             let partial = unfinished.blocks.as_mut().ok_or(Error::Cancelled)?;
-            partial.store(offset, len, hash, data.as_deref())?;
+            partial.store(offset, len, hash, record)?;
             partial.placement.on_progress.iter_mut().for_each(|on_progress| on_progress(progress));
             Ok(unfinished)
         };
         unfinished = ticket.work(store).await?;
         ticket.advance(progress);
+        ticket.appetite().note(came - began, came.elapsed(), was_coded);
     }
     while let Some(more) = body.next().await? {
         if !more.is_empty() {
@@ -93,4 +99,22 @@ async fn store_blocks(mut body: Body, ticket: &Ticket) -> Result<Received, Error
         }
     }
     ticket.work(move || unfinished.blocks.take().ok_or(Error::Cancelled)?.finish(bytes_sent)).await
+}
+
+/// The next block's hash and record, and how many bytes followed the hash.
+async fn read_record(body: &mut Body, offset: u64, len: usize) -> Result<(blake3::Hash, Record, usize), Error> {
+    let damaged = |how: &str| Error::Damaged(format!("the block at byte {offset} {how}"));
+    let head = body.read_exact(RECORD_HEAD).await?;
+    let hash = blake3::Hash::from_slice(&head[1..]).map_err(|_| damaged("has no hash"))?;
+    let coded = match head[0] {
+        HELD => return Ok((hash, Record::Held, 0)),
+        FOLLOWS => return Ok((hash, Record::Plain(body.read_exact(len).await?), len)),
+        PLANES => Record::Planes,
+        DIFFERENCE => Record::Difference,
+        other => return Err(damaged(&format!("is of the unknown kind {other}"))),
+    };
+    match body.read_exact(4).await?.get_u32_le() as usize {
+        size if size > len => Err(damaged("is longer coded than plain")),
+        size => Ok((hash, coded(body.read_exact(size).await?), 4 + size)),
+    }
 }

@@ -1,16 +1,25 @@
-use std::sync::Arc;
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytes::Bytes;
 use fedferry_core::{Map, Value};
-use fedferry_net::{Body, BodyWriter, Cell, Encoding, Message};
+use fedferry_net::{Body, BodyWriter, Buffer, Cell, Encoding, Message};
+use tokio::time::Instant;
 
-use super::{BLOCKS_FEATURE, FOLLOWS, HELD, RECORD_HEAD, blocks, step};
-use crate::net::{DEFAULT_CHANNEL, Topic, off_thread};
+use super::pace::Pace;
+use super::{
+    BLOCKS_FEATURE, CODING_FEATURE, DIFFERENCE, FOLLOWS, HELD, PLANES, RECORD_HEAD, blocks, coding, hashes, step,
+};
+use crate::net::{DEFAULT_CHANNEL, Topic, lock, off_thread};
 use crate::{Error, Model, Progress};
 
-/// Blocks that the receiver holds are announced in tiny records, which are sent on at least this often.
+/// Records that are small, such as those of blocks that the receiver holds, are sent on at least this often.
 const FLUSH_EVERY: usize = 64;
+const ASK_EVERY: Duration = Duration::from_millis(200);
+
+type Hash = [u8; blake3::OUT_LEN];
 
 /// What a finished transfer took.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -18,29 +27,41 @@ const FLUSH_EVERY: usize = 64;
 pub struct Sent {
     /// Bytes of tensor data in the model.
     pub bytes: u64,
-    /// Those of them that the receiver did not hold.
+    /// The bytes that carried them: fewer, if the receiver held some or they were coded.
     pub bytes_sent: u64,
 }
 
 /// Sends models to the [`TensorReceiver`](crate::net::TensorReceiver) of one cell.
+///
+/// While the link is slower than the processor, it codes blocks losslessly. It and its clones remember that from one
+/// model to the next.
 #[derive(Debug, Clone)]
 pub struct TensorSender {
     cell: Cell,
     to: String,
     topic: Topic,
     channel: String,
+    basis: Option<Model>,
     bytes_sent: Arc<AtomicU64>,
+    pace: Arc<Mutex<Pace>>,
 }
 
 impl TensorSender {
     /// A sender from `cell` to the cell `to`, on the default channel.
     pub fn new(cell: &Cell, to: &str, topic: Topic) -> Self {
-        Self { cell: cell.clone(), to: to.into(), topic, channel: DEFAULT_CHANNEL.into(), bytes_sent: Arc::default() }
+        let (basis, bytes_sent, pace) = Default::default();
+        Self { cell: cell.clone(), to: to.into(), topic, channel: DEFAULT_CHANNEL.into(), basis, bytes_sent, pace }
     }
 
     /// This on another channel.
     pub fn on(self, channel: &str) -> Self {
         Self { channel: channel.into(), ..self }
+    }
+
+    /// This with an earlier model. Where the receiver's [basis](crate::net::Placement::basis) has the same block, a slow
+    /// link carries only the difference from that.
+    pub fn basis(self, basis: Option<Model>) -> Self {
+        Self { basis, ..self }
     }
 
     /// The bytes that all its attempts have sent, those that failed too.
@@ -51,17 +72,20 @@ impl TensorSender {
     /// Returns once the receiver has verified and stored all of `model`. After a failure, or if the future is dropped,
     /// calling again sends only what is missing.
     pub async fn send(&self, task: &str, model: &Model, on_progress: impl FnMut(Progress)) -> Result<Sent, Error> {
+        model.check_unchanged()?;
         let layout = model.layout();
         let offer = Map::new()
-            .with("features", Value::from_iter([BLOCKS_FEATURE]))
+            .with("features", Value::from_iter([BLOCKS_FEATURE, CODING_FEATURE]))
             .with("layout", Bytes::copy_from_slice(layout.header()))
             .with("layout_hash", Bytes::copy_from_slice(blake3::hash(layout.header()).as_bytes()));
         let answer = self.ask("offer", Message::new(offer).with_header("task", task)).await?;
 
         let (writer, body) = Body::pipe(Encoding::Bytes, None);
         let write = async {
-            let held = answer.bin("held").cloned().unwrap_or_default();
-            let written = self.write_blocks(&writer, model, held, on_progress).await;
+            let written = tokio::select! {
+                written = self.write_blocks(&writer, model, &answer, on_progress) => written,
+                never = self.follow_pace(answer.u64("attempt")), if can_decode(&answer) => match never {},
+            };
             writer.finish(written.as_ref().map(drop).map_err(Error::to_string)).await;
             written
         };
@@ -77,41 +101,98 @@ impl TensorSender {
         Ok(answer.body.value().await?.into_map().unwrap_or_default())
     }
 
+    /// While sending is held up, keeps asking whether that is the receiver's doing.
+    async fn follow_pace(&self, attempt: Option<u64>) -> Infallible {
+        loop {
+            tokio::time::sleep(ASK_EVERY).await;
+            if lock(&self.pace).is_held_up
+                && let Ok(answer) = self.ask("pace", Message::default().with_header("attempt", attempt)).await
+                && let Some(is_starved) = answer.get("starved").and_then(Value::as_bool)
+            {
+                lock(&self.pace).is_starved = is_starved;
+            }
+        }
+    }
+
     async fn write_blocks(
         &self,
         writer: &BodyWriter,
         model: &Model,
-        held: Bytes,
+        answer: &Map,
         mut on_progress: impl FnMut(Progress),
     ) -> Result<u64, Error> {
-        let (mut bytes_sent, mut held, workers) = (0, held.as_chunks().0.iter(), self.cell.workers());
+        let mut held = answer.bin("held").map_or(&[][..], |held| held.as_chunks().0).iter();
+        let (mut bytes_sent, workers) = (0, self.cell.workers());
         for (index, (offset, len)) in blocks(model.layout()).enumerate() {
-            let (source, held) = (model.clone(), held.next().copied());
-            let record = off_thread(&workers, move || record(&source, offset, len, held)).await?;
-            bytes_sent += (record.len() - RECORD_HEAD) as u64;
-            self.bytes_sent.fetch_add((record.len() - RECORD_HEAD) as u64, Ordering::Relaxed);
+            let (is_coded, began) = (can_decode(answer) && lock(&self.pace).is_coding(), Instant::now());
+            let (basis, held) = (self.basis.clone(), held.next().copied());
+            let block = Block { model: model.clone(), basis, index, offset, len, held, is_coded };
+            let record = off_thread(&workers, move || block.record()).await?;
+            let (made, size) = (Instant::now(), (record.len() - RECORD_HEAD) as u64);
             if !writer.write(record).await {
-                break; // the request has ended, and knows why
+                return Ok(bytes_sent); // the request has ended, and knows why
             }
-            if held.is_some() && index % FLUSH_EVERY == 0 {
+            if size > 0 {
+                lock(&self.pace).note(made - began, made.elapsed());
+            }
+            if size < len as u64 && index % FLUSH_EVERY == 0 {
                 writer.flush().await;
             }
+            bytes_sent += size;
+            self.bytes_sent.fetch_add(size, Ordering::Relaxed);
             on_progress(Progress { done: offset + len as u64, total: model.layout().data_len() });
         }
-        model.check_unchanged().map(|()| bytes_sent)
+        model.check_unchanged()?;
+        Ok(bytes_sent)
     }
 }
 
-fn record(model: &Model, offset: u64, len: usize, held: Option<[u8; blake3::OUT_LEN]>) -> Result<Bytes, Error> {
-    let mut record = vec![0; RECORD_HEAD + len];
-    let (head, data) = record.split_at_mut(RECORD_HEAD);
-    model.read_at(offset, data)?;
-    let hash = blake3::hash(data);
-    head[1..].copy_from_slice(hash.as_bytes());
-    if held.is_some_and(|held| hash == held) {
-        head[0] = HELD;
-        return Ok(Bytes::copy_from_slice(head));
+fn can_decode(answer: &Map) -> bool {
+    answer.list("features").contains(&CODING_FEATURE.into())
+}
+
+/// One block that is to be sent.
+struct Block {
+    model: Model,
+    basis: Option<Model>,
+    index: usize,
+    offset: u64,
+    len: usize,
+    /// What the receiver has in its place.
+    held: Option<Hash>,
+    is_coded: bool,
+}
+
+impl Block {
+    fn record(&self) -> Result<Bytes, Error> {
+        let known = &hashes(&self.model)[self.index];
+        let if_held = || known.get().filter(|hash| self.held == Some(**hash)).map(|hash| [&[HELD], &hash[..]].concat());
+        if let Some(record) = if_held() {
+            return Ok(record.into());
+        }
+        let mut record = Buffer::take(RECORD_HEAD + self.len);
+        let (head, data) = record.split_at_mut(RECORD_HEAD);
+        self.model.read_at(self.offset, data)?;
+        let hash = known.get_or_init(|| blake3::hash(data).into());
+        if let Some(record) = if_held() {
+            return Ok(record.into());
+        }
+        if self.is_coded {
+            let (before, width) = (self.before(), coding::width(self.model.layout(), self.offset, self.len));
+            if let Some(coded) = coding::encode(data, before.as_deref(), width) {
+                let (kind, len) = (if before.is_some() { DIFFERENCE } else { PLANES }, coded.len() as u32);
+                return Ok([&[kind], &hash[..], &len.to_le_bytes(), &coded].concat().into());
+            }
+        }
+        head[0] = FOLLOWS;
+        head[1..].copy_from_slice(hash);
+        Ok(record.freeze())
     }
-    head[0] = FOLLOWS;
-    Ok(record.into())
+
+    /// The receiver's block, if our basis has it too.
+    fn before(&self) -> Option<Vec<u8>> {
+        let (basis, held, mut data) = (self.basis.as_ref()?, self.held?, vec![0; self.len]);
+        basis.read_at(self.offset, &mut data).ok()?;
+        (blake3::hash(&data) == held).then_some(data)
+    }
 }

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use bytes::{BufMut, Bytes};
 use fedferry_core::fobs::{Document, Part};
 use fedferry_core::{Map, Spilled, Value};
-use fedferry_net::{Body, BodyWriter, Encoding};
+use fedferry_net::{Body, BodyWriter, Buffer, Encoding};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::form::Stored;
@@ -199,10 +199,10 @@ impl Item {
         checksum.update(&self.head);
         write(writer, [&self.wrapping(0)[0], &self.head[..]].concat().into()).await?;
         for (offset, len) in blocks(self.data.layout()) {
-            let (data, mut block) = (self.data.clone(), vec![0; len]);
+            let (data, mut block) = (self.data.clone(), Buffer::take(len));
             let block = traffic.work(move || data.read_at(offset, &mut block).map(|()| block)).await?;
             self.member.as_ref().inspect(|_| checksum.update(&block));
-            write(writer, block.into()).await?;
+            write(writer, block.freeze()).await?;
             traffic.add(len);
         }
         let [_, after] = self.wrapping(checksum.finalize());

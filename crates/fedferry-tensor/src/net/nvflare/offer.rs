@@ -1,7 +1,7 @@
 //! Serving tensors to NVFlare's download service.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use fedferry_core::fobs::Datum;
 use fedferry_core::{Map, Value};
@@ -33,7 +33,7 @@ impl Offers {
     }
 
     fn table(&self) -> MutexGuard<'_, HashMap<String, Arc<[Item]>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::net::lock(&self.0)
     }
 
     /// The request says how far the download has come, so a repeat gets the same answer.

@@ -1,8 +1,10 @@
 //! The one owner of what has arrived and what is arriving, by peer and task.
 
+mod ticket;
+
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::time::Duration;
 
 use fedferry_net::Workers;
@@ -10,10 +12,12 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::blocks::Partial;
+pub(super) use ticket::Ticket;
+
+use super::blocks::{Appetite, Partial};
 use super::nvflare::OpenStream;
 use super::store::Store;
-use super::{Form, ReceiverSettings, off_thread};
+use super::{Form, ReceiverSettings, lock};
 use crate::{Error, Model, Progress};
 
 /// Stands for the task of what a peer sends before it has named one.
@@ -81,6 +85,7 @@ struct Attempt {
     is_stream: bool,
     outdated: CancellationToken,
     pulse: Mutex<Pulse>,
+    appetite: Mutex<Appetite>,
 }
 
 struct Pulse {
@@ -88,11 +93,6 @@ struct Pulse {
     /// Steps of ours under way, such as a sync. Their time is not the peer's silence.
     busy: u32,
     progress: Progress,
-}
-
-/// Nothing under these locks can be left half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn key(peer: &str, task: &str) -> Key {
@@ -176,7 +176,13 @@ impl Inbox {
         let slot = slots.entry(key(peer, task)).or_insert_with(Slot::new);
         let pulse = Mutex::new(Pulse { last: Instant::now(), busy: 0, progress: Progress::default() });
         let number = uuid::Uuid::new_v4().as_u64_pair().1;
-        let attempt = Arc::new(Attempt { number, is_stream, outdated: CancellationToken::new(), pulse });
+        let attempt = Arc::new(Attempt {
+            number,
+            is_stream,
+            outdated: CancellationToken::new(),
+            pulse,
+            appetite: Mutex::default(),
+        });
         slot.attempt.replace(attempt.clone()).inspect(|older| older.outdated.cancel());
         slot.renew();
         Ok(Ticket { inbox: self.clone(), key: key(peer, task), attempt, unfinished: slot.unfinished.clone() })
@@ -269,105 +275,4 @@ fn outcome(slots: &HashMap<Key, Slot>, peer: &str, task: &str) -> Option<Outcome
 
 fn forget_unnamed_failure(slots: &mut HashMap<Key, Slot>, peer: &str) {
     slots.retain(|(from, task), slot| from != peer || task != UNNAMED || !slot.ending.initialized());
-}
-
-/// One attempt's right to its slot, which lasts until a newer attempt begins.
-#[derive(Clone)]
-pub(super) struct Ticket {
-    inbox: Arc<Inbox>,
-    key: Key,
-    attempt: Arc<Attempt>,
-    pub(super) unfinished: Arc<tokio::sync::Mutex<Unfinished>>,
-}
-
-impl Ticket {
-    pub(super) fn number(&self) -> u64 {
-        self.attempt.number
-    }
-
-    pub(super) fn task(&self) -> &str {
-        &self.key.1
-    }
-
-    fn slot<'a>(&self, slots: &'a mut HashMap<Key, Slot>) -> Option<&'a mut Slot> {
-        slots.get_mut(&self.key).filter(|_| !self.attempt.outdated.is_cancelled())
-    }
-
-    /// Counts the attempt as `bytes` in all, if the limit allows that.
-    pub(super) fn reserve(&self, bytes: u64) -> Result<(), Error> {
-        let (mut slots, limit) = (lock(&self.inbox.slots), self.inbox.settings.max_bytes);
-        let used = usage(&slots).bytes;
-        let slot = self.slot(&mut slots).ok_or(Error::Cancelled)?;
-        if (used - slot.reserved).saturating_add(bytes) > limit {
-            return Err(Error::Invalid(format!(
-                "with its {bytes} bytes, unclaimed models are past the limit of {limit}"
-            )));
-        }
-        slot.reserved = bytes;
-        Ok(())
-    }
-
-    pub(super) fn advance(&self, progress: Progress) {
-        let mut pulse = lock(&self.attempt.pulse);
-        (pulse.last, pulse.progress) = (Instant::now(), progress);
-    }
-
-    /// Runs a blocking step, during which nobody's wait times out.
-    pub(super) async fn work<T: Send + 'static>(
-        &self,
-        step: impl FnOnce() -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        lock(&self.attempt.pulse).busy += 1;
-        let _rested = OnDrop(Some(|| {
-            let mut pulse = lock(&self.attempt.pulse);
-            (pulse.last, pulse.busy) = (Instant::now(), pulse.busy - 1);
-        }));
-        off_thread(&self.inbox.workers, step).await
-    }
-
-    /// Runs a part of the attempt. If that fails or is dropped, so ends the attempt.
-    pub(super) async fn guard<T>(&self, part: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let mut dropped = OnDrop(Some(|| self.end(Err(Error::Cancelled))));
-        let outcome = self.attempt.outdated.run_until_cancelled(part).await.unwrap_or(Err(Error::Cancelled));
-        dropped.0 = None;
-        outcome.inspect_err(|error| self.end(Err(error.clone())))
-    }
-
-    /// Tells those who wait, unless the attempt has ended or is outdated.
-    pub(super) fn end(&self, outcome: Outcome) {
-        let (mut slots, (peer, task)) = (lock(&self.inbox.slots), &self.key);
-        let Some(slot) = self.slot(&mut slots).filter(|slot| slot.ending.set(outcome.clone()).is_ok()) else { return };
-        lock(&self.attempt.pulse).last = Instant::now();
-        if let Ok(whole) = &outcome {
-            (slot.whole, slot.reserved) = (Some(whole.clone()), 0);
-        } else if self.attempt.is_stream {
-            // Nothing can go on from a stream's beginning.
-            (slot.unfinished, slot.reserved) = Default::default();
-            self.attempt.outdated.cancel();
-        } else if slot.unfinished.try_lock().is_ok_and(|mut it| it.blocks.take_if(|it| it.is_on_disk()).is_some()) {
-            slot.reserved = 0; // and its file is free for whoever resumes, under any name
-        }
-        if task == UNNAMED {
-            let waiting = slots.iter().filter(|(key, slot)| key.0 == *peer && slot.attempt.is_none());
-            waiting.for_each(|(_, slot)| _ = slot.ending.set(outcome.clone()));
-        }
-        drop(slots);
-        self.inbox.on_end.as_ref().inspect(|on_end| on_end(peer, task, &outcome));
-    }
-
-    /// Removes the slot without a word to anyone.
-    pub(super) fn withdraw(&self) {
-        let mut slots = lock(&self.inbox.slots);
-        if self.slot(&mut slots).is_some() {
-            slots.remove(&self.key);
-        }
-    }
-}
-
-struct OnDrop<F: FnOnce()>(Option<F>);
-
-impl<F: FnOnce()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|action| action());
-    }
 }

@@ -1,0 +1,58 @@
+//! The loops over a block's values. Each is compiled for several sets of vector instructions and chosen at run time.
+//! They use only exactly rounded operations, never fused, so every processor gives the same bytes.
+
+use multiversion::multiversion;
+
+use super::number::Number;
+
+/// Adds one input. `same` stays true where it has the bytes of `first`.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn add<const N: usize, T: Number<N>>(
+    values: &[u8],
+    first: &[u8],
+    weight: f64,
+    sums: &mut [f64],
+    same: &mut [bool],
+) {
+    let pairs = values.as_chunks::<N>().0.iter().zip(first.as_chunks::<N>().0);
+    for ((value, first), (sum, same)) in pairs.zip(sums.iter_mut().zip(same)) {
+        *sum += weight * T::read(*value);
+        *same &= value == first;
+    }
+}
+
+/// As [`add`], for an input that is a difference. `inputs` are that, the starting model, and the first input.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn add_difference<const N: usize, T: Number<N>>(
+    inputs: [&[u8]; 3],
+    weight: f64,
+    sums: &mut [f64],
+    same: &mut [bool],
+) {
+    let [changes, start, first] = inputs.map(|bytes| bytes.as_chunks::<N>().0.iter());
+    for (((change, start), first), (sum, same)) in changes.zip(start).zip(first).zip(sums.iter_mut().zip(same)) {
+        *sum += weight * (T::read(*start) + T::read(*change));
+        *same &= (T::read(*change) == 0.0) & (start == first);
+    }
+}
+
+/// Writes each mean over `out` unless all inputs had the same there, and says whether everything is finite.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn divide<const N: usize, T: Number<N>>(out: &mut [u8], total: f64, sums: &[f64], same: &[bool]) -> bool {
+    let mut all_finite = true;
+    for (value, (sum, same)) in out.as_chunks_mut::<N>().0.iter_mut().zip(sums.iter().zip(same)) {
+        let (kept, mean) = (widen(*value), widen(T::write(sum / total)));
+        let chosen = if *same { kept } else { mean }.to_le_bytes();
+        *value = std::array::from_fn(|index| chosen[index]);
+        all_finite &= T::read(*value).is_finite() & (*same | sum.is_finite());
+    }
+    all_finite
+}
+
+/// The compiler chooses between two integers without a branch, which it does not for arrays.
+#[inline(always)]
+fn widen<const N: usize>(bytes: [u8; N]) -> u64 {
+    let mut wide = [0; 8];
+    wide[..N].copy_from_slice(&bytes);
+    u64::from_le_bytes(wide)
+}

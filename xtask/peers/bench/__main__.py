@@ -1,0 +1,41 @@
+"""Prints the table of the named sections, or of the usual ones, and draws its chart into the target folder."""
+
+import contextlib
+import os
+import sys
+
+from bench import rounds, slow, small, soak, table, transfers
+from bench.common import TARGET
+
+USUAL = {
+    "large": transfers.large,
+    "small": transfers.small,
+    "huge": transfers.huge,
+    "rounds": rounds.rounds,
+    "sites": rounds.sites,
+    "averaging": small.averaging,
+    "requests": small.requests,
+    "metrics": small.metrics,
+    "leases": small.leases,
+    "idle": small.idle,
+    "slow": slow.slow,
+}
+SECTIONS = USUAL | {"soak": soak.soak, "tenfold": soak.tenfold}
+
+
+def main() -> None:
+    names, rows, out = sys.argv[1:] or list(USUAL), [], sys.stdout
+    if not set(names) <= set(SECTIONS):
+        raise SystemExit(f"the sections are {', '.join(SECTIONS)}")
+    os.environ["PYTHONPATH"] = os.getcwd()  # for the processes of the peers' cases
+    print(table.HEAD)
+    with contextlib.redirect_stdout(sys.stderr):  # NVFlare prints its progress
+        for name in names:
+            for row in SECTIONS[name]():
+                rows.append(row)
+                print(row, file=out, flush=True)
+    (TARGET / "performance.svg").write_text(table.chart(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Whole jobs. Each trainer notes when a model reaches it, and a round runs from one last arrival to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+import jobs
+from bench.common import FEDFERRY, RAM, TARGET, Peak, Relay, finish, folder, gpt2, many_tensors, start
+from bench.table import Row
+from federation import SERVER, Federation, Json
+
+ROUNDS = 4
+
+ADDER = """\
+import sys, time
+import nvflare.client as flare
+
+flare.init()
+site = flare.get_site_name()
+n = int(site.rsplit("-", 1)[1])
+while flare.is_running() and (model := flare.receive()):
+    with open(f"{sys.argv[1]}/{site}.times", "a") as times:
+        times.write(f"{time.monotonic()}\\n")
+    for name in model.params:
+        model.params[name] = model.params[name] + n
+    flare.send(flare.FLModel(params=model.params, meta={"NUM_STEPS_CURRENT_ROUND": n}))
+"""
+
+
+def intervals(root: Path) -> list[float]:
+    return list(np.diff(np.max([np.loadtxt(path) for path in root.glob("site-*.times")], axis=0)))
+
+
+def check_sum(final: dict[str, Any], model: Path, sites: int, rounds: int = ROUNDS) -> None:
+    gain = rounds * (2 * sites + 1) / 3  # each round adds sum(N * N) / sum(N)
+    for name, value in load_file(model).items():
+        torch.testing.assert_close(final[name], value + gain, rtol=1e-5, atol=1e-5 * gain)
+
+
+def write_job(root: Path, model: Path, script: str, sites: int, rounds: int, *arguments: str, **more: str) -> Path:
+    (root / "app").mkdir()
+    (root / "app/train.py").write_text(script.replace("nvflare", "fedferry"))
+    keys: Json = {"name": "bench", "model": str(model), "rounds": rounds, "app": "app", **more}
+    keys |= {
+        "sites": [f"site-{n + 1}" for n in range(sites)],
+        "trainer": ["python3", "train.py", str(root), *arguments],
+    }
+    (root / "job.toml").write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in keys.items()))
+    return root / "job.toml"
+
+
+def ours(model: Path, sites: int, within: Path = RAM, rounds: int = ROUNDS) -> Json:
+    with folder(within) as root:
+        result = finish(
+            start(FEDFERRY, "--json", "run", write_job(root, model, ADDER, sites, rounds), "--out", root / "out")
+        )
+        check_sum(load_file(result["model"]), model, sites, rounds)
+        return {"seconds": intervals(root), "server": result["mib"]}
+
+
+def on_nvflare(model: Path, native: bool = False, script: str = ADDER, sites: int = 2, slow: bool = False) -> Json:
+    """With its default, NumPy, on the wire; over the `slow` relay with torch, since NumPy has no bf16."""
+    with folder() as root, contextlib.ExitStack() as stack:
+        federation, names, tensors = Federation(root), ["site-1", "site-2"][:sites], "pytorch" if slow else "numpy"
+        if slow:
+            config, relay = (
+                federation.kit("site-1") / "startup/fed_client.json",
+                stack.enter_context(Relay(federation.ports[0])),
+            )
+            config.write_text(config.read_text().replace(f":{federation.ports[0]}", f":{relay.port}"))
+        stack.callback(federation.stop)
+        torch.save(load_file(model), root / "initial.pt")
+        server = jobs.fedavg("pytorch", sites=sites)
+        server.config["workflows"][0]["args"]["num_rounds"] = ROUNDS
+        server.config["components"][0]["args"] = {
+            "source_ckpt_file_full_name": str(root / "initial.pt"),
+            "allow_numpy_conversion": not slow,
+        }
+        app = jobs.stock(tensors, script)
+        app.config["executors"][0]["executor"]["args"]["task_script_args"] = str(root)
+        if native:
+            app = jobs.native(tensors, [str(FEDFERRY.with_name("python")), "train.py", str(root)])
+            app.files["train.py"] = script.replace("nvflare", "fedferry")
+        federation.start(SERVER)
+        for name in names:
+            (federation.start_fedferry if native else federation.start)(name)
+        with Peak(federation.processes[SERVER], True) as peak, Peak(federation.processes["site-1"], not native) as site:
+            result = federation.complete(jobs.write_job(root, server, *[app] * sites))
+        final = torch.load(next(result.rglob("FL_global_model.pt")), weights_only=True)["model"]
+        return {"seconds": intervals(root), "server": peak.mib, "site": site.mib, "model": final}
+
+
+def rounds() -> Iterator[Row]:
+    model, runs = gpt2(), {}
+    before = ours(model, 2)
+    for name in ["stock", "native"]:
+        runs[name] = on_nvflare(model, native=name == "native")
+        check_sum(runs[name].pop("model"), model, 2)
+    after, (stock, native) = ours(model, 2), runs.values()
+    yield Row("A round of GPT-2, two sites", before["seconds"] + after["seconds"], "s", "NVFlare", stock["seconds"], 4)
+    yield Row("The same with every file on a disk", ours(model, 2, TARGET)["seconds"], "s")
+    peaks = [before["server"], after["server"]]
+    yield Row("The coordinator's peak memory", peaks, "MiB", "NVFlare", [stock["server"]], at_most=128)
+    yield Row(
+        "More for each further site, up to 8", [(ours(model, 8, rounds=2)["server"] - max(peaks)) / 6], "MiB", at_most=4
+    )
+    yield Row("A round with native sites on NVFlare", native["seconds"], "s", "stock sites", stock["seconds"], 1)
+    yield Row(
+        "Such a site's peak memory",
+        [native["site"]],
+        "MiB",
+        "a stock site and its worker",
+        [stock["site"]],
+        at_most=128,
+    )
+
+
+def sites() -> Iterator[Row]:
+    with folder() as root:
+        model = many_tensors(root / "model", 256)
+        for count in (10, 30, 100):
+            run = ours(model, count, rounds=8)
+            yield Row(f"A round of 1 MB, {count} sites", run["seconds"], "s")
+    yield Row("The coordinator's peak memory, 100 sites", [run["server"]], "MiB")

@@ -1,0 +1,105 @@
+"""A link of 200 Mbit/s, and a real fine-tune."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sysconfig
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from bench.common import FEDFERRY, TARGET, Relay, finish, folder, provision, start, transfer
+from bench.rounds import ROUNDS, intervals, on_nvflare, write_job
+from bench.table import Row
+from federation import Json
+
+DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
+
+# It answers with the other of two models that are 20 steps apart, so that no training time is measured.
+REPLAYER = """\
+import sys, time
+sys.path.append({tools!r})
+import nvflare.client as flare
+from safetensors.torch import load_file
+
+flare.init()
+while flare.is_running() and (model := flare.receive()):
+    with open(sys.argv[1] + "/site-1.times", "a") as times:
+        times.write(f"{{time.monotonic()}}\\n")
+    flare.send(flare.FLModel(params=load_file({models!r}[(model.current_round + 1) % 2])))
+"""
+
+
+def checkpoints(dtype: str) -> list[Path]:
+    """distilgpt2 before and after 20 AdamW steps on Python's own documentation. They are made once."""
+
+    def path(dtype: str, steps: int) -> Path:
+        return TARGET / f"distilgpt2-{dtype}-{steps}.safetensors"
+
+    if not path("f32", 20).exists():
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        torch.manual_seed(0)
+        net = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+        words = AutoTokenizer.from_pretrained("distilbert/distilgpt2")("".join(topics.values()), verbose=False)
+        batches, optimizer = (
+            torch.tensor(words.input_ids[: 20 * 256]).view(20, 2, 128),
+            torch.optim.AdamW(net.parameters(), 5e-5),
+        )
+        for steps in (0, 20):
+            for batch in batches[:steps]:
+                net(batch, labels=batch).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            for name, kind in DTYPES.items():
+                save_file({key: value.detach().to(kind) for key, value in net.named_parameters()}, path(name, steps))
+    return [path(dtype, 0), path(dtype, 20)]
+
+
+def replayer(models: list[Path]) -> str:
+    return REPLAYER.format(tools=sysconfig.get_path("purelib"), models=[str(model) for model in models])
+
+
+def check(final: Json, models: list[Path]) -> None:
+    torch.testing.assert_close(dict(final), load_file(models[ROUNDS % 2]), rtol=0, atol=0)
+
+
+def ours(models: list[Path]) -> Json:
+    """Also the bytes on the wire in each round but the first, as a percentage of two whole models."""
+    with folder() as root, Relay(port := provision(root)) as relay, contextlib.ExitStack() as stack:
+        config, times, marks = root / "kits/site-1/startup/fed_client.json", root / "site-1.times", list[int]()
+        config.write_text(config.read_text().replace(f":{port}", f":{relay.port}"))
+        job = write_job(root, models[0], replayer(models), 1, ROUNDS, format="pytorch")
+        serve = start(FEDFERRY, "--json", "serve", root / "kits/server", job, "--out", root / "out")
+        site = start(FEDFERRY, "site", root / "kits/site-1", stderr=subprocess.DEVNULL)
+        stack.callback(site.communicate)
+        stack.callback(site.terminate)
+        while len(marks) < ROUNDS and serve.poll() is None:
+            if times.exists() and times.read_text().count("\n") > len(marks):
+                marks.append(relay.carried())
+            time.sleep(0.005)
+        check(load_file(finish(serve)["model"]), models)
+        percent = [
+            50 * (after - before) / models[0].stat().st_size for before, after in zip(marks, marks[1:], strict=False)
+        ]
+        return {"seconds": intervals(root), "percent": percent}
+
+
+def slow() -> Iterator[Row]:
+    halves = checkpoints("bf16")
+    runs, theirs = ours(halves), on_nvflare(halves[0], script=replayer(halves), sites=1, slow=True)
+    check(theirs["model"], halves)
+    yield Row("A bf16 round of distilgpt2 at 200 Mbit/s", runs["seconds"], "s", "NVFlare", theirs["seconds"], 3)
+    yield Row("Its share of the raw bytes", runs["percent"], "%", at_most=30)
+    yield Row("The same in f32", ours(checkpoints("f32"))["percent"], "%", at_most=65)
+    with folder() as root:
+        provision(root)
+        sent = [transfer(checkpoints("f32")[0], root / "kits", delay_ms=100) for _ in range(2)]
+    yield Row("A first f32 model's share, by planes alone", [100 * run["wire"] / run["bytes"] for run in sent], "%")
+    filled = [100 * 8 * run["wire"] / run["seconds"] / (Relay.MBIT * 1e6) for run in sent]
+    yield Row("The link's use, with 100 ms of round trip", filled, "%", at_least=90)

@@ -1,0 +1,61 @@
+//! The parts of `cargo xtask bench` that are in Rust. Each prints its figures as JSON.
+
+mod bare;
+mod relay;
+mod requests;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use fedferry_resource::{ListPool, Manager, Requirement, Settings};
+use fedferry_tensor::{Average, Error, Model};
+use serde_json::{Value as Json, json};
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let figures = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["bare", model, to] => json!({"seconds": bare::copy(&std::fs::read(model)?, to.as_ref())?}),
+        ["leases", held] => leases(held.parse()?)?,
+        ["average", first, second, to] => average([first, second].map(Path::new), to.as_ref())?,
+        ["answer", folder] => requests::answer(folder.as_ref())?,
+        ["ask", url] => requests::ask(url.parse()?, None)?,
+        ["ask", url, model] => requests::ask(url.parse()?, Some(Model::open(model.as_ref())?))?,
+        ["relay", port, mbit, delay] => {
+            relay::run(port.parse()?, mbit.parse()?, Duration::from_millis(delay.parse()?))?
+        }
+        _ => bail!("run this through `cargo xtask bench`"),
+    };
+    println!("{figures}");
+    Ok(())
+}
+
+fn leases(held: usize) -> Result<Json> {
+    const CYCLES: u32 = 500_000;
+    let pool = ListPool::new([("gpu", (0..held + 8).map(|unit| unit.to_string()))])?;
+    let manager = Manager::with_settings(pool, Settings::default().hold_for(Duration::from_secs(3600))?);
+    let one = Requirement::from_iter([("gpu", 1.0)]);
+    (0..held).try_for_each(|job| manager.check(&job.to_string(), &one).map(drop))?;
+    let began = Instant::now();
+    for number in 0..CYCLES {
+        let job = format!("job-{number}");
+        drop(manager.allocate(&manager.check(&job, &one)?, &job, &one)?);
+    }
+    let per_s = f64::from(CYCLES) / began.elapsed().as_secs_f64();
+    ensure!(manager.report().free.len() == 8, "a lease has leaked");
+    Ok(json!({"per_s": per_s}))
+}
+
+/// Reads two models and writes one, and then averages them.
+fn average(paths: [&Path; 2], to: &Path) -> Result<Json> {
+    let ([first, second], began) = ([Model::open(paths[0])?, Model::open(paths[1])?], Instant::now());
+    second.scan(0, second.layout().data_len(), |_| Ok::<_, Error>(()))?;
+    let (copy, plain_s) = (first.save(to, true)?, began.elapsed().as_secs_f64());
+    std::fs::remove_file(to)?;
+    drop(copy);
+    let (mut average, began) = (Average::new(), Instant::now());
+    average.add("a", first, 1.0);
+    average.add("b", second, 3.0);
+    average.write(to, |_| true)?;
+    Ok(json!({"plain_s": plain_s, "average_s": began.elapsed().as_secs_f64()}))
+}
