@@ -8,6 +8,8 @@ mod files;
 mod job;
 #[path = "../../crates/fedferry-node/src/kit/mod.rs"]
 mod kit;
+#[path = "../../crates/fedferry-node/src/names.rs"]
+mod names;
 #[path = "../../crates/fedferry-node/src/protocol.rs"]
 mod protocol;
 

@@ -50,7 +50,7 @@ fn leases(held: usize) -> Result<Json> {
 fn average(paths: [&Path; 2], to: &Path) -> Result<Json> {
     let ([first, second], began) = ([Model::open(paths[0])?, Model::open(paths[1])?], Instant::now());
     second.scan(0, second.layout().data_len(), |_| Ok::<_, Error>(()))?;
-    let (copy, plain_s) = (first.save(to, true)?, began.elapsed().as_secs_f64());
+    let (copy, plain_s) = (first.save(to)?, began.elapsed().as_secs_f64());
     std::fs::remove_file(to)?;
     drop(copy);
     let (mut average, began) = (Average::new(), Instant::now());

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use toml::Table;
 use xtask::{cargo, output, root, run, target};
 
-const LIBRARIES: [&str; 7] = [
+pub(crate) const LIBRARIES: [&str; 7] = [
     "fedferry-core",
     "fedferry-resource",
     "fedferry-pipe",
@@ -45,6 +45,24 @@ pub(crate) fn check_layers() -> Result<()> {
         };
         if let Some(used) = tree.lines().skip(1).filter_map(|line| line.split(' ').next()).find(forbidden) {
             bail!("fedferry-{name} must not depend on {used}; see docs/architecture.md");
+        }
+    }
+    Ok(())
+}
+
+/// A port to another system should find all that it must replace in each crate's `linux.rs`.
+pub(crate) fn check_linux() -> Result<()> {
+    let mut folders: Vec<_> = folder("").read_dir()?.flatten().map(|entry| entry.path().join("src")).collect();
+    while let Some(folder) = folders.pop() {
+        for path in folder.read_dir()?.flatten().map(|entry| entry.path()) {
+            if path.is_dir() {
+                folders.push(path);
+            } else if path.extension() == Some("rs".as_ref()) && !path.ends_with("linux.rs") {
+                let source = fs::read_to_string(&path)?;
+                if let Some(word) = ["target_os", "\"/proc"].iter().find(|word| source.contains(**word)) {
+                    bail!("{} uses {word}; move that to its crate's linux.rs", path.display());
+                }
+            }
         }
     }
     Ok(())

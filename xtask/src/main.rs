@@ -1,7 +1,9 @@
-//! `cargo xtask lint | test | ci | bench [SECTION...] | soak | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]`
+//! The workspace's tasks. CONTRIBUTING.md says what each does.
 
 mod alone;
+mod dist;
 mod fuzz;
+mod release;
 mod wheel;
 
 use std::process::Command;
@@ -9,7 +11,8 @@ use std::process::Command;
 use anyhow::{Result, bail};
 use xtask::{cargo, output, peers, python, root, run, target};
 
-const USAGE: &str = "usage: cargo xtask lint | test | ci | bench [SECTION...] | soak | chaos [RUNS [SEED]] | fuzz [SECONDS [TARGET...]]";
+const USAGE: &str = "usage: cargo xtask lint | test | ci | bench [SECTION...] | soak | chaos [RUNS [SEED]] \
+    | fuzz [SECONDS [TARGET...]] | dist | release-check COMMIT";
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -23,6 +26,8 @@ fn main() -> Result<()> {
         ["chaos", runs, seed] => chaos(runs, seed),
         ["fuzz"] => fuzz::run_targets("180", &[]),
         ["fuzz", seconds, ref targets @ ..] => fuzz::run_targets(seconds, targets),
+        ["dist"] => dist::build_and_try(),
+        ["release-check", commit] => release::check(commit),
         ["ci"] => lint().and_then(|()| test()),
         _ => bail!(USAGE),
     }
@@ -37,8 +42,9 @@ fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --locked --workspace --all-features --all-targets -- --deny warnings"))?;
     alone::check_features()?;
-    run(cargo("doc --locked --workspace --all-features --no-deps").env("RUSTDOCFLAGS", "--deny warnings"))?;
+    release::document()?;
     alone::check_layers()?;
+    alone::check_linux()?;
     for folder in [peers(), wheel::package(), root().join("crates/fedferry-node/src/commands/template")] {
         let config = if folder == peers() { peers() } else { wheel::package() }.join("pyproject.toml");
         for (tool, flag) in [
@@ -59,21 +65,7 @@ fn test() -> Result<()> {
     python()?;
     run(&mut cargo("test --locked --workspace --exclude fedferry-python --all-features --no-fail-fast"))?;
     alone::run_examples()?;
-    // A copy, since building the wheel replaces the program that `cargo test` has built.
-    let built = tempfile::tempdir()?;
-    std::fs::create_dir(built.path().join("examples"))?;
-    for name in ["fedferry", "examples/add_trainer"] {
-        std::fs::copy(target().join("debug").join(name), built.path().join(name))?;
-    }
-    let installed = wheel::install("dev")?;
-    for folder in [wheel::package(), peers()] {
-        eprintln!("pytest {}", folder.display());
-        // They mostly wait, so three run at a time.
-        let mut pytest = Command::new(python()?);
-        pytest.args(["-B", "-m", "pytest", "--numprocesses", "3"]).current_dir(folder);
-        run(pytest.env("FEDFERRY", built.path().join("fedferry")).env("FEDFERRY_VENV", installed.path()))?;
-    }
-    Ok(())
+    wheel::pytest(&[wheel::package(), peers()], &[])
 }
 
 fn chaos(runs: &str, seed: &str) -> Result<()> {

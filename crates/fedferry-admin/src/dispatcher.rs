@@ -73,6 +73,8 @@ impl<E: Engine> Dispatcher<E> {
             return Ok(());
         }
         let right = request.required(header::RIGHT)?;
-        self.policy.check(right, &request.person("user"), &request.person("submitter"))
+        self.policy
+            .check(right, &request.person("user"), &request.person("submitter"))
+            .map_err(|denied| denied.to_string())
     }
 }

@@ -54,6 +54,7 @@ pub trait Consumer: Send + Sync {
 
 /// Shows a job the GPUs among its shares and no others, through `CUDA_VISIBLE_DEVICES`.
 #[derive(Debug, Clone, Copy, Default)]
+#[expect(clippy::exhaustive_structs, reason = "it has nothing to set")]
 pub struct GpuConsumer;
 
 impl Consumer for GpuConsumer {

@@ -13,4 +13,4 @@ pub use engine::{Check, Consumer, Engine, Environment, GpuConsumer, Start};
 pub use fedferry_core as core;
 pub use fedferry_resource as resource;
 pub use message::{AdminMessage, header, topic};
-pub use policy::{Person, Policy, PolicyError};
+pub use policy::{Denied, Person, Policy, PolicyError};

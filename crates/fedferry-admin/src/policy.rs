@@ -62,6 +62,11 @@ enum Condition {
     Name(String),
 }
 
+/// Who lacks which right.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Denied(String);
+
 impl Policy {
     /// The policy of a site that has no `authorization.json`.
     pub fn allow_all() -> Self {
@@ -89,7 +94,11 @@ impl Policy {
     }
 
     /// Checks that `user` has `right` over a job of `submitter`, and otherwise says who lacks what.
-    pub fn check(&self, right: &str, user: &Person, submitter: &Person) -> Result<(), String> {
+    pub fn check(&self, right: &str, user: &Person, submitter: &Person) -> Result<(), Denied> {
+        self.judge(right, user, submitter).map_err(Denied)
+    }
+
+    fn judge(&self, right: &str, user: &Person, submitter: &Person) -> Result<(), String> {
         let (role, right) = (normal(&user.role), normal(right));
         let Some(rules) = self.rules.as_ref().filter(|_| role != "super") else { return Ok(()) };
         let category = CATEGORIES.iter().find(|(_, rights)| rights.contains(&right.as_str())).map(|(name, _)| *name);

@@ -21,6 +21,7 @@ pub enum FrameKind {
 
 /// The unit that every transport carries: a 16-byte prefix, msgpack headers, and a payload.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct Frame {
     /// What it is for.
     pub kind: FrameKind,
@@ -31,6 +32,11 @@ pub struct Frame {
 }
 
 impl Frame {
+    /// A frame of these parts.
+    pub fn new(kind: FrameKind, headers: Map, payload: Bytes) -> Self {
+        Self { kind, headers, payload }
+    }
+
     /// Bytes before the headers.
     pub const PREFIX_LEN: usize = 16;
 

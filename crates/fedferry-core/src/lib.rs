@@ -4,6 +4,7 @@ mod buffer;
 mod error;
 pub mod fobs;
 mod frame;
+mod map;
 pub mod msgpack;
 #[cfg(feature = "serde")]
 mod serialize;
@@ -14,6 +15,7 @@ mod value;
 pub use buffer::{AppendBuffer, view};
 pub use error::Error;
 pub use frame::{Frame, FrameKind};
+pub use map::{Map, Pairs};
 pub use msgpack::Limits;
 pub use shareable::{Dxo, Shareable};
-pub use value::{Map, Object, Spilled, Value};
+pub use value::{Object, Spilled, Value};

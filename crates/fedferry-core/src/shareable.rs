@@ -7,6 +7,7 @@ const DXO: &str = "DXO";
 
 /// The body of NVFlare's tasks, results and most other job messages.
 #[derive(Debug, Clone, PartialEq, Default)]
+#[expect(clippy::exhaustive_structs, reason = "NVFlare fixes its parts")]
 pub struct Shareable {
     /// Its headers.
     pub headers: Map,
@@ -63,6 +64,7 @@ impl TryFrom<Value> for Shareable {
 
 /// NVFlare's data exchange object: weights, metrics or other data, and what describes them.
 #[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::exhaustive_structs, reason = "NVFlare fixes its parts")]
 pub struct Dxo {
     /// What the data is, such as [`Dxo::WEIGHTS`].
     pub kind: String,

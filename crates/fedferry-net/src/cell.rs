@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use crate::connect::{Dialer, Listener};
 use crate::exchange::Exchange;
-use crate::hub::Hub;
+use crate::hub::{Hub, Policy};
 use crate::path::Path;
 use crate::secure::Keyring;
 use crate::serve::{Handler, Handlers};
@@ -23,56 +23,61 @@ use crate::{
 const FAREWELL: Duration = Duration::from_millis(500);
 
 /// Sets up a [`Cell`].
-pub struct Builder(Hub);
+pub struct Builder {
+    name: String,
+    settings: Settings,
+    policy: Policy,
+    proxy: Option<Proxy>,
+    keyring: Option<Keyring>,
+}
 
 impl Builder {
     /// Uses other limits.
     pub fn settings(mut self, settings: Settings) -> Self {
-        self.0.settings = settings;
+        self.settings = settings;
         self
     }
 
     /// Dials out through a proxy, if there is one.
     pub fn proxy(mut self, proxy: Option<Proxy>) -> Self {
-        self.0.proxy = proxy;
+        self.proxy = proxy;
         self
     }
 
     /// Lets the cell send and receive [secure](Message::secure) messages.
     pub fn secure_messages(mut self, trust: Trust) -> Self {
-        self.0.keyring = Some(Keyring::new(trust));
+        self.keyring = Some(Keyring::new(trust));
         self
     }
 
     /// Decides by name which cells may dial in, after their certificate is checked. A refused one is told the reason.
     pub fn admit(mut self, admit: impl Fn(&str) -> Result<(), String> + Send + Sync + 'static) -> Self {
-        self.0.policy.admit = Some(Box::new(admit));
+        self.policy.admit = Some(Box::new(admit));
         self
     }
 
     /// Checks every frame from a cell that dialed in. It runs on the link's reader, so it must be quick.
     pub fn guard(mut self, guard: impl Fn(&Arrival<'_>) -> Result<(), String> + Send + Sync + 'static) -> Self {
-        self.0.policy.guard = Some(Box::new(guard));
+        self.policy.guard = Some(Box::new(guard));
         self
     }
 
     /// Passes on messages that are meant for other cells, instead of turning them back.
     pub fn forward(mut self) -> Self {
-        self.0.policy.forward = true;
+        self.policy.forward = true;
         self
     }
 
     /// Makes the cell. It has no links yet.
-    pub fn build(mut self) -> Result<Cell, Error> {
-        let (name, settings) = (self.0.name.clone(), self.0.settings);
+    pub fn build(self) -> Result<Cell, Error> {
+        let Self { name, settings, policy, proxy, keyring } = self;
         if !(Duration::from_millis(100)..=Duration::from_secs(365 * 24 * 3600)).contains(&settings.idle) {
             return Err(Error::Invalid(format!(
                 "the idle limit must be between 0.1 s and a year, not {:?}",
                 settings.idle
             )));
         }
-        self.0.workers = Workers::new(settings.max_stream_work, self.0.handlers_running.clone());
-        Cell::register(Arc::new(self.0), name, None)
+        Cell::register(Arc::new(Hub::new(name.clone(), settings, policy, proxy, keyring)), name, None)
     }
 }
 
@@ -90,7 +95,13 @@ struct Inner {
 impl Cell {
     /// Starts to set up a cell with this name.
     pub fn builder(name: &str) -> Builder {
-        Builder(Hub { name: name.into(), ..Hub::default() })
+        Builder {
+            name: name.into(),
+            settings: Settings::default(),
+            policy: Policy::default(),
+            proxy: None,
+            keyring: None,
+        }
     }
 
     /// A cell one level below this one, in the same process and on the same links.

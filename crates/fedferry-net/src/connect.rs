@@ -222,8 +222,7 @@ async fn introduce(
         greeting.insert(REFUSED, refusal);
     }
     let malformed = |error: fedferry_core::Error| (Stage::Greeting, error.to_string());
-    let frame =
-        Frame { kind, headers: Map::new(), payload: msgpack::encode(&greeting.into()).map_err(malformed)?.into() };
+    let frame = Frame::new(kind, Map::new(), msgpack::encode(&greeting.into()).map_err(malformed)?.into());
     let head = frame.encode_head(1).map_err(malformed)?;
     connection.writer.send(head.into(), frame.payload).await.map_err(during(Stage::Greeting))
 }

@@ -14,21 +14,26 @@ pub enum Error {
     Untrusted(String),
     /// The address could not be listened on.
     #[error("cannot listen on {address}: {cause}")]
+    #[non_exhaustive]
     Listen { address: String, cause: String },
     /// A link could not be made.
     #[error("cannot connect to {address}: {stage} failed: {cause}")]
+    #[non_exhaustive]
     Connect { address: String, stage: Stage, cause: String },
     /// No link leads to that cell.
     #[error("no link leads to {0}")]
     Unreachable(String),
     /// The link ended midway.
     #[error("the link to {peer} was lost: {cause}")]
+    #[non_exhaustive]
     LinkLost { peer: String, cause: String },
     /// The other cell showed no progress for too long.
     #[error("{peer} showed no progress for {limit:?}, the idle limit, after {bytes} bytes")]
+    #[non_exhaustive]
     Idle { peer: String, limit: Duration, bytes: u64 },
     /// The other cell, or one on the way, said no. `code` is one of NVFlare's return codes.
     #[error("{peer} refused: {reason}")]
+    #[non_exhaustive]
     Refused { peer: String, code: String, reason: String },
     /// Whoever was producing a body gave up.
     #[error("{0}")]
@@ -39,6 +44,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// An [`Idle`](Self::Idle), for a layer above that has its own signs of progress.
+    pub fn idle(peer: &str, limit: Duration, bytes: u64) -> Self {
+        Self::Idle { peer: peer.into(), limit, bytes }
+    }
+
     /// Whether the same call may succeed once the link is back or the peer is up.
     pub fn is_transient(&self) -> bool {
         match self {

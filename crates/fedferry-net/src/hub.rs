@@ -34,7 +34,6 @@ pub(crate) struct Policy {
     pub(crate) forward: bool,
 }
 
-#[derive(Default)]
 pub(crate) struct Hub {
     pub(crate) name: String,
     pub(crate) settings: Settings,
@@ -60,6 +59,38 @@ pub(crate) struct Hub {
 }
 
 impl Hub {
+    pub(crate) fn new(
+        name: String,
+        settings: Settings,
+        policy: Policy,
+        proxy: Option<Proxy>,
+        keyring: Option<Keyring>,
+    ) -> Self {
+        let handlers_running = TaskTracker::new();
+        let workers = Workers::new(settings.max_stream_work, handlers_running.clone());
+        let (cells, links, links_changed, credentials, exchanges, ended, bulk_held, stats, stopping, killed) =
+            Default::default();
+        Self {
+            name,
+            settings,
+            policy,
+            proxy,
+            keyring,
+            cells,
+            links,
+            links_changed,
+            credentials,
+            exchanges,
+            ended,
+            handlers_running,
+            bulk_held,
+            workers,
+            stats,
+            stopping,
+            killed,
+        }
+    }
+
     pub(crate) fn spawn_connector(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(work));
     }

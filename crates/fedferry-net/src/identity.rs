@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rand::SystemRandom;
@@ -84,6 +85,8 @@ pub struct Certificate {
     pub org: String,
     /// The role of a person, such as `lead`, or nothing.
     pub role: String,
+    /// The end of its validity.
+    pub expires: SystemTime,
     public_key: Vec<u8>,
     /// The same key, with the name of its algorithm.
     key_info: Vec<u8>,
@@ -98,6 +101,7 @@ impl Certificate {
             name: field(&oid::OID_X509_COMMON_NAME),
             org: field(&oid::OID_X509_ORGANIZATION_NAME),
             role: field(&oid::OID_PKCS9_UNSTRUCTURED_NAME),
+            expires: parsed.validity().not_after.to_datetime().into(),
             public_key: parsed.public_key().subject_public_key.data.to_vec(),
             key_info: parsed.public_key().raw.to_vec(),
         })

@@ -208,7 +208,7 @@ impl Link {
     }
 
     pub(crate) fn signal(&self, kind: FrameKind) {
-        _ = self.post(Frame { kind, headers: Map::new(), payload: Bytes::from_static(&[0xc0]) });
+        _ = self.post(Frame::new(kind, Map::new(), Bytes::from_static(&[0xc0])));
     }
 
     /// Queues a frame once its lane has room. Cancel-safe.

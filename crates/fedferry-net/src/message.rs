@@ -4,6 +4,7 @@ use crate::{Body, Error, header};
 
 /// A request or a reply.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Message {
     /// The application's headers. Keys that start with `cn__`, `sm__` or `ff__` belong to the cell.
     pub headers: Map,

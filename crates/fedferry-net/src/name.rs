@@ -22,7 +22,7 @@ pub fn check_name(name: &str) -> Result<(), Error> {
 }
 
 /// Whether the cell `name` is `ancestor` or lies below it.
-pub fn is_within(name: &str, ancestor: &str) -> bool {
+pub(crate) fn is_within(name: &str, ancestor: &str) -> bool {
     name.strip_prefix(ancestor).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 

@@ -50,7 +50,7 @@ impl Path {
             .with(header::TO, &link.peer)
             .with(header::ROUTE, route)
             .with(header::ENCODING, encoding.name());
-        Frame { kind: FrameKind::Data, headers, payload }
+        Frame::new(FrameKind::Data, headers, payload)
     }
 
     pub(crate) fn packet(&self, packet: Packet) -> Frame {

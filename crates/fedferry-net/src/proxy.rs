@@ -50,7 +50,8 @@ impl Proxy {
         &self.address
     }
 
-    pub(crate) fn serves(&self, url: &Url) -> bool {
+    /// Whether links to `url` go through it.
+    pub fn serves(&self, url: &Url) -> bool {
         let is_matched = |uri: Uri| self.matcher.intercept(&uri).is_some();
         (self.address.is_loopback() || !url.is_loopback())
             && format!("https://{}", url.target()).parse().is_ok_and(is_matched)

@@ -32,9 +32,3 @@ impl Workers {
         self.places.close();
     }
 }
-
-impl Default for Workers {
-    fn default() -> Self {
-        Self::new(crate::Settings::default().max_stream_work, TaskTracker::new())
-    }
-}

@@ -234,7 +234,7 @@ async fn a_cell_that_speaks_in_another_name_loses_its_link() {
     let hello = msgpack::encode(&Map::new().with("endpoint_name", "site-1").into()).unwrap();
     let forged = Map::new().with("cn__origin", "site-2").with("cn__destination", "server").with("cn__msg_type", "req");
     for (kind, headers) in [(FrameKind::Hello, Map::new()), (FrameKind::Data, forged)] {
-        let frame = Frame { kind, headers, payload: hello.clone().into() };
+        let frame = Frame::new(kind, headers, hello.clone().into());
         socket.write_all(&[frame.encode_head(1).unwrap(), hello.clone()].concat()).await.unwrap();
     }
     let mut answer = Vec::new();

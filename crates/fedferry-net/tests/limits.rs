@@ -81,13 +81,13 @@ async fn two_senders_may_use_one_stream_id_at_once() {
         }
     });
     let hello = msgpack::encode(&Map::new().with("endpoint_name", "a").into()).unwrap();
-    let mut frames = vec![Frame { kind: FrameKind::Hello, headers: Map::new(), payload: hello.into() }];
+    let mut frames = vec![Frame::new(FrameKind::Hello, Map::new(), hello.into())];
     for (origin, sequence, data) in [("a.x", 0, "1"), ("a.y", 0, "3"), ("a.x", 1, "2"), ("a.y", 1, "4")] {
         let texts = [("cn__origin", origin), ("cn__destination", "server"), ("cn__msg_type", "req")];
         let more = [("cn__channel", "sm__STREAM"), ("cn__topic", "sm__DATA"), ("sm__ch", "files"), ("sm__tp", "note")];
         let headers = Map::from_iter(texts.into_iter().chain(more)).with("sm__id", 7).with("sm__dt", 1 + sequence);
         let headers = headers.with("sm__sq", sequence).with("sm__os", sequence);
-        frames.push(Frame { kind: FrameKind::Data, headers, payload: data.into() });
+        frames.push(Frame::new(FrameKind::Data, headers, data.into()));
     }
     let mut socket = TcpStream::connect(url.target()).await.unwrap();
     for frame in frames {

@@ -91,8 +91,10 @@ fn sha256(bytes: &[u8]) -> String {
 fn serve(cell: &Cell) -> mpsc::Receiver<String> {
     for channel in ["task", "peer"] {
         cell.handle(channel, "echo", |request| async {
-            let Message { headers, body } = request.message;
-            Ok(Message { headers, body: Body::bytes(body.into_bytes().await?) })
+            let Message { headers, body, .. } = request.message;
+            let mut reply = Message::from(Body::bytes(body.into_bytes().await?));
+            reply.headers = headers;
+            Ok(reply)
         });
     }
     let (hashes, received) = mpsc::channel(8);

@@ -1,12 +1,15 @@
 //! The command line.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use fedferry_net::{Scheme, Url};
 
 use crate::limits;
+use crate::ui::logs;
 
 /// Train one model across sites that keep their data to themselves.
 #[derive(Parser)]
@@ -18,6 +21,12 @@ pub(crate) struct Cli {
     /// Change a limit, such as idle=120 or frame=512MiB; the manual lists them
     #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = limits::parse)]
     pub(crate) limit: Vec<limits::Choice>,
+    /// How log lines are written
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
+    pub(crate) log_format: logs::Format,
+    /// The least that is logged: debug, info, warning or error
+    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", value_parser = logs::parse_level)]
+    pub(crate) log_level: tracing::Level,
     #[command(subcommand)]
     pub(crate) command: Command,
 }
@@ -25,6 +34,7 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run the built-in job: three sites learn handwritten digits together
+    #[command(after_help = "Example:\n  fedferry demo --rounds 20 --out digits")]
     Demo {
         /// How many rounds
         #[arg(long, value_name = "N", default_value_t = 40, value_parser = clap::value_parser!(u64).range(1..=100_000))]
@@ -34,11 +44,13 @@ pub(crate) enum Command {
         out: Option<PathBuf>,
     },
     /// Write a small job with a Python trainer, to start from
+    #[command(after_help = "Example:\n  fedferry new my-job")]
     New {
         /// The job's folder
         dir: PathBuf,
     },
     /// Run a job with its coordinator and all of its sites on this machine
+    #[command(after_help = "Example:\n  fedferry run my-job/job.toml --out results")]
     Run {
         /// The job file
         #[arg(value_name = "JOB.toml")]
@@ -48,6 +60,7 @@ pub(crate) enum Command {
         out: Option<PathBuf>,
     },
     /// Write the kits for a coordinator and its sites
+    #[command(after_help = "Example:\n  fedferry provision kits --server fl.example.org:8002 --sites site-1,site-2")]
     Provision {
         /// Where the kits go
         dir: PathBuf,
@@ -62,6 +75,7 @@ pub(crate) enum Command {
         scheme: Scheme,
     },
     /// Coordinate one job for sites that run elsewhere
+    #[command(after_help = "Example:\n  fedferry serve kits/server my-job/job.toml --out results")]
     Serve {
         /// The server's kit
         kit: PathBuf,
@@ -76,6 +90,7 @@ pub(crate) enum Command {
         listen: Option<String>,
     },
     /// Run a site until it is stopped
+    #[command(after_help = "Example:\n  fedferry site kits/site-1 --monitor 9464")]
     Site {
         /// The site's kit, which also holds its state
         kit: PathBuf,
@@ -85,17 +100,34 @@ pub(crate) enum Command {
         /// How long NVFlare's worker may take to start
         #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
         start_within: u32,
+        /// Serve /metrics and /health on this port of loopback, or on this address
+        #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
+        monitor: Option<SocketAddr>,
+        /// Remove a job's folder this many days after its end, or "never"
+        #[arg(long, value_name = "DAYS", default_value = "30", value_parser = days)]
+        prune_after: Duration,
         /// Use no proxy, and stop when standard input closes, as it does when `run` ends in any way.
         /// Trainers print into this file
         #[arg(long, hide = true)]
         under_run: Option<PathBuf>,
     },
     /// Show what the site that runs on a kit is doing
+    #[command(after_help = "Example:\n  fedferry status kits/site-1")]
     Status {
         /// The site's kit
         kit: PathBuf,
     },
+    /// Check a site's kit, its way to the server and its machine, and name the first thing wrong
+    #[command(after_help = "Example:\n  fedferry doctor kits/site-1")]
+    Doctor {
+        /// The site's kit
+        kit: PathBuf,
+        /// The Python that has NVFlare, as given to `fedferry site` [default: python3]
+        #[arg(long, value_name = "PATH")]
+        python: Option<PathBuf>,
+    },
     /// Listen, take one model, and exit
+    #[command(after_help = "Example:\n  fedferry receive tcp://0.0.0.0:8003 --out model.safetensors --kit kits/server")]
     Receive {
         /// Where to listen, such as tcp://127.0.0.1:8002
         url: Url,
@@ -107,6 +139,7 @@ pub(crate) enum Command {
         kit: Option<PathBuf>,
     },
     /// Send a model to `fedferry receive`
+    #[command(after_help = "Example:\n  fedferry send model.safetensors tcp://fl.example.org:8003 --kit kits/site-1")]
     Send {
         /// A safetensors or .npz file, or a folder with one or with a shard index
         model: PathBuf,
@@ -117,11 +150,15 @@ pub(crate) enum Command {
         kit: Option<PathBuf>,
     },
     /// Check a model and list its tensors
+    #[command(after_help = "Example:\n  fedferry inspect model.safetensors")]
     Inspect {
         /// A safetensors or .npz file, or a folder with one or with a shard index
         model: PathBuf,
     },
     /// Average models as the coordinator does
+    #[command(
+        after_help = "Example:\n  fedferry average a.safetensors b.safetensors --weights 3,1 --out mean.safetensors"
+    )]
     Average {
         /// The models
         #[arg(value_name = "MODEL", required = true)]
@@ -132,6 +169,14 @@ pub(crate) enum Command {
         /// The safetensors file to write
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
+    },
+    /// Print the script that completes commands in a shell
+    #[command(
+        after_help = "Example:\n  fedferry completions bash > ~/.local/share/bash-completion/completions/fedferry"
+    )]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
     /// The demo's trainer, which its sites start
     #[command(hide = true)]
@@ -161,4 +206,35 @@ fn target(text: &str) -> Result<String, fedferry_net::Error> {
 fn weight(text: &str) -> Result<f64, &'static str> {
     let weight = text.trim().parse().ok().filter(|weight: &f64| weight.is_finite() && *weight >= 0.0);
     weight.ok_or("a weight is a number, 0 or more")
+}
+
+fn monitor(text: &str) -> Result<SocketAddr, &'static str> {
+    let on_loopback = text.trim_start_matches("localhost:").parse().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback.or_else(|_| text.parse()).map_err(|_| "write a port, or an address and port such as 0.0.0.0:9464")
+}
+
+fn days(text: &str) -> Result<Duration, &'static str> {
+    match text.parse::<u32>() {
+        Ok(days @ 1..) => Ok(days * Duration::from_hours(24)),
+        _ if text == "never" => Ok(Duration::MAX),
+        _ => Err("write a number of days from 1, or never"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_command_s_help_has_an_example_that_parses_and_the_manual_has_its_flags() {
+        let manual = std::fs::read_to_string(xtask::root().join("docs/commands.md")).unwrap();
+        for command in Cli::command().get_subcommands().filter(|command| !command.is_hide_set()) {
+            let (name, help) = (command.get_name(), command.get_after_help().unwrap().to_string());
+            let words: Vec<_> = help.split_whitespace().skip(1).take_while(|word| *word != ">").collect();
+            assert!(words[1] == name && Cli::try_parse_from(&words).is_ok(), "{help}");
+            let row = manual.lines().find(|line| line.starts_with(&format!("| `{name} "))).expect(name);
+            let mut flags = command.get_arguments().filter(|it| !it.is_hide_set()).filter_map(|it| it.get_long());
+            assert!(flags.all(|flag| row.contains(&format!("--{flag}"))), "{row}");
+        }
+    }
 }

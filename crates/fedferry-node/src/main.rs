@@ -9,6 +9,7 @@ mod files;
 mod job;
 mod kit;
 mod limits;
+mod names;
 mod protocol;
 mod site;
 mod ui;
@@ -28,9 +29,9 @@ use ui::Summary;
 const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
-    let Cli { command, json, limit } = Cli::read();
+    let Cli { command, json, limit, log_format, log_level } = Cli::read();
     limits::set(limit);
-    ui::start_logging();
+    ui::logs::start(log_format, log_level);
     let ending = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
         let ending = runtime.block_on(run(command));
         runtime.shutdown_timeout(Duration::from_secs(2));

@@ -11,7 +11,7 @@ const BURST: u64 = 10_000;
 
 fn bursts(c: &mut Criterion) {
     let [near, far] = <[_; 2]>::from(UnixStream::pair().unwrap()).map(|socket| UnixPipe::over(socket).unwrap());
-    let handler = Handler::start(near, Liveness { interval: Duration::MAX, gone_after: Duration::MAX }, drop);
+    let handler = Handler::start(near, Liveness::new(Duration::MAX, Duration::MAX), drop);
     let sender = MetricsSender::start(&handler);
     let burst = || {
         (0..BURST).for_each(|step| sender.add("loss", 0.5, DataType::Scalar, Some(step)).unwrap());

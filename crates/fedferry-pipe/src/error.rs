@@ -13,6 +13,7 @@ pub enum Error {
     NotInJob,
     /// The socket or folder could not be made or reached.
     #[error("cannot open the pipe {}: {cause}", path.display())]
+    #[non_exhaustive]
     Open {
         /// Its path.
         path: PathBuf,
@@ -33,6 +34,7 @@ pub enum Error {
     TimedOut(Duration),
     /// A value does not fit its data type.
     #[error("cannot log {tag:?}: {cause}")]
+    #[non_exhaustive]
     Metric {
         /// The metric's tag.
         tag: String,

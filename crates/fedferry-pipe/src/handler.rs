@@ -14,11 +14,19 @@ const ABORT: &str = "_ABORT_";
 
 /// How the ends of a pipe prove that they are alive. Any message counts as a heartbeat.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Liveness {
     /// Time between heartbeats. The default is 5 s, and the least 1 ms.
     pub interval: Duration,
     /// The silence after which the other end is gone. The default is 30 s.
     pub gone_after: Duration,
+}
+
+impl Liveness {
+    /// A heartbeat every `interval`, and the other end gone after that long a silence.
+    pub fn new(interval: Duration, gone_after: Duration) -> Self {
+        Self { interval, gone_after }
+    }
 }
 
 impl Default for Liveness {

@@ -34,7 +34,7 @@ fn nvflare_reads_every_data_type_with_its_tracker_path_and_options() {
     let (mut metrics, file) = (one_of_each(), tempfile::NamedTempFile::new().unwrap());
     (metrics[1].tracker, metrics[1].path, metrics[1].options) =
         (Tracker::Mlflow, Some("a/b".into()), Map::new().with("x", 1));
-    let batch = MetricBatch { metrics: metrics.clone(), dropped: 2 };
+    let batch = MetricBatch::new(metrics.clone(), 2);
     assert_eq!(MetricBatch::try_from(&batch.clone().into()).unwrap(), batch);
     assert!(metrics.iter().all(|metric| Metric::from_dxo(&metric.to_dxo()).unwrap().to_dxo() == metric.to_dxo()));
 
@@ -57,7 +57,7 @@ fn both_writers_write_what_their_readers_read() {
     let mut receiver = MetricsReceiver::default()
         .with_writer(TensorBoardWriter::new(folder.path()))
         .with_writer(JsonLinesWriter::new(File::create(folder.path().join("lines")).unwrap()));
-    receiver.write("site-1", &MetricBatch { metrics: one_of_each(), dropped: 0 }).unwrap();
+    receiver.write("site-1", &MetricBatch::new(one_of_each(), 0)).unwrap();
     let later = Metric::new("SCALAR", f64::INFINITY, DataType::Scalar, Some(4)).unwrap().to_dxo();
     let later = Message::new("metrics", later).on("metrics");
     assert!(receiver.hear("site-1", &later).unwrap());

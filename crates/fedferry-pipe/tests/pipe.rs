@@ -186,11 +186,11 @@ fn closing_keeps_its_deadline_whether_the_reader_is_gone_or_stuck() {
 fn heartbeats_flow_unasked_and_silence_means_gone() {
     on_every_kind(|pipes| {
         let (near, far) = pipes();
-        let (_handler, _events) = handle(near, Liveness { interval: MOMENT, gone_after: LONG });
+        let (_handler, _events) = handle(near, Liveness::new(MOMENT, LONG));
         (0..3).for_each(|_| assert_eq!(far.receive(LONG).unwrap().topic, "_HEARTBEAT_"));
 
         let (near, _silent) = pipes();
-        let (_handler, events) = handle(near, Liveness { interval: LONG, gone_after: MOMENT });
+        let (_handler, events) = handle(near, Liveness::new(LONG, MOMENT));
         let Event::Broken(error) = events.recv().unwrap() else { panic!() };
         assert_eq!(error.to_string(), "the other end of the pipe is gone: it was silent for 1ms");
     });

@@ -7,7 +7,12 @@ mod values;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-pyo3::create_exception!(fedferry, Error, PyRuntimeError, "The site is gone, has aborted the job, or was never there.");
+pyo3::create_exception!(
+    fedferry,
+    Error,
+    PyRuntimeError,
+    "The site is gone or has aborted the job, a file has failed, or a call came out of turn."
+);
 
 fn failure(error: impl ToString) -> PyErr {
     Error::new_err(error.to_string())

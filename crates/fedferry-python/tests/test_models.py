@@ -83,7 +83,8 @@ def average(place, case, ok):
 
 @cases("fedavg", "accept")
 def test_an_average_is_exact(place, case):
-    expected = [{key: it for key, it in tensor.items() if key != "policy"} for tensor in case["expect"]["tensors"]]
+    keys = ["name", "dtype", "shape", "bytes", "sha256"]
+    expected = [{key: tensor[key] for key in keys} for tensor in case["expect"]["tensors"]]
     assert place.fedferry("inspect", average(place, case, True)["model"])["tensors"] == expected
 
 

@@ -19,7 +19,7 @@ fn averages(c: &mut Criterion) {
             writer.write(&noise.collect::<Vec<_>>()).and_then(|()| writer.finish_unsynced()).unwrap()
         });
         if dtype == Dtype::F32 {
-            let copy = || second.scan(0, BYTES, |_| Ok::<_, Error>(())).and_then(|()| first.save(&out, true)).unwrap();
+            let copy = || second.scan(0, BYTES, |_| Ok::<_, Error>(())).and_then(|()| first.save(&out)).unwrap();
             group.bench_function("read and write", |b| b.iter(copy));
         }
         let mut average = Average::new();

@@ -14,7 +14,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     site.connect(&url, &Security::Clear, Some("server")).await?;
     let receiver = TensorReceiver::builder(Topic::TaskData)
         .only_from(|peer| peer == "server")
-        .on_end(|peer, task, outcome| println!("{task} from {peer}: whole = {}", outcome.is_ok()))
+        .on_end(|end| println!("{} from {}: whole = {}", end.task, end.peer, end.outcome.is_ok()))
         .register(&site);
 
     let path = std::env::temp_dir().join(format!("model-{}", std::process::id()));

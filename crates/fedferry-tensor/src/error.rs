@@ -7,15 +7,18 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     /// A file is missing, unreadable, or not a model.
     #[error("cannot read the model {}: {cause}", path.display())]
+    #[non_exhaustive]
     Read { path: PathBuf, cause: String },
     /// A file could not be written. Whatever had that name before is untouched.
     #[error("cannot write {}: {cause}", path.display())]
+    #[non_exhaustive]
     Write { path: PathBuf, cause: String },
     /// A layout or an argument makes no sense.
     #[error("{0}")]
     Invalid(String),
     /// One input of an average cannot be used. The others may still be averaged without it.
     #[error("{input} is refused: {cause}")]
+    #[non_exhaustive]
     Refused { input: String, cause: String },
     /// The caller asked to stop.
     #[error("the work was cancelled")]

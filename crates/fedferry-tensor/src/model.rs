@@ -156,12 +156,20 @@ impl Model {
         changed.map_or(Ok(()), |source| Err(Error::read(&source.path, "it changed while it was being read; try again")))
     }
 
-    /// Writes it as one safetensors file. With `durable`, this returns once that would survive a power cut.
-    pub fn save(&self, path: &Path, durable: bool) -> Result<Self, Error> {
+    /// Writes it as one safetensors file, and returns once that would survive a power cut.
+    pub fn save(&self, path: &Path) -> Result<Self, Error> {
+        self.copy(path)?.finish()
+    }
+
+    /// As [`save`](Self::save), without waiting for the disk.
+    pub fn save_unsynced(&self, path: &Path) -> Result<Self, Error> {
+        self.copy(path)?.finish_unsynced()
+    }
+
+    fn copy(&self, path: &Path) -> Result<ModelWriter, Error> {
         let mut writer = ModelWriter::create(path, self.layout.clone())?;
         self.scan(0, self.layout.data_len(), |piece| writer.write(piece))?;
-        self.check_unchanged()?;
-        if durable { writer.finish() } else { writer.finish_unsynced() }
+        self.check_unchanged().map(|()| writer)
     }
 
     /// The parts of the extents that hold a range of the data.

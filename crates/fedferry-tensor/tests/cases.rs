@@ -66,7 +66,7 @@ fn models_are_read_and_written_and_mistakes_are_named() {
         check_tensors(&model, expect);
 
         let (aligned, copy) = (model.aligned().unwrap(), folder.path().join("copy"));
-        aligned.save(&copy, true).unwrap();
+        aligned.save(&copy).unwrap();
         let again = Model::open(&copy).unwrap();
         check_tensors(&again, expect);
         assert_eq!(json!(again.layout().metadata()), expect["metadata"]);

@@ -27,7 +27,7 @@ impl Rig {
             (Cell::builder("server").build().unwrap(), Default::default(), mpsc::channel());
         change(&mut settings);
         let receiver = (TensorReceiver::builder(Topic::TaskResult).settings(settings))
-            .on_end(move |peer, task, outcome| _ = ended.send(format!("{peer} {task} {}", outcome.is_ok())))
+            .on_end(move |end| _ = ended.send(format!("{} {} {}", end.peer, end.task, end.outcome.is_ok())))
             .register(&server);
         let url = server.listen(&"tcp://127.0.0.1:0".parse().unwrap(), &Security::Clear).await.unwrap();
         let sites = ["a", "b"].map(|name| Cell::builder(name).build().unwrap());

@@ -18,7 +18,8 @@ import psutil
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
-from bench.sides import Role, run_sides, write_certificates
+from bench.sides import Role, run_sides
+from cell_peer import write_certificates
 from federation import Json, free_port
 
 T = TypeVar("T")

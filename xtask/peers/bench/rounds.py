@@ -17,7 +17,7 @@ from bench.common import FEDFERRY, RAM, TARGET, Peak, Relay, finish, folder, gpt
 from bench.table import Row
 from federation import SERVER, Federation, Json
 
-ROUNDS = 4
+ROUNDS = 6
 
 ADDER = """\
 import sys, time

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
 import hashlib
 import multiprocessing
 import os
@@ -131,39 +130,3 @@ def _next_report(results: Any, timeout: float) -> tuple[int, Report]:
     if "error" in report:
         raise RuntimeError(f"rank {rank}: {report['error']}")
     return rank, report
-
-
-def write_certificates(folder: Path, names: list[str]) -> None:
-    """Write a throwaway root (ca.crt) and NAME.crt and NAME.key for each name, valid for a day."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import rsa
-
-    def subject(name: str) -> x509.Name:
-        return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-
-    pem, now = serialization.Encoding.PEM, datetime.datetime.now(datetime.UTC)
-    root_key = rsa.generate_private_key(65537, 2048)
-    for name in ["ca", *names]:
-        key = root_key if name == "ca" else rsa.generate_private_key(65537, 2048)
-        builder = (
-            x509.CertificateBuilder()
-            .subject_name(subject(name))
-            .issuer_name(subject("ca"))
-            .public_key(key.public_key())
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(now - datetime.timedelta(minutes=5))
-            .not_valid_after(now + datetime.timedelta(days=1))
-            .add_extension(x509.BasicConstraints(ca=name == "ca", path_length=None), critical=True)
-            .add_extension(x509.SubjectAlternativeName([x509.DNSName(name), x509.DNSName("localhost")]), False)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
-            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(root_key.public_key()), False)
-        )
-        if name == "ca":  # NVFlare refuses a root without key usage: signatures, certificates and CRLs
-            usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-            builder = builder.add_extension(usage, critical=True)
-        certificate = builder.sign(root_key, hashes.SHA256())
-        (folder / f"{name}.crt").write_bytes(certificate.public_bytes(pem))
-        if name != "ca":
-            encoded = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-            (folder / f"{name}.key").write_bytes(encoded)

@@ -99,7 +99,7 @@ def submit(federation, app):
 def check_gpu_is_back(federation):
     until("the site has reported the job", lambda: federation.status("site-1")["jobs"] == [])
     status = federation.status("site-1")
-    assert (status["free"], status["leases"]) == (["gpu 3"], [])
+    assert (status["free"], status["leases"]) == ([{"kind": "gpu", "unit": "3", "bytes": None}], [])
 
 
 def stubborn_processes(federation):

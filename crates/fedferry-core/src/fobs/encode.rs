@@ -6,6 +6,7 @@ use crate::{Error, Spilled, Value};
 
 /// A stretch of an encoded payload.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[expect(clippy::exhaustive_enums, reason = "a writer must handle every part")]
 pub enum Part {
     /// Bytes to send as they are.
     Bytes(Bytes),

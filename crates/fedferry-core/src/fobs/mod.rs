@@ -32,6 +32,7 @@ pub struct Document {
 
 /// A text or binary section beside the main value.
 #[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
 pub struct Datum {
     /// The UUID by which a `DatumRef` names it.
     pub id: [u8; 16],
@@ -39,6 +40,13 @@ pub struct Datum {
     pub dot: u8,
     /// Text, bytes or spilled bytes.
     pub value: Value,
+}
+
+impl Datum {
+    /// A datum of these parts.
+    pub fn new(id: [u8; 16], dot: u8, value: Value) -> Self {
+        Self { id, dot, value }
+    }
 }
 
 impl From<Value> for Document {

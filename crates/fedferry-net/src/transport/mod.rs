@@ -25,10 +25,6 @@ use watched::Watched;
 /// TLS asks the socket for one record at a time; this buffer saves most of those system calls.
 const READ_BUFFER: usize = 128 << 10;
 
-/// What the kernel may hold that it has not sent. A small frame waits behind no more bulk data than this.
-#[cfg(target_os = "linux")]
-const UNSENT: u32 = 256 << 10;
-
 pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
@@ -126,8 +122,7 @@ async fn open(url: &Url, settings: &Settings) -> Result<Socket, Failed> {
 
 pub(crate) fn tune(socket: TcpStream) -> TcpStream {
     _ = socket.set_nodelay(true); // fails only on a socket that is closed, which the next read reports
-    #[cfg(target_os = "linux")]
-    let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(UNSENT);
+    crate::linux::limit_unsent(&socket);
     socket
 }
 

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use crate::coordinator::{Coordinator, Finished, Remark};
 use crate::job::Job;
 use crate::kit::{Authority, Kit};
+use crate::ui::logs;
 use crate::{files, limits, site};
 
 /// A site gives its processes 5 s before it kills them.
@@ -98,7 +99,7 @@ impl LocalSite {
             .with_context(|| format!("cannot write {}", log.display()))?;
         let mut command = Command::new(std::env::current_exe()?);
         command
-            .args(limits::flags())
+            .args(limits::flags().chain(logs::flags()))
             .args(["site", "--under-run"])
             .arg(std::path::absolute(log.with_extension("trainer.log"))?)
             .arg("--")

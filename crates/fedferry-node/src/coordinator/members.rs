@@ -84,10 +84,10 @@ impl Members {
     }
 
     async fn answer(&self, board: &Board, request: Request) -> Result<Message, Fault> {
-        let (site, Message { headers, body }) = (site_of(&request.origin), request.message);
+        let (site, Message { headers, body, .. }) = (site_of(&request.origin), request.message);
         let fields = Shareable::try_from(body.value().await?).unwrap_or_default().fields;
         match request.topic.as_str() {
-            member::CHALLENGE => self.challenge(site, &headers).map_err(Fault::new),
+            member::CHALLENGE => self.challenge(&request.origin, &headers).map_err(Fault::new),
             member::REGISTER => {
                 let reply = self
                     .register(site, &headers, &fields)
@@ -130,15 +130,19 @@ impl Members {
         board.end(site, Standing::Away(cause.into()));
     }
 
-    fn challenge(&self, site: &str, headers: &Map) -> Result<Message> {
+    fn challenge(&self, origin: &str, headers: &Map) -> Result<Message> {
         let (name, nonce) = (&self.identity.certificate().name, Uuid::new_v4().to_string());
         // Only ever a UUID: signing any text that a site likes would let it forge tokens.
         let theirs =
             headers.str("nonce").filter(|nonce| Uuid::try_parse(nonce).is_ok()).context("the nonce is not a UUID")?;
-        lock(&self.sites).get_mut(site).context("unknown site")?.nonce = Some(nonce.clone());
+        // A cell below a site's, such as its doctor, must not spoil the site's own registration.
+        if let Some(member) = lock(&self.sites).get_mut(origin) {
+            member.nonce = Some(nonce.clone());
+        }
         let proof = Shareable::new()
             .with("nonce", nonce)
             .with("cn", name)
+            .with(member::FEDFERRY_VERSION, env!("CARGO_PKG_VERSION"))
             .with("cert", Bytes::copy_from_slice(self.identity.certificate_pem()))
             .with("signature", Bytes::from(self.identity.sign(format!("{name}{theirs}").as_bytes())?));
         Ok(Message::new(proof))

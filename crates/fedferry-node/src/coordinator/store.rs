@@ -238,7 +238,7 @@ impl State {
     fn read(path: &Path) -> Result<Self> {
         let json = files::read_versioned(path, FORMAT_VERSION)?;
         let state: Self = serde_json::from_value(json).with_context(|| format!("cannot use {}", path.display()))?;
-        crate::protocol::check_segment("a job's id", &state.job_id)?;
+        crate::names::check_segment("a job's id", &state.job_id)?;
         ensure!(state.attempt < u64::MAX, "{} counts too many attempts", path.display());
         Ok(state)
     }

@@ -161,7 +161,7 @@ impl Desk {
             Some(metric)
         };
         let metrics = scores.into_iter().flat_map(Map::iter).filter_map(score).collect();
-        self.log(site, None, MetricBatch { metrics, dropped: 0 }).await?;
+        self.log(site, None, MetricBatch::new(metrics, 0)).await?;
         self.board.change(|state| {
             if let Some(round) = state.round.as_mut().filter(|round| round.task_id == id) {
                 round.results.entry(site.into()).or_insert(update);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fedferry_resource::Requirement;
 use serde::{Deserialize, Serialize};
 
-use crate::{files, protocol};
+use crate::files;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -71,7 +71,7 @@ impl Job {
         ensure!(!self.name.trim().is_empty(), "name is empty; give the job one");
         ensure!(!self.model.as_os_str().is_empty(), "model is empty; name the starting model's file or folder");
         ensure!(self.rounds > 0, "rounds must be 1 or more");
-        protocol::check_sites(&self.sites).context("in sites")?;
+        crate::names::check_sites(&self.sites).context("in sites")?;
         let count = self.sites.len();
         ensure!((1..=count).contains(&self.min_sites()), "min_sites must be from 1 to {count}, the number of sites");
         let has_program = self.trainer.first().is_some_and(|program| !program.is_empty());

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::Policy;
 use fedferry_net::{Scheme, Url};
-use fedferry_resource::{GPU, Pool};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
@@ -17,7 +16,6 @@ use crate::files;
 use crate::protocol::SERVER;
 
 pub(crate) struct Local {
-    pub(crate) has_gpus: bool,
     pub(crate) policy: Policy,
     pub(crate) privacy: Option<Privacy>,
     /// To the server, or to a relay.
@@ -27,6 +25,18 @@ pub(crate) struct Local {
     /// Python classes that the site adds to each job.
     pub(crate) job_components: Vec<String>,
     pub(crate) for_workers: WorkerListener,
+}
+
+/// What the site says that it has, which is yet to be checked against its machine.
+pub(crate) struct Resources {
+    components: Vec<Component>,
+    context: String,
+}
+
+impl Resources {
+    pub(crate) fn stock(self) -> Result<Stock> {
+        resources::stock(self.components).context(self.context)
+    }
 }
 
 /// Where stock workers reach their site.
@@ -55,7 +65,7 @@ struct Relay {
 }
 
 impl Local {
-    pub(crate) fn read(kit: &Kit) -> Result<(Self, Stock)> {
+    pub(crate) fn read(kit: &Kit) -> Result<(Self, Resources)> {
         let context = |path: &Path| format!("cannot use {}", path.display());
         let paths =
             find(kit, "resources.json").into_iter().chain(ending_in(kit, &["__resources.json", "__p_resources.json"]));
@@ -64,7 +74,6 @@ impl Local {
         let all = || {
             format!("cannot use {}", paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(" and "))
         };
-        let stock = resources::stock(components).with_context(all)?;
         let policy = find(kit, "authorization.json").map(|path| {
             Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org).with_context(|| context(&path))
         });
@@ -74,7 +83,6 @@ impl Local {
         };
         let job_components = merged(&ending_in(kit, &["__j_resources.json"]))?.components;
         let local = Self {
-            has_gpus: stock.0.describe().iter().any(|share| share.kind == GPU),
             policy: policy.transpose()?.unwrap_or_else(Policy::allow_all),
             privacy: find(kit, "privacy.json").map(|path| files::read_json(&path)).transpose()?,
             route: route(kit, relay_config).context("in relay_config").with_context(all)?,
@@ -82,7 +90,7 @@ impl Local {
             job_components: job_components.into_iter().map(|component| component.path).collect(),
             for_workers,
         };
-        Ok((local, stock))
+        Ok((local, Resources { components, context: all() }))
     }
 }
 

@@ -13,11 +13,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fedferry_net::{Identity, Roots, Security, Trust, Url};
 use serde::Deserialize;
 
-pub(crate) use local::Local;
+pub(crate) use local::{Local, Resources};
 pub(crate) use provision::{Authority, provision};
 
 use crate::files;
-use crate::protocol::{self, SERVER};
+use crate::protocol::SERVER;
 
 const FORMAT_VERSION: u32 = 2;
 const SITE_CONFIG: &str = "fed_client.json";
@@ -49,6 +49,13 @@ pub(crate) struct Route {
     pub(crate) url: Url,
     pub(crate) security: Security,
     pub(crate) peer: String,
+}
+
+impl Route {
+    /// The name of a site's own cell. Behind a relay it lies below the relay's.
+    pub(crate) fn cell_of(&self, site: &str) -> String {
+        if self.peer == SERVER { site.into() } else { format!("{}.{site}", self.peer) }
+    }
 }
 
 #[derive(Deserialize)]
@@ -150,7 +157,7 @@ impl Kit {
             read_identity(&startup.join(&credentials.ssl_cert), &startup.join(&credentials.ssl_private_key), &roots)?;
         let own_name = identity.certificate().name.clone();
         let (name, server_identity) = if is_site {
-            protocol::check_sites(std::slice::from_ref(&own_name))?;
+            crate::names::check_sites(std::slice::from_ref(&own_name))?;
             (own_name, server.identity.with_context(|| format!("{} lacks the server's identity", path.display()))?)
         } else {
             (SERVER.into(), own_name)

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::resources::resources_for;
 use super::{FORMAT_VERSION, SERVER_CONFIG, SITE_CONFIG};
 use crate::files;
-use crate::protocol::{self, SERVER};
+use crate::protocol::SERVER;
 
 const PROJECT: &str = "fedferry";
 const VALID_DAYS: i64 = 730;
@@ -26,7 +26,7 @@ const UNSTRUCTURED_NAME: [u64; 7] = [1, 2, 840, 113_549, 1, 9, 2];
 
 /// Writes `folder/server` and a kit for each site: all of them, or none.
 pub(crate) fn provision(folder: &Path, server: &Url, sites: &[String], stop: &CancellationToken) -> Result<()> {
-    protocol::check_sites(sites)?;
+    crate::names::check_sites(sites)?;
     ensure!(server.port > 0, "sites cannot dial port 0; name the port that the coordinator will listen on");
     let is_host = |site: &String| site.eq_ignore_ascii_case(&server.host);
     ensure!(!sites.iter().any(is_host), "a site named {} could pose as the server; choose another name", server.host);

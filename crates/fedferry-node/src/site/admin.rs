@@ -92,19 +92,13 @@ fn get_scopes(site: &Site, _: &AdminMessage) -> Result<Json> {
 }
 
 fn system_info(_: &Site, _: &AdminMessage) -> Result<Json> {
-    let memory = files::read_text("/proc/meminfo".as_ref())?;
-    let bytes = |name: &str| {
-        let kib =
-            memory.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
-        kib.map(|kib| kib * 1024).with_context(|| format!("/proc/meminfo lacks {name}"))
-    };
-    let (total, available) = (bytes("MemTotal:")?, bytes("MemAvailable:")?);
+    let [total, available, free] = super::linux::memory()?;
     let used = total.saturating_sub(available);
     Ok(json!({
         "total": total,
         "available": available,
         "used": used,
-        "free": bytes("MemFree:")?,
+        "free": free,
         "percent": (1000.0 * used as f64 / total as f64).round() / 10.0,
         "cpu_count": std::thread::available_parallelism()?.get(),
     }))
@@ -180,7 +174,7 @@ fn configure_job_log(site: &Site, request: &AdminMessage) -> Result<String> {
 
 fn configure_site_log(site: &Site, request: &AdminMessage) -> Result<String> {
     let level = request.body.as_str().map_or_else(|| json!(request.body).to_string(), String::from);
-    ui::set_log_level(&level)?;
+    ui::logs::set_level(ui::logs::parse_level(&level)?);
     Ok(format!("successfully configured {} log", site.kit.name))
 }
 

@@ -9,9 +9,9 @@ use fedferry_core::Map;
 use serde_json::{Value as Json, json};
 use tokio::runtime::Handle;
 
-use super::{Site, stock};
+use super::{Site, prune, stock};
 use crate::app::{self, Native};
-use crate::{files, protocol};
+use crate::files;
 
 /// Holds the app's name, and marks a folder as a job's.
 const MARKER: &str = "fl_app.txt";
@@ -45,6 +45,7 @@ fn install(site: &Site, job: &str, request: &AdminMessage) -> Result<String> {
     let byoc = check(site, &app, &meta)?;
 
     files::write(&app.with_file_name(MARKER), app_name)?;
+    files::write(&app.with_file_name(prune::STAMP), "")?;
     write_meta(&app.with_file_name(META), meta, byoc)?;
     _ = fs::rename(&folder, staging.path().join("replaced")); // there is one only if the job was deployed before
     fs::rename(staging.path().join("job"), &folder).with_context(|| format!("cannot write {}", folder.display()))?;
@@ -62,8 +63,8 @@ pub(super) fn delete(site: &Site, request: &AdminMessage) -> Result<String> {
 }
 
 /// The folder for a job that is not running. It may be replaced or removed.
-fn idle_folder(site: &Site, job: &str) -> Result<PathBuf> {
-    protocol::check_segment("a job's id", job)?;
+pub(super) fn idle_folder(site: &Site, job: &str) -> Result<PathBuf> {
+    crate::names::check_segment("a job's id", job)?;
     let folder = site.job_folder(job);
     ensure!(
         !folder.exists() || folder.join(MARKER).exists(),
@@ -93,13 +94,10 @@ fn check(site: &Site, app: &Path, meta: &Json) -> Result<bool> {
     let byoc = is_native || app.join(app::CUSTOM).exists() || names_its_own_program(meta, &site.kit.name);
     let rights = [(BYOC, byoc), ("server-predeployed-flwr", meta["flower_predeployed"] == true)];
     for (right, _) in rights.into_iter().filter(|(_, needed)| *needed) {
-        people
-            .iter()
-            .try_for_each(|person| site.local.policy.check(right, person, person))
-            .map_err(anyhow::Error::msg)?;
+        people.iter().try_for_each(|person| site.local.policy.check(right, person, person))?;
     }
     if !is_native {
-        return Handle::current().block_on(stock::check_python(site)).map(|()| byoc);
+        return Handle::current().block_on(stock::check_python(&site.kit, &site.options.python)).map(|()| byoc);
     }
     if let Some(scope) = scope {
         Native::refuse_filters(scope.task_data_filters.iter().chain(&scope.task_result_filters))

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::deploy::{self, Deployed};
 use super::memory::Remembered;
 use super::process::ProcessGroup;
-use super::{Site, membership, native, stock};
+use super::{Site, membership, monitor, native, prune, stock};
 use crate::app::Native;
 use crate::lock;
 use crate::protocol::code;
@@ -55,6 +55,23 @@ pub(super) struct Job {
 pub(super) struct Progress {
     pub(super) stage: Stage,
     pub(super) round: Option<u64>,
+    pub(super) transfer: Option<Transfer>,
+}
+
+/// A model that is on its way.
+#[derive(Clone, Copy, serde::Serialize)]
+pub(super) struct Transfer {
+    pub(super) direction: Direction,
+    pub(super) done: u64,
+    /// NVFlare does not say.
+    pub(super) total: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Direction {
+    Receiving,
+    Sending,
 }
 
 #[derive(Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
@@ -218,6 +235,8 @@ async fn report(site: &Site, job: &Job, ending: Ending) {
         None => tracing::info!("job {} is done", job.id),
         Some(reason) => tracing::warn!("job {} has ended: {reason}", job.id),
     }
+    monitor::COUNTS.count_job(reason.is_none());
+    prune::stamp(site, &job.id);
     lock(&job.progress).stage = Stage::Stopped;
     site.jobs.changed.send_replace(());
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use fedferry_core::{Map, Shareable, Value};
-use fedferry_net::{Error, Message};
+use fedferry_net::{Cell, Error, Message};
 use tokio::time::{sleep, timeout};
 
 use super::{Site, stock};
-use crate::limits;
+use crate::kit::Kit;
 use crate::protocol::{self, NVFLARE_RELEASE, SERVER, member};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
@@ -58,15 +58,12 @@ fn wants_new_token(site: &Site, error: &anyhow::Error) -> bool {
 }
 
 async fn ask(site: &Site, topic: &str, message: Message) -> Result<Message, Error> {
-    site.cell
-        .request(
-            SERVER,
-            member::CHANNEL,
-            topic,
-            message.with_header(member::PROJECT, &site.kit.project),
-            limits::idle(),
-        )
-        .await
+    ask_from(&site.cell, &site.kit, topic, message).await
+}
+
+async fn ask_from(cell: &Cell, kit: &Kit, topic: &str, message: Message) -> Result<Message, Error> {
+    let message = message.with_header(member::PROJECT, &kit.project);
+    cell.request(SERVER, member::CHANNEL, topic, message, cell.settings().idle).await
 }
 
 fn from_site(site: &Site) -> Shareable {
@@ -74,11 +71,11 @@ fn from_site(site: &Site) -> Shareable {
     protocol::from_peer(&properties.with("__is_leaf__", site.kit.is_leaf))
 }
 
-/// Makes the server prove who it is, and returns the nonce for our own proof.
-async fn challenge(site: &Site) -> Result<String> {
-    let (kit, nonce) = (&site.kit, uuid::Uuid::new_v4().to_string());
+/// Makes the server prove who it is, and returns what else it said.
+pub(super) async fn challenge(cell: &Cell, kit: &Kit) -> Result<Map> {
+    let nonce = uuid::Uuid::new_v4().to_string();
     let request = Message::default().with_header("cn", &kit.name).with_header("nonce", &nonce);
-    let reply = ask(site, member::CHALLENGE, request).await?.body.value().await.with_context(|| {
+    let reply = ask_from(cell, kit, member::CHALLENGE, request).await?.body.value().await.with_context(|| {
         format!(
             "the server's answer cannot be read, as if it ran NVFlare 2.6 or older; fedferry needs {NVFLARE_RELEASE}"
         )
@@ -92,11 +89,12 @@ async fn challenge(site: &Site) -> Result<String> {
         certificate.has_signed(format!("{name}{nonce}").as_bytes(), &signature),
         "the server did not prove that it is {name:?}"
     );
-    Ok(reply.str("nonce").context("the server gave no nonce")?.into())
+    Ok(reply)
 }
 
 async fn register(site: &Arc<Site>) -> Result<()> {
-    let (kit, nonce) = (&site.kit, challenge(site).await?);
+    let (kit, said) = (&site.kit, challenge(&site.cell, &site.kit).await?);
+    let nonce = said.str("nonce").context("the server gave no nonce")?;
     let proof = from_site(site)
         .with("site_config", Map::new().with("allow_log_streaming", site.local.allow_log_streaming.unwrap_or(true)))
         .with("cn", &kit.name)
@@ -126,8 +124,9 @@ async fn register(site: &Arc<Site>) -> Result<()> {
             tracing::warn!("the server does not run NVFlare {NVFLARE_RELEASE} but {release}, so jobs may fail");
         }
         let site = site.clone();
-        site.clone()
-            .spawn(async move { stock::check_python(&site).await.inspect_err(|error| tracing::warn!("{error}")) });
+        site.clone().spawn(async move {
+            stock::check_python(&site.kit, &site.options.python).await.inspect_err(|error| tracing::warn!("{error}"))
+        });
     }
     Ok(())
 }

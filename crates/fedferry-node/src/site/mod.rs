@@ -2,11 +2,16 @@
 
 mod admin;
 mod deploy;
+mod doctor;
 mod jobs;
+mod linux;
 mod membership;
 mod memory;
+mod monitor;
 mod native;
+mod paths;
 mod process;
+mod prune;
 mod recovery;
 mod shell;
 mod socket;
@@ -14,19 +19,21 @@ mod status;
 mod stock;
 mod strays;
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use anyhow::Result;
 use fedferry_net::{Cell, Proxy};
-use fedferry_resource::{Allocation, Manager};
+use fedferry_resource::{Allocation, GPU, Manager};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use doctor::examine;
 pub(crate) use recovery::end_orphans;
 pub(crate) use status::ask as ask_status;
 
@@ -53,6 +60,10 @@ pub(crate) struct Options {
     pub(crate) python: PathBuf,
     /// How long a stock worker may take to say that it has started.
     pub(crate) start_within: Duration,
+    /// Where metrics and health are served.
+    pub(crate) monitor: Option<SocketAddr>,
+    /// How long a job's folder outlasts the job.
+    pub(crate) prune_after: Duration,
     pub(crate) use_proxy: bool,
     /// In place of the log in each native job's folder.
     pub(crate) trainer_log: Option<PathBuf>,
@@ -63,6 +74,7 @@ struct Site {
     kit: Kit,
     local: Local,
     resources: Manager,
+    has_gpus: bool,
     options: Options,
     cell: Cell,
     memory: Memory,
@@ -96,6 +108,10 @@ impl Site {
         self.kit.folder.join(job)
     }
 
+    fn is_connected(&self) -> bool {
+        self.cell.is_connected(SERVER) && self.memory.credentials().is_some()
+    }
+
     fn app_name(&self) -> String {
         format!("app_{}", self.kit.name)
     }
@@ -118,7 +134,7 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
     let mut kit = Kit::open_site(folder)?;
     let taken = format!("another site is running on the kit {}; stop it first", kit.folder.display());
     let _lock = files::lock_folder(&kit.folder.join(STATE_FOLDER), &taken)?;
-    strays::adopt();
+    linux::adopt_orphans();
     while serve(open(kit, options.clone())?, &stop).await? == Some(RESTART_FILE) && !stop.is_cancelled() {
         kit = Kit::open_site(folder)?;
     }
@@ -127,8 +143,9 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
 
 /// Also returns the leases of the jobs that ran when the site was last killed.
 fn open(kit: Kit, options: Options) -> Result<(Arc<Site>, Vec<Allocation>)> {
-    let ((local, (pool, settings)), jobs) = (Local::read(&kit)?, Arc::new(Jobs::default()));
-    let name = if local.route.peer == SERVER { kit.name.clone() } else { format!("{}.{}", local.route.peer, kit.name) };
+    let ((local, resources), jobs) = (Local::read(&kit)?, Arc::new(Jobs::default()));
+    let ((pool, settings), name) = (resources.stock()?, local.route.cell_of(&kit.name));
+    let has_gpus = pool.describe().iter().any(|share| share.kind == GPU);
     let cell = (Cell::builder(&name).settings(limits::of_cell()).forward().admit(stock::admit(&name, &jobs)))
         .secure_messages(kit.trust.clone().with_common_name(&name, &kit.name))
         .proxy(if options.use_proxy { Proxy::from_env()? } else { None })
@@ -139,8 +156,21 @@ fn open(kit: Kit, options: Options) -> Result<(Arc<Site>, Vec<Allocation>)> {
     // Last, since a failure after it would drop the leases while their processes may still run.
     let (resources, left) = Manager::recover(pool, settings, &kit.folder.join(STATE_FOLDER).join(JOURNAL))?;
     resources.start_sweeper();
-    let site =
-        Site { kit, local, resources, options, cell, memory, jobs, deploying, workers, asked_to_end, tasks, stopped };
+    let site = Site {
+        kit,
+        local,
+        resources,
+        has_gpus,
+        options,
+        cell,
+        memory,
+        jobs,
+        deploying,
+        workers,
+        asked_to_end,
+        tasks,
+        stopped,
+    };
     Ok((Arc::new(site), left))
 }
 
@@ -155,7 +185,7 @@ async fn serve((site, left): (Arc<Site>, Vec<Allocation>), stop: &CancellationTo
     files::fresh_folder(&site.scratch())?;
     files::create_private_folder(&site.partials())?;
     files::remove_abandoned(&site.partials(), |_| true);
-    let status = status::listen(&site)?;
+    let (status, monitor) = (status::listen(&site)?, monitor::listen(&site).await?);
     admin::serve(&site);
     stock::hear_workers(&site);
     let Route { url, security, peer } = &site.local.route;
@@ -172,6 +202,8 @@ async fn serve((site, left): (Arc<Site>, Vec<Allocation>), stop: &CancellationTo
         request = until_ended => request,
         () = membership::keep(&site) => None,
         () = status::serve(&site, status) => None,
+        () = monitor::serve(&site, monitor) => None,
+        () = prune::keep_up(&site) => None,
     };
     membership::quit(&site).await;
     site.cell.shutdown(Duration::from_secs(2)).await;

@@ -1,14 +1,12 @@
 //! A job's processes: one group, which ends as a whole.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
-use std::{env, fmt, io};
+use std::{fmt, io};
 
-use anyhow::{Context, Result};
 use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpgid};
 use tokio::process::{Child, Command};
@@ -112,20 +110,4 @@ async fn emptied(leader: &mut Child, group: Pid, strays: &mut Strays, signal: Si
         }
         sleep(Duration::from_millis(20)).await;
     }
-}
-
-/// The list of folders in `variable`, with one more before or after.
-pub(super) fn search_path(before: Option<&Path>, variable: &str, after: Option<&Path>) -> Result<OsString> {
-    let present = env::var_os(variable).filter(|list| !list.is_empty());
-    let folders = before.map(Into::into).into_iter().chain(present.iter().flat_map(env::split_paths));
-    env::join_paths(folders.chain(after.map(Into::into))).with_context(|| format!("cannot set {variable}"))
-}
-
-/// The `PATH` of a job, on which `python3` is the site's: the one that it was given, or else that of the virtual
-/// environment that this program was installed in, unless another is active.
-pub(super) fn job_path(python: &Path) -> Result<OsString> {
-    let is_other_active = ["VIRTUAL_ENV", "CONDA_PREFIX"].iter().any(|name| env::var_os(name).is_some());
-    let program = env::current_exe().unwrap_or_default();
-    let own = program.parent().filter(|bin| !is_other_active && bin.with_file_name("pyvenv.cfg").exists());
-    search_path(python.parent().filter(|_| python.is_absolute()).or(own), "PATH", None)
 }

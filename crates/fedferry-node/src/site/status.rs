@@ -8,10 +8,9 @@ use fedferry_pipe::{Message, Pipe, UnixPipe};
 use fedferry_resource::{Lease, Share};
 use serde_json::{Value as Json, json};
 
-use super::jobs::Job;
+use super::jobs::{Job, Progress};
 use super::socket::Listener;
 use super::{STATE_FOLDER, Site};
-use crate::protocol::SERVER;
 use crate::{kit, lock};
 
 fn socket(kit: &Path) -> PathBuf {
@@ -38,21 +37,24 @@ pub(super) async fn serve(site: &Site, listener: Listener) {
 }
 
 fn describe(site: &Site) -> Json {
-    let shares = |shares: &[Share]| shares.iter().map(Share::to_string).collect::<Json>();
+    let share = |share: &Share| json!({"kind": share.kind, "unit": share.unit, "bytes": share.bytes});
+    let shares = |shares: &[Share]| shares.iter().map(share).collect::<Json>();
     let lease = |lease: &Lease| {
         let state = if lease.expires_in.is_some() { "reserved" } else { "allocated" };
         let seconds = lease.expires_in.map(|left| left.as_secs());
         json!({"job": lease.job, "state": state, "resources": shares(&lease.shares), "expires_in_seconds": seconds})
     };
     let job = |job: &Job| {
-        let progress = *lock(&job.progress);
-        json!({"id": job.id, "name": job.name, "state": progress.stage, "round": progress.round})
+        let Progress { stage, round, transfer } = *lock(&job.progress);
+        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer})
     };
     let report = site.resources.report();
     json!({
+        "ok": true,
+        "version": env!("CARGO_PKG_VERSION"),
         "site": site.kit.name,
         "server": site.kit.server_url.to_string(),
-        "connected": site.cell.is_connected(SERVER) && site.memory.credentials().is_some(),
+        "connected": site.is_connected(),
         "jobs": site.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
         "leases": report.leases.iter().map(lease).collect::<Json>(),
         "free": shares(&report.free),

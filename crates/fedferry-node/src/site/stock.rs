@@ -17,8 +17,10 @@ use tokio::time::timeout;
 
 use super::Site;
 use super::jobs::{Ending, Job, Jobs, Stage};
-use super::process::{Exit, ProcessGroup, job_path, search_path};
+use super::paths::{job_path, search_path};
+use super::process::{Exit, ProcessGroup};
 use crate::app::CUSTOM;
+use crate::kit::Kit;
 use crate::protocol::{ADMIN, NVFLARE_RELEASE, code, member};
 use crate::{files, lock};
 
@@ -44,13 +46,12 @@ pub(super) type Worker = watch::Sender<Stage>;
 pub(super) type Listener = OnceCell<Url>;
 
 /// Checks that the site's Python has an NVFlare whose worker we can start.
-pub(super) async fn check_python(site: &Site) -> Result<()> {
-    let python = site.options.python.display();
+pub(super) async fn check_python(kit: &Kit, program: &Path) -> Result<()> {
+    let python = program.display();
     let remedy = format!("install nvflare {NVFLARE_RELEASE} there, or start the site with --python PATH");
-    let mut probe = Command::new(&site.options.python);
-    probe.env("PATH", job_path(&site.options.python)?);
-    let probe =
-        probe.args(["-c", PROBE]).current_dir(&site.kit.folder).stdin(Stdio::null()).kill_on_drop(true).output();
+    let mut probe = Command::new(program);
+    probe.env("PATH", job_path(program)?);
+    let probe = probe.args(["-c", PROBE]).current_dir(&kit.folder).stdin(Stdio::null()).kill_on_drop(true).output();
     // The server waits 10 s for a deploy. A Python that is merely slow shows what it has when the worker starts.
     let Ok(output) = timeout(Duration::from_secs(5), probe).await else { return Ok(()) };
     let cause = match output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned()) {
@@ -61,7 +62,7 @@ pub(super) async fn check_python(site: &Site) -> Result<()> {
         }
         Ok(_) => return Ok(()),
     };
-    bail!("{} can run only apps whose executor is fedferry.Trainer: {cause}; {remedy}", site.kit.name)
+    bail!("{} can run only apps whose executor is fedferry.Trainer: {cause}; {remedy}", kit.name)
 }
 
 /// Lets in the cells of running stock jobs, and nobody else.
@@ -165,7 +166,7 @@ pub(super) fn start(
     // An external trainer is started as `python3`, and needs the same NVFlare.
     command.env("PATH", job_path(python)?);
     // NVFlare's kits list no GPUs, and their jobs count on seeing all that the machine has.
-    if site.local.has_gpus {
+    if site.has_gpus {
         command.envs(order.environment.clone());
     }
     _ = fs::remove_file(folder.join(CODE_FILE)); // an earlier start's

@@ -2,20 +2,14 @@
 //! do, and those that outlived a killed site. Both are known by a mark in their environment, never by a stored id.
 
 use std::collections::HashSet;
-use std::fs;
 
 use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getsid, kill_process, waitpid};
 use tokio::process::Command;
 
-const MARK: &str = "FEDFERRY_GROUP";
+use super::linux::{Process, processes};
 
-/// Makes this process the parent of its jobs' orphans. In a container nobody else may reap them, and a group with a
-/// zombie in it never counts as gone.
-pub(super) fn adopt() {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::process::set_child_subreaper(Some(getpid()));
-}
+const MARK: &str = "FEDFERRY_GROUP";
 
 /// Lets go of the orphans of a running group that have ended. Its leader is waited for elsewhere.
 pub(super) fn reap(group: Pid) {
@@ -45,7 +39,7 @@ impl Strays {
     pub(super) fn end(&mut self, group: Pid, signal: Signal) -> bool {
         self.known.retain(|pid| matches!(waitpid(Some(*pid), WaitOptions::NOHANG), Ok(None)));
         for child in processes().filter(|process| process.parent == Some(getpid()) && process.group != group) {
-            if self.known.contains(&child.pid) || child.has_mark(&self.mark) {
+            if self.known.contains(&child.pid) || child.has_variable(MARK, &self.mark) {
                 if self.known.insert(child.pid) || signal == Signal::KILL {
                     _ = kill_process(child.pid, signal);
                 }
@@ -73,7 +67,7 @@ impl Orphans {
     pub(super) fn end(&mut self, signal: Signal) -> bool {
         // The site itself has the mark if one of the job's processes restarted it.
         let living: Vec<_> = processes().filter(|process| !process.is_zombie && process.pid != getpid()).collect();
-        let is_job = |it: &&Process| self.known.contains(&(it.pid, it.started)) || it.has_mark(&self.mark);
+        let is_job = |it: &&Process| self.known.contains(&(it.pid, it.started)) || it.has_variable(MARK, &self.mark);
         let groups: HashSet<_> = living.iter().filter(is_job).map(|process| process.group).collect();
         for process in living.iter().filter(|process| groups.contains(&process.group)) {
             if self.known.insert((process.pid, process.started)) || signal == Signal::KILL {
@@ -82,36 +76,4 @@ impl Orphans {
         }
         groups.is_empty()
     }
-}
-
-struct Process {
-    pid: Pid,
-    parent: Option<Pid>,
-    group: Pid,
-    session: Option<Pid>,
-    started: u64,
-    is_zombie: bool,
-}
-
-impl Process {
-    fn has_mark(&self, mark: &str) -> bool {
-        let (environment, wanted) = (fs::read(format!("/proc/{}/environ", self.pid)), format!("{MARK}={mark}"));
-        environment.unwrap_or_default().split(|byte| *byte == 0).any(|entry| entry == wanted.as_bytes())
-    }
-}
-
-fn processes() -> impl Iterator<Item = Process> {
-    let id = |text: &str| Pid::from_raw(text.parse().ok().filter(|id| *id > 0)?);
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
-        let (pid, stat) = (id(entry.file_name().to_str()?)?, fs::read(entry.path().join("stat")).ok()?);
-        // The program's name comes first, in brackets, and may hold anything.
-        let stat = String::from_utf8_lossy(&stat);
-        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-        let ([state, parent, group, session, ..], started) = (&fields[..], fields.get(19)?.parse().ok()?) else {
-            return None;
-        };
-        // A process whose first thread has ended shows as a zombie while its others still run.
-        let is_zombie = *state == "Z" && fields.get(17) == Some(&"1");
-        Some(Process { pid, parent: id(parent), group: id(group)?, session: id(session), started, is_zombie })
-    })
 }

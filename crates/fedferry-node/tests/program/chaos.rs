@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rustix::process::{Signal, kill_process};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use crate::federation::{ONE_GPU, SERVE, give_a_gpu};
-use crate::harness::{LONG, Place, until};
+use crate::harness::{LONG, Place, gpu_0, until};
 use crate::relay::Relay;
 
 const SITES: [&str; 2] = ["site-1", "site-3"];
@@ -62,7 +62,7 @@ fn run(seed: u64, mut faults: u32) -> (Vec<u8>, u64) {
                 sites[index] = start_site(index);
             }
             let status = place.command(&format!("status kits/{site}")).output().unwrap().stdout;
-            serde_json::from_slice::<Json>(&status).unwrap()["free"] == json!(["gpu 0"])
+            serde_json::from_slice::<Json>(&status).unwrap()["free"] == gpu_0()
         });
     }
     assert_eq!(place.trainers(), []);

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
@@ -15,10 +16,10 @@ use crate::jobs::STUBBORN;
 use crate::relay::Relay;
 
 const MIB: u64 = 1 << 20;
-const SIZE: u64 = 80 * MIB;
+pub(crate) const SIZE: u64 = 80 * MIB;
 
 /// No two of its blocks are alike.
-fn large_model(place: &Place, name: &str) {
+pub(crate) fn large_model(place: &Place, name: &str) {
     let mut values = vec![1.0; SIZE as usize / 4];
     values.iter_mut().step_by(1 << 10).enumerate().for_each(|(index, value)| *value += index as f32);
     place.model(name, &values);
@@ -143,6 +144,20 @@ fn a_site_s_golden_memory_opens_and_outlives_a_restart() {
         site.log.contains("a-1 has ended: the trainer exited")
             && site.log.contains("b-1 has ended: the site was killed")
     );
+}
+
+#[test]
+fn a_process_with_the_golden_journal_s_mark_is_ended() {
+    let place = Place::new();
+    place.provision("tcp");
+    crate::federation::give_a_gpu(&place, "site-1");
+    let journal = xtask::root().join("crates/fedferry-resource/tests/golden/journal-v1");
+    place.write("kits/site-1/.fedferry/leases", fs::read(journal).unwrap());
+    let mut left = Command::new("sleep");
+    let mut left =
+        left.arg("100").env("FEDFERRY_GROUP", "e1374f189484f0918afb5c20ab3db7c2").process_group(0).spawn().unwrap();
+    let _site = place.start("site kits/site-1");
+    assert_eq!(left.wait().unwrap().signal(), Some(15));
 }
 
 #[test]

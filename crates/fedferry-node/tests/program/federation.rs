@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Place, Running, is_alive, until};
+use crate::harness::{Place, Running, gpu_0, is_alive, until};
 use crate::jobs::STUBBORN;
 
 pub(crate) const ONE_GPU: &str = "[resources]\nnum_of_gpus = 1";
@@ -34,7 +34,7 @@ pub(crate) fn federation(scheme: &str) -> (Place, [Running; 2]) {
 pub(crate) fn assert_idle(place: &Place) {
     for site in ["site-1", "site-3"] {
         let status = place.ok(&format!("status kits/{site}"));
-        assert_eq!((&status["leases"], &status["free"]), (&json!([]), &json!(["gpu 0"])), "{status}");
+        assert_eq!((&status["leases"], &status["free"]), (&json!([]), &gpu_0()), "{status}");
         let scratch = place.list(&format!("kits/{site}/.fedferry/scratch"));
         assert_eq!(scratch, ["status.sock"]);
     }
@@ -67,7 +67,7 @@ fn a_lease_lasts_exactly_as_long_as_the_job_s_processes() {
     let pids = place.pids(4);
     let status = place.ok("status kits/site-1");
     assert_eq!((&status["connected"], &status["jobs"][0]["name"]), (&json!(true), &json!("test")));
-    assert_eq!((&status["leases"][0]["resources"], &status["free"]), (&json!(["gpu 0"]), &json!([])));
+    assert_eq!((&status["leases"][0]["resources"], &status["free"]), (&gpu_0(), &json!([])));
     place.fails("serve kits/server job.toml --out other", &["the port is in use"]);
     assert!(!place.path("other").exists());
 
@@ -156,6 +156,10 @@ fn a_site_of_another_project_or_job_is_told_why_it_cannot_join() {
 fn kits_of_format_2_still_work() {
     let place = Place::new();
     let port = place.provision("tcp");
+    assert_eq!(
+        place.list("kits/server/startup"),
+        ["fed_server.json", "rootCA.pem", "server.crt", "server.key", "submitter.crt", "submitter.key"]
+    );
     place.copy_golden("kit-v2", "kits");
     for config in ["server/startup/fed_server.json", "site-1/startup/fed_client.json"] {
         place.edit(&format!("kits/{config}"), ":8002", &format!(":{port}"));
@@ -232,6 +236,7 @@ fn the_kit_s_gpus_are_checked_against_what_the_driver_says() {
         command.env("LD_LIBRARY_PATH", place.path("")).env("CUDA_VISIBLE_DEVICES", visible);
         command
     };
+    let gpu = |unit| json!({"kind": "gpu", "unit": unit, "bytes": 10_u64 << 30});
     let free = |command: &mut Command| {
         let mut site = Running::start(command);
         site.logs("dials");
@@ -239,9 +244,9 @@ fn the_kit_s_gpus_are_checked_against_what_the_driver_says() {
     };
     Running::start(&mut site(2, 0, "2,0")).fails(&["resources.json", "only 1 GPUs are visible", "ignore_host"]);
     Running::start(&mut site(2, 16, "0,1")).fails(&["GPU MIG-1 has only 10.0 GiB"]);
-    assert_eq!(free(&mut site(2, 10, "MIG-1,GPU-0")), json!(["gpu MIG-1 (10 GiB)", "gpu 0 (10 GiB)"]));
+    assert_eq!(free(&mut site(2, 10, "MIG-1,GPU-0")), json!([gpu("MIG-1"), gpu("0")]));
     Running::start(site(1, 10, "0").env("LOST", "")).fails(&["a GPU has failed", "by UUID"]);
-    assert_eq!(free(site(1, 10, "GPU-0").env("LOST", "")), json!(["gpu GPU-0 (10 GiB)"]));
+    assert_eq!(free(site(1, 10, "GPU-0").env("LOST", "")), json!([gpu("GPU-0")]));
 }
 
 #[test]

@@ -74,3 +74,18 @@ fn models_are_averaged_and_listed() {
     }
     assert_eq!((place.values("mean"), place.list("").len()), (vec![2.0, 0.0], 5));
 }
+
+#[test]
+fn a_golden_partial_transfer_is_gone_on_with() {
+    let place = Place::new();
+    place.copy_golden("partial-v1", "");
+    place.model("model", &[0.5; 200_000]);
+    let mut receive = place.start("receive tcp://127.0.0.1:0 --out copy");
+    let sent = place.ok(&format!("send model {}", receive.logs("listening on ")));
+    receive.ends_with(0);
+    assert_eq!(
+        (&sent["bytes_sent"], place.list("")),
+        (&(800_000 - (512 << 10)).into(), vec!["copy".into(), "model".into()])
+    );
+    assert_eq!(place.values("copy"), [0.5; 200_000]);
+}

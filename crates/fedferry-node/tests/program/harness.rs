@@ -131,6 +131,11 @@ pub(crate) fn until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// A whole GPU, as a status shows it.
+pub(crate) fn gpu_0() -> Json {
+    json!([{"kind": "gpu", "unit": "0", "bytes": null}])
+}
+
 pub(crate) fn is_alive(pid: &Pid) -> bool {
     test_kill_process(*pid).is_ok()
 }

@@ -187,3 +187,13 @@ fn an_app_that_holds_a_kit_is_refused_and_a_rehearsal_is_not_served() {
     place.job(1, r#"exec "$ADD""#, "app = '.'");
     place.fails("run job.toml", &["startup belongs to a kit", "outside the app"]);
 }
+
+#[test]
+fn a_running_trainer_s_orphans_leave_no_zombies() {
+    let place = Place::new();
+    place.job(1, r#"(sleep 0.1 & echo $! >> "$PLACE/pids"); exec sleep 1000"#, "");
+    let _run = place.start("run job.toml");
+    let orphans = place.pids(2);
+    until("they are reaped", || !orphans.iter().any(is_alive));
+    assert_eq!(place.trainers().len(), 2);
+}

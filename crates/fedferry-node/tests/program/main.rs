@@ -8,5 +8,6 @@ mod federation;
 mod files;
 mod harness;
 mod jobs;
+mod operating;
 mod relay;
 mod strangers;

@@ -18,7 +18,7 @@ fn credentials(place: &Place, site: &str) -> Map {
 
 async fn log(cell: &Cell, to: &str, number: u64, tags: impl Iterator<Item = String>) -> Result<Message, Error> {
     let metrics = tags.map(|tag| Metric::new(&tag, 1, DataType::Scalar, None).unwrap()).collect();
-    let batch = Shareable::new().with("number", number).with("batch", MetricBatch { metrics, dropped: 0 });
+    let batch = Shareable::new().with("number", number).with("batch", MetricBatch::new(metrics, 0));
     cell.request(to, "aux_communication", "fedferry.metrics", Message::new(batch), LONG).await
 }
 

@@ -195,6 +195,7 @@ impl Metric {
 
 /// Metrics that travel together, in the order they were logged.
 #[derive(Debug, Clone, PartialEq, Default)]
+#[non_exhaustive]
 pub struct MetricBatch {
     /// The metrics.
     pub metrics: Vec<Metric>,
@@ -203,6 +204,11 @@ pub struct MetricBatch {
 }
 
 impl MetricBatch {
+    /// These metrics, and the count of those dropped since the batch before.
+    pub fn new(metrics: Vec<Metric>, dropped: u64) -> Self {
+        Self { metrics, dropped }
+    }
+
     /// The usual topic of its pipe message.
     pub const TOPIC: &str = "metrics";
 }

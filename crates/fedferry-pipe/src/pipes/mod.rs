@@ -1,6 +1,7 @@
 //! The ways to carry messages.
 
 mod folder;
+mod linux;
 mod memory;
 mod unix;
 

@@ -1,15 +1,15 @@
 //! The pipe over a Unix socket. Each message is a big-endian `u32` length and that many bytes of msgpack.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, BufReader, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{self, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use super::linux;
 use crate::message::check_length;
 use crate::{Error, Message, Pipe, lock};
 
@@ -50,13 +50,7 @@ impl From<UnixListener> for net::UnixListener {
 
 /// Runs `open` on a form of `path` that fits a socket address, however deep its folder lies.
 fn open<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> Result<T, Error> {
-    let opened = match (path.parent(), path.file_name()) {
-        (Some(folder), Some(name)) if cfg!(target_os = "linux") && path.as_os_str().len() > MAX_SOCKET_PATH => {
-            File::open(folder)
-                .and_then(|folder| open(&Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name)))
-        }
-        _ => open(path),
-    };
+    let opened = if path.as_os_str().len() > MAX_SOCKET_PATH { linux::shortened(path, open) } else { open(path) };
     opened.map_err(|cause| Error::Open { path: path.into(), cause })
 }
 

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod inbox;
+mod linux;
 mod nvflare;
 mod placement;
 mod receiver;
@@ -10,8 +11,8 @@ mod store;
 pub use blocks::{BLOCKS_FEATURE, Sent, TensorSender};
 pub use fedferry_core as core;
 pub use fedferry_net as cells;
-pub use inbox::{Received, Unclaimed};
-pub use nvflare::{Flavor, Form, Incoming, MergeError, NvflarePeer, Params};
+pub use inbox::{Ended, Received, Unclaimed};
+pub use nvflare::{Flavor, Form, Incoming, MergeError, NvflarePeer, Params, Submission};
 pub use placement::{Offer, Placement};
 pub use receiver::{ReceiverBuilder, ReceiverSettings, TensorReceiver};
 

@@ -97,9 +97,8 @@ impl ReceiverBuilder {
         Self { place: Box::new(place), ..self }
     }
 
-    /// Calls `on_end` with the peer, the task and the outcome whenever a transfer ends. The task is empty if the
-    /// transfer failed before it named one. It must not block.
-    pub fn on_end(self, on_end: impl Fn(&str, &str, &Result<Received, Error>) + Send + Sync + 'static) -> Self {
+    /// Calls `on_end` whenever a transfer ends. It must not block.
+    pub fn on_end(self, on_end: impl Fn(&super::Ended<'_>) + Send + Sync + 'static) -> Self {
         Self { on_end: Some(Box::new(on_end)), ..self }
     }
 

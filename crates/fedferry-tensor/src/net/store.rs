@@ -1,7 +1,7 @@
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 
+use super::linux::in_memory;
 use crate::Error;
 use crate::writer::check_room;
 
@@ -28,11 +28,4 @@ impl Store {
     pub(super) fn check_room(&self, needed: u64) -> Result<(), Error> {
         self.folder.as_ref().map_or(Ok(()), |folder| check_room(folder, folder, needed))
     }
-}
-
-fn in_memory() -> io::Result<File> {
-    #[cfg(target_os = "linux")]
-    return Ok(rustix::fs::memfd_create("fedferry", rustix::fs::MemfdFlags::CLOEXEC)?.into());
-    #[cfg(not(target_os = "linux"))]
-    tempfile::tempfile()
 }

@@ -8,10 +8,11 @@ use fedferry_core::{Dxo, Shareable};
 use fedferry_tensor::net::{Offer, Placement, TensorReceiver, TensorSender, Topic};
 use fedferry_tensor::{Error, Model};
 
+use super::file_for;
+use super::meter::Meter;
 use super::server::Server;
-use super::tasks::file_for;
 use crate::protocol::task;
-use crate::ui::Meter;
+use crate::site::jobs::Direction;
 use crate::{limits, lock};
 
 pub(super) struct Blocks<'a> {
@@ -30,9 +31,10 @@ impl<'a> Blocks<'a> {
         let kept = ["arriving", "latest"].map(|what| file_for(partials, what, job_name));
         let latest = Arc::new(Mutex::new(Model::open(&kept[1]).ok()));
         let (peer, inbox, basis, partial) = (server.peer.clone(), folder.to_owned(), latest.clone(), kept[0].clone());
+        let job = server.job.clone();
         let place = move |offer: &Offer<'_>| {
             let (placement, mut meter) =
-                (Placement::at(file_for(&inbox, "model", offer.task)), Meter::new("receiving the model"));
+                (Placement::at(file_for(&inbox, "model", offer.task)), Meter::new(&job, Direction::Receiving));
             // An earlier attempt that is still being ended may have the file.
             let is_taken = File::open(&partial).is_ok_and(|file| file.try_lock().is_err());
             let placement = if is_taken { placement } else { placement.resume_from(&partial) };
@@ -64,8 +66,10 @@ impl<'a> Blocks<'a> {
         dxo: Dxo,
     ) -> Result<(), Error> {
         if let Some(model) = model {
-            let (sender, mut meter) =
-                (self.sender.clone().basis(lock(&self.latest).clone()), Meter::new("sending the result"));
+            let (sender, mut meter) = (
+                self.sender.clone().basis(lock(&self.latest).clone()),
+                Meter::new(&self.server.job, Direction::Sending),
+            );
             sender.send(id, model, |progress| meter.show(progress)).await?;
         }
         self.server.ask(task::CHANNEL, task::SUBMIT, result.with_dxo(dxo)).await?;

@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 use super::server::Server;
 use crate::lock;
 use crate::protocol::{aux, feature};
+use crate::site::monitor::COUNTS;
 
 /// Bytes of metrics that wait while the server is away or slow: some two million numbers.
 const MAX_WAITING: usize = 64 << 20;
@@ -80,6 +81,7 @@ impl Metrics {
             outgoing.batch = outgoing.batch.take().or_else(|| self.take_batch());
             let Some(batch) = &outgoing.batch else { return };
             if let Err(error) = server.persist("sending metrics", || send(server, outgoing.number, batch)).await {
+                COUNTS.metrics_lost.inc_by(batch.metrics.len() as u64);
                 tracing::warn!("{} metrics are lost: {error}", batch.metrics.len());
             }
             left = left.saturating_sub(batch.metrics.len());
@@ -96,19 +98,19 @@ impl Metrics {
     }
 
     fn take_batch(&self) -> Option<MetricBatch> {
-        let (mut batch, mut size) =
-            (MetricBatch { metrics: Vec::new(), dropped: std::mem::take(&mut lock(&self.waiting).dropped) }, 0);
+        let (mut batch, mut size) = (MetricBatch::new(Vec::new(), std::mem::take(&mut lock(&self.waiting).dropped)), 0);
         while batch.metrics.len() < BATCH
             && size < BATCH_BYTES
             && let Some((count, encoded)) = self.pop()
         {
             size += encoded.len();
             let more = msgpack::decode(encoded, Limits::default()).ok().and_then(|it| MetricBatch::try_from(&it).ok());
-            let more = more.unwrap_or(MetricBatch { metrics: Vec::new(), dropped: count as u64 });
+            let more = more.unwrap_or(MetricBatch::new(Vec::new(), count as u64));
             batch.dropped = batch.dropped.saturating_add(more.dropped);
             batch.metrics.extend(more.metrics);
         }
         if batch.dropped > 0 {
+            COUNTS.metrics_lost.inc_by(batch.dropped);
             tracing::warn!("{} metrics were dropped: they came faster than they could be sent", batch.dropped);
         }
         (batch != MetricBatch::default()).then_some(batch)

@@ -1,13 +1,14 @@
 //! A native job: the site fetches each task, hands it to the trainer, and sends the result back.
 
 mod blocks;
+mod meter;
 mod metrics;
 mod nvflare;
 mod server;
 mod tasks;
 mod trainer;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use tokio::time::timeout;
 
 use super::Site;
 use super::jobs::{Ending, Job};
+use super::monitor::COUNTS;
 use super::process::ProcessGroup;
 use crate::app::Native;
 use crate::files;
@@ -39,7 +41,7 @@ pub(super) fn start(
     order: &Start<'_>,
 ) -> Result<(ProcessGroup, impl Future<Output = Ending> + use<>)> {
     let scratch = tempfile::tempdir_in(site.scratch()).context("cannot make the job's scratch folder")?;
-    let (server, metrics) = (Server::new(site, &job.id)?, Arc::new(Metrics::default()));
+    let (server, metrics) = (Server::new(site, job)?, Arc::new(Metrics::default()));
     let mut trainer = Trainer::spawn(site, app, &native, order, scratch.path(), metrics.clone())?;
     let (processes, job) = (trainer.processes(), job.clone());
     let partials = site.partials();
@@ -71,10 +73,10 @@ async fn run(job: &Job, server: &Server, tasks: &mut Tasks<'_>, trainer: &mut Tr
         trainer.unless_failed(server.greet()).await?;
         crate::lock(&job.progress).stage = super::jobs::Stage::Started;
         while let Some(assignment) = trainer.unless_failed(tasks.next()).await?? {
-            crate::lock(&job.progress).round = Some(assignment.task.round);
             let outcome = trainer.run(&assignment.task).await?;
             metrics.flush(server).await; // so that the round's checkpoint has them
             tasks.answer(assignment, outcome).await?;
+            COUNTS.tasks.inc();
         }
         anyhow::Ok(())
     };
@@ -82,4 +84,9 @@ async fn run(job: &Job, server: &Server, tasks: &mut Tasks<'_>, trainer: &mut Tr
         return Ending::failed(code::EXCEPTION, error);
     }
     trainer.finish().await.map_or_else(|error| Ending::failed(code::LATE_FAILURE, error), |()| Ending::DONE)
+}
+
+/// A task's id is the server's text, so only its hash goes into a path.
+fn file_for(folder: &Path, what: &str, task: &str) -> PathBuf {
+    folder.join(format!("{what}-{}.safetensors", &blake3::hash(task.as_bytes()).to_hex()[..16]))
 }

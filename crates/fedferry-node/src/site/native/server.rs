@@ -1,5 +1,6 @@
 //! The job's own cell, and how it speaks to the job's cell on the server.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::limits;
 use crate::protocol::{self, SERVER, aux, feature, task};
 use crate::site::Site;
+use crate::site::jobs::Job;
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -24,19 +26,21 @@ pub(super) struct Server {
     pub(super) properties: Map,
     /// Cancelled once the server has said that the job is over.
     pub(super) ended: CancellationToken,
+    pub(super) job: Arc<Job>,
     features: SetOnce<Vec<Value>>,
 }
 
 impl Server {
-    pub(super) fn new(site: &Site, job: &str) -> Result<Self> {
-        let properties = Map::new().with("__identity_name__", &site.kit.name).with("__run_num__", job);
-        let (cell, peer, ended) = (site.cell.child(job)?, format!("{SERVER}.{job}"), CancellationToken::new());
+    pub(super) fn new(site: &Site, job: &Arc<Job>) -> Result<Self> {
+        let id = &job.id;
+        let properties = Map::new().with("__identity_name__", &site.kit.name).with("__run_num__", id);
+        let (cell, peer, ended) = (site.cell.child(id)?, format!("{SERVER}.{id}"), CancellationToken::new());
         let (server, on_end) = (peer.clone(), ended.clone());
         cell.handle(aux::CHANNEL, "*", move |request| {
             let is_end = request.origin == server && request.topic == aux::END_RUN;
             answer(request, is_end.then(|| on_end.clone()))
         });
-        Ok(Self { cell, peer, properties, ended, features: SetOnce::new() })
+        Ok(Self { cell, peer, properties, ended, job: job.clone(), features: SetOnce::new() })
     }
 
     /// Waits for the server's side of the job, and learns what that can do. Until that is up, NVFlare refuses in

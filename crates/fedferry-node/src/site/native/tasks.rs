@@ -10,11 +10,12 @@ use fedferry_pipe::{Outcome, Params, Task};
 use fedferry_tensor::{Error, Model};
 
 use super::blocks::Blocks;
+use super::file_for;
 use super::nvflare::Nvflare;
 use super::server::Server;
 use crate::app::Native;
-use crate::blocking;
 use crate::protocol::{aux, feature, task};
+use crate::{blocking, lock};
 
 /// NVFlare advises 2 s between questions, which would add a second to the average round.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -65,6 +66,7 @@ impl<'a> Tasks<'a> {
                 Some(name) => self.read(name, &incoming.shareable)?,
             };
             let task = &assignment.task;
+            lock(&server.job.progress).round = Some(task.round);
             let received = match server.can(feature::BLOCKS) {
                 true => self.blocks.receive(&task.id).await,
                 false => self.nvflare.receive(incoming, task).await,
@@ -159,9 +161,4 @@ impl<'a> Tasks<'a> {
     pub(super) async fn close(self, is_done: bool) {
         self.blocks.close(is_done).await;
     }
-}
-
-/// A task's id is the server's text, so only its hash goes into a path.
-pub(super) fn file_for(folder: &Path, what: &str, task: &str) -> PathBuf {
-    folder.join(format!("{what}-{}.safetensors", &blake3::hash(task.as_bytes()).to_hex()[..16]))
 }

@@ -15,7 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::metrics::Metrics;
 use crate::app::{CUSTOM, Native};
-use crate::site::process::{ProcessGroup, job_path};
+use crate::site::paths::job_path;
+use crate::site::process::ProcessGroup;
 use crate::site::socket::Listener;
 use crate::site::{JOB_LOG, Site};
 use crate::{blocking, files};

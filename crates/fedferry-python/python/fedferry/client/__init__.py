@@ -12,7 +12,7 @@ from typing import Any
 
 from fedferry._native import Error
 from fedferry.client._model import AnalyticsDataType, FLModel, ParamsType
-from fedferry.client._session import Session
+from fedferry.client._session import Session as _Session
 
 __all__ = [
     "AnalyticsDataType",
@@ -33,10 +33,13 @@ __all__ = [
     "system_info",
 ]
 
-_session: Session | None = None
+# Pickles then name the public module.
+AnalyticsDataType.__module__ = FLModel.__module__ = ParamsType.__module__ = __name__
+
+_session: _Session | None = None
 
 
-def _current() -> Session:
+def _current() -> _Session:
     if _session is None:
         raise Error("call fedferry.client.init() first")
     return _session
@@ -46,7 +49,7 @@ def init(rank: int | str | None = None) -> None:
     """Connects to the site that started this process. `rank` defaults to torchrun's. A second call does nothing."""
     global _session
     if _session is None:
-        _session = Session(rank)
+        _session = _Session(rank)
         atexit.register(_session.close)
         os.register_at_fork(after_in_child=_session.leave_to_parent)
 

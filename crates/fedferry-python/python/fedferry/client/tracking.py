@@ -7,6 +7,8 @@ from typing import Any
 
 from fedferry import client
 
+__all__ = ["SummaryWriter"]
+
 
 class SummaryWriter:
     """Sends values to the job's server. Numbers may be Python's, NumPy's or torch's. Only `flush` ever blocks."""

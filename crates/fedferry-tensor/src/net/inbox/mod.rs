@@ -26,7 +26,7 @@ const MAX_TASK: usize = 1024;
 
 type Key = (String, String);
 type Outcome = Result<Received, Error>;
-pub(super) type OnEnd = Box<dyn Fn(&str, &str, &Outcome) + Send + Sync>;
+pub(super) type OnEnd = Box<dyn Fn(&Ended<'_>) + Send + Sync>;
 
 /// A model that has arrived whole.
 #[derive(Debug, Clone)]
@@ -40,6 +40,18 @@ pub struct Received {
     pub bytes_sent: u64,
     /// How it was nested.
     pub form: Form,
+}
+
+/// A transfer that has ended, well or not.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Ended<'a> {
+    /// The cell that sent.
+    pub peer: &'a str,
+    /// Empty if the transfer failed before it named one.
+    pub task: &'a str,
+    /// The model, or why there is none.
+    pub outcome: &'a Result<Received, Error>,
 }
 
 /// What a receiver keeps that nobody has taken, whole or still arriving.
@@ -214,7 +226,7 @@ impl Inbox {
                 Err(_) if left.is_zero() && is_busy() => began = Instant::now(),
                 Err(_) if left.is_zero() => {
                     let bytes = self.progress(peer, task).map_or(0, |progress| progress.done);
-                    return Err(fedferry_net::Error::Idle { peer: peer.into(), limit: patience, bytes }.into());
+                    return Err(fedferry_net::Error::idle(peer, patience, bytes).into());
                 }
                 Err(_) => {}
             }
@@ -253,7 +265,9 @@ impl Inbox {
         let slots: Vec<_> = self.slots().extract_if(|(peer, task), _| is_chosen(peer, task)).collect();
         for ((peer, task), slot) in slots {
             if slot.attempt.is_some() && slot.ending.set(Err(Error::Cancelled)).is_ok() {
-                self.on_end.as_ref().inspect(|on_end| on_end(&peer, &task, &Err(Error::Cancelled)));
+                self.on_end
+                    .as_ref()
+                    .inspect(|on_end| on_end(&Ended { peer: &peer, task: &task, outcome: &Err(Error::Cancelled) }));
             }
             let unfinished = slot.unfinished.clone();
             drop(slot);

@@ -3,7 +3,7 @@ use std::sync::{Arc, MutexGuard};
 
 use tokio::time::Instant;
 
-use super::{Attempt, Inbox, Key, Outcome, Slot, UNNAMED, Unfinished, usage};
+use super::{Attempt, Ended, Inbox, Key, Outcome, Slot, UNNAMED, Unfinished, usage};
 use crate::net::blocks::Appetite;
 use crate::net::{lock, off_thread};
 use crate::{Error, Progress};
@@ -93,7 +93,7 @@ impl Ticket {
             waiting.for_each(|(_, slot)| _ = slot.ending.set(outcome.clone()));
         }
         drop(slots);
-        self.inbox.on_end.as_ref().inspect(|on_end| on_end(peer, task, &outcome));
+        self.inbox.on_end.as_ref().inspect(|on_end| on_end(&Ended { peer, task, outcome: &outcome }));
     }
 
     /// Removes the slot without a word to anyone.

@@ -65,7 +65,7 @@ impl Form {
     }
 
     /// The type of its first tensor that has a known one.
-    pub fn flavor(&self) -> Option<Flavor> {
+    fn flavor(&self) -> Option<Flavor> {
         self.groups.iter().flat_map(|group| &group.tensors).find_map(|(.., flavor)| *flavor)
     }
 

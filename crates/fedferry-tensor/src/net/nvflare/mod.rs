@@ -54,11 +54,50 @@ pub struct Incoming {
 
 /// Tensors under flat names, and how NVFlare has them.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Params {
     /// The tensors. The keys of nested maps are joined with `/`.
     pub model: Model,
     /// How they are nested, and their Python types.
     pub form: Form,
+}
+
+impl Params {
+    /// `model`, as NVFlare is to have it.
+    pub fn new(model: Model, form: Form) -> Self {
+        Self { model, form }
+    }
+}
+
+/// A result for NVFlare.
+#[derive(Debug)]
+pub struct Submission<'a> {
+    result: Shareable,
+    dxo: Dxo,
+    tensors: Option<(Params, Way<'a>)>,
+}
+
+#[derive(Debug)]
+enum Way<'a> {
+    Download(Flavor),
+    Stream { task: &'a str, expected: &'a Layout },
+}
+
+impl<'a> Submission<'a> {
+    /// `result` with `dxo`, and no tensors.
+    pub fn new(result: Shareable, dxo: Dxo) -> Self {
+        Self { result, dxo, tensors: None }
+    }
+
+    /// With `params` as the DXO's data, for NVFlare to download. Tensors whose type the form does not know go as `flavor`.
+    pub fn by_download(self, params: Params, flavor: Flavor) -> Self {
+        Self { tensors: Some((params, Way::Download(flavor))), ..self }
+    }
+
+    /// With `params` sent ahead by tensor stream, for the task with this id. They must fit the `expected` layout.
+    pub fn by_stream(self, params: Params, task: &'a str, expected: &'a Layout) -> Self {
+        Self { tensors: Some((params, Way::Stream { task, expected })), ..self }
+    }
 }
 
 /// Counts the bytes of tensors that move, which is the only sign of life that NVFlare gives.
@@ -134,36 +173,27 @@ impl NvflarePeer {
         Ok(params)
     }
 
-    /// Sends `result` with `dxo`, whose data is replaced by `params`, and waits until NVFlare has taken it all.
-    /// Tensors whose type the form does not know go as `flavor`.
-    ///
-    /// With `streamed`, the id of a task and the layout of its model, they go ahead by tensor stream, and must fit
-    /// that layout. Otherwise NVFlare downloads them.
-    pub async fn submit(
-        &self,
-        (channel, topic): (&str, &str),
-        result: Shareable,
-        mut dxo: Dxo,
-        params: Option<(&Params, Flavor)>,
-        streamed: Option<(&str, &Layout)>,
-    ) -> Result<(), Error> {
+    /// Sends a result, and waits until NVFlare has taken it all.
+    pub async fn submit(&self, channel: &str, topic: &str, submission: Submission<'_>) -> Result<(), Error> {
+        let Submission { result, mut dxo, tensors } = submission;
         let mut offered = self.offers.begin();
         // A difference has nothing to say of the values that are not tensors.
         let with_others = dxo.kind != Dxo::WEIGHT_DIFF;
-        match (params, streamed) {
-            (Some((params, _)), Some((task, expected))) => {
+        match &tensors {
+            Some((params, Way::Stream { task, expected })) => {
                 stream::check_whole(params.model.layout(), expected)?;
                 stream::send(self, task, params).await?;
                 dxo.data = params.form.nest(params.model.layout(), with_others, |_, _| Ok(None))?;
             }
-            (Some((Params { model, form }, usual)), None) => {
-                let mut refer = |info: &_, flavor: Option<_>| offered.add(model, info, flavor.unwrap_or(usual));
+            Some((Params { model, form }, Way::Download(usual))) => {
+                let mut refer = |info: &_, flavor: Option<_>| offered.add(model, info, flavor.unwrap_or(*usual));
                 dxo.data = form.nest(model.layout(), with_others, |info, flavor| refer(info, flavor).map(Some))?;
             }
-            (None, _) => {}
+            None => {}
         }
         // Without this, a server that streams would wait for a stream.
-        let result = result.with_header(stream::SKIPPED, params.and(streamed).is_none()).with_dxo(dxo);
+        let result =
+            result.with_header(stream::SKIPPED, !matches!(tensors, Some((_, Way::Stream { .. })))).with_dxo(dxo);
         let mut document = Document::from(Value::from(result));
         document.datums = offered.publish(self.cell.name());
         self.ask(channel, topic, item::body(&document, Vec::new(), &self.intake.traffic)?.into()).await.map(drop)
@@ -181,10 +211,7 @@ impl NvflarePeer {
         let silence = async { while tokio::time::timeout(SILENCE, moves.changed()).await.is_ok() {} };
         tokio::select! {
             reply = self.cell.request(&self.name, channel, topic, message, FOREVER) => Ok(reply?),
-            () = silence => {
-                let (peer, bytes) = (self.name.clone(), self.bytes_moved() - before);
-                Err(fedferry_net::Error::Idle { peer, limit: SILENCE, bytes }.into())
-            }
+            () = silence => Err(fedferry_net::Error::idle(&self.name, SILENCE, self.bytes_moved() - before).into()),
         }
     }
 }

@@ -77,11 +77,7 @@ impl Offered<'_> {
             let source = Source { fqcn: here.into(), ref_id: Uuid::new_v4().to_string() };
             self.offers.table().insert(source.ref_id.clone(), items.into());
             self.references.push(source.ref_id.clone());
-            Datum {
-                id: Uuid::new_v4().into_bytes(),
-                dot: flavor.dot(),
-                value: serde_json::json!(source).to_string().into(),
-            }
+            Datum::new(Uuid::new_v4().into_bytes(), flavor.dot(), serde_json::json!(source).to_string().into())
         };
         self.items.drain().map(publish).collect()
     }

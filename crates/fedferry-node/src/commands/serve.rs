@@ -1,0 +1,38 @@
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use fedferry_net::Url;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio_util::sync::CancellationToken;
+
+use crate::coordinator::Coordinator;
+use crate::job::Job;
+use crate::kit::Kit;
+use crate::ui::Summary;
+
+pub(super) async fn run(
+    kit: Kit,
+    job: Job,
+    out: Option<PathBuf>,
+    listen: Option<String>,
+    stop: &CancellationToken,
+) -> Result<Summary> {
+    let public = &kit.server_url;
+    // A cloud machine does not own the address that its public name leads to.
+    let usual = match public.host.parse::<IpAddr>() {
+        _ if public.is_loopback() => public.target(),
+        Ok(IpAddr::V6(_)) => format!("[::]:{}", public.port),
+        _ => format!("0.0.0.0:{}", public.port),
+    };
+    let listen = Url::new(public.scheme, &listen.unwrap_or(usual))?;
+    // Not the folder of `run`, or a rehearsal's rounds would count as the federation's.
+    let out = out.unwrap_or_else(|| job.default_folder().with_extension("served"));
+    // Each site takes a socket and a file, and the usual soft limit is 1,024.
+    let most = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let sites = job.sites.join(", ");
+    let (coordinator, url) = Coordinator::open(kit, job, &out, &listen).await?;
+    tracing::info!("listening on {url} for {sites}");
+    Ok(coordinator.run(None, stop).await?.summary())
+}

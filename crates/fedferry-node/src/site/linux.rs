@@ -1,0 +1,55 @@
+//! All that a site asks of Linux alone. Elsewhere it sees no processes beyond a job's group, and no memory figures.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use rustix::process::Pid;
+
+/// Makes this process the parent of its jobs' orphans. In a container nobody else may reap them, and a group with a
+/// zombie in it never counts as gone.
+pub(super) fn adopt_orphans() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+}
+
+/// The machine's memory in bytes: total, available and free.
+pub(super) fn memory() -> Result<[u64; 3]> {
+    let text = crate::files::read_text("/proc/meminfo".as_ref())?;
+    let bytes = |name: &str| {
+        let kib = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
+        kib.map(|kib| kib * 1024).with_context(|| format!("/proc/meminfo lacks {name}"))
+    };
+    Ok([bytes("MemTotal:")?, bytes("MemAvailable:")?, bytes("MemFree:")?])
+}
+
+pub(super) struct Process {
+    pub(super) pid: Pid,
+    pub(super) parent: Option<Pid>,
+    pub(super) group: Pid,
+    pub(super) session: Option<Pid>,
+    pub(super) started: u64,
+    pub(super) is_zombie: bool,
+}
+
+impl Process {
+    pub(super) fn has_variable(&self, name: &str, value: &str) -> bool {
+        let (environment, wanted) = (fs::read(format!("/proc/{}/environ", self.pid)), format!("{name}={value}"));
+        environment.unwrap_or_default().split(|byte| *byte == 0).any(|entry| entry == wanted.as_bytes())
+    }
+}
+
+pub(super) fn processes() -> impl Iterator<Item = Process> {
+    let id = |text: &str| Pid::from_raw(text.parse().ok().filter(|id| *id > 0)?);
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
+        let (pid, stat) = (id(entry.file_name().to_str()?)?, fs::read(entry.path().join("stat")).ok()?);
+        // The program's name comes first, in brackets, and may hold anything.
+        let stat = String::from_utf8_lossy(&stat);
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let ([state, parent, group, session, ..], started) = (&fields[..], fields.get(19)?.parse().ok()?) else {
+            return None;
+        };
+        // A process whose first thread has ended shows as a zombie while its others still run.
+        let is_zombie = *state == "Z" && fields.get(17) == Some(&"1");
+        Some(Process { pid, parent: id(parent), group: id(group)?, session: id(session), started, is_zombie })
+    })
+}

@@ -1,0 +1,154 @@
+"""Runs what the manual shows. The Rust in the crates' READMEs runs as their doctests."""
+
+import configparser
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+from answers import check_model
+from safetensors.numpy import load_file, save_file
+
+import jobs
+from federation import SERVER, free_port
+
+ROOT = Path(__file__).parents[3]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("crates/*/README.md")]
+
+# These build or install. The tests get what they make from `cargo xtask test`, and `cargo xtask dist` tries installing.
+BUILDS = r"(?m)^(cargo (xtask ci|build --release|install --locked)|pip install \./crates/fedferry-python)\b.*$"
+# A site is started as from another terminal, and stopped at the end.
+PRELUDE = """
+set -eu
+trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
+behind() {
+    log=$(mktemp -p .)
+    "$@" 2>"$log" &
+    until grep -qE 'registered|next attempt|listening' "$log"; do kill -0 $! || { cat "$log"; exit 1; }; sleep 0.1; done
+}
+"""
+
+
+def blocks(page, language="sh"):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (ROOT / page).read_text())
+
+
+@pytest.fixture
+def shell(tmp_path):
+    def run(script, replacing=None, **environment):
+        for old, new in (replacing or {}).items():
+            assert old in script
+            script = script.replace(old, str(new))
+        script = re.sub(r"(?m)^(?=fedferry site )", "behind ", re.sub(BUILDS, "", script))
+        path = os.pathsep.join(
+            [f"{os.environ['FEDFERRY_VENV']}/bin", str(Path(sys.executable).parent), os.environ["PATH"]]
+        )
+        environment = os.environ | {"PATH": path, "no_proxy": "*", "NO_PROXY": "*"} | environment
+        settings = {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE, "text": True, "timeout": 900}
+        return subprocess.run(["bash", "-c", PRELUDE + script], input="y\n", check=True, **settings).stdout
+
+    return run
+
+
+def test_every_block_is_one_that_is_run_below():
+    found = {page.relative_to(ROOT).as_posix(): re.findall(r"(?m)^```(\w+)", page.read_text()) for page in PAGES}
+    is_doctest = {page: page.startswith("crates/") and set(kinds) == {"rust"} for page, kinds in found.items()}
+    assert {page: " ".join(kinds) for page, kinds in found.items() if kinds and not is_doctest[page]} == {
+        "README.md": "sh",
+        "crates/fedferry-python/README.md": "sh",
+        "docs/architecture.md": "text",
+        "docs/first-job.md": "sh sh sh",
+        "docs/jobs.md": "toml sh",
+        "docs/machines.md": "sh sh",
+        "docs/nvflare.md": "sh json",
+        "docs/operating.md": "sh ini sh",
+    }
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings], (page, anchor)
+
+
+def test_the_readme_s_demo_ends_as_its_picture(shell):
+    printed = shell(blocks("README.md")[0], {"cargo run --release --": "fedferry"})
+    shown = [html.unescape(line) for line in re.findall(r">([^<]+)</text>", (ROOT / "docs/demo.svg").read_text())]
+    assert "together" in shown[-1] and "\n".join(shown[-5:]) in printed
+
+
+@pytest.mark.parametrize("page", ["docs/first-job.md", "crates/fedferry-python/README.md"])
+def test_the_first_job(shell, tmp_path, page):
+    shell("".join(blocks(page)[:2]))
+    assert (
+        list(tmp_path.glob("runs/my-job/tb_events/site-1/*")) and (tmp_path / "runs/my-job/model.safetensors").exists()
+    )
+
+
+@pytest.mark.download
+def test_fine_tuning_a_published_model(shell, tmp_path):
+    example = "crates/fedferry-python/examples/resnet"
+    shutil.copytree(ROOT / example, tmp_path / example)
+    shell(blocks("docs/first-job.md")[2], PYTHONPATH=sysconfig.get_path("purelib"))
+    lines = map(json.loads, next(tmp_path.rglob("metrics.jsonl")).read_text().splitlines())
+    scores = [line["value"] for line in lines if "accuracy" in line["tag"]]
+    assert scores[0] < 0.3 and scores[-1] > 0.6
+
+
+def test_the_job_file_and_the_trainer_in_rust(shell, tmp_path):
+    (tmp_path / "target").mkdir()
+    (tmp_path / "target/release").symlink_to(Path(os.environ["FEDFERRY"]).parent)
+    save_file({"w": np.zeros(3, "f4")}, tmp_path / "model.safetensors")
+    shell(blocks("docs/jobs.md")[0])
+    assert load_file(tmp_path / "out/model.safetensors")["w"] == pytest.approx([5] * 3)
+
+    (tmp_path / "job.toml").write_text(blocks("docs/jobs.md", "toml")[0])
+    (tmp_path / "app/train").write_text("#!/bin/sh\nexec ./add_trainer\n")
+    shell(
+        "chmod +x app/train; mkdir gpt2; mv model.safetensors gpt2; env -u CUDA_VISIBLE_DEVICES fedferry run job.toml"
+    )
+    assert load_file(tmp_path / "runs/sentiment/model.safetensors")["w"] == pytest.approx([25 / 3] * 3)
+
+
+def test_several_machines_and_operating_a_site(shell, tmp_path):
+    shell("".join(blocks("docs/machines.md")), {"fl.example.org:8002": f"127.0.0.1:{free_port()}"})
+    assert (tmp_path / "out/model.safetensors").exists()
+
+    serve, page = "behind fedferry serve kits/server my-job/job.toml\n", "docs/operating.md"
+    printed = shell(serve + "".join(blocks(page)), {"KIT": "kits/site-1", "9464": free_port()}, HOME=str(tmp_path))
+    assert (
+        "site-1 is connected" in printed and (tmp_path / ".local/share/bash-completion/completions/fedferry").exists()
+    )
+    metrics = re.findall(r"(?m)^fedferry_(\w+) ", printed)
+    assert metrics and all(f"`{name}`" in (ROOT / page).read_text() for name in metrics)
+
+    unit = configparser.ConfigParser()
+    unit.read_string(blocks(page, "ini")[0])
+    here = {"/opt/fedferry/bin/": "", "/srv/fedferry/kit": "kits/site-1", "9464": free_port()}
+    assert "site-1 is waiting" in shell(unit["Service"]["ExecStart"] + "\nfedferry status kits/site-1", here)
+
+
+def test_joining_nvflare_and_the_doctor_beside_a_running_site(shell, federate):
+    federation, page = federate(), "docs/nvflare.md"
+    federation.start(SERVER)
+    here = {"KIT": federation.kit("site-1"), "/path/to/venv/bin/python": sys.executable}
+    assert "site-1 is connected" in shell(blocks(page)[0], here)
+
+    federation.start_fedferry("site-1", python=f"{os.environ['FEDFERRY_VENV']}/bin/python")
+    federation.wait_for_sites()
+    assert "has NVFlare 2.9" in shell("fedferry doctor KIT --python /path/to/venv/bin/python", here)
+    app = jobs.native()
+    app.config = json.loads(blocks(page, "json")[0].replace("pytorch", "numpy"))
+    app.files["train.py"] = f"import os; os.execl('{Path(os.environ['FEDFERRY']).parent}/examples/add_trainer', 'add')"
+    check_model(federation.complete(jobs.write_job(federation.root, jobs.fedavg(sites=1), app)), gain=1)
+    assert "was lost" not in federation.log("site-1")

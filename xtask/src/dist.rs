@@ -1,0 +1,68 @@
+//! What a release ships, and the three ways to install the program.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use xtask::{cargo, output, root, run, target};
+
+use crate::alone::LIBRARIES;
+use crate::wheel;
+
+const PROGRAM: &str = "fedferry-node";
+
+pub(crate) fn build_and_try() -> Result<()> {
+    let (dist, elsewhere) = (target().join("dist"), tempfile::tempdir()?);
+    _ = fs::remove_dir_all(&dist); // an earlier run's
+    fs::create_dir_all(&dist)?;
+    let environment = wheel::install_built(&wheel::build("release", &dist)?)?;
+    fs::copy(environment.path().join("bin/fedferry"), dist.join("fedferry"))?;
+    try_demo(environment.path())?;
+
+    // It refuses uncommitted changes, so all three ways install the same code.
+    _ = fs::remove_dir_all(target().join("package"));
+    run(&mut cargo("package --locked --no-verify --registry crates-io"))?;
+    for file in target().join("package").read_dir()?.flatten() {
+        if file.path().extension() == Some("crate".as_ref()) {
+            fs::copy(file.path(), dist.join(file.file_name()))?;
+        }
+    }
+    let mut from_packages = install(elsewhere.path(), "from-packages");
+    for name in LIBRARIES.into_iter().chain([PROGRAM]) {
+        let package = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
+        run(Command::new("tar").arg("-xzf").arg(dist.join(format!("{package}.crate"))).current_dir(&elsewhere))?;
+        let path = elsewhere.path().join(package);
+        match name {
+            PROGRAM => from_packages.arg("--path").arg(path),
+            "fedferry" => continue, // the program does not use the facade
+            // In place of the registry, which does not have this version yet.
+            _ => from_packages.arg(format!("--config=patch.crates-io.{name}.path={path:?}")),
+        };
+    }
+    run(&mut from_packages)?;
+    try_demo(&elsewhere.path().join("from-packages"))?;
+
+    let url = format!("file://{}", root().display());
+    run(install(elsewhere.path(), "from-git").args(["--locked", "--git", &url, PROGRAM]))?;
+    try_demo(&elsewhere.path().join("from-git"))?;
+    eprintln!("the program, the packages and the wheel are in {}", dist.display());
+    Ok(())
+}
+
+fn install(within: &Path, name: &str) -> Command {
+    let mut command = cargo("install --quiet --root");
+    command.arg(within.join(name)).arg("--target-dir").arg(target().join("install")).current_dir(within);
+    command
+}
+
+fn try_demo(installed: &Path) -> Result<()> {
+    let printed = output(
+        Command::new(installed.join("bin/fedferry")).args(["demo", "--log-level=warning"]).current_dir(installed),
+    )?;
+    let expected = fs::read_to_string(root().join("docs/demo.svg"))?;
+    let together = printed.lines().find(|line| line.contains("together"));
+    ensure!(together.is_some_and(|line| expected.contains(line)), "the demo does not end as in the README:\n{printed}");
+    eprintln!("the demo works from {}", installed.display());
+    Ok(())
+}
