@@ -34,6 +34,7 @@ fn main() -> Result<()> {
 }
 
 fn lint() -> Result<()> {
+    std::thread::spawn(python); // it downloads while clippy builds, and the next call reports any failure
     for (tool, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if output(&mut cargo(&format!("{tool} --version"))).is_err() {
             run(Command::new("rustup").args(["component", "add", component]))?;

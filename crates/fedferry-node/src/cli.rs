@@ -176,6 +176,7 @@ pub(crate) enum Command {
     )]
     Completions {
         /// The shell
+        #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
     /// The demo's trainer, which its sites start

@@ -36,7 +36,8 @@ def test_the_admin_client_gets_sensible_answers(federate):
     (kit / "innocent.txt").symlink_to("startup/client.key")
     assert "is not shown" in admin.cat_target("site-1", file="innocent.txt")
 
-    admin.configure_site_log("DEBUG", "site-1")
+    admin.do_command("configure_site_log client site-1 DEBUG")
+    assert "configure_site_log" in federation.log("site-1") and "refused sys.configure" not in federation.log("site-1")
     admin.abort_job(job)
     until("the job is gone", lambda: federation.status("site-1")["jobs"] == [])
     assert federation.finish(job)["status"] == "FINISHED:ABORTED"

@@ -17,7 +17,7 @@ from answers import check_model
 from safetensors.numpy import load_file, save_file
 
 import jobs
-from federation import SERVER, free_port
+from federation import SERVER, alive, free_port
 
 ROOT = Path(__file__).parents[3]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("crates/*/README.md")]
@@ -142,7 +142,15 @@ def test_joining_nvflare_and_the_doctor_beside_a_running_site(shell, federate):
     federation, page = federate(), "docs/nvflare.md"
     federation.start(SERVER)
     here = {"KIT": federation.kit("site-1"), "/path/to/venv/bin/python": sys.executable}
+    kit = federation.kit("site-1")
+    # The kit's own script, which start.sh puts in the background.
+    federation._launch(
+        "site-1", [kit / "startup/sub_start.sh"], {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    )
+    federation.wait_for_sites()
+    assert "NVFlare is running on the kit" in shell(f"! env fedferry site {kit} 2>&1")
     assert "site-1 is connected" in shell(blocks(page)[0], here)
+    assert not alive(federation.processes["site-1"])
 
     federation.start_fedferry("site-1", python=f"{os.environ['FEDFERRY_VENV']}/bin/python")
     federation.wait_for_sites()

@@ -7,9 +7,10 @@ use serde_json::Value as Json;
 use crate::ui::{Summary, printable};
 
 pub(super) fn describe(json: Json) -> Summary {
-    let state = if json["connected"] == true { "connected to" } else { "waiting for" };
+    let (state, hint) =
+        if json["connected"] == true { ("connected to", "") } else { ("waiting for", "; `fedferry doctor` says why") };
     let lines = [
-        format!("{} is {state} {}", text(&json["site"]), text(&json["server"])),
+        format!("{} is {state} {}{hint}", text(&json["site"]), text(&json["server"])),
         format!("  jobs:   {}", each(&json["jobs"], job, BELOW)),
         format!("  leases: {}", each(&json["leases"], lease, BELOW)),
         format!("  free:   {}", each(&json["free"], share, ", ")),
@@ -42,7 +43,8 @@ fn job(job: &Json) -> String {
 fn lease(lease: &Json) -> String {
     let until =
         lease["expires_in_seconds"].as_u64().map_or("until the job ends".into(), |left| format!("for {left} s more"));
-    let what = each(&lease["resources"], share, ", ");
+    let what =
+        if lease["resources"][0].is_null() { "no resources".into() } else { each(&lease["resources"], share, ", ") };
     format!("{what}: {} for {}, {until}", text(&lease["state"]), text(&lease["job"]))
 }
 

@@ -11,7 +11,7 @@ use indicatif::DecimalBytes;
 use rustix::fs::{Access, access, statvfs};
 use serde_json::{Value as Json, json};
 
-use super::{membership, stock};
+use super::{handover, membership, stock};
 use crate::kit::{Kit, Local, Resources, Route};
 use crate::limits;
 use crate::protocol::{NVFLARE_RELEASE, member};
@@ -65,7 +65,8 @@ async fn check_all(found: &mut Findings, folder: &Path, python: Option<&Path>) -
         found.fail(if is_untrusted { "certificate" } else { "files" }, error)
     })?;
     let (Local { route, .. }, resources) = Local::read(&kit).map_err(|error| found.fail("files", error))?;
-    found.pass("files", format!("the kit of {} in the project {}", kit.name, kit.project));
+    let in_use = handover::nvflare_on(&kit.folder).map_or("", |_| "; NVFlare is still running on it");
+    found.pass("files", format!("the kit of {} in the project {}{in_use}", kit.name, kit.project));
     found.note("permissions", permissions(&kit))?;
     found.pass("certificate", validity(&kit));
     let is_nvflare = reach_server(found, &kit, &route).await?;

@@ -53,3 +53,8 @@ pub(super) fn processes() -> impl Iterator<Item = Process> {
         Some(Process { pid, parent: id(parent), group: id(group)?, session: id(session), started, is_zombie })
     })
 }
+
+/// A process's arguments, or nothing if there is no such process.
+pub(super) fn command_line(pid: u32) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()).into_owned()
+}

@@ -3,6 +3,7 @@
 mod admin;
 mod deploy;
 mod doctor;
+mod handover;
 mod jobs;
 mod linux;
 mod membership;
@@ -134,6 +135,10 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
     let mut kit = Kit::open_site(folder)?;
     let taken = format!("another site is running on the kit {}; stop it first", kit.folder.display());
     let _lock = files::lock_folder(&kit.folder.join(STATE_FOLDER), &taken)?;
+    let Some(handed_over) = stop.run_until_cancelled(handover::wait_for_nvflare(&kit.folder)).await else {
+        return Ok(());
+    };
+    handed_over?;
     linux::adopt_orphans();
     while serve(open(kit, options.clone())?, &stop).await? == Some(RESTART_FILE) && !stop.is_cancelled() {
         kit = Kit::open_site(folder)?;

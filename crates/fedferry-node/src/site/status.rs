@@ -67,7 +67,7 @@ pub(crate) fn ask(kit: &Path) -> Result<Json> {
     let (folder, _) = kit::find_config(kit).with_context(|| format!("cannot use the kit {shown}"))?;
     let pipe = match UnixPipe::connect(&socket(&folder)) {
         Err(fedferry_pipe::Error::Open { cause, .. }) if cause.kind() != std::io::ErrorKind::PermissionDenied => {
-            anyhow::bail!("no site is running on the kit {shown}; start one with `fedferry site`")
+            anyhow::bail!("no fedferry site is running on the kit {shown}; start one with `fedferry site`")
         }
         other => other.context("only the user who runs a site can ask for its status")?,
     };

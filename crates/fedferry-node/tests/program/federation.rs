@@ -56,7 +56,7 @@ fn sites_that_start_first_run_one_job_after_another() {
     sites[0].signal(Signal::TERM).ends_with(0);
     assert_eq!(sites[0].log.matches("registered").count(), 1, "the token outlives a coordinator");
     sites[1].signal(Signal::INT).ends_with(130);
-    place.fails("status kits/site-1", &["no site is running"]);
+    place.fails("status kits/site-1", &["no fedferry site is running"]);
 }
 
 #[test]

@@ -1,0 +1,32 @@
+//! Taking a kit over from NVFlare. Two clients on one kit would keep taking each other's place at the server.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::{SHUTDOWN_FILE, linux};
+use crate::files;
+
+/// NVFlare's start script or client, if one runs on the kit. Its files may name an id that has been used again.
+pub(super) fn nvflare_on(kit: &Path) -> Option<u32> {
+    [("daemon_pid.fl", "sub_start.sh"), ("pid.fl", "nvflare.private")].into_iter().find_map(|(file, sign)| {
+        let pid = files::read_text(&kit.join(file)).ok()?.trim().parse().ok()?;
+        linux::command_line(pid).contains(sign).then_some(pid)
+    })
+}
+
+/// Returns once NVFlare has stopped, if it has been asked to. Its stop script returns long before that.
+pub(super) async fn wait_for_nvflare(kit: &Path) -> Result<()> {
+    let Some(pid) = nvflare_on(kit) else { return Ok(()) };
+    ensure!(
+        kit.join(SHUTDOWN_FILE).exists(),
+        "NVFlare is running on the kit {} (process {pid}); stop it first with startup/stop_fl.sh",
+        kit.display()
+    );
+    tracing::info!("waiting for NVFlare (process {pid}) to stop");
+    while nvflare_on(kit).is_some() {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    Ok(())
+}
