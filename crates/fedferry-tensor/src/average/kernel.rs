@@ -1,9 +1,13 @@
 //! The loops over a block's values. Each is compiled for several sets of vector instructions and chosen at run time.
 //! They use only exactly rounded operations, never fused, so every processor gives the same bytes.
+//! What needs no `f64` has a loop of its own, in which more values fit a vector.
 
 use multiversion::multiversion;
 
 use super::number::Number;
+
+/// Values that pass from one loop to the next on the stack.
+const PART: usize = 512;
 
 /// Adds one input. `same` stays true where it has the bytes of `first`.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
@@ -14,9 +18,11 @@ pub(super) fn add<const N: usize, T: Number<N>>(
     sums: &mut [f64],
     same: &mut [bool],
 ) {
-    let pairs = values.as_chunks::<N>().0.iter().zip(first.as_chunks::<N>().0);
-    for ((value, first), (sum, same)) in pairs.zip(sums.iter_mut().zip(same)) {
+    let values = values.as_chunks::<N>().0;
+    for (sum, value) in sums.iter_mut().zip(values) {
         *sum += weight * T::read(*value);
+    }
+    for (same, (value, first)) in same.iter_mut().zip(values.iter().zip(first.as_chunks::<N>().0)) {
         *same &= value == first;
     }
 }
@@ -36,15 +42,21 @@ pub(super) fn add_difference<const N: usize, T: Number<N>>(
     }
 }
 
-/// Writes each mean over `out` unless all inputs had the same there, and says whether everything is finite.
+/// Writes each mean over `out` unless all inputs had the same there, and says whether all are surely finite.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub(super) fn divide<const N: usize, T: Number<N>>(out: &mut [u8], total: f64, sums: &[f64], same: &[bool]) -> bool {
-    let mut all_finite = true;
-    for (value, (sum, same)) in out.as_chunks_mut::<N>().0.iter_mut().zip(sums.iter().zip(same)) {
-        let (kept, mean) = (widen(*value), widen(T::write(sum / total)));
-        let chosen = if *same { kept } else { mean }.to_le_bytes();
-        *value = std::array::from_fn(|index| chosen[index]);
-        all_finite &= T::read(*value).is_finite() & (*same | sum.is_finite());
+    let (mut all_finite, mut means) = (true, [[0; N]; PART]);
+    for (out, (sums, same)) in out.as_chunks_mut::<N>().0.chunks_mut(PART).zip(sums.chunks(PART).zip(same.chunks(PART)))
+    {
+        for (mean, sum) in means.iter_mut().zip(sums) {
+            *mean = T::write(sum / total);
+            all_finite &= (sum / total).abs() <= T::LARGEST;
+        }
+        for (value, (mean, same)) in out.iter_mut().zip(means.iter().zip(same)) {
+            let (kept, mean) = (widen(*value), widen(*mean));
+            let chosen = if *same { kept } else { mean }.to_le_bytes();
+            *value = std::array::from_fn(|index| chosen[index]);
+        }
     }
     all_finite
 }

@@ -2,6 +2,8 @@
 
 /// A value of `N` little-endian bytes.
 pub(super) trait Number<const N: usize> {
+    /// No value up to this size is written as an infinity.
+    const LARGEST: f64;
     fn read(bytes: [u8; N]) -> f64;
     /// Rounds once, to nearest with ties to even.
     fn write(value: f64) -> [u8; N];
@@ -10,6 +12,8 @@ pub(super) trait Number<const N: usize> {
 macro_rules! numbers {
     ($($type:ty, $size:literal: $narrow:expr;)*) => {$(
         impl Number<$size> for $type {
+            const LARGEST: f64 = <$type>::MAX as f64;
+
             #[inline(always)]
             fn read(bytes: [u8; $size]) -> f64 {
                 <$type>::from_le_bytes(bytes) as f64
@@ -37,6 +41,8 @@ numbers! {
 }
 
 impl Number<1> for bool {
+    const LARGEST: f64 = 1.0;
+
     fn read([byte]: [u8; 1]) -> f64 {
         (byte != 0).into()
     }
@@ -52,6 +58,8 @@ pub(super) struct Bf16;
 pub(super) struct F16;
 
 impl Number<2> for Bf16 {
+    const LARGEST: f64 = f32::from_bits(0x7f7f_0000) as f64;
+
     #[inline(always)]
     fn read(bytes: [u8; 2]) -> f64 {
         f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16).into()
@@ -70,6 +78,8 @@ const INFINITY: u32 = 0x7c00;
 const LEAST_NORMAL: u32 = 0x0400;
 
 impl Number<2> for F16 {
+    const LARGEST: f64 = 65504.0;
+
     #[inline(always)]
     fn read(bytes: [u8; 2]) -> f64 {
         let bits = u32::from(u16::from_le_bytes(bytes));
@@ -92,9 +102,10 @@ impl Number<2> for F16 {
 /// Rounds once to a type with that many bits of fraction and that least exponent. Adding a number whose last bit is
 /// worth that type's makes the processor do it, with ties to even.
 #[inline(always)]
-fn rounded(value: f64, fraction: u64, least: i64) -> f32 {
-    let exponent = (value.abs().to_bits() >> 52).clamp((1023 + least) as u64, 1023 + 200);
-    let coarse = f64::from_bits((exponent + 52 - fraction) << 52);
+fn rounded(value: f64, fraction: i64, least: i64) -> f32 {
+    let two_to = |exponent: i64| f64::from_bits(((1023 + exponent) as u64) << 52);
+    let power = f64::from_bits(value.to_bits() & f64::INFINITY.to_bits());
+    let coarse = power.clamp(two_to(least), two_to(200)) * two_to(52 - fraction);
     ((value.abs() + coarse) - coarse).copysign(value) as f32
 }
 
@@ -115,6 +126,7 @@ mod tests {
             assert_eq!(around, [bits, bits + bits % 2, bits + 1]);
         }
         assert!(T::read(infinity.to_le_bytes()).is_infinite() && T::read((infinity + 1).to_le_bytes()).is_nan());
+        assert_eq!(write(T::LARGEST), infinity - 1);
         assert_eq!([1e300, f64::INFINITY].map(write), [infinity; 2]);
     }
 
