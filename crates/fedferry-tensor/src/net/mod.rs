@@ -38,7 +38,7 @@ impl Topic {
     }
 }
 
-/// Runs disk work and hashing off the async threads, in steps that wait for no peer, so a stalled one holds no thread.
+/// Runs disk work and hashing off the async threads, one block at a time, so that a stalled transfer holds no thread.
 async fn off_thread<T: Send + 'static>(
     workers: &Workers,
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,

@@ -1,26 +1,20 @@
 use std::sync::Arc;
-use std::{iter, mem};
 
 use bytes::{Buf, Bytes};
 use fedferry_core::{Map, Value};
 use fedferry_net::{Body, Cell, Fault, Message, Request};
-use tokio::sync::{OwnedMutexGuard, mpsc};
 use tokio::time::Instant;
 
 use super::{
     BLOCKS_FEATURE, CODING_FEATURE, DIFFERENCE, FOLLOWS, HELD, PLANES, Partial, RECORD_HEAD, Record, blocks, step,
 };
-use crate::net::inbox::{Ticket, UNNAMED, Unfinished};
+use crate::net::inbox::{Ticket, UNNAMED};
 use crate::net::receiver::Intake;
 use crate::net::{Offer, Received};
 use crate::{Error, Layout, Progress};
 
 /// What an offer may hold beside its layout.
 const OFFER_SLACK: u64 = 4096;
-/// Blocks after which a worker gives up its place, so that other streams get theirs.
-const TURN: usize = 16;
-
-type Held = OwnedMutexGuard<Unfinished>;
 
 pub(in crate::net) fn serve(cell: &Cell, intake: &Arc<Intake>) {
     let (channel, offers, blocks) = (&intake.inbox.settings.channel, intake.clone(), intake.clone());
@@ -76,75 +70,35 @@ async fn prepare(intake: Arc<Intake>, peer: String, body: Body, ticket: &Ticket)
 async fn take_blocks(intake: Arc<Intake>, Request { origin, message, .. }: Request) -> Result<Message, Fault> {
     let ticket = intake.inbox.under_way(&origin, Some(message.headers.u64("attempt").unwrap_or(0)));
     let ticket = ticket.ok_or_else(|| Fault::unavailable("the offer is unknown or outdated; send the model again"))?;
-    ticket.end(Ok(ticket.guard(take_model(message.body, &ticket)).await.map_err(fault)?));
+    ticket.end(Ok(ticket.guard(store_blocks(message.body, &ticket)).await.map_err(fault)?));
     Ok(Message::default())
 }
 
-/// One block as it has come.
-struct Arrival {
-    offset: u64,
-    len: usize,
-    hash: blake3::Hash,
-    record: Record,
-}
-
-async fn take_model(body: Body, ticket: &Ticket) -> Result<Received, Error> {
-    let unfinished = ticket.unfinished.clone().lock_owned().await;
-    let layout = unfinished.blocks.as_ref().ok_or(Error::Cancelled)?.layout().clone();
-    let (arrivals, arrived) = mpsc::channel(1);
-    // If reading fails, what has arrived is stored first.
-    let read = async { Ok(read_blocks(body, &layout, arrivals).await) };
-    let (read, mut unfinished) = tokio::try_join!(read, store_blocks(arrived, unfinished, ticket))?;
-    let bytes_sent = read?;
-    ticket.work(move || unfinished.blocks.take().ok_or(Error::Cancelled)?.finish(bytes_sent)).await
-}
-
-/// A worker goes on for as long as the next block is ready, since waking one for each would leave the disk idle.
-async fn store_blocks(
-    mut arrived: mpsc::Receiver<Arrival>,
-    mut unfinished: Held,
-    ticket: &Ticket,
-) -> Result<Held, Error> {
-    loop {
+async fn store_blocks(mut body: Body, ticket: &Ticket) -> Result<Received, Error> {
+    let mut unfinished = ticket.unfinished.clone().lock_owned().await;
+    let (layout, mut bytes_sent) = (unfinished.blocks.as_ref().ok_or(Error::Cancelled)?.layout().clone(), 0);
+    for (offset, len) in blocks(&layout) {
         let began = Instant::now();
-        let Some(first) = arrived.recv().await else { return Ok(unfinished) };
-        let (mut waited, mut came, own) = (began.elapsed(), Instant::now(), ticket.clone());
+        let (hash, record, size) = read_record(&mut body, offset, len).await?;
+        let (came, was_coded) = (Instant::now(), !matches!(record, Record::Plain(_)));
+        bytes_sent += size as u64;
+        let progress = Progress { done: offset + len as u64, total: layout.data_len() };
         let store = move || {
             let partial = unfinished.blocks.as_mut().ok_or(Error::Cancelled)?;
-            let ready = iter::from_fn(|| arrived.try_recv().ok());
-            for Arrival { offset, len, hash, record } in iter::once(first).chain(ready).take(TURN) {
-                let was_coded = !matches!(record, Record::Plain(_));
-                partial.store(offset, len, hash, record)?;
-                let progress = Progress { done: offset + len as u64, total: partial.layout().data_len() };
-                partial.placement.on_progress.iter_mut().for_each(|on_progress| on_progress(progress));
-                own.advance(progress);
-                own.appetite().note(
-                    mem::take(&mut waited),
-                    mem::replace(&mut came, Instant::now()).elapsed(),
-                    was_coded,
-                );
-            }
-            Ok((arrived, unfinished))
+            partial.store(offset, len, hash, record)?;
+            partial.placement.on_progress.iter_mut().for_each(|on_progress| on_progress(progress));
+            Ok(unfinished)
         };
-        (arrived, unfinished) = ticket.work(store).await?;
-    }
-}
-
-/// Stays one block ahead of whoever stores them. Returns the bytes that carried them.
-async fn read_blocks(mut body: Body, layout: &Layout, arrivals: mpsc::Sender<Arrival>) -> Result<u64, Error> {
-    let mut bytes_sent = 0;
-    for (offset, len) in blocks(layout) {
-        let room = arrivals.reserve().await.map_err(|_| Error::Cancelled)?;
-        let (hash, record, size) = read_record(&mut body, offset, len).await?;
-        room.send(Arrival { offset, len, hash, record });
-        bytes_sent += size as u64;
+        unfinished = ticket.work(store).await?;
+        ticket.advance(progress);
+        ticket.appetite().note(came - began, came.elapsed(), was_coded);
     }
     while let Some(more) = body.next().await? {
         if !more.is_empty() {
             return Err(Error::Damaged("it goes on after its last block".into()));
         }
     }
-    Ok(bytes_sent)
+    ticket.work(move || unfinished.blocks.take().ok_or(Error::Cancelled)?.finish(bytes_sent)).await
 }
 
 /// The next block's hash and record, and how many bytes followed the hash.
