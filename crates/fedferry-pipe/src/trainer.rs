@@ -99,12 +99,12 @@ impl Trainer {
         self.handler.send(outcome.into_message(task))
     }
 
-    /// Logs a number. It never blocks.
+    /// Logs a number. It never waits for the site.
     pub fn add_scalar(&self, tag: &str, value: f64, step: u64) -> Result<(), Error> {
         Metric::new(tag, value, DataType::Scalar, Some(step)).map(|metric| self.log(metric))
     }
 
-    /// Logs any metric, as one of the latest task's round. It never blocks.
+    /// Logs any metric, as one of the latest task's round. It never waits for the site.
     pub fn log(&self, metric: Metric) {
         self.metrics.add_metric(Metric { round: *lock(&self.round), ..metric });
     }

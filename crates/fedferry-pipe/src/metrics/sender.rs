@@ -13,15 +13,19 @@ const QUEUE_BYTES: usize = 48 << 20;
 const BATCH_BYTES: usize = 256 << 10;
 /// A pause after each small batch. Without it, every call of a busy trainer would have a thread to wake.
 const GATHER: Duration = Duration::from_millis(1);
+/// A loop that only logs outruns those who empty the queue, unless it leaves them its core now and then.
+const GIVE_WAY: Duration = Duration::from_millis(1);
+const GIVE_WAY_EVERY: u64 = 256;
 
 enum Item {
     Metric(Metric),
     Flush(Sender<()>),
 }
 
-/// Sends metrics from a thread of its own, so that logging never blocks training.
+/// Sends metrics from a thread of its own, so that logging never waits for the other end.
 ///
-/// Order is kept. What does not fit the queue is dropped and counted, and the count is sent along.
+/// Order is kept. A burst that has filled half of the queue is slowed by a millisecond for every 256 metrics. What
+/// does not fit even so is dropped at once and counted, and the count is sent along.
 #[derive(Debug)]
 pub struct MetricsSender {
     queue: Sender<Item>,
@@ -58,14 +62,18 @@ impl MetricsSender {
 
     /// Queues a metric, which may name a tracker, a path and further options.
     pub fn add_metric(&self, metric: Metric) {
+        self.enqueue(metric, || thread::sleep(GIVE_WAY));
+    }
+
+    fn enqueue(&self, metric: Metric, give_way: impl FnOnce()) {
         let (counts, bytes) = (&self.counts, metric.memory());
-        counts.added.fetch_add(1, Relaxed);
+        let number = counts.added.fetch_add(1, Relaxed);
         let has_room = counts.queued_bytes.fetch_add(bytes, Relaxed) + bytes <= QUEUE_BYTES;
         if !(has_room && self.queue.try_send(Item::Metric(metric)).is_ok()) {
             counts.queued_bytes.fetch_sub(bytes, Relaxed);
             counts.dropped.fetch_add(1, Relaxed);
-        } else if self.queue.len() > self.queue.capacity().unwrap_or(0) / 2 && self.queue.len().is_multiple_of(256) {
-            thread::yield_now(); // on a busy machine, those who empty the queue may only lack a core
+        } else if number.is_multiple_of(GIVE_WAY_EVERY) && self.queue.len() > self.queue.capacity().unwrap_or(0) / 2 {
+            give_way();
         }
     }
 
@@ -115,5 +123,33 @@ fn drain(items: &Receiver<Item>, pipe: &dyn Pipe, settings: &MetricsSettings, co
             None if items.is_empty() => thread::sleep(GATHER),
             None => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The drops and pauses of a burst of ten times the queue's size, whose reader runs only during the pauses.
+    fn burst(read_per_pause: usize) -> (u64, u32) {
+        let (queue, items) = bounded(4096);
+        let (sender, mut pauses) = (MetricsSender { queue, counts: Arc::default() }, 0);
+        for step in 0..10 * 4096 {
+            sender.enqueue(Metric::new("loss", 0.5, DataType::Scalar, Some(step)).unwrap(), || {
+                items.try_iter().take(read_per_pause).for_each(drop);
+                pauses += 1;
+            });
+        }
+        (sender.dropped(), pauses)
+    }
+
+    #[test]
+    fn a_burst_gives_way_to_a_reader_that_lacks_a_core() {
+        assert_eq!(burst(256), (0, 152));
+    }
+
+    #[test]
+    fn a_stuck_reader_costs_a_few_pauses_and_then_none() {
+        assert_eq!(burst(0), (9 * 4096, 8));
     }
 }

@@ -70,7 +70,7 @@ def send(model: FLModel, clear_cache: bool = True) -> None:
 
 
 def log(key: str, value: Any, data_type: AnalyticsDataType | str = AnalyticsDataType.SCALAR, **options: Any) -> None:
-    """Logs a value, and never blocks. The options are `global_step`, `writer`, `path` and any that a tracker takes."""
+    """Queues a value for the site. The options are `global_step`, `writer`, `path` and any that a tracker takes."""
     if link := _current().link:
         step, writer, path = (options.pop(name, None) for name in ("global_step", "writer", "path"))
         writer = getattr(writer, "name", writer) or "TORCH_TB"

@@ -11,7 +11,7 @@ __all__ = ["SummaryWriter"]
 
 
 class SummaryWriter:
-    """Sends values to the job's server. Numbers may be Python's, NumPy's or torch's. Only `flush` ever blocks."""
+    """Sends values to the job's server. Numbers may be Python's, NumPy's or torch's. Only `flush` ever waits."""
 
     def add_scalar(self, tag: str, scalar: Any, global_step: int | None = None, **options: Any) -> None:
         if options:
