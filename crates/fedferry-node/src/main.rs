@@ -9,6 +9,7 @@ mod files;
 mod job;
 mod kit;
 mod limits;
+mod linux;
 mod names;
 mod protocol;
 mod site;

@@ -47,7 +47,7 @@ def soak() -> Iterator[Row]:
     whose = ["The coordinator's", "A site's", "Its trainer's"]
     names = [(f"{who} {what}", unit) for who in whose for what, unit in [("memory", "MiB"), ("descriptors", "")]]
     for column, (name, unit) in zip(zip(*samples, strict=True), [*names, ("Disk in all", "MiB")], strict=True):
-        yield Row(f"{name}, rounds 400 to 500", column[400:], unit, "rounds 50 to 150", column[50:150])
+        yield Row(f"{name}, rounds 400 to 500", column[400:], unit, "rounds 50 to 150", column[50:150], 0.9)
 
 
 def tenfold() -> Iterator[Row]:

@@ -17,7 +17,7 @@ use super::metrics::MetricsLog;
 use super::store::RoundRecord;
 use super::{Coordinator, Remark};
 use crate::ui::Meter;
-use crate::{blocking, unless_stopped};
+use crate::{blocking, linux, unless_stopped};
 
 /// Once `min_sites` results are in, the others get as long again as the round has taken, and at least this.
 const STRAGGLERS: Duration = Duration::from_secs(15);
@@ -65,6 +65,7 @@ pub(super) async fn run(
             );
             store.commit(record, metrics.sync()?)?;
             store.recycle_results();
+            linux::release_free_memory();
             tracing::info!("{line}");
             Ok(mean)
         };

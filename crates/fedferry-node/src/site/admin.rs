@@ -92,7 +92,7 @@ fn get_scopes(site: &Site, _: &AdminMessage) -> Result<Json> {
 }
 
 fn system_info(_: &Site, _: &AdminMessage) -> Result<Json> {
-    let [total, available, free] = super::linux::memory()?;
+    let [total, available, free] = crate::linux::memory()?;
     let used = total.saturating_sub(available);
     Ok(json!({
         "total": total,

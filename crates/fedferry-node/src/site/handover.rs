@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{SHUTDOWN_FILE, linux};
+use super::SHUTDOWN_FILE;
 use crate::files;
+use crate::linux;
 
 /// NVFlare's start script or client, if one runs on the kit. Its files may name an id that has been used again.
 pub(super) fn nvflare_on(kit: &Path) -> Option<u32> {

@@ -5,7 +5,6 @@ mod deploy;
 mod doctor;
 mod handover;
 mod jobs;
-mod linux;
 mod membership;
 mod memory;
 mod monitor;
@@ -139,7 +138,7 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
         return Ok(());
     };
     handed_over?;
-    linux::adopt_orphans();
+    crate::linux::adopt_orphans();
     while serve(open(kit, options.clone())?, &stop).await? == Some(RESTART_FILE) && !stop.is_cancelled() {
         kit = Kit::open_site(folder)?;
     }

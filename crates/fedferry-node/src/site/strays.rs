@@ -7,7 +7,7 @@ use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getsid, kill_process, waitpid};
 use tokio::process::Command;
 
-use super::linux::{Process, processes};
+use crate::linux::{Process, processes};
 
 const MARK: &str = "FEDFERRY_GROUP";
 

@@ -1,4 +1,4 @@
-//! All that a site asks of Linux alone. Elsewhere it sees no processes beyond a job's group, and no memory figures.
+//! What only Linux has. Elsewhere a site sees no processes beyond a job's group, and no memory figures.
 
 use std::fs;
 
@@ -7,13 +7,22 @@ use rustix::process::Pid;
 
 /// Makes this process the parent of its jobs' orphans. In a container nobody else may reap them, and a group with a
 /// zombie in it never counts as gone.
-pub(super) fn adopt_orphans() {
+pub(crate) fn adopt_orphans() {
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
 }
 
+/// Returns the heap's free pages to the system. glibc keeps the holes between long-lived allocations, and over hundreds
+/// of rounds those add up.
+pub(crate) fn release_free_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    #[allow(unsafe_code, reason = "no safe crate wraps it")]
+    // SAFETY: it takes no pointer, locks each arena itself, and touches only memory that is free.
+    let _ = unsafe { libc::malloc_trim(0) };
+}
+
 /// The machine's memory in bytes: total, available and free.
-pub(super) fn memory() -> Result<[u64; 3]> {
+pub(crate) fn memory() -> Result<[u64; 3]> {
     let text = crate::files::read_text("/proc/meminfo".as_ref())?;
     let bytes = |name: &str| {
         let kib = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<u64>().ok());
@@ -22,23 +31,23 @@ pub(super) fn memory() -> Result<[u64; 3]> {
     Ok([bytes("MemTotal:")?, bytes("MemAvailable:")?, bytes("MemFree:")?])
 }
 
-pub(super) struct Process {
-    pub(super) pid: Pid,
-    pub(super) parent: Option<Pid>,
-    pub(super) group: Pid,
-    pub(super) session: Option<Pid>,
-    pub(super) started: u64,
-    pub(super) is_zombie: bool,
+pub(crate) struct Process {
+    pub(crate) pid: Pid,
+    pub(crate) parent: Option<Pid>,
+    pub(crate) group: Pid,
+    pub(crate) session: Option<Pid>,
+    pub(crate) started: u64,
+    pub(crate) is_zombie: bool,
 }
 
 impl Process {
-    pub(super) fn has_variable(&self, name: &str, value: &str) -> bool {
+    pub(crate) fn has_variable(&self, name: &str, value: &str) -> bool {
         let (environment, wanted) = (fs::read(format!("/proc/{}/environ", self.pid)), format!("{name}={value}"));
         environment.unwrap_or_default().split(|byte| *byte == 0).any(|entry| entry == wanted.as_bytes())
     }
 }
 
-pub(super) fn processes() -> impl Iterator<Item = Process> {
+pub(crate) fn processes() -> impl Iterator<Item = Process> {
     let id = |text: &str| Pid::from_raw(text.parse().ok().filter(|id| *id > 0)?);
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
         let (pid, stat) = (id(entry.file_name().to_str()?)?, fs::read(entry.path().join("stat")).ok()?);
@@ -55,6 +64,6 @@ pub(super) fn processes() -> impl Iterator<Item = Process> {
 }
 
 /// A process's arguments, or nothing if there is no such process.
-pub(super) fn command_line(pid: u32) -> String {
+pub(crate) fn command_line(pid: u32) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default()).into_owned()
 }
