@@ -86,6 +86,23 @@ fn a_job_s_transfer_goes_on_after_either_end_is_killed_and_frozen_layers_stay_ho
 }
 
 #[test]
+fn a_cut_between_a_task_and_its_model_is_not_waited_out() {
+    let (place, mut running) = (Place::new(), None);
+    let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
+    place.job(1, r#"exec "$ADD""#, "");
+    place.edit("job.toml", ", 'site-3'", "");
+    place.model("start.safetensors", &vec![1.0; 300_000]);
+    relay.hold_at(1, || running = Some([place.start(SERVE), place.start("site kits/site-1 --limit idle=1000")]));
+    while place.ok("status kits/site-1")["jobs"][0]["round"].is_null() {
+        relay.hold_at(relay.carried() + 1, || {});
+    }
+    relay.cut();
+    let [mut serve, mut site] = running.unwrap();
+    site.logs("receiving the model failed");
+    serve.ends_with(0);
+}
+
+#[test]
 fn a_trainer_hears_from_its_site_while_its_first_model_is_on_its_way() {
     let (place, mut running) = (Place::new(), None);
     let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));

@@ -53,6 +53,7 @@ impl Relay {
     /// Lets through that many bytes in all, and returns once they have gone by. A cut ends the hold.
     pub(crate) fn hold_at(&self, bytes: u64, start: impl FnOnce()) {
         self.shared.0.lock().unwrap().hold_at = Some(bytes);
+        self.shared.1.notify_all();
         start();
         until("the relay holds", || self.carried() >= bytes);
     }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fedferry_core::{Dxo, Shareable};
 use fedferry_tensor::net::{Offer, Placement, TensorReceiver, TensorSender, Topic};
@@ -14,6 +15,9 @@ use super::server::Server;
 use crate::protocol::task;
 use crate::site::jobs::Direction;
 use crate::{limits, lock};
+
+/// Time for a transfer that was under way at a cut to end by itself, well or not.
+const AFTER_CUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Blocks<'a> {
     server: &'a Server,
@@ -49,7 +53,17 @@ impl<'a> Blocks<'a> {
     /// Waits until the model of the task `id` is in its file.
     pub(super) async fn receive(&self, id: &str) -> Result<(), Error> {
         let Self { server, receiver, latest, kept: [_, kept], .. } = self;
-        let received = receiver.wait_on(&server.cell, &server.peer, id).await;
+        // A model that has not set out when the link is cut never comes, until it is asked for again.
+        let cut = async {
+            let cause = server.cell.disconnected(&server.peer).await;
+            tokio::time::sleep(AFTER_CUT).await;
+            cause
+        };
+        let received = tokio::select! {
+            biased;
+            received = receiver.wait_on(&server.cell, &server.peer, id) => received,
+            cause = cut => Err(cause.into()),
+        };
         let received = received.inspect_err(|_| receiver.expect_retry(&server.peer, id))?;
         *lock(latest) = Some(received.model);
         // Without it, the next attempt merely sends more.
