@@ -39,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| match TARGET.as_str() {
     "npy" => array(data),
     "journal" => journal(data),
     "pipe" => message(data),
-    "job" => drop(job::Job::read(&file("job.toml", data))),
+    "job" => drop(job::Job::read(&file("job.toml", data), &[])),
     "kit" => kit(data),
     other => panic!("there is no target {other}"),
 });

@@ -1,7 +1,8 @@
 //! Checks that each library is worth depending on alone.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 use toml::Table;
@@ -18,7 +19,7 @@ pub(crate) const LIBRARIES: [&str; 7] = [
 ];
 
 /// Each example, and what a user's project needs for it: one crate of ours with any feature, and other crates.
-const EXAMPLES: [(&str, &str, &str); 8] = [
+const EXAMPLES: [(&str, &str, &str); 9] = [
     ("fedferry-core/examples/stream.rs", "fedferry-core", ""),
     (
         "fedferry-resource/examples/seats.rs",
@@ -28,6 +29,11 @@ const EXAMPLES: [(&str, &str, &str); 8] = [
     ("fedferry-pipe/examples/curves.rs", "fedferry-pipe", ""),
     ("fedferry-admin/examples/site.rs", "fedferry-admin", ""),
     ("fedferry-tensor/examples/mean.rs", "fedferry-tensor", ""),
+    (
+        "fedferry-tensor/examples/optimize.rs",
+        "fedferry-tensor",
+        "",
+    ),
     ("fedferry-net/examples/upload.rs", "fedferry-net", TOKIO),
     (
         "fedferry-tensor/examples/receive.rs",
@@ -97,8 +103,33 @@ pub(crate) fn check_linux() -> Result<()> {
     Ok(())
 }
 
+/// The checks that build the libraries many times over.
+pub(crate) fn check_all() -> Result<()> {
+    check_features()?;
+    run_examples_alone()
+}
+
+/// A sample of [`check_all`]: the libraries whose features hold the most code, without them.
+pub(crate) fn check_without_features() -> Result<()> {
+    run(&mut cargo(
+        "clippy --locked --quiet -p fedferry-tensor -p fedferry-resource --no-default-features -- --deny warnings",
+    ))
+}
+
+/// Runs each example as the tests' build has left it.
+pub(crate) fn run_examples() -> Result<()> {
+    for (example, ..) in EXAMPLES {
+        let name = Path::new(example)
+            .file_stem()
+            .context("an example has no name")?;
+        let project = tempfile::tempdir()?;
+        output(Command::new(target().join("debug/examples").join(name)).current_dir(&project))?;
+    }
+    Ok(())
+}
+
 /// Builds each library with no feature, and with each one alone.
-pub(crate) fn check_features() -> Result<()> {
+fn check_features() -> Result<()> {
     for name in LIBRARIES {
         let manifest: Table = fs::read_to_string(folder(name).join("Cargo.toml"))?.parse()?;
         let features = manifest
@@ -120,7 +151,7 @@ pub(crate) fn check_features() -> Result<()> {
 }
 
 /// Runs each example as a project of its own, outside the workspace.
-pub(crate) fn run_examples() -> Result<()> {
+fn run_examples_alone() -> Result<()> {
     let workspace = fs::read_to_string(root().join("Cargo.toml"))?;
     // With the workspace's profiles and lock file, most of what it has built serves again.
     let profiles = &workspace[workspace.find("[profile.dev]").context("no profile")?..];

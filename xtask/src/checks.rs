@@ -44,7 +44,8 @@ fn build_tests() -> Result<()> {
 
 fn test_rust() -> Result<()> {
     let arguments = format!("{TEST} --no-fail-fast -- --test-threads {TEST_THREADS}");
-    timed("the Rust tests", || run(&mut cargo(&arguments)))
+    timed("the Rust tests", || run(&mut cargo(&arguments)))?;
+    timed("the examples", alone::run_examples)
 }
 
 fn test_installed() -> Result<()> {
@@ -52,10 +53,7 @@ fn test_installed() -> Result<()> {
     let pytest = |what, folder: &Path| timed(what, || run(&mut installed.pytest(folder)?));
     side_by_side(
         || pytest("the tests with NVFlare", &peers()),
-        || {
-            pytest("the package's tests", &wheel::package())?;
-            timed("the examples", alone::run_examples)
-        },
+        || pytest("the package's tests", &wheel::package()),
     )
 }
 
@@ -71,7 +69,7 @@ fn run_lints() -> Result<()> {
     alone::check_linux()?;
     let clippy = "clippy --locked --workspace --all-features --all-targets -- --deny warnings";
     timed("clippy", || run(&mut cargo(clippy)))?;
-    timed("each feature alone", alone::check_features)?;
+    timed("no features", alone::check_without_features)?;
     timed("rustdoc", release::document)?;
     timed("ruff and mypy", || {
         let template = root().join("crates/fedferry-node/src/commands/template");

@@ -13,7 +13,7 @@ use std::process::Command;
 use anyhow::{Result, bail};
 use xtask::{cargo, peers, python, run, target};
 
-const USAGE: &str = "usage: cargo xtask lint | test | ci | bench [SECTION...] | soak | chaos [RUNS [SEED]] \
+const USAGE: &str = "usage: cargo xtask lint | test | ci | alone | bench [SECTION...] | soak | chaos [RUNS [SEED]] \
     | fuzz [SECONDS [TARGET...]] | dist | release-check COMMIT";
 
 fn main() -> Result<()> {
@@ -21,6 +21,7 @@ fn main() -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["lint"] => checks::lint(),
         ["test"] => checks::test(),
+        ["alone"] => alone::check_all(),
         ["bench", ref sections @ ..] => bench(sections),
         ["soak"] => bench(&["soak", "huge", "tenfold"]),
         ["chaos"] => chaos("200", "0"),
@@ -37,7 +38,7 @@ fn main() -> Result<()> {
 
 fn chaos(runs: &str, seed: &str) -> Result<()> {
     run(&mut cargo(
-        "build --locked --release --package fedferry-node --example add_trainer",
+        "build --locked --release --package fedferry-node --examples",
     ))?;
     let mut test = cargo(
         "test --locked --release --package fedferry-node --test program chaos -- --nocapture",

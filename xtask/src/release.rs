@@ -7,11 +7,12 @@ use std::process::Command;
 use anyhow::Result;
 use xtask::{cargo, output, peers, root, run, target, without_package_variables};
 
-use crate::alone::LIBRARIES;
+use crate::alone::{self, LIBRARIES};
 use crate::wheel::Installed;
 
 pub(crate) fn check(commit: &str) -> Result<()> {
     document()?;
+    alone::check_all()?;
     let mut deny = tool("cargo-deny", "0.22.3")?;
     if std::env::var("CARGO_NET_OFFLINE").is_ok_and(|value| value == "true") {
         deny.arg("--offline"); // with the advisories that were fetched last

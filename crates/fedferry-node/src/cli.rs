@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use fedferry_net::{Scheme, Url};
 
+use crate::job::Override;
 use crate::support::{counted, limits};
 use crate::ui::{LogFormat, logs};
 
@@ -52,9 +53,8 @@ pub(crate) enum Command {
     /// Run a job with its coordinator and all of its sites on this machine
     #[command(after_help = "Example:\n  fedferry run my-job/job.toml --out results")]
     Run {
-        /// The job file
-        #[arg(value_name = "JOB.toml")]
-        job: PathBuf,
+        #[command(flatten)]
+        job: JobArguments,
         /// The output folder; one that was used before goes on from its last round [default: a new one under runs/]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -81,9 +81,8 @@ pub(crate) enum Command {
     Serve {
         /// The server's kit
         kit: PathBuf,
-        /// The job file
-        #[arg(value_name = "JOB.toml")]
-        job: PathBuf,
+        #[command(flatten)]
+        job: JobArguments,
         /// The output folder; one that was used before goes on from its last round [default: runs/NAME.served]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -112,6 +111,9 @@ pub(crate) enum Command {
         /// Trainers print into this file
         #[arg(long, hide = true)]
         under_run: Option<PathBuf>,
+        /// The output folder of that `run`
+        #[arg(long, hide = true, requires = "under_run")]
+        run_output: Option<PathBuf>,
     },
     /// Show what the site that runs on a kit is doing
     #[command(after_help = "Example:\n  fedferry status kits/site-1")]
@@ -172,6 +174,12 @@ pub(crate) enum Command {
         /// One weight for each model [default: all 1]
         #[arg(long, value_name = "3,1", value_delimiter = ',', allow_hyphen_values = true, value_parser = weight)]
         weights: Vec<f64>,
+        /// How the models are combined
+        #[arg(long, value_name = "NAME", default_value = "fedavg")]
+        strategy: StatelessStrategy,
+        /// For trimmed_mean: the share of the values that is dropped at each end [default: 0.2]
+        #[arg(long, value_name = "SHARE")]
+        trim: Option<f64>,
         /// The safetensors file to write
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
@@ -190,26 +198,69 @@ pub(crate) enum Command {
     DemoTrainer,
 }
 
+/// What `run` and `serve` are to run.
+#[derive(Args)]
+pub(crate) struct JobArguments {
+    /// The job file
+    #[arg(value_name = "JOB.toml")]
+    pub(crate) job: PathBuf,
+    /// Change a key of the job file, such as config.lr=0.1; it may be given several times
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub(crate) set: Vec<Override>,
+    /// Train nothing, and score this model at every site
+    #[arg(long, value_name = "MODEL")]
+    pub(crate) evaluate: Option<PathBuf>,
+}
+
+/// The strategies that need nothing from an earlier round.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(crate) enum StatelessStrategy {
+    Fedavg,
+    Median,
+    TrimmedMean,
+}
+
 impl Cli {
     /// Reads the command line, or exits with status 2.
     pub(crate) fn read() -> Self {
         let cli = Self::parse();
-        if let Command::Average {
-            models, weights, ..
-        } = &cli.command
-            && !weights.is_empty()
-            && weights.len() != models.len()
-        {
-            let message = format!(
-                "--weights has {} for {}; give one for each",
-                counted(weights.len(), "number"),
-                counted(models.len(), "model")
-            );
+        if let Some(message) = cli.command.conflict() {
             Self::command()
-                .error(ErrorKind::WrongNumberOfValues, message)
+                .error(ErrorKind::ArgumentConflict, message)
                 .exit();
         }
         cli
+    }
+}
+
+impl Command {
+    /// Why its arguments do not go together, if they do not.
+    fn conflict(&self) -> Option<String> {
+        let Self::Average {
+            models,
+            weights,
+            strategy,
+            trim,
+            ..
+        } = self
+        else {
+            return None;
+        };
+        if trim.is_some() && *strategy != StatelessStrategy::TrimmedMean {
+            Some("--trim needs --strategy trimmed_mean".into())
+        } else if weights.is_empty() {
+            None
+        } else if *strategy != StatelessStrategy::Fedavg {
+            Some("this strategy ignores weights; leave out --weights".into())
+        } else {
+            let given = counted(weights.len(), "number");
+            let message = format!(
+                "--weights has {given} for {}; give one for each",
+                counted(models.len(), "model")
+            );
+            (weights.len() != models.len()).then_some(message)
+        }
     }
 }
 

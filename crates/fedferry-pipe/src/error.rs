@@ -41,6 +41,9 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
+    /// The file of the job's settings could not be read.
+    #[error("cannot read the job's settings: {0}")]
+    Config(io::Error),
     /// A writer of metrics failed.
     #[error("cannot write the metrics: {0}")]
     Write(io::Error),

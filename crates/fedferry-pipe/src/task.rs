@@ -23,6 +23,9 @@ pub struct Task {
     pub total_rounds: Option<u64>,
     /// A safetensors file. The site never rewrites or truncates it, so it can be mapped.
     pub model: PathBuf,
+    /// A second such file, with the tensors that the job does not train. They are then not in `model`, and the result needs
+    /// none of them. Only a trainer that has called [`accept_frozen`](crate::Trainer::accept_frozen) gets one.
+    pub frozen: Option<PathBuf>,
     /// Where the trainer writes its result, as a safetensors file.
     pub result: PathBuf,
     /// Whatever else the server sent along.
@@ -32,6 +35,11 @@ pub struct Task {
 impl Task {
     /// The topic of its pipe message.
     pub const TOPIC: &str = "task";
+
+    /// Whether the trainer is to score the model with [`Outcome::scores`], and not to train it.
+    pub fn is_evaluate(&self) -> bool {
+        self.name == "validate"
+    }
 }
 
 impl From<&Task> for Message {
@@ -43,6 +51,7 @@ impl From<&Task> for Message {
             .with("round", task.round)
             .with("total_rounds", task.total_rounds)
             .with("model", path(&task.model))
+            .with("frozen", task.frozen.as_deref().map(path))
             .with("result", path(&task.result))
             .with("meta", task.meta.clone());
         Message::new(Task::TOPIC, data)
@@ -62,6 +71,7 @@ impl TryFrom<&Value> for Task {
                 round: map.u64("round")?,
                 total_rounds: map.u64("total_rounds"),
                 model: path("model")?,
+                frozen: path("frozen"),
                 result: path("result")?,
                 meta: map.map("meta")?.clone(),
             })

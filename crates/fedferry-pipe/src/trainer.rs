@@ -1,9 +1,10 @@
-use std::env;
 use std::io::{self, Write};
 use std::sync::Mutex;
 use std::time::Duration;
+use std::{env, fs};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
+use fedferry_core::{Limits, Map, Value, msgpack};
 
 use crate::{
     DataType, Error, Event, Handler, Liveness, Message, Metric, MetricsSender, Outcome, Pipe, Task,
@@ -43,7 +44,8 @@ impl Trainer {
     pub const JOB_VARIABLE: &str = "FEDFERRY_JOB";
     /// The environment variable in which a site names what a Python trainer is handed: `numpy` or `pytorch`.
     pub const FORMAT_VARIABLE: &str = "FEDFERRY_FORMAT";
-
+    /// The environment variable in which a site names the file of the job's settings, a msgpack map.
+    pub const CONFIG_VARIABLE: &str = "FEDFERRY_CONFIG";
     /// The environment variable in which a site says for how many seconds it may be silent.
     pub const SILENCE_VARIABLE: &str = "FEDFERRY_SILENCE";
     /// Where launchers other than torchrun put a process's rank: those that set only a local one, Slurm, and MPI's.
@@ -58,6 +60,24 @@ impl Trainer {
     ];
     /// The topic of the message that [`explain`](Self::explain) sends.
     pub const CAUSE_TOPIC: &str = "cause";
+
+    /// The topic of the message that [`accept_frozen`](Self::accept_frozen) sends.
+    pub const ACCEPT_FROZEN_TOPIC: &str = "accept_frozen";
+
+    /// The job's settings for this site: `[config]`, with the site's `[site_config]` and then its own `local/config.toml`
+    /// laid over that. Any of a trainer's processes may ask, connected or not.
+    pub fn job_config() -> Result<Map, Error> {
+        env::var_os(Self::PIPE_VARIABLE).ok_or(Error::NotInJob)?;
+        // A site of an earlier release runs only jobs that have no settings.
+        let Some(path) = env::var_os(Self::CONFIG_VARIABLE) else {
+            return Ok(Map::new());
+        };
+        let bytes = fs::read(&path).map_err(Error::Config)?;
+        let config = msgpack::decode(bytes.into(), Limits::default())
+            .ok()
+            .and_then(Value::into_map);
+        config.ok_or_else(|| Error::Malformed("the job's settings are not a map".into()))
+    }
 
     /// Whether this is the process that should connect, if a launcher has started several. A second one fails the job.
     ///
@@ -131,6 +151,13 @@ impl Trainer {
     /// The job's id.
     pub fn job(&self) -> &str {
         &self.job
+    }
+
+    /// Tells the site that this trainer reads [`Task::frozen`]. Call it straight after connecting. Otherwise the site must
+    /// write a whole model for each task, however little of it the job trains.
+    pub fn accept_frozen(&self) -> Result<(), Error> {
+        self.handler
+            .send(Message::new(Self::ACCEPT_FROZEN_TOPIC, ()))
     }
 
     /// Waits for a task, or returns `None` once the job is over.

@@ -19,13 +19,14 @@ use crate::values::{to_dict, to_image, to_map, to_value};
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(50);
 
-/// A task's id, name, round, number of rounds, model, result and meta.
+/// A task's id, name, round, number of rounds, model, frozen tensors, result and meta.
 type Given<'py> = (
     String,
     String,
     u64,
     Option<u64>,
     PathBuf,
+    Option<PathBuf>,
     PathBuf,
     Bound<'py, PyDict>,
 );
@@ -56,8 +57,10 @@ fn patiently<T: Send + 'static>(
 impl Link {
     #[new]
     fn new() -> PyResult<Self> {
+        let trainer = Trainer::connect().map_err(failure)?;
+        trainer.accept_frozen().map_err(failure)?;
         Ok(Self {
-            trainer: Arc::new(Trainer::connect().map_err(failure)?),
+            trainer: Arc::new(trainer),
             owner: process::id(),
         })
     }
@@ -85,6 +88,7 @@ impl Link {
             round,
             total_rounds,
             model,
+            frozen,
             result,
             meta,
             ..
@@ -98,6 +102,7 @@ impl Link {
             round,
             total_rounds,
             model,
+            frozen,
             result,
             to_dict(py, &meta)?,
         )))
@@ -130,6 +135,11 @@ impl Link {
     #[staticmethod]
     fn is_first_rank() -> bool {
         Trainer::is_first_rank()
+    }
+
+    #[staticmethod]
+    fn job_config(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+        to_dict(py, &Trainer::job_config().map_err(failure)?)
     }
 
     fn explain(&self, cause: &str) {

@@ -37,7 +37,7 @@ class Place:
         assert json.loads(printed)["ok"] == ok, self.log
         return json.loads(printed)
 
-    def job(self, script, **keys):
+    def job(self, script, tables="", **keys):
         if keys.get("format") == "pytorch":
             self.env["PYTHONPATH"] = sysconfig.get_path("purelib")
         (self.path / "app").mkdir(exist_ok=True)
@@ -45,7 +45,7 @@ class Place:
         usual = {"name": "test", "model": "start.safetensors", "rounds": 1, "sites": ["site-1"], "app": "app"}
         keys = usual | {"trainer": ["python3", "train.py"]} | keys
         lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
-        (self.path / "job.toml").write_text("\n".join(lines))
+        (self.path / "job.toml").write_text("\n".join([*lines, tables]))
 
     def run(self, script, ok=True, **keys):
         """Runs a job whose trainer is `script`. Its own assertions count, even those after its last task."""

@@ -13,9 +13,10 @@ pub mod net;
 mod npy;
 mod npz;
 mod open;
+mod parts;
 mod writer;
 
-pub use average::Average;
+pub use average::{Average, Optimizer, Reducer, Stepped};
 pub use dtype::Dtype;
 pub use error::Error;
 pub use layout::{Layout, Metadata, TensorInfo};

@@ -122,12 +122,7 @@ impl Model {
 
     /// The same tensors, laid out as [`Layout::new`] does. No data is copied.
     pub fn aligned(&self) -> Result<Self, Error> {
-        let tensors = self
-            .layout
-            .tensors()
-            .iter()
-            .map(|info| (info.name.as_str(), self, info));
-        Self::gather(tensors, self.layout.metadata().cloned())
+        self.select(|_| true)
     }
 
     /// If it was opened from a folder with further weights: a sentence for the user on which those are, and why.

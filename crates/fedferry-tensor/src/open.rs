@@ -136,7 +136,8 @@ fn what_it_is(start: &[u8]) -> &'static str {
     }
 }
 
-fn open_shards(path: &Path) -> Result<Model, Error> {
+/// The shards that the index `path` names, by their paths beside it.
+pub(crate) fn read_shards(path: &Path) -> Result<BTreeMap<PathBuf, Model>, Error> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, PathBuf>,
@@ -154,7 +155,7 @@ fn open_shards(path: &Path) -> Result<Model, Error> {
             ));
         }
         if !shards.contains_key(name) {
-            shards.insert(name, open_file(&path.with_file_name(name))?);
+            shards.insert(name.clone(), open_file(&path.with_file_name(name))?);
         }
     }
     let find = |(name, file): (&'_ String, &'_ PathBuf)| {
@@ -167,6 +168,11 @@ fn open_shards(path: &Path) -> Result<Model, Error> {
         })
     };
     index.weight_map.iter().try_for_each(find)?;
+    Ok(shards)
+}
+
+fn open_shards(path: &Path) -> Result<Model, Error> {
+    let shards = read_shards(path)?;
     // Every tensor of every shard counts, as it does for the libraries that load these.
     let tensors = shards.values().flat_map(|shard| {
         shard

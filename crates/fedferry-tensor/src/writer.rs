@@ -108,6 +108,15 @@ impl ModelWriter {
         Ok(())
     }
 
+    /// Adds data anywhere. The caller writes each byte once, and uses no other way of writing.
+    pub(crate) fn write_scattered(&mut self, offset: u64, data: &[u8]) -> Result<(), Error> {
+        self.file
+            .write_all_at(data, self.layout.data_start() + offset)
+            .map_err(|error| Error::write(&self.path, error))?;
+        self.written += data.len() as u64;
+        Ok(())
+    }
+
     /// Gives the file its name, replacing any file that had it, and returns once both would survive a power cut.
     pub fn finish(self) -> Result<Model, Error> {
         let path = self.path.clone();

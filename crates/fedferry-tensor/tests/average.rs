@@ -1,6 +1,6 @@
 //! The rules of an average inside a job, and rounding.
 
-use fedferry_tensor::{Average, Dtype, Error, Layout, Model, ModelWriter};
+use fedferry_tensor::{Average, Dtype, Error, Layout, Model, ModelWriter, Optimizer, Reducer};
 use half::{bf16, f16};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -332,4 +332,106 @@ proptest! {
         let expected = match lean { -1 => low, 1 => low + 1, _ => low + low % 2 };
         prop_assert_eq!(found.unwrap(), expected.to_le_bytes());
     }
+}
+
+fn reduced(reducer: Reducer, start: &[f32], inputs: &[&[f32]]) -> Result<Vec<u8>, Error> {
+    let mut average = Average::starting_from(floats(start));
+    average.set_reducer(reducer);
+    for (index, values) in inputs.iter().enumerate() {
+        average.add(&index.to_string(), floats(values), index as f64);
+    }
+    average
+        .write(&tempfile::tempdir().unwrap().path().join("out"), |_| true)?
+        .read("w")
+}
+
+#[test]
+fn a_median_copies_masks_and_hides_no_broken_input() {
+    let start = [0.0, -INF];
+    let even: [&[f32]; 4] = [&[9.0, -INF], &[1.0, -INF], &[2.0, -INF], &[-5.0, -INF]];
+    assert_eq!(
+        reduced(Reducer::Median, &start, &even).unwrap(),
+        bytes(&[1.5, -INF])
+    );
+    for broken in [INF, f32::NAN] {
+        let error = reduced(
+            Reducer::Median,
+            &start,
+            &[even[0], &[broken, -INF], even[2]],
+        )
+        .unwrap_err();
+        assert!(
+            matches!(&error, Error::Refused { input, .. } if input == "1"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_median_of_many_inputs_is_right_across_its_smaller_blocks() {
+    let ramp = |add: usize| {
+        (0..5000)
+            .map(|place| (place + add) as f32)
+            .collect::<Vec<_>>()
+    };
+    let inputs: Vec<_> = (0..41).map(|index| ramp(index * 7 % 41)).collect();
+    let inputs: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
+    assert_eq!(
+        reduced(Reducer::Median, &ramp(0), &inputs).unwrap(),
+        bytes(&ramp(20))
+    );
+}
+
+/// The model after some rounds in each of which the one site sends `difference`.
+fn stepped(
+    optimizer: &Optimizer,
+    mut start: Model,
+    difference: &Model,
+    rounds: u32,
+) -> Result<Vec<u8>, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    let mut state = None;
+    for _ in 0..rounds {
+        let mut average = Average::starting_from(start);
+        average.add_difference("a", difference.clone(), 1.0);
+        let [model_path, state_path] = ["model", "state"].map(|name| folder.path().join(name));
+        let stepped =
+            average.write_step(optimizer, state.as_ref(), &model_path, &state_path, |_| {
+                true
+            })?;
+        start = stepped.model;
+        state = Some(stepped.state);
+    }
+    start.read("w")
+}
+
+#[test]
+fn steps_that_a_16_bit_float_would_round_away_add_up() {
+    let ones = |value: f32| bf16::from_f32(value).to_le_bytes().repeat(40_000);
+    let one = model(Dtype::BF16, &[("w", ones(1.0))]);
+    let optimizer = Optimizer::momentum(1.0 / 512.0, 0.0);
+    assert_eq!(
+        stepped(&optimizer, one.clone(), &one, 1).unwrap(),
+        ones(1.0)
+    );
+    assert_eq!(
+        stepped(&optimizer, one.clone(), &one, 4).unwrap(),
+        ones(1.0 + 1.0 / 128.0)
+    );
+}
+
+#[test]
+fn an_optimiser_refuses_wrong_numbers_and_a_step_that_overflows() {
+    let error = |optimizer, change: f32| {
+        stepped(&optimizer, floats(&[0.0]), &floats(&[change]), 1)
+            .unwrap_err()
+            .to_string()
+    };
+    assert!(error(Optimizer::adam(0.1, 0.9, 0.99, 0.0), 1.0).contains("tau must be above 0"));
+    assert!(
+        error(Optimizer::momentum(0.1, 1.0), 1.0).contains("momentum must be from 0 to below 1")
+    );
+    // In the second the model would stay finite, but v would not, and the value would never move again.
+    assert!(error(Optimizer::momentum(1e10, 0.0), 1e30).contains("too large"));
+    assert!(error(Optimizer::adagrad(0.1, 0.0, 0.001), 1e30).contains("too large"));
 }

@@ -10,6 +10,10 @@ use zip::{CompressionMethod, ZipWriter};
 
 /// A safetensors file has one tensor, named by the text beside it. Any other file holds that text.
 fn open(files: &[(&str, &str)]) -> Result<Model, String> {
+    Model::open(write(files).path()).map_err(|error| error.to_string())
+}
+
+fn write(files: &[(&str, &str)]) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, text) in files {
         let path = folder.path().join(name);
@@ -22,7 +26,7 @@ fn open(files: &[(&str, &str)]) -> Result<Model, String> {
             fs::write(path, text).unwrap();
         }
     }
-    Model::open(folder.path()).map_err(|error| error.to_string())
+    folder
 }
 
 fn write_tensor(path: &Path, name: &str) {
@@ -211,4 +215,68 @@ fn what_is_wrong_with_an_archive_or_a_header_is_named() {
         let error = Model::open(file.path()).unwrap_err().to_string();
         assert!(error.contains(words), "{error}");
     }
+}
+
+#[test]
+fn a_saved_folder_has_the_same_shards_and_small_files_and_no_older_weights() {
+    let like = write(&[
+        (
+            "model.safetensors.index.json",
+            r#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}"#,
+        ),
+        ("1.safetensors", "a"),
+        ("2.safetensors", "b"),
+        (
+            "modules.json",
+            r#"[{"path": "1_Pooling"}, {"path": "2_Dense"}]"#,
+        ),
+        ("1_Pooling/config.json", "{}"),
+        ("2_Dense/model.safetensors", "c"),
+        ("tokenizer.json", "{}"),
+        ("pytorch_model.bin", ""),
+        ("pytorch_model.bin.index.json", ""),
+        ("64.tflite", ""),
+        ("kits/server.key", ""),
+    ]);
+    let out = write(&[("notes.txt", "mine"), ("1.safetensors", "stale")]);
+    let layout = Model::open(like.path()).unwrap().layout().clone();
+    let mut writer = ModelWriter::create(&out.path().join(".trained"), layout).unwrap();
+    writer.write(&[1, 2, 3]).unwrap();
+    let trained = writer.finish_unsynced().unwrap();
+
+    assert!(
+        trained
+            .save_folder(out.path(), like.path())
+            .unwrap()
+            .is_empty()
+    );
+    let saved = Model::open(out.path()).unwrap();
+    assert_eq!(
+        ["2_Dense/c", "a", "b"].map(|name| saved.read(name).unwrap()[0]),
+        [1, 2, 3]
+    );
+    assert_eq!(
+        Model::open(&out.path().join("2.safetensors"))
+            .unwrap()
+            .read("b")
+            .unwrap(),
+        [3]
+    );
+    let has = |name: &str| out.path().join(name).exists();
+    assert!(
+        ["notes.txt", "tokenizer.json", "1_Pooling/config.json"]
+            .into_iter()
+            .all(has)
+    );
+    assert!(
+        ![
+            "pytorch_model.bin",
+            "pytorch_model.bin.index.json",
+            "64.tflite",
+            "kits"
+        ]
+        .into_iter()
+        .any(has)
+    );
+    assert!(trained.save_folder(like.path(), like.path()).is_err());
 }

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from bench import rounds, slow, small, soak, table, transfers
+from bench import rounds, slow, small, soak, studies, table, transfers
 from bench.common import TARGET
 
 USUAL = {
@@ -13,6 +13,7 @@ USUAL = {
     "huge": transfers.huge,
     "rounds": rounds.rounds,
     "sites": rounds.sites,
+    "studies": studies.studies,
     "averaging": small.averaging,
     "requests": small.requests,
     "metrics": small.metrics,

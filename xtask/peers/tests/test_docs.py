@@ -69,6 +69,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/machines.md": "sh sh",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
+        "docs/studies.md": "sh toml python sh",
     }
 
 
@@ -103,6 +104,34 @@ def test_fine_tuning_a_published_model(shell, tmp_path):
     lines = map(json.loads, next(tmp_path.rglob("metrics.jsonl")).read_text().splitlines())
     scores = [line["value"] for line in lines if "accuracy" in line["tag"]]
     assert scores[0] < 0.3 and scores[-1] > 0.6
+
+
+def test_the_study_its_settings_and_fedprox(shell, tmp_path):
+    page = "docs/studies.md"
+    printed = shell(blocks(page)[0])
+    assert "stopped early" in printed and "weighted mean: test_loss 0.0" in printed
+
+    def loss(out, round):
+        lines = map(json.loads, (tmp_path / out / "evaluation.jsonl").read_text().splitlines())
+        return next(line["metrics"]["test_loss"] for line in lines if (line["round"], line["site"]) == (round, None))
+
+    assert loss("plain", 9) < loss("momentum", 9) < loss("slower", 9)
+    job, trainer = tmp_path / "study/job.toml", tmp_path / "study/app/train.py"
+    job.write_text(job.read_text().split("[config]")[0] + blocks(page, "toml")[0] + "[evaluate]")
+    loop = r"(?s)    for _ in range.*?(?=    writer)"
+    trainer.write_text(re.sub(loop, blocks(page, "python")[0], trainer.read_text()))
+    shell("fedferry run study/job.toml --out prox --set rounds=1 --set=config.{lr=0.1,steps=5,mu=1}")
+    assert loss("prox", 0) > loss("plain", 0)
+
+
+@pytest.mark.download
+def test_fine_tuning_with_lora(shell, tmp_path):
+    example = "crates/fedferry-python/examples/lora"
+    shutil.copytree(ROOT / example, tmp_path / example)
+    printed = shell(blocks("docs/studies.md")[1], PYTHONPATH=sysconfig.get_path("purelib"))
+    lines = map(json.loads, (tmp_path / example / "out/evaluation.jsonl").read_text().splitlines())
+    losses = [line["metrics"]["loss"] for line in lines if line["site"] is None]
+    assert losses[-1] < losses[0] - 0.05 and "\nThe return statement " in printed
 
 
 def test_the_job_file_and_the_trainer_in_rust(shell, tmp_path):

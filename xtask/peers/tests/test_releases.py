@@ -38,6 +38,10 @@ def test_a_job_runs_each_way_and_goes_on_under_today_s_coordinator(tmp_path, fir
             assert [round["sites"] for round in result["rounds"]] == [SITES] * rounds
             np.testing.assert_array_equal(load_file(result["model"])["w"], start + 2.5 * rounds)
             assert len(Path(result["metrics"]).read_text().splitlines()) == 2 * rounds
+        if first == "today":
+            with pytest.raises(subprocess.CalledProcessError) as refused:
+                fedferry("today", "serve", "kits/server", "job.toml", "--out", "other", "--set", "config.lr=1")
+            assert b"site-1: its fedferry is too old for the job's [config]" in refused.value.stdout
     finally:
         for site in sites:
             site.terminate()

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::{CONFIG_FILE, CONFIG_FOLDER};
-use crate::job::Format;
+use crate::job::{Format, TensorRules};
 use crate::support::files;
 
 const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
@@ -26,6 +26,9 @@ pub(crate) struct Native {
     pub(crate) format: Format,
     #[serde(default, skip_serializing_if = "TransferType::is_full")]
     pub(crate) params_transfer_type: TransferType,
+    /// Sites of earlier releases refuse this argument too.
+    #[serde(default, skip_serializing_if = "TensorRules::is_whole_model")]
+    pub(crate) tensors: TensorRules,
     /// The names of the tasks that it takes. A `*` stands for any text.
     #[serde(skip)]
     pub(crate) tasks: Vec<String>,

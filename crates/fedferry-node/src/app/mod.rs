@@ -5,7 +5,7 @@ mod pack;
 mod unpack;
 
 pub(crate) use config::{Native, TransferType, native_config};
-pub(crate) use pack::pack;
+pub(crate) use pack::{FileHashes, Packed, pack};
 pub(crate) use unpack::{signers, unpack};
 
 /// The folder of an app's own code, in which its trainer runs.

@@ -22,19 +22,28 @@ use super::{
 const MAX_BYTES: u64 = 200 << 20;
 const LEFT_OUT: [&str; 5] = [".git", "__pycache__", ".venv", SIGNATURES, SIGNER];
 
+/// The BLAKE3 hash of each of an app's own files, by its path.
+pub(crate) type FileHashes = BTreeMap<String, String>;
+
+pub(crate) struct Packed {
+    pub(crate) zip: Bytes,
+    pub(crate) files: FileHashes,
+}
+
 /// The signed zip of an app that runs `native` in a copy of the folder `custom`.
 pub(crate) fn pack(
     native: &Native,
     custom: Option<&Path>,
     signer: &Identity,
     is_output: &dyn Fn(&Path) -> bool,
-) -> Result<Bytes> {
+) -> Result<Packed> {
     let mut packer = Packer {
         zip: ZipWriter::new(Cursor::default()),
         signer,
         is_output,
         bytes: 0,
         entries: 0,
+        files: FileHashes::new(),
     };
     let config = packer.add_file(
         &format!("{CONFIG_FOLDER}/{CONFIG_FILE}"),
@@ -55,7 +64,10 @@ pub(crate) fn pack(
         .into_iter()
         .map(|name| Ok((name.into(), packer.sign(name.as_bytes())?)));
     packer.seal("", top.collect::<Result<_>>()?)?;
-    Ok(packer.zip.finish()?.into_inner().into())
+    Ok(Packed {
+        zip: packer.zip.finish()?.into_inner().into(),
+        files: packer.files,
+    })
 }
 
 struct Packer<'a> {
@@ -64,6 +76,7 @@ struct Packer<'a> {
     is_output: &'a dyn Fn(&Path) -> bool,
     bytes: u64,
     entries: usize,
+    files: FileHashes,
 }
 
 impl Packer<'_> {
@@ -133,6 +146,10 @@ impl Packer<'_> {
 
     /// Returns the file's signature.
     fn add_file(&mut self, name: &str, content: &[u8], executable: bool) -> Result<String> {
+        if let Some(own) = name.strip_prefix(&format!("{CUSTOM}/")) {
+            self.files
+                .insert(own.into(), blake3::hash(content).to_string());
+        }
         self.store(name, content, if executable { 0o755 } else { 0o644 })?;
         self.sign(content)
     }

@@ -26,6 +26,7 @@ const LOG_LINES_SHOWN: usize = 5;
 pub(super) struct LocalSites {
     /// Beside the output, since each site keeps two models here, and the temporary folder may be small or in memory.
     kits: PathBuf,
+    out: PathBuf,
     logs: PathBuf,
     supervisor: SiteSupervisor,
     watchers: TaskTracker,
@@ -36,6 +37,7 @@ impl LocalSites {
     pub(super) fn new(out: &Path, supervisor: SiteSupervisor) -> Self {
         Self {
             kits: out.join(".fedferry-sites"),
+            out: out.into(),
             logs: out.join("logs"),
             supervisor,
             watchers: TaskTracker::new(),
@@ -75,8 +77,8 @@ impl LocalSites {
             authority
                 .write_site_kit(&kit, name, server, Some(&job.requirement()))
                 .context("in [resources]")?;
-            let process =
-                spawn(&kit, &log).with_context(|| format!("cannot start the site {name}"))?;
+            let process = spawn(&kit, &log, &self.out)
+                .with_context(|| format!("cannot start the site {name}"))?;
             let site = LocalSite {
                 name: name.clone(),
                 kit,
@@ -106,7 +108,7 @@ impl LocalSites {
     }
 }
 
-fn spawn(kit: &Path, log: &Path) -> Result<Child> {
+fn spawn(kit: &Path, log: &Path, out: &Path) -> Result<Child> {
     let output = File::options().create(true).append(true).open(log);
     let output = output.with_context(|| format!("cannot write {}", log.display()))?;
     let mut command = Command::new(std::env::current_exe()?);
@@ -114,6 +116,8 @@ fn spawn(kit: &Path, log: &Path) -> Result<Child> {
         .args(limits::flags().chain(logs::flags()))
         .args(["site", "--under-run"])
         .arg(std::path::absolute(log.with_extension("trainer.log"))?)
+        .arg("--run-output")
+        .arg(std::path::absolute(out)?)
         .arg("--")
         .arg(kit)
         .stdin(Stdio::piped())

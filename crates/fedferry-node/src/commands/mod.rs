@@ -16,12 +16,13 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::CommandFactory;
 use fedferry_net::Url;
+use fedferry_tensor::Reducer;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{Cli, Command};
-use crate::job::Job;
+use crate::cli::{Cli, Command, JobArguments, StatelessStrategy};
+use crate::job::{DEFAULT_TRIM, Job};
 use crate::kit::Kit;
 use crate::site;
 use crate::support::{blocking, unless_stopped};
@@ -31,9 +32,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
     match command {
         Command::Demo { rounds, out } => demo::run(rounds, out, &stop).await,
         Command::New { dir } => new::write(&dir),
-        Command::Run { job, out } => Ok(run::run(Job::read(&job)?, out, None, &stop)
-            .await?
-            .summary()),
+        Command::Run { job, out } => run::run(read_job(job)?, out, &stop).await?.summary(),
         Command::Provision {
             dir,
             server,
@@ -48,16 +47,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             job,
             out,
             listen,
-        } => {
-            serve::run(
-                Kit::open_server(&kit)?,
-                Job::read(&job)?,
-                out,
-                listen,
-                &stop,
-            )
-            .await
-        }
+        } => serve::run(Kit::open_server(&kit)?, read_job(job)?, out, listen, &stop).await,
         Command::Site {
             kit,
             python,
@@ -65,6 +55,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             monitor,
             prune_after,
             under_run,
+            run_output,
         } => {
             if under_run.is_some() {
                 tokio::spawn(stop_when_stdin_closes(stop.clone()));
@@ -76,6 +67,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
                 prune_after,
                 use_proxy: under_run.is_none(),
                 trainer_log: under_run,
+                run_output,
             };
             site::run(&kit, options, stop).await?;
             Ok(Summary::done())
@@ -109,13 +101,32 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         Command::Average {
             models,
             weights,
+            strategy,
+            trim,
             out,
-        } => blocking(move || models::average(&models, &weights, &out, &stop)).await,
+        } => {
+            let reducer = match strategy {
+                StatelessStrategy::Fedavg => Reducer::Mean,
+                StatelessStrategy::Median => Reducer::Median,
+                StatelessStrategy::TrimmedMean => {
+                    Reducer::TrimmedMean(trim.unwrap_or(DEFAULT_TRIM))
+                }
+            };
+            blocking(move || models::average(&models, &weights, reducer, &out, &stop)).await
+        }
         Command::DemoTrainer => {
             unless_stopped(&stop, blocking(crate::demo::train)).await?;
             Ok(Summary::done())
         }
     }
+}
+
+fn read_job(arguments: JobArguments) -> Result<Job> {
+    let job = Job::read(&arguments.job, &arguments.set)?;
+    Ok(match arguments.evaluate {
+        Some(model) => job.evaluating(model),
+        None => job,
+    })
 }
 
 async fn stop_when_stdin_closes(stop: CancellationToken) {

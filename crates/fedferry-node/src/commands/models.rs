@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{Context, SHA256};
-use fedferry_tensor::Average;
+use fedferry_tensor::{Average, Reducer};
 use indicatif::DecimalBytes;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
@@ -91,11 +91,13 @@ pub(super) fn prepare(out: &Path) -> Result<()> {
 pub(super) fn average(
     paths: &[PathBuf],
     weights: &[f64],
+    reducer: Reducer,
     out: &Path,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     prepare(out)?;
     let mut average = Average::new();
+    average.set_reducer(reducer);
     for (index, path) in paths.iter().enumerate() {
         average.add(
             &path.to_string_lossy(),

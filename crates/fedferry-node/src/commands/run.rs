@@ -6,14 +6,13 @@ use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
 use super::local_sites::LocalSites;
-use crate::coordinator::{Coordinator, DescribeModel, Finished};
+use crate::coordinator::{Coordinator, Finished};
 use crate::job::Job;
 use crate::kit::{Authority, Kit};
 
 pub(super) async fn run(
     job: Job,
     out: Option<PathBuf>,
-    describe: Option<DescribeModel>,
     stop: &CancellationToken,
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| unused(&job.default_folder()));
@@ -34,7 +33,7 @@ pub(super) async fn run(
         } else {
             sites.start(&job, &authority, coordinator.url(), stop)?;
         }
-        coordinator.run(describe, stop).await
+        coordinator.run(stop).await
     };
     let outcome = work.await;
     sites.stop().await;
@@ -42,7 +41,7 @@ pub(super) async fn run(
 }
 
 /// `folder`, or else the first of `folder-2`, `folder-3` and so on that does not exist.
-fn unused(folder: &Path) -> PathBuf {
+pub(super) fn unused(folder: &Path) -> PathBuf {
     let numbered = (2..u32::MAX).map(|number| format!("{}-{number}", folder.display()).into());
     [folder.to_owned()]
         .into_iter()

@@ -29,7 +29,13 @@ pub(super) async fn run(
     };
     let listen = Url::new(public.scheme, &listen.unwrap_or(usual))?;
     // Not the folder of `run`, or a rehearsal's rounds would count as the federation's.
-    let out = out.unwrap_or_else(|| job.default_folder().with_extension("served"));
+    let out = out.unwrap_or_else(|| {
+        if job.only_evaluates() {
+            super::run::unused(&job.default_folder())
+        } else {
+            job.default_folder().with_extension("served")
+        }
+    });
     // Each site takes a socket and a file, and the usual soft limit is 1,024.
     let most = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(
@@ -44,7 +50,7 @@ pub(super) async fn run(
     let sites = job.sites.join(", ");
     let coordinator = Coordinator::open(kit, job, &out, &listen).await?;
     tracing::info!("listening on {} for {sites}", coordinator.url());
-    Ok(coordinator.run(None, stop).await?.summary())
+    coordinator.run(stop).await?.summary()
 }
 
 fn has_ipv6() -> bool {

@@ -1,96 +1,88 @@
-//! The disk work at the end of a round. All of it blocks.
+//! From a round's results to the next model. It blocks.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Instant;
 
-use anyhow::Result;
-use fedferry_tensor::{Average, Error, Model};
-use indicatif::DecimalBytes;
+use fedferry_tensor::{Average, Error, Progress};
 use tokio_util::sync::CancellationToken;
 
-use super::checkpoint::{OutputFolder, RoundRecord};
-use super::inbox::Tensors;
-use super::metrics::MetricsLog;
-use crate::support::{counted, linux};
+use super::checkpoint::{Checkpoint, OutputFolder};
+use super::inbox::Answer;
+use super::study::Study;
 use crate::ui::Meter;
 
-/// Says something about the model that a round produced, for the round's log line.
-pub(crate) type DescribeModel = Arc<dyn Fn(&Model) -> Result<String> + Send + Sync>;
-
-/// Bytes of models that have gone out and come in during a round.
-#[derive(Default, Clone, Copy)]
-pub(super) struct Traffic {
-    pub(super) sent: u64,
-    pub(super) received: u64,
+/// One round's results, and what they were trained from.
+pub(super) struct Aggregation {
+    pub(super) round: u64,
+    pub(super) start: Checkpoint,
+    pub(super) answers: BTreeMap<String, Answer>,
 }
 
-pub(super) fn average(
-    start: Model,
-    updates: BTreeMap<String, Tensors>,
-    path: &Path,
-    stop: &CancellationToken,
-) -> Result<Model, Error> {
-    let mut average = Average::starting_from(start);
-    for (site, update) in updates {
-        if update.is_difference {
-            average.add_difference(&site, update.model, update.weight);
-        } else {
-            average.add(&site, update.model, update.weight);
-        }
-    }
-    let mut meter = Meter::new("averaging");
-    average.write(path, |progress| {
-        meter.show(progress);
-        !stop.is_cancelled()
-    })
-}
-
-/// A round whose average has been written.
-pub(super) struct ClosedRound {
-    pub(super) number: u64,
-    pub(super) total_rounds: u64,
-    pub(super) opened: Instant,
-    pub(super) sites: Vec<String>,
-    pub(super) traffic: Traffic,
-    pub(super) model: Model,
-}
-
-impl ClosedRound {
-    /// Records the round for good, and logs its line.
-    pub(super) fn commit(
-        self,
+impl Aggregation {
+    /// Writes the checkpoint after the round.
+    pub(super) fn write(
+        &self,
+        study: &Study,
         output: &OutputFolder,
-        metrics: &MetricsLog,
-        describe: Option<DescribeModel>,
-    ) -> Result<()> {
-        let seconds = self.opened.elapsed().as_secs_f64();
-        let mut line = format!(
-            "round {} ({} of {}): {}, {seconds:.2} s, {} out, {} in{}",
-            self.number,
-            self.number + 1,
-            self.total_rounds,
-            counted(self.sites.len(), "site"),
-            DecimalBytes(self.traffic.sent),
-            DecimalBytes(self.traffic.received),
-            metrics.take_latest()
-        );
-        if let Some(describe) = describe {
-            line = format!("{line}, {}", describe(&self.model)?);
+        stop: &CancellationToken,
+    ) -> Result<Checkpoint, Error> {
+        let mut average = Average::starting_from(self.start.model.clone());
+        average.set_reducer(study.job.strategy.reducer());
+        for (site, answer) in &self.answers {
+            match &answer.tensors {
+                Some(tensors) if tensors.is_difference => {
+                    average.add_difference(site, tensors.model.clone(), answer.weight)
+                }
+                Some(tensors) => average.add(site, tensors.model.clone(), answer.weight),
+                None => {
+                    return Err(Error::Invalid(format!(
+                        "the result of {site} has no tensors"
+                    )));
+                }
+            }
         }
-        output.result_files().recycle();
-        output.commit(
-            RoundRecord {
-                round: self.number,
-                seconds,
-                sites: self.sites,
-            },
-            self.model.fingerprint()?,
-            metrics.sync()?,
+        let mut meter = Meter::new("averaging");
+        let go_on = |progress: Progress| {
+            meter.show(progress);
+            !stop.is_cancelled()
+        };
+        let path = output.files().model_after(self.round + 1);
+        let Some(optimizer) = &study.optimizer else {
+            return Ok(Checkpoint {
+                model: average.write(&path, go_on)?,
+                optimizer: None,
+            });
+        };
+        let state_path = output.files().optimizer_after(self.round + 1);
+        let stepped = average.write_step(
+            optimizer,
+            self.start.optimizer.as_ref(),
+            &path,
+            &state_path,
+            go_on,
         )?;
-        linux::release_free_memory();
-        tracing::info!("{line}");
-        Ok(())
+        Ok(Checkpoint {
+            model: stepped.model,
+            optimizer: Some(stepped.state),
+        })
+    }
+
+    /// `cause`, for which the result of `site` was refused, with the remedy if that result lacks some tensors.
+    pub(super) fn with_remedy(&self, study: &Study, site: &str, cause: String) -> String {
+        let result = self
+            .answers
+            .get(site)
+            .and_then(|answer| answer.tensors.as_ref());
+        let line = result.and_then(|result| {
+            study
+                .job
+                .tensors
+                .line_to_freeze(self.start.model.layout(), result.model.layout())
+        });
+        match line {
+            Some(line) => format!(
+                "{cause}. If what it lacks is not to be trained, put this into the job file:\n[tensors]\n{line}"
+            ),
+            None => cause,
+        }
     }
 }

@@ -1,13 +1,17 @@
 //! Gives a site one of the machine's commands, and turns whatever happens into a reply.
 
+use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fedferry_admin::AdminMessage;
 use fedferry_core::Value;
 use fedferry_net::{Cell, Error, Message};
+use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::machine::{Command, Refusal, Reply};
+use super::study::Study;
 use crate::proto::admin::{AbortReply, CHANNEL, CheckReply, JobCommands, SHUTTING_DOWN};
 use crate::support::limits;
 
@@ -16,10 +20,44 @@ const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Commander {
     pub(super) cell: Cell,
-    pub(super) commands: JobCommands,
+    commands: JobCommands,
+    study: Arc<Study>,
+    /// The sites whose fedferry knows nothing of settings or of parts of a model.
+    older_sites: Mutex<HashSet<String>>,
 }
 
 impl Commander {
+    pub(super) fn new(cell: Cell, commands: JobCommands, study: Arc<Study>) -> Self {
+        Self {
+            cell,
+            commands,
+            study,
+            older_sites: Mutex::default(),
+        }
+    }
+
+    pub(super) fn note_release(&self, site: &str, runs_studies: bool) {
+        if runs_studies {
+            self.older_sites.lock().remove(site);
+        } else {
+            self.older_sites.lock().insert(site.into());
+        }
+    }
+
+    fn check_release(&self, site: &str) -> Result<(), Refusal> {
+        let keys = self.study.newer_keys();
+        if keys.is_empty() || !self.older_sites.lock().contains(site) {
+            return Ok(());
+        }
+        Err(Refusal {
+            reason: format!(
+                "its fedferry is too old for the job's {}; update it there",
+                keys.join(" and ")
+            ),
+            is_temporary: false,
+        })
+    }
+
     pub(super) async fn give(&self, site: &str, command: Command) -> Reply {
         self.carry_out(site, command)
             .await
@@ -30,12 +68,14 @@ impl Commander {
         match command {
             Command::Reserve => self.reserve(site).await,
             Command::Deploy => {
+                self.check_release(site)?;
                 self.ask(site, self.commands.deploy()).await?;
                 // While the hold lives, asking again gives the same token.
                 self.reserve(site).await
             }
             Command::Start { token } => {
-                self.ask(site, self.commands.start(&token)).await?;
+                let config = self.study.job.config_for(site);
+                self.ask(site, self.commands.start(&token, config)).await?;
                 Ok(Reply::Done)
             }
             Command::Release { token } => {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use fedferry_resource::Requirement;
 use fedferry_tensor::net::TensorReceiver;
 use fedferry_tensor::{Error, Model};
 use tokio::sync::{mpsc, oneshot};
@@ -13,35 +12,37 @@ use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::aggregation::{self, ClosedRound, DescribeModel, Traffic};
-use super::checkpoint::OutputFolder;
+use super::aggregation::Aggregation;
+use super::checkpoint::{Checkpoint, OutputFolder, Traffic};
 use super::commander::Commander;
-use super::inbox::{Answer, Content, Inbox, Input, Tensors, reply};
+use super::inbox::{Answer, Awaited, Inbox, Input, Unusable, reply};
 use super::machine::{Action, Command, Event, Failure, Machine, Notice, SiteEvent, Update};
 use super::metrics::MetricsLog;
+use super::plan::{Step, StepKind};
+use super::recorder::{ClosedStep, Recorder};
 use super::senders::Senders;
-use crate::proto::task::{NextTask, Task};
+use super::study::Study;
+use crate::proto::task::{DELIVER, NextTask, TRAIN, Task, VALIDATE};
 use crate::support::blocking;
 
 /// What the driver works with.
 pub(super) struct Parts {
-    pub(super) total_rounds: u64,
-    pub(super) requirement: Requirement,
-    pub(super) describe: Option<DescribeModel>,
+    pub(super) study: Arc<Study>,
     pub(super) inbox: Inbox,
     pub(super) commander: Arc<Commander>,
     pub(super) senders: Senders,
     pub(super) results: TensorReceiver,
     pub(super) output: Arc<OutputFolder>,
     pub(super) metrics: Arc<MetricsLog>,
+    pub(super) recorder: Arc<Recorder>,
 }
 
 pub(super) struct Driver {
     machine: Machine,
     parts: Parts,
-    /// The latest model: the starting one, and then each round's average.
-    model: Model,
-    round: Option<OpenRound>,
+    /// The latest: what the attempt started from, and then what each round has made.
+    checkpoint: Checkpoint,
+    step: Option<StepData>,
     /// The result that the machine is deciding on.
     offered: Option<Answer>,
     /// The requests for a task that are being held, by site.
@@ -54,25 +55,34 @@ pub(super) struct Driver {
     ended: CancellationToken,
 }
 
-/// The data of the latest round. Its rules are the machine's.
-struct OpenRound {
-    number: u64,
+/// The data of the latest step. Its rules are the machine's.
+struct StepData {
+    step: Step,
     task_id: String,
     opened: Instant,
     model: Model,
-    /// The model of the round before, which the sites are likely to have.
+    /// The model of the step before, which the sites are likely to have.
     previous: Option<Model>,
-    updates: BTreeMap<String, Tensors>,
+    /// By site: the task whose local tensors it is to use.
+    local_from: BTreeMap<String, String>,
+    answers: BTreeMap<String, Answer>,
     traffic: Traffic,
 }
 
+impl StepData {
+    fn answers_of(&self, sites: &[String]) -> BTreeMap<String, Answer> {
+        let answer_of = |site: &String| Some((site.clone(), self.answers.get(site)?.clone()));
+        sites.iter().filter_map(answer_of).collect()
+    }
+}
+
 impl Driver {
-    pub(super) fn new(machine: Machine, start: Model, parts: Parts) -> Self {
+    pub(super) fn new(machine: Machine, start: Checkpoint, parts: Parts) -> Self {
         Self {
             machine,
             parts,
-            model: start,
-            round: None,
+            checkpoint: start,
+            step: None,
             offered: None,
             asking: HashMap::new(),
             watched: HashSet::new(),
@@ -128,8 +138,10 @@ impl Driver {
             Input::Heartbeat {
                 site,
                 instance,
+                runs_studies,
                 reply: channel,
             } => {
+                self.parts.commander.note_release(&site, runs_studies);
                 self.handle_site(&site, SiteEvent::Heartbeat { instance });
                 reply(channel, self.machine.is_in_job(&site));
                 if self.watched.insert(site.clone()) {
@@ -160,10 +172,16 @@ impl Driver {
                 task_id,
                 reply: channel,
             } => {
-                let round = self
-                    .round_of(&task_id)
-                    .filter(|round| self.machine.awaits(&site, round.number));
-                reply(channel, round.map(|round| round.model.clone()));
+                let data = self
+                    .step_of(&task_id)
+                    .filter(|data| self.machine.awaits(&site, data.step));
+                reply(
+                    channel,
+                    data.map(|data| Awaited {
+                        step: data.step,
+                        model: data.model.clone(),
+                    }),
+                );
             }
             Input::Result {
                 site,
@@ -175,39 +193,35 @@ impl Driver {
                 reply(channel, ());
             }
             Input::ModelSent { bytes } => {
-                if let Some(round) = &mut self.round {
-                    round.traffic.sent += bytes;
+                if let Some(data) = &mut self.step {
+                    data.traffic.sent += bytes;
                 }
             }
-            Input::Averaged(model) => {
-                self.model = model;
+            Input::Averaged(checkpoint) => {
+                self.checkpoint = checkpoint;
                 self.handle(Event::Averaged);
             }
         }
     }
 
-    fn round_of(&self, task_id: &str) -> Option<&OpenRound> {
-        self.round.as_ref().filter(|round| round.task_id == task_id)
+    fn step_of(&self, task_id: &str) -> Option<&StepData> {
+        self.step.as_ref().filter(|data| data.task_id == task_id)
     }
 
-    fn offer_result(&mut self, site: String, task_id: &str, answer: Answer) {
-        let Some(round) = self.round_of(task_id).map(|round| round.number) else {
+    fn offer_result(&mut self, site: String, task_id: &str, answer: Result<Answer, Unusable>) {
+        let Some(step) = self.step_of(task_id).map(|data| data.step) else {
             return;
         };
-        let update = match &answer.content {
-            Content::Tensors(tensors) => Update::Stored {
-                weight: tensors.weight,
+        let update = match &answer {
+            Ok(answer) => Update::Stored {
+                weight: answer.weight,
             },
-            Content::Unusable { cause } => Update::Unusable {
+            Err(Unusable(cause)) => Update::Unusable {
                 cause: cause.clone(),
             },
         };
-        self.offered = Some(answer);
-        self.handle(Event::Result {
-            site,
-            round,
-            update,
-        });
+        self.offered = answer.ok();
+        self.handle(Event::Result { site, step, update });
     }
 
     /// Returns the job's outcome if the machine has ended.
@@ -219,7 +233,7 @@ impl Driver {
                     self.change_metrics(move |log| log.forget(&site, from_round))
                         .await;
                 }
-                Action::OpenRound(number) => self.open_round(number),
+                Action::Open(step) => self.open_step(step),
                 Action::Assign { site } => self.assign(&site),
                 Action::Dismiss { site } => {
                     if let Some(channel) = self.asking.remove(&site) {
@@ -229,11 +243,8 @@ impl Driver {
                 Action::Accept { site } => self.accept(site).await,
                 Action::CancelSend { site } => self.parts.senders.cancel(&site),
                 Action::Average { sites } => self.average(&sites),
-                Action::Commit { sites } => self.commit(sites),
-                Action::Publish => {
-                    let output = self.parts.output.clone();
-                    self.spawn_disk_work(blocking(move || output.publish()), Event::Published);
-                }
+                Action::Commit { sites } => self.commit(&sites),
+                Action::Publish => self.publish(),
                 Action::Say(notice) => self.say(&notice),
                 Action::End(outcome) => return Some(outcome),
             }
@@ -243,9 +254,10 @@ impl Driver {
     }
 
     fn say(&self, notice: &Notice) {
+        let job = &self.parts.study.job;
         match notice {
-            Notice::Started { .. } if self.parts.requirement.iter().next().is_some() => {
-                tracing::info!("{notice}, with a lease on {}", self.parts.requirement)
+            Notice::Started { .. } if job.requirement().iter().next().is_some() => {
+                tracing::info!("{notice}, with a lease on {}", job.requirement())
             }
             _ if notice.is_warning() => tracing::warn!("{notice}"),
             _ => tracing::info!("{notice}"),
@@ -259,16 +271,12 @@ impl Driver {
         tokio::spawn(self.ended.clone().run_until_cancelled_owned(work));
     }
 
-    /// Runs `work` to its end, and then tells the machine `done`. A failure stops the job.
-    fn spawn_disk_work(
-        &self,
-        work: impl Future<Output = Result<()>> + Send + 'static,
-        done: Event,
-    ) {
+    /// Runs `work` to its end, and takes what it returns as an input. A failure stops the job.
+    fn spawn_disk_work(&self, work: impl Future<Output = Result<Input>> + Send + 'static) {
         let inbox = self.parts.inbox.clone();
         self.disk_work.spawn(async move {
             match work.await {
-                Ok(()) => inbox.tell(done),
+                Ok(input) => inbox.send(input),
                 Err(error) => inbox.stop(error),
             }
         });
@@ -301,91 +309,115 @@ impl Driver {
         }
     }
 
-    fn open_round(&mut self, number: u64) {
-        self.round = Some(OpenRound {
-            number,
+    fn open_step(&mut self, step: Step) {
+        self.step = Some(StepData {
+            step,
             task_id: uuid::Uuid::new_v4().to_string(),
             opened: Instant::now(),
-            model: self.model.clone(),
-            previous: self.round.take().map(|earlier| earlier.model),
-            updates: BTreeMap::new(),
+            model: self.checkpoint.model.clone(),
+            previous: self.step.take().map(|earlier| earlier.model),
+            local_from: self.parts.output.local_from(),
+            answers: BTreeMap::new(),
             traffic: Traffic::default(),
         });
     }
 
     fn assign(&mut self, site: &str) {
-        let (Some(round), Some(channel)) = (&self.round, self.asking.remove(site)) else {
+        let (Some(data), Some(channel)) = (&self.step, self.asking.remove(site)) else {
             return;
         };
-        let task = Task::train(&round.task_id, round.number, self.parts.total_rounds);
+        let name = match data.step.kind {
+            StepKind::Train => TRAIN,
+            StepKind::Evaluate => VALIDATE,
+            StepKind::Deliver => DELIVER,
+        };
+        let task = Task {
+            local_from: data.local_from.get(site).cloned(),
+            ..Task::new(
+                &data.task_id,
+                name,
+                data.step.round,
+                self.parts.study.job.rounds,
+            )
+        };
         if reply(channel, NextTask::Ready(task)) {
             self.parts.senders.send(
                 site,
-                round.task_id.clone(),
-                round.model.clone(),
-                round.previous.clone(),
+                data.task_id.clone(),
+                data.model.clone(),
+                data.previous.clone(),
             );
         }
     }
 
     async fn accept(&mut self, site: String) {
-        let (Some(round), Some(answer)) = (&mut self.round, self.offered.take()) else {
+        let (Some(data), Some(answer)) = (&mut self.step, self.offered.take()) else {
             return;
         };
-        round.traffic.received += answer.bytes_received;
-        if let Content::Tensors(tensors) = answer.content {
-            round.updates.insert(site.clone(), tensors);
-        }
-        let number = round.number;
-        let scores = answer.scores;
-        if !scores.is_empty() {
-            self.change_metrics(move |log| log.append_scores(&site, number, &scores))
+        data.traffic.received += answer
+            .tensors
+            .as_ref()
+            .map_or(0, |tensors| tensors.bytes_received);
+        let Step { round, kind } = data.step;
+        let scores = answer.scores.clone();
+        data.answers.insert(site.clone(), answer);
+        if kind == StepKind::Train && !scores.is_empty() {
+            self.change_metrics(move |log| log.append_scores(&site, round, &scores))
                 .await;
         }
     }
 
     fn average(&self, sites: &[String]) {
-        let Some(round) = &self.round else { return };
-        let update_of = |site| Some((String::clone(site), round.updates.get(site)?.clone()));
-        let updates = sites.iter().filter_map(update_of).collect();
-        let start = round.model.clone();
-        let path = self.parts.output.checkpoint(round.number + 1);
+        let Some(data) = &self.step else { return };
+        if data.step.kind != StepKind::Train {
+            return self.parts.inbox.tell(Event::Averaged); // scores are averaged as they are recorded
+        }
+        let aggregation = Aggregation {
+            round: data.step.round,
+            start: self.checkpoint.clone(),
+            answers: data.answers_of(sites),
+        };
+        let study = self.parts.study.clone();
+        let output = self.parts.output.clone();
         let ended = self.ended.clone();
-        let inbox = self.parts.inbox.clone();
-        self.disk_work.spawn(async move {
-            let averaging =
-                blocking(move || Ok(aggregation::average(start, updates, &path, &ended)?));
-            match averaging.await.map_err(anyhow::Error::downcast) {
-                Ok(model) => inbox.send(Input::Averaged(model)),
-                Err(Ok(Error::Refused { input, cause, .. })) => {
-                    inbox.tell(Event::UpdateRefused { site: input, cause })
+        self.spawn_disk_work(blocking(move || {
+            match aggregation.write(&study, &output, &ended) {
+                Err(Error::Refused {
+                    input: site, cause, ..
+                }) => {
+                    let cause = aggregation.with_remedy(&study, &site, cause);
+                    Ok(Input::Event(Event::UpdateRefused { site, cause }))
                 }
-                Err(Ok(error)) => inbox.stop(error),
-                Err(Err(error)) => inbox.stop(error),
+                written => Ok(Input::Averaged(written?)),
             }
+        }));
+    }
+
+    fn commit(&mut self, sites: &[String]) {
+        let Some(data) = &mut self.step else { return };
+        let closed = ClosedStep {
+            step: data.step,
+            task_id: data.task_id.clone(),
+            seconds: data.opened.elapsed().as_secs_f64(),
+            answers: data.answers_of(sites),
+            traffic: data.traffic,
+            checkpoint: self.checkpoint.clone(),
+        };
+        data.answers.clear();
+        let results = self.parts.results.clone();
+        let recorder = self.parts.recorder.clone();
+        self.spawn_disk_work(async move {
+            results.clear().await;
+            let progress = blocking(move || recorder.commit(closed)).await?;
+            Ok(Input::Event(Event::Committed(progress)))
         });
     }
 
-    fn commit(&mut self, sites: Vec<String>) {
-        let Some(round) = &mut self.round else { return };
-        round.updates.clear();
-        let closed = ClosedRound {
-            number: round.number,
-            total_rounds: self.parts.total_rounds,
-            opened: round.opened,
-            sites,
-            traffic: round.traffic,
-            model: self.model.clone(),
-        };
-        let results = self.parts.results.clone();
+    fn publish(&self) {
         let output = self.parts.output.clone();
-        let metrics = self.parts.metrics.clone();
-        let describe = self.parts.describe.clone();
-        let work = async move {
-            results.clear().await;
-            blocking(move || closed.commit(&output, &metrics, describe)).await
-        };
-        self.spawn_disk_work(work, Event::Committed);
+        self.spawn_disk_work(blocking(move || {
+            output.publish().map(|()| Input::Event(Event::Published))
+        }));
     }
 }
 

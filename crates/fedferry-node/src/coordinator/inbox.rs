@@ -1,11 +1,13 @@
 //! How handlers and background work reach the driver, which alone owns the machine.
 
-use fedferry_core::Map;
 use fedferry_net::Fault;
 use fedferry_tensor::Model;
 use tokio::sync::{mpsc, oneshot};
 
+use super::checkpoint::Checkpoint;
 use super::machine::{Event, SiteEvent};
+use super::plan::Step;
+use super::scores::Scores;
 use crate::proto::job::Hello;
 use crate::proto::task::NextTask;
 
@@ -15,6 +17,7 @@ pub(super) enum Input {
     Heartbeat {
         site: String,
         instance: Option<String>,
+        runs_studies: bool,
         reply: oneshot::Sender<bool>,
     },
     /// The link on which a site sent its heartbeats has ended.
@@ -30,44 +33,50 @@ pub(super) enum Input {
         site: String,
         reply: oneshot::Sender<NextTask>,
     },
-    /// The reply is the round's model, if the site's result for this task is still wanted.
+    /// The reply is what the task is for, if the site's result for this task is still wanted.
     CheckTask {
         site: String,
         task_id: String,
-        reply: oneshot::Sender<Option<Model>>,
+        reply: oneshot::Sender<Option<Awaited>>,
     },
     /// The reply comes once the result has been taken or dropped.
     Result {
         site: String,
         task_id: String,
-        answer: Answer,
+        answer: Result<Answer, Unusable>,
         reply: oneshot::Sender<()>,
     },
     /// Bytes of a model that has reached a site.
     ModelSent {
         bytes: u64,
     },
-    Averaged(Model),
+    Averaged(Checkpoint),
+}
+
+/// A step that waits for a site's answer.
+pub(super) struct Awaited {
+    pub(super) step: Step,
+    pub(super) model: Model,
 }
 
 /// What a site has returned for a task.
+#[derive(Clone)]
 pub(super) struct Answer {
-    pub(super) content: Content,
-    pub(super) scores: Map,
-    pub(super) bytes_received: u64,
-}
-
-pub(super) enum Content {
-    Tensors(Tensors),
-    Unusable { cause: String },
+    pub(super) weight: f64,
+    pub(super) scores: Scores,
+    /// Only a round's training has them.
+    pub(super) tensors: Option<Tensors>,
 }
 
 #[derive(Clone)]
 pub(super) struct Tensors {
     pub(super) model: Model,
-    pub(super) weight: f64,
     pub(super) is_difference: bool,
+    pub(super) bytes_received: u64,
 }
+
+/// Why what a site has returned is no answer to its task.
+pub(super) struct Unusable(pub(super) String);
 
 /// The queue has no bound of its own. A peer can add to it only by requests, which its link limits.
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! The coordinator: one FedAvg job, for fedferry sites. This file wires its parts together, and `machine` has its rules.
+//! The coordinator: one job, for fedferry sites. This file wires its parts together, and `machine` has its rules.
 
 mod aggregation;
 mod checkpoint;
@@ -9,33 +9,33 @@ mod inbox;
 mod machine;
 mod members;
 mod metrics;
+mod plan;
+mod recorder;
 mod report;
+mod scores;
 mod senders;
+mod study;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use bytes::Bytes;
 use fedferry_admin::Person;
 use fedferry_net::{Cell, Identity, Url};
-use fedferry_tensor::Model;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use aggregation::DescribeModel;
-
 pub(crate) use report::Finished;
 
-use crate::app::{self, Native, TransferType};
+use crate::app::{self, Native, Packed, TransferType};
 use crate::job::Job;
 use crate::kit::Kit;
 use crate::proto::admin::JobCommands;
-use crate::proto::task::TRAIN;
+use crate::proto::task::{TRAIN, VALIDATE};
 use crate::support::names::SERVER;
-use crate::support::{blocking, limits, open_model};
-use checkpoint::OutputFolder;
+use crate::support::{blocking, limits};
+use checkpoint::{Checkpoint, OutputFolder};
 use commander::Commander;
 use driver::{Driver, Parts};
 use handlers::{MembershipHandler, TaskHandler};
@@ -43,17 +43,18 @@ use inbox::{Inbox, Input};
 use machine::{Machine, Settings, SiteEvent};
 use members::Members;
 use metrics::MetricsLog;
+use recorder::Recorder;
 use senders::Senders;
+use study::Study;
 
 const SHUTDOWN_WITHIN: Duration = Duration::from_secs(2);
 
 pub(crate) struct Coordinator {
-    job: Job,
+    study: Arc<Study>,
     url: Url,
     cell: Cell,
     commands: JobCommands,
-    /// The model that the next round starts from.
-    start: Model,
+    start: Checkpoint,
     output: Arc<OutputFolder>,
     inbox: Inbox,
     inputs: mpsc::UnboundedReceiver<Input>,
@@ -76,16 +77,12 @@ impl Coordinator {
         let signer = kit.submitter()?;
         let certificate = signer.certificate();
         let submitter = Person::new(&certificate.name, &certificate.org, &certificate.role);
-        let (initial, app) = {
-            let job = job.clone();
+        let study = Arc::new(blocking(move || Study::open(job)).await?);
+        let job = &study.job;
+        let app = {
+            let study = study.clone();
             let out = out.to_owned();
-            blocking(move || {
-                Ok((
-                    open_model(&job.model)?.aligned()?,
-                    pack_app(&job, &signer, &out)?,
-                ))
-            })
-            .await?
+            blocking(move || pack_app(&study.job, &signer, &out)).await?
         };
 
         let members = Arc::new(Members::new(&kit, &job.sites));
@@ -95,9 +92,9 @@ impl Coordinator {
         let cell = members.protect(builder).build()?;
         let url = cell.listen(listen, &kit.security).await?;
         let (output, start) = {
-            let job = job.clone();
+            let study = study.clone();
             let out = out.to_owned();
-            blocking(move || OutputFolder::open(&out, &job, initial)).await?
+            blocking(move || OutputFolder::open(&out, study, app.files)).await?
         };
 
         let (inbox, inputs) = inbox::channel();
@@ -109,6 +106,7 @@ impl Coordinator {
         .serve(&cell);
         let commands = JobCommands {
             id: output.run_id(),
+            study: output.study_id(),
             name: job.name.clone(),
             resources: job
                 .resources
@@ -116,10 +114,10 @@ impl Coordinator {
                 .map(|(key, amount)| (key, *amount))
                 .collect(),
             submitter,
-            app,
+            app: app.zip,
         };
         Ok(Self {
-            job,
+            study,
             url,
             cell,
             commands,
@@ -139,43 +137,40 @@ impl Coordinator {
         SiteSupervisor(self.inbox.clone())
     }
 
-    /// Whether an earlier run in the same folder did all the rounds.
+    /// Whether an earlier run in the same folder did all that there is to do.
     pub(crate) fn is_finished(&self) -> bool {
-        self.output.rounds_done() >= self.job.rounds
+        self.output.is_finished()
     }
 
     /// Runs the rounds that are left. However that ends, the sites are told and their leases given up.
-    pub(crate) async fn run(
-        self,
-        describe: Option<DescribeModel>,
-        stop: &CancellationToken,
-    ) -> Result<Finished> {
+    pub(crate) async fn run(self, stop: &CancellationToken) -> Result<Finished> {
         let cell = self.cell.clone();
         let output = self.output.clone();
+        let study = self.study.clone();
         if self.is_finished() {
             tracing::info!(
                 "{} holds all the rounds already; to start afresh, use another --out",
-                output.folder().display()
+                output.files().folder().display()
             );
         }
-        let outcome = self.drive(describe, stop).await;
+        let outcome = self.drive(stop).await;
         cell.shutdown(SHUTDOWN_WITHIN).await;
         blocking(move || match outcome {
             Ok(()) => {
                 output.clean_up_finished();
-                Ok(Finished::of(&output))
+                Finished::of(&study, &output)
             }
             Err(error) => {
-                output.clean_up_unfinished();
+                output.leave_unfinished();
                 Err(output.with_advice(error))
             }
         })
         .await
     }
 
-    async fn drive(self, describe: Option<DescribeModel>, stop: &CancellationToken) -> Result<()> {
+    async fn drive(self, stop: &CancellationToken) -> Result<()> {
         let Self {
-            job,
+            study,
             cell,
             commands,
             start,
@@ -184,11 +179,14 @@ impl Coordinator {
             inputs,
             ..
         } = self;
+        let job = &study.job;
         let run_id = output.run_id();
+        let progress = output.progress();
+        let first_step = study.plan().next_step(progress);
         let metrics = Arc::new(MetricsLog::open(
-            output.folder(),
+            output.files().folder(),
             output.kept_metrics(),
-            output.rounds_done(),
+            first_step.map_or(progress.rounds_done, |step| step.round),
         )?);
         let job_cell = cell.child(&run_id)?;
         let results =
@@ -196,24 +194,36 @@ impl Coordinator {
         TaskHandler {
             inbox: inbox.clone(),
             metrics: metrics.clone(),
+            study: study.clone(),
+            cell: job_cell.clone(),
             results: results.clone(),
+            needless_training: Once::new(),
         }
-        .serve(&job_cell);
+        .serve();
 
         let settings = Settings {
             sites: job.sites.clone(),
             min_sites: job.min_sites(),
-            rounds: output.rounds_done()..job.rounds,
+            min_of_all_sites: job.min_sites.unwrap_or(job.sites.len()),
+            sampling: study.sampling(),
+            plan: study.plan(),
+            progress,
+            grace: study.grace(),
+            deadline: study.deadline(),
+            restarts: job.restarts,
             absence: limits::absence(),
             may_have_leftovers: !output.was_closed(),
         };
         let parts = Parts {
-            total_rounds: job.rounds,
-            requirement: job.requirement(),
-            describe,
+            study: study.clone(),
+            recorder: Arc::new(Recorder::new(
+                study.clone(),
+                output.clone(),
+                metrics.clone(),
+            )),
             senders: Senders::new(&job_cell, &run_id, &job.sites, inbox.clone()),
             inbox,
-            commander: Arc::new(Commander { cell, commands }),
+            commander: Arc::new(Commander::new(cell, commands, study.clone())),
             results: results.clone(),
             output: output.clone(),
             metrics: metrics.clone(),
@@ -231,12 +241,13 @@ impl Coordinator {
 }
 
 /// The signed zip of the job's app, less any job's output that lies within it.
-fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Bytes> {
+fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Packed> {
     let native = Native {
         command: job.trainer.clone(),
         format: job.format,
         params_transfer_type: TransferType::Full,
-        tasks: vec![TRAIN.into()],
+        tensors: job.tensors.clone(),
+        tasks: vec![TRAIN.into(), VALIDATE.into()],
     };
     let out = out.canonicalize().ok();
     let is_output = |path: &Path| {

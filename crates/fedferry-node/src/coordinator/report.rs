@@ -1,46 +1,150 @@
 //! What a finished job tells the user.
 
+use std::fmt::Write;
 use std::path::PathBuf;
 
+use anyhow::Result;
 use serde_json::json;
 
-use super::checkpoint::{OutputFolder, RoundRecord};
-use super::metrics;
+use super::checkpoint::{Best, EvaluationLine, OutputFiles, OutputFolder, RoundRecord};
+use super::study::Study;
+use super::{metrics, scores};
 use crate::support::counted;
-use crate::ui::Summary;
+use crate::ui::{Summary, printable};
 
 pub(crate) struct Finished {
-    pub(crate) model: PathBuf,
-    folder: PathBuf,
+    /// The final model, or the one that was only evaluated.
+    model: PathBuf,
+    files: OutputFiles,
     rounds: Vec<RoundRecord>,
+    seconds: f64,
+    best: Option<Best>,
+    is_stopped_early: bool,
+    /// Of the latest evaluation.
+    scores: Vec<EvaluationLine>,
+    deciding_metric: Option<String>,
 }
 
 impl Finished {
-    pub(super) fn of(output: &OutputFolder) -> Self {
-        Self {
-            model: output.model(),
-            folder: output.folder().into(),
-            rounds: output.rounds(),
+    pub(super) fn of(study: &Study, output: &OutputFolder) -> Result<Self> {
+        let rounds = output.rounds()?;
+        let training: f64 = rounds.iter().map(|round| round.seconds).sum();
+        let evaluating: f64 = output.evaluations()?.iter().map(|it| it.seconds).sum();
+        if study.selects_best() && output.best().is_none() {
+            tracing::warn!("there is no best model, since the metric was never a finite number");
         }
+        Ok(Self {
+            model: if study.job.only_evaluates() {
+                std::path::absolute(&study.job.model)?
+            } else {
+                output.files().model()
+            },
+            files: output.files().clone(),
+            rounds,
+            seconds: training + evaluating,
+            best: output.best(),
+            is_stopped_early: study.plan().stops_early(output.progress()),
+            scores: output.latest_scores()?,
+            deciding_metric: study.metric().map(String::from),
+        })
     }
 
-    pub(crate) fn summary(&self) -> Summary {
-        let metrics = self.folder.join(metrics::LINES);
-        let text = format!(
-            "Finished {} in {:.1} s.\n  model:   {}\n  metrics: {}\n  curves:  tensorboard --logdir {}",
-            counted(self.rounds.len(), "round"),
-            self.rounds.iter().map(|round| round.seconds).sum::<f64>(),
-            self.model.display(),
-            metrics.display(),
-            self.folder.join(metrics::EVENTS).display()
-        );
-        let [model, metrics] = [&self.model, &metrics].map(|path| path.to_string_lossy());
-        let round =
-            |it: &RoundRecord| json!({"round": it.round, "seconds": it.seconds, "sites": it.sites});
-        let rounds: Vec<_> = self.rounds.iter().map(round).collect();
-        Summary {
-            text,
-            json: json!({"ok": true, "model": model, "metrics": metrics, "rounds": rounds}),
+    pub(crate) fn summary(&self) -> Result<Summary> {
+        Ok(Summary {
+            text: self.text()?,
+            json: self.json(),
+        })
+    }
+
+    /// The weighted mean of a metric in the latest evaluation.
+    pub(crate) fn final_score(&self, metric: &str) -> Option<f64> {
+        self.scores.last()?.metrics.get(metric)?.as_f64()
+    }
+
+    fn metrics(&self) -> PathBuf {
+        self.files.folder().join(metrics::LINES)
+    }
+
+    fn text(&self) -> Result<String> {
+        if self.rounds.is_empty() {
+            return self.text_of_scores();
         }
+        let mut text = format!(
+            "Finished {} in {:.1} s",
+            counted(self.rounds.len(), "round"),
+            self.seconds
+        );
+        if self.is_stopped_early {
+            text += ", and stopped early as the model no longer improved";
+        }
+        write!(text, ".\n  model:   {}", self.model.display())?;
+        if let Some(Best {
+            round,
+            metric,
+            value,
+            ..
+        }) = &self.best
+        {
+            let path = self.files.best_model();
+            write!(
+                text,
+                "\n  best:    {}, from round {round}, with {} {}",
+                path.display(),
+                printable(metric),
+                scores::rounded(*value)
+            )?;
+        }
+        if !self.scores.is_empty() {
+            write!(text, "\n  scores:  {}", self.files.evaluation().display())?;
+        }
+        write!(text, "\n  metrics: {}", self.metrics().display())?;
+        write!(
+            text,
+            "\n  curves:  tensorboard --logdir {}",
+            self.files.folder().join(metrics::EVENTS).display()
+        )?;
+        Ok(text)
+    }
+
+    fn text_of_scores(&self) -> Result<String> {
+        let mut text = format!("Scores of {}:", self.model.display());
+        for line in &self.scores {
+            // JSON has no NaN, so that is stored as null.
+            let numbers = line
+                .metrics
+                .iter()
+                .filter(|(_, value)| value.is_number() || value.is_null());
+            let numbers = numbers
+                .map(|(tag, value)| (tag.clone(), value.as_f64().unwrap_or(f64::NAN)))
+                .collect();
+            let shown = scores::shown(&numbers, self.deciding_metric.as_deref()).join(", ");
+            write!(
+                text,
+                "\n  {}: {shown}, at weight {}",
+                line.site.as_deref().unwrap_or("weighted mean"),
+                line.weight
+            )?;
+        }
+        write!(
+            text,
+            "\nAll of them are in {}",
+            self.files.evaluation().display()
+        )?;
+        Ok(text)
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let round = |it: &RoundRecord| json!({"round": it.round, "seconds": it.seconds, "sites": it.sites, "weights": it.weights});
+        let best = |it: &Best| json!({"round": it.round, "metric": it.metric, "value": it.value, "model": self.files.best_model().to_string_lossy()});
+        json!({
+            "ok": true,
+            "model": self.model.to_string_lossy(),
+            "metrics": self.metrics().to_string_lossy(),
+            "rounds": self.rounds.iter().map(round).collect::<Vec<_>>(),
+            "best": self.best.as_ref().map(best),
+            "stopped_early": self.is_stopped_early,
+            "evaluation": (!self.scores.is_empty()).then(|| self.files.evaluation().to_string_lossy().into_owned()),
+            "scores": self.scores,
+        })
     }
 }

@@ -44,13 +44,21 @@ pub(crate) fn held_out() -> Vec<Image> {
 }
 
 pub(crate) fn of_site(site: &str) -> Vec<Image> {
+    at_site(site, false)
+}
+
+pub(crate) fn held_out_at(site: &str) -> Vec<Image> {
+    at_site(site, true)
+}
+
+fn at_site(site: &str, is_for_testing: bool) -> Vec<Image> {
     let has = |digit| {
         SITES
             .iter()
             .any(|(name, digits)| *name == site && digits.contains(&digit))
     };
     all()
-        .filter(|(image, held_out)| !held_out && has(image.digit))
+        .filter(|(image, held_out)| *held_out == is_for_testing && has(image.digit))
         .map(|(image, _)| image)
         .collect()
 }

@@ -4,11 +4,14 @@ pub(crate) mod digits;
 mod softmax;
 
 use anyhow::Result;
+use fedferry_core::Map;
 use fedferry_pipe::{Outcome, Trainer};
 use fedferry_tensor::MappedModel;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use softmax::Softmax;
+
+pub(crate) const ACCURACY: &str = "accuracy";
 
 /// The same training, with no averaging in between.
 pub(crate) fn train_alone(site: &str, rounds: u64, stop: &CancellationToken) -> Softmax {
@@ -24,6 +27,7 @@ pub(crate) fn train_alone(site: &str, rounds: u64, stop: &CancellationToken) -> 
 pub(crate) fn train() -> Result<()> {
     let trainer = Trainer::connect()?;
     let images = digits::of_site(trainer.site());
+    let held_out = digits::held_out_at(trainer.site());
     while let Some(task) = trainer.next_task()? {
         #[allow(
             unsafe_code,
@@ -32,6 +36,12 @@ pub(crate) fn train() -> Result<()> {
         // SAFETY: a site never changes the file that it hands over in a task.
         let file = unsafe { MappedModel::open(&task.model) }?;
         let mut model = Softmax::load(|name| file.data(name))?;
+        if task.is_evaluate() {
+            let mut outcome = Outcome::scores(Map::new().with(ACCURACY, model.accuracy(&held_out)));
+            outcome.meta.insert(Outcome::WEIGHT, held_out.len() as f64);
+            trainer.submit(&task, outcome)?;
+            continue;
+        }
         trainer.add_scalar("loss", model.train(&images), task.round)?;
         model.save(&task.result)?;
         trainer.submit(&task, Outcome::weights(images.len() as f64))?;

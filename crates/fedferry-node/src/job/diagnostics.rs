@@ -2,120 +2,220 @@
 
 use anyhow::{Error, Result, anyhow, bail};
 use fedferry_resource::GpuPool;
+use toml::Table;
 use toml::de::DeTable;
 
+use super::overrides::Override;
+use super::source::Source;
+
 const RESOURCES: &str = "resources";
-const KEYS: [&str; 10] = [
+const CONFIG: &str = "config";
+const KEYS: [&str; 20] = [
     "name",
     "model",
     "rounds",
     "sites",
     "min_sites",
+    "sites_per_round",
+    "seed",
+    "grace",
+    "deadline",
+    "restarts",
     "app",
     "trainer",
     "format",
     "format_version",
     RESOURCES,
+    CONFIG,
+    "site_config",
+    "evaluate",
+    "strategy",
+    "tensors",
 ];
-const GPU_KEYS: [&str; 2] = [GpuPool::COUNT, GpuPool::MEMORY];
+/// The tables whose keys are ours.
+const TABLES: [(&str, &[&str]); 4] = [
+    (RESOURCES, &[GpuPool::COUNT, GpuPool::MEMORY]),
+    ("evaluate", &["metric", "mode", "every", "patience"]),
+    (
+        "strategy",
+        &[
+            "name",
+            "learning_rate",
+            "momentum",
+            "beta1",
+            "beta2",
+            "tau",
+            "trim",
+            "plain",
+        ],
+    ),
+    ("tensors", &["train", "frozen", "local"]),
+];
+/// A trainer is unlikely to have settings with these names, so under `[config]` they are probably misplaced.
+const ONLY_OF_JOBS: [&str; 5] = [
+    "min_sites",
+    "sites_per_round",
+    "grace",
+    "deadline",
+    "restarts",
+];
+/// Short forms that look nothing like their keys.
+const SHORT_FORMS: [(&str, &str); 3] =
+    [("lr", "learning_rate"), ("eps", "tau"), ("epsilon", "tau")];
+/// The likeness from which one name is taken for a misspelling of another.
+const ALIKE: f64 = 0.7;
+/// That of a name which another holds as a word, or is short for.
+const HINTED: f64 = 0.6;
 
-fn line_at(text: &str, position: usize) -> usize {
-    1 + text
-        .bytes()
-        .take(position)
-        .filter(|byte| *byte == b'\n')
-        .count()
-}
-
-/// The most similar of `known`, and how similar it is, from 0 to 1.
-fn nearest<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> (&'a str, f64) {
+/// The most similar of `known`, and how similar it is, from 0 to 1. Of equals it is the first.
+pub(super) fn nearest<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> (&'a str, f64) {
     let key = key.to_lowercase();
     let likeness = |name: &str| {
-        let has_word = key.split(['_', '-', ' ']).any(|word| word == name);
-        strsim::normalized_damerau_levenshtein(&key, &name.to_lowercase()).max(if has_word {
-            0.6
-        } else {
-            0.0
-        })
+        let is_hinted = key.split(['_', '-', ' ']).any(|word| word == name)
+            || SHORT_FORMS.contains(&(&key, name));
+        let spelling = strsim::normalized_damerau_levenshtein(&key, &name.to_lowercase());
+        spelling.max(if is_hinted { HINTED } else { 0.0 })
     };
     known
         .into_iter()
         .map(|name| (name, likeness(name)))
-        .max_by(|a, b| a.1.total_cmp(&b.1))
+        .min_by(|a, b| b.1.total_cmp(&a.1))
         .unwrap_or_default()
 }
 
+fn table_of(key: &str) -> Option<&'static str> {
+    TABLES
+        .iter()
+        .find(|(_, keys)| keys.contains(&key))
+        .map(|(table, _)| *table)
+}
+
 /// Finds a key that is misspelt or misplaced.
-pub(super) fn check_keys(text: &str) -> Result<()> {
-    let top = DeTable::parse(text)
-        .map_err(|error| explain(text, &error))?
-        .into_inner();
-    for (key, value) in &top {
-        let line = line_at(text, key.span().start);
-        let name = key.get_ref();
-        let inner = || value.get_ref().as_table().into_iter().flatten();
-        match nearest(name, KEYS.into_iter().chain(GPU_KEYS)).0 {
-            known if known == name && KEYS.contains(&known) => {}
-            _ if inner().any(|(key, _)| key.get_ref() == "model") => {
-                bail!("line {line}: a job file has no table [{name}]; remove that line")
+pub(super) fn check_keys(source: &Source<'_>, top: &DeTable<'_>) -> Result<()> {
+    for (key, value) in top {
+        let name: &str = key.get_ref();
+        let inner = || {
+            value
+                .get_ref()
+                .as_table()
+                .into_iter()
+                .flatten()
+                .map(|(key, _)| key)
+        };
+        if !KEYS.contains(&name) {
+            let place = source.place(key.span().start);
+            let of_tables = TABLES.iter().flat_map(|(_, keys)| keys.iter().copied());
+            let near = nearest(name, KEYS.into_iter().chain(of_tables)).0;
+            match table_of(near).filter(|_| !KEYS.contains(&near)) {
+                _ if inner().any(|key| key.get_ref() == "model") => {
+                    bail!("{place}: a job file has no table [{name}]; remove that line")
+                }
+                Some(table) => {
+                    bail!("{place}: {name:?} is no key here; write {near} under [{table}]")
+                }
+                None => bail!("{place}: {name:?} is not a key of a job; the nearest is {near}"),
             }
-            near if GPU_KEYS.contains(&near) => {
-                bail!("line {line}: {name:?} is no key here; write {near} under [resources]")
-            }
-            near => bail!("line {line}: {name:?} is not a key of a job; the nearest is {near}"),
         }
-        // Any other name may be a kind that the sites list.
-        for (key, _) in inner().filter(|_| name == RESOURCES) {
-            let line = line_at(text, key.span().start);
-            let name = key.get_ref();
-            match nearest(name, KEYS.into_iter().chain(GPU_KEYS)) {
-                (near, 0.7..) if KEYS.contains(&near) => {
-                    bail!(
-                        "line {line}: {name} stands under [resources]; move it above that line, as {near}"
-                    )
-                }
-                (near, 0.7..) if near != name => {
-                    bail!("line {line}: {name:?} is not a resource; the nearest is {near}")
-                }
-                _ => {}
+        for key in inner() {
+            let place = || source.place(key.span().start);
+            let inner_name: &str = key.get_ref();
+            if let Some(cause) = fault_within(name, inner_name) {
+                bail!("{}: {cause}", place());
+            }
+            if name == CONFIG && ONLY_OF_JOBS.contains(&inner_name) {
+                let place = place();
+                tracing::warn!(
+                    "{place}: {inner_name} stands under [config], so only the trainer sees it; to set it for the job, move it above the tables"
+                );
             }
         }
     }
     Ok(())
 }
 
+/// What is wrong with `key` under `[table]`, if anything is.
+fn fault_within(table: &str, key: &str) -> Option<String> {
+    let (_, own) = TABLES.iter().find(|(name, _)| *name == table)?;
+    if own.contains(&key) {
+        return None;
+    }
+    let (near, likeness) = nearest(key, own.iter().copied().chain(KEYS));
+    if likeness >= ALIKE && !own.contains(&near) {
+        return Some(format!(
+            "{key} stands under [{table}]; move it above that line, as {near}"
+        ));
+    }
+    if table == RESOURCES {
+        // Any other name may be a kind that the sites list.
+        return (likeness >= ALIKE)
+            .then(|| format!("{key:?} is not a resource; the nearest is {near}"));
+    }
+    Some(match table_of(key) {
+        Some(other) => format!("{key} stands under [{table}]; write it under [{other}]"),
+        None => format!(
+            "{key:?} is not a key of [{table}]; the nearest is {}",
+            nearest(key, own.iter().copied()).0
+        ),
+    })
+}
+
 /// The parser's error, with a remedy where the line shows one.
-pub(super) fn explain(text: &str, error: &toml::de::Error) -> Error {
+pub(super) fn explain(source: &Source<'_>, error: &toml::de::Error) -> Error {
+    let message = error.message();
     let Some(span) = error
         .span()
-        .filter(|_| !error.message().starts_with("missing field"))
+        .filter(|_| !message.starts_with("missing field"))
     else {
         return anyhow!(
             "{}; `fedferry new DIR` writes a whole job file",
-            error.message().replace("field", "key")
+            message.replace("field", "key")
         );
     };
-    let number = line_at(text, span.start);
-    let line = text.lines().nth(number - 1).unwrap_or_default().trim();
+    let place = source.place(span.start);
+    let Some(line) = source.line(span.start) else {
+        return anyhow!("{place}: {message}");
+    };
     let remedy = match line {
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
         _ if line.contains('\u{a0}') => "; replace its non-breaking spaces",
         _ if line.contains('\\')
             && ["escape", "unicode"]
                 .iter()
-                .any(|word| error.message().contains(word)) =>
+                .any(|word| message.contains(word)) =>
         {
             "; write paths with /"
         }
         _ if line.starts_with("trainer") => {
             r#"; write one word an item, as in ["python3", "train.py"]"#
         }
+        _ if !message.contains("expected a sequence")
+            && line.split([' ', '=']).next() != Some("sites") =>
+        {
+            ""
+        }
         _ if line.starts_with("sites") => r#"; write a list, as in ["site-1", "site-2"]"#,
-        _ => "",
+        _ => r#"; write a list, as in ["*.bias"]"#,
     };
     anyhow!(
-        "line {number}, `{}`: {}{remedy}",
-        &line[..line.floor_char_boundary(120)],
-        error.message()
+        "{place}, `{}`: {message}{remedy}",
+        &line[..line.floor_char_boundary(120)]
     )
+}
+
+/// `[config]` takes any key, so a misspelt `--set` would otherwise leave the intended one as it was, with no word.
+pub(super) fn warn_of_new_settings(text: &str, overrides: &[Override]) {
+    let file: Table = text.parse().unwrap_or_default();
+    for set in overrides.iter().filter(|set| set.path[0] == CONFIG) {
+        let mut table = Some(&file);
+        for key in &set.path {
+            let Some(within) = table else { break };
+            let (near, likeness) = nearest(key, within.keys().map(String::as_str));
+            if !within.contains_key(key) && key != CONFIG && likeness >= HINTED {
+                tracing::warn!(
+                    "{set} adds the key {key}, and leaves the job file's {near} as it is"
+                );
+            }
+            table = within.get(key).and_then(toml::Value::as_table);
+        }
+    }
 }

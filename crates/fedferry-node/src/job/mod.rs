@@ -1,20 +1,41 @@
 //! The job file.
 
+mod check;
+pub(crate) mod config;
 mod diagnostics;
+mod evaluate;
+mod overrides;
+mod patterns;
+mod settings;
+mod source;
+mod strategy;
+mod tensors;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use fedferry_core::Map;
 use fedferry_resource::Requirement;
 use serde::{Deserialize, Serialize};
 
+use toml::Table;
+use toml::de::Deserializer;
+
+pub(crate) use evaluate::Evaluate;
+pub(crate) use overrides::Override;
+pub(crate) use settings::Settings;
+pub(crate) use strategy::DEFAULT_TRIM;
+pub(crate) use tensors::{Role, TensorRules};
+
 use crate::support::files;
+use patterns::Patterns;
+use source::Source;
+use strategy::Strategy;
 
 const FORMAT_VERSION: u32 = 1;
 
-/// One FedAvg job.
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Job {
     pub(crate) format_version: Option<u32>,
@@ -23,12 +44,32 @@ pub(crate) struct Job {
     pub(crate) rounds: u64,
     pub(crate) sites: Vec<String>,
     pub(crate) min_sites: Option<usize>,
+    pub(crate) sites_per_round: Option<usize>,
+    #[serde(default)]
+    pub(crate) seed: i64,
+    /// In seconds, as is `deadline`.
+    pub(crate) grace: Option<f64>,
+    pub(crate) deadline: Option<f64>,
+    #[serde(default)]
+    pub(crate) restarts: u32,
     pub(crate) app: Option<PathBuf>,
     pub(crate) trainer: Vec<String>,
     #[serde(default)]
     pub(crate) format: Format,
     #[serde(default)]
     pub(crate) resources: BTreeMap<String, f64>,
+    #[serde(default)]
+    pub(crate) config: Table,
+    #[serde(default)]
+    pub(crate) site_config: BTreeMap<String, Table>,
+    pub(crate) evaluate: Option<Evaluate>,
+    #[serde(default)]
+    pub(crate) strategy: Strategy,
+    #[serde(default)]
+    pub(crate) tensors: TensorRules,
+    /// Where each list of patterns was written, for errors that show only once the model is open.
+    #[serde(skip)]
+    pub(crate) places: BTreeMap<&'static str, String>,
 }
 
 /// What a Python trainer is handed.
@@ -51,68 +92,122 @@ impl Format {
 }
 
 impl Job {
-    /// Reads and checks a job file, and resolves its paths.
-    pub(crate) fn read(path: &Path) -> Result<Self> {
-        // TOML knows no line that ends in a lone CR, as some old editors save them.
-        let text = files::read_text(path)?
-            .replace("\r\n", "\n")
-            .replace('\r', "\n");
-        let parse = || {
-            diagnostics::check_keys(&text)?;
-            let mut job: Self =
-                toml::from_str(&text).map_err(|error| diagnostics::explain(&text, &error))?;
-            job.check()?;
-            let folder = path.parent().unwrap_or(Path::new(""));
-            job.model = resolve(folder, &job.model);
-            job.app = job.app.map(|app| resolve(folder, &app));
-            if let Some(app) = job.app.as_ref().filter(|app| !app.is_dir()) {
-                bail!(
-                    "app must name a folder, and {} is none; paths are relative to the job file",
-                    app.display()
-                );
-            }
-            Ok(job)
+    /// Reads a job file, applies `overrides`, checks the result, and resolves its paths.
+    pub(crate) fn read(path: &Path, overrides: &[Override]) -> Result<Self> {
+        let text = files::read_toml_text(path)?;
+        let read = || {
+            let mut job = Self::parse(&Source::new(&text, overrides))?;
+            job.resolve_paths(path.parent().unwrap_or(Path::new("")), overrides)?;
+            anyhow::Ok(job)
         };
-        parse().with_context(|| format!("cannot use the job file {}", path.display()))
+        let job = read().with_context(|| format!("cannot use the job file {}", path.display()))?;
+        diagnostics::warn_of_new_settings(&text, overrides);
+        Ok(job)
     }
 
-    fn check(&self) -> Result<()> {
-        let version = self.format_version.unwrap_or(FORMAT_VERSION);
-        files::check_version(version.into(), FORMAT_VERSION)?;
-        ensure!(
-            !self.name.trim().is_empty(),
-            "name is empty; give the job one"
-        );
-        ensure!(
-            !self.model.as_os_str().is_empty(),
-            "model is empty; name the starting model's file or folder"
-        );
-        ensure!(self.rounds > 0, "rounds must be 1 or more");
-        crate::support::names::check_sites(&self.sites).context("in sites")?;
-        let count = self.sites.len();
-        ensure!(
-            (1..=count).contains(&self.min_sites()),
-            "min_sites must be from 1 to {count}, the number of sites"
-        );
-        let has_program = self
-            .trainer
-            .first()
-            .is_some_and(|program| !program.is_empty());
-        ensure!(
-            has_program,
-            r#"trainer must be a command, such as ["python", "train.py"]"#
-        );
-        for (key, amount) in &self.resources {
+    fn parse(source: &Source<'_>) -> Result<Self> {
+        let explain = |error| diagnostics::explain(source, &error);
+        let table = source.parse().map_err(explain)?;
+        let top = table.get_ref();
+        diagnostics::check_keys(source, top)?;
+        let mut job = Self::deserialize(Deserializer::from(table.clone())).map_err(explain)?;
+        job.check()
+            .map_err(|mistake| source.explain(top, mistake))?;
+        let places = job
+            .patterns()
+            .filter_map(|(key, _)| Some((key, source.place_of(top, key)?)));
+        job.places = places.collect();
+        Ok(job)
+    }
+
+    fn resolve_paths(&mut self, folder: &Path, overrides: &[Override]) -> Result<()> {
+        let resolve_key = |key: &str, written: &Path| {
+            let path = resolve(folder, written);
+            // A path on the command line may as well be meant from the working folder.
+            if !overrides.iter().any(|set| set.path == [key]) || !written.exists() {
+                return Ok(path);
+            }
             ensure!(
-                amount.is_finite() && *amount >= 0.0,
-                "{key} under [resources] must be 0 or more, not {amount}"
+                !path.exists() || path.canonicalize().ok() == written.canonicalize().ok(),
+                "--set {key} could mean {} or {}; give the whole path",
+                written.display(),
+                path.display()
+            );
+            Ok(written.to_owned())
+        };
+        self.model = resolve_key("model", &self.model)?;
+        self.app = self
+            .app
+            .as_deref()
+            .map(|app| resolve_key("app", app))
+            .transpose()?;
+        if let Some(app) = self.app.as_ref().filter(|app| !app.is_dir()) {
+            bail!(
+                "app must name a folder, and {} is none; paths are relative to the job file",
+                app.display()
             );
         }
         Ok(())
     }
 
+    /// Each list of patterns that says anything, by its key.
+    fn patterns(&self) -> impl Iterator<Item = (&'static str, &Patterns)> {
+        let TensorRules {
+            train,
+            frozen,
+            local,
+        } = &self.tensors;
+        let lists = [
+            ("tensors.train", train.as_ref()),
+            (
+                "tensors.frozen",
+                Some(frozen).filter(|list| !list.is_empty()),
+            ),
+            ("tensors.local", Some(local).filter(|list| !list.is_empty())),
+            ("strategy.plain", self.strategy.plain.as_ref()),
+        ];
+        lists
+            .into_iter()
+            .filter_map(|(key, list)| Some((key, list?)))
+    }
+
+    /// This job changed so that it trains nothing, and has every site score all of `model`.
+    pub(crate) fn evaluating(self, model: PathBuf) -> Self {
+        if self.tensors.has_local() {
+            tracing::warn!(
+                "every site scores {} as it is, and not with local tensors of its own",
+                model.display()
+            );
+        }
+        Self {
+            model,
+            rounds: 0,
+            evaluate: Some(self.evaluate.unwrap_or_default()),
+            strategy: Strategy::default(),
+            tensors: TensorRules::default(),
+            ..self
+        }
+    }
+
+    pub(crate) fn only_evaluates(&self) -> bool {
+        self.rounds == 0
+    }
+
+    pub(crate) fn sites_per_round(&self) -> usize {
+        self.sites_per_round.unwrap_or(self.sites.len())
+    }
+
     pub(crate) fn min_sites(&self) -> usize {
-        self.min_sites.unwrap_or(self.sites.len())
+        self.min_sites.unwrap_or(self.sites_per_round())
+    }
+
+    /// What one site's trainer gets from the job file.
+    pub(crate) fn config_for(&self, site: &str) -> Map {
+        let mut merged = config::to_map(&self.config);
+        if let Some(own) = self.site_config.get(site) {
+            config::lay_over(&mut merged, config::to_map(own));
+        }
+        merged
     }
 
     pub(crate) fn requirement(&self) -> Requirement {
@@ -128,7 +223,12 @@ impl Job {
                 '-'
             }
         });
-        Path::new("runs").join(safe.take(48).collect::<String>())
+        let ending = if self.only_evaluates() {
+            "-evaluation"
+        } else {
+            ""
+        };
+        Path::new("runs").join(safe.take(48).collect::<String>() + ending)
     }
 }
 

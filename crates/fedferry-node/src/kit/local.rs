@@ -9,6 +9,7 @@ use fedferry_net::{Scheme, Url};
 use serde::Deserialize;
 use serde_json::Value as Json;
 
+use super::config::read_own_config;
 use super::privacy::Privacy;
 use super::resources::{self, Component, Inventory};
 use super::{Kit, Route};
@@ -69,6 +70,7 @@ struct Relay {
 impl Local {
     pub(crate) fn read(kit: &Kit) -> Result<(Self, Resources)> {
         let context = |path: &Path| format!("cannot use {}", path.display());
+        read_own_config(&kit.folder)?; // each job reads it afresh, but a mistake should show now
         let paths = find(kit, "resources.json")
             .into_iter()
             .chain(ending_in(kit, &["__resources.json", "__p_resources.json"]));

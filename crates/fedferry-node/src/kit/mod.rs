@@ -1,5 +1,6 @@
 //! Startup kits, in NVFlare's layout.
 
+mod config;
 mod local;
 mod privacy;
 mod provision;
@@ -13,6 +14,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fedferry_net::{Identity, Roots, Security, Trust, Url};
 use serde::Deserialize;
 
+pub(crate) use config::{OWN_CONFIG, read_own_config};
 pub(crate) use local::{Local, Resources, WorkerListener};
 pub(crate) use privacy::Scope;
 pub(crate) use provision::{Authority, provision};

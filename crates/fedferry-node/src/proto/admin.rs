@@ -14,10 +14,14 @@ pub(crate) const SHUTTING_DOWN: &str = "the site is shutting down";
 
 const APP_NAME: &str = "app_name";
 const BYOC: &str = "byoc";
+const CONFIG: &str = "fedferry_config";
+const STUDY: &str = "fedferry_study";
 
 /// Makes the commands for one job.
 pub(crate) struct JobCommands {
     pub(crate) id: String,
+    /// What the ids of all the job's attempts begin with.
+    pub(crate) study: String,
     pub(crate) name: String,
     pub(crate) resources: Map,
     pub(crate) submitter: Person,
@@ -42,8 +46,11 @@ impl JobCommands {
         self.about_job(command.authorized_as("submit_job", &self.submitter))
     }
 
-    pub(crate) fn start(&self, token: &str) -> AdminMessage {
+    /// `config` is that of the one site which gets this command. [`StartDetails`] reads it.
+    pub(crate) fn start(&self, token: &str, config: Map) -> AdminMessage {
+        let meta = self.meta().with(CONFIG, config).with(STUDY, &self.study);
         self.about_resources(topic::START_JOB)
+            .with_header(header::JOB_META, meta)
             .with_header(header::TOKEN, token)
     }
 
@@ -59,10 +66,28 @@ impl JobCommands {
     }
 
     fn about_job(&self, command: AdminMessage) -> AdminMessage {
-        let meta = Map::new().with("name", &self.name).with("job_id", &self.id);
         command
             .with_header(header::JOB_ID, &self.id)
-            .with_header(header::JOB_META, meta)
+            .with_header(header::JOB_META, self.meta())
+    }
+
+    fn meta(&self) -> Map {
+        Map::new().with("name", &self.name).with("job_id", &self.id)
+    }
+}
+
+/// What fedferry's coordinator adds to a job's meta when it starts the job at one site.
+pub(crate) struct StartDetails {
+    pub(crate) config: Map,
+    pub(crate) study: Option<String>,
+}
+
+impl StartDetails {
+    pub(crate) fn decode(meta: &Map) -> Self {
+        Self {
+            config: meta.map(CONFIG).cloned().unwrap_or_default(),
+            study: meta.str(STUDY).map(String::from),
+        }
     }
 }
 

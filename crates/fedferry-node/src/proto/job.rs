@@ -7,7 +7,8 @@ use fedferry_net::{Fault, Message, Request};
 use fedferry_pipe::{Metric, MetricBatch, without_arrays};
 
 use super::JobContext;
-use super::task::{self, EncodedResult, NextTask, TaskResult};
+use super::task::{self, CODE, EncodedResult, NextTask, TaskResult};
+use crate::job::Role;
 
 pub(crate) const TASK_CHANNEL: &str = "server_command";
 const GET_TASK: &str = "get_task";
@@ -20,12 +21,12 @@ const CHECK_TASK: &str = "__task_check__";
 const END_RUN: &str = "__end_run__";
 const EVENT: &str = "fed.event";
 const METRICS: &str = "fedferry.metrics";
+const GET_PART: &str = "fedferry.part";
 const STREAM_PIECE: &str = "ObjectStreamer.Request";
 const LOG_CHANNEL: &str = "log_streaming";
 const LOG_TOPIC: &str = "live_log";
 
 const FEATURES: &str = "fedferry_features";
-const CODE: &str = "__rc__";
 const OK: &str = "OK";
 const TASK_UNKNOWN: &str = "TASK_UNKNOWN";
 const TOPIC_UNKNOWN: &str = "TOPIC_UNKNOWN";
@@ -129,6 +130,11 @@ impl Call {
         )
     }
 
+    /// Asks for the starting model's frozen or local tensors. The reply comes once they have arrived.
+    pub(crate) fn get_part(sender: &JobContext, role: Role) -> Self {
+        Self::aux(sender, GET_PART, Shareable::new().with("role", role.name()))
+    }
+
     /// A result whose tensors have been sent ahead.
     pub(crate) fn submit(sender: &JobContext, result: &TaskResult) -> Self {
         let EncodedResult { envelope, mut dxo } = result.encode(sender);
@@ -192,6 +198,7 @@ pub(crate) enum JobRequest {
     Hello(Hello),
     Heartbeat,
     GetTask,
+    GetPart(Role),
     CheckTask { id: String },
     Submit(TaskResult),
     Metrics(NumberedBatch),
@@ -205,6 +212,11 @@ impl JobRequest {
             HELLO => Self::Hello(Hello::decode(&body)),
             HEARTBEAT => Self::Heartbeat,
             GET_TASK => Self::GetTask,
+            GET_PART => body
+                .fields
+                .str("role")
+                .and_then(Role::sent_once)
+                .map_or(Self::Unknown, Self::GetPart),
             CHECK_TASK => Self::CheckTask {
                 id: body.headers.str(task::ID).unwrap_or_default().into(),
             },

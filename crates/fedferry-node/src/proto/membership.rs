@@ -31,6 +31,7 @@ const SESSION: &str = "ssid";
 const JOB_IDS: &str = "job_ids";
 const HELD_FOR: &str = "fedferry_held_for";
 const INSTANCE: &str = "fedferry_instance";
+const STUDIES: &str = "fedferry_studies";
 const ABORT_JOBS: &str = "abort_jobs";
 const PROTOCOL: &str = "federation_protocol_version";
 const FEDFERRY_VERSION: &str = "fedferry_version";
@@ -70,6 +71,8 @@ pub(crate) struct Heartbeat {
     pub(crate) held_for: Vec<String>,
     /// New at each start of the site. Not every release of fedferry sends it.
     pub(crate) instance: Option<String>,
+    /// Whether the site hands a job's settings to its trainer, and honours its `[tensors]`.
+    pub(crate) runs_studies: bool,
 }
 
 impl MemberRequest {
@@ -164,6 +167,7 @@ impl Heartbeat {
             .with_header(JOB_IDS, Value::from_iter(&self.jobs))
             .with_header(HELD_FOR, Value::from_iter(&self.held_for))
             .with_header(INSTANCE, self.instance.as_deref())
+            .with_header(STUDIES, self.runs_studies)
     }
 
     fn decode(headers: &Map) -> Self {
@@ -171,6 +175,7 @@ impl Heartbeat {
             jobs: texts(headers, JOB_IDS),
             held_for: texts(headers, HELD_FOR),
             instance: headers.str(INSTANCE).map(String::from),
+            runs_studies: headers.is_set(STUDIES),
         }
     }
 }

@@ -9,6 +9,9 @@ use fedferry_pipe::{Outcome, Params};
 use super::JobContext;
 
 pub(crate) const TRAIN: &str = "train";
+pub(crate) const VALIDATE: &str = "validate";
+/// Brings the final model of a job with local tensors. The site does it without its trainer.
+pub(crate) const DELIVER: &str = "fedferry_deliver";
 
 pub(super) const ID: &str = "__task_id__";
 pub(super) const COOKIES: &str = "__cookie_jar__";
@@ -23,9 +26,12 @@ const ROUNDS: &str = "num_rounds";
 /// In a result's meta: the scores of the model that the site was given.
 const SCORES: &str = "initial_metrics";
 /// NVFlare's return code, and its value for a task that a site could not do.
-const CODE: &str = "__rc__";
+pub(super) const CODE: &str = "__rc__";
 const FAILED: &str = "EXECUTION_EXCEPTION";
 const FAILURE: &str = "fedferry_failure";
+const LOCAL_FROM: &str = "fedferry_local_from";
+const SCORES_ONLY: &str = "fedferry_scores_only";
+const WITHHELD: &str = "fedferry_withheld";
 /// Headers that the trainer gets in its meta.
 const FOR_THE_TRAINER: [&str; 4] = [
     "start_round",
@@ -51,6 +57,10 @@ pub(crate) struct Task {
     pub(crate) meta: Map,
     /// What the server needs to see again with the result.
     pub(crate) cookies: Option<Value>,
+    /// The earlier task whose local tensors go with this one's model. Without one, they are the starting model's.
+    pub(crate) local_from: Option<String>,
+    /// Whether the server has no use for any tensors of the result.
+    pub(crate) wants_scores_only: bool,
 }
 
 impl NextTask {
@@ -79,14 +89,16 @@ impl NextTask {
 }
 
 impl Task {
-    pub(crate) fn train(id: &str, round: u64, total_rounds: u64) -> Self {
+    pub(crate) fn new(id: &str, name: &str, round: u64, total_rounds: u64) -> Self {
         Self {
             id: id.into(),
-            name: TRAIN.into(),
+            name: name.into(),
             round,
             total_rounds: Some(total_rounds),
             meta: Map::new(),
             cookies: Some(Map::new().with(ID, id).into()),
+            local_from: None,
+            wants_scores_only: name != TRAIN,
         }
     }
 
@@ -103,6 +115,8 @@ impl Task {
             .with_header(COOKIES, self.cookies)
             .with_header(ROUND, self.round)
             .with_header(ROUNDS, self.total_rounds)
+            .with_header(LOCAL_FROM, self.local_from)
+            .with_header(SCORES_ONLY, self.wants_scores_only)
             .with_dxo(dxo)
     }
 
@@ -130,6 +144,8 @@ impl Task {
             round: headers.u64(ROUND).or(meta.u64(ROUND)).unwrap_or(0),
             total_rounds: headers.u64(ROUNDS),
             cookies: headers.get(COOKIES).cloned(),
+            local_from: headers.str(LOCAL_FROM).map(String::from),
+            wants_scores_only: headers.is_set(SCORES_ONLY),
             meta,
         })
     }
@@ -143,6 +159,8 @@ pub(crate) struct TaskResult {
     pub(crate) cookies: Option<Value>,
     /// What its tensors are, or `None` if it has only scores.
     pub(crate) params: Option<Params>,
+    /// Whether the trainer wrote tensors that the task had no use for.
+    pub(crate) has_withheld_params: bool,
     pub(crate) scores: Map,
     pub(crate) meta: Map,
     /// Why the site could not do the task.
@@ -164,10 +182,15 @@ impl TaskResult {
             round: Some(task.round),
             cookies: task.cookies,
             params: None,
+            has_withheld_params: false,
             scores: Map::new(),
             meta: Map::new(),
             failure: None,
         }
+    }
+
+    pub(crate) fn has_trained(&self) -> bool {
+        self.params.is_some() || self.has_withheld_params
     }
 
     /// How much it counts in the average, or `None` if what the trainer gave is no number.
@@ -188,6 +211,9 @@ impl TaskResult {
             envelope = envelope
                 .with_header(CODE, FAILED)
                 .with_header(FAILURE, failure);
+        }
+        if self.has_withheld_params {
+            envelope = envelope.with_header(WITHHELD, true);
         }
         let mut dxo = match self.params {
             None => Dxo::new(Dxo::METRICS, self.scores.clone()),
@@ -232,6 +258,7 @@ impl TaskResult {
             round: body.headers.u64(ROUND),
             cookies: cookies.cloned().map(Value::from),
             params,
+            has_withheld_params: body.headers.is_set(WITHHELD),
             scores,
             meta,
             failure: body.headers.str(FAILURE).map(Into::into),

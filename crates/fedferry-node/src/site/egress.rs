@@ -4,6 +4,7 @@
 //! The upstreams, and the report of a job's end, take only a [`Cleared`] value, and only this file can make one. Two things leave by
 //! other ways: the replies to the server's own admin commands, and what NVFlare's worker sends for a stock job.
 
+use std::io::ErrorKind;
 use std::ops::Deref;
 use std::path::Path;
 
@@ -11,7 +12,9 @@ use anyhow::Result;
 use fedferry_pipe::{MetricBatch, Outcome, Params, Task as Work};
 use fedferry_tensor::Model;
 
+use super::parts::TaskModel;
 use crate::app::TransferType;
+use crate::job::Role;
 use crate::kit::Local;
 use crate::proto::job::{LogFile, NumberedBatch};
 use crate::proto::outcome::{Ending, JobOutcome};
@@ -54,25 +57,26 @@ impl Egress {
         }
     }
 
-    /// Every tensor in the trainer's result leaves, with the scores and meta that the trainer gave. Whole weights leave as
-    /// a difference if the app asks for that and the task brought a model.
+    /// The scores and meta that the trainer gave leave, and its tensors unless the task wants only scores. Of a model
+    /// that is in `parts`, only the shared tensors leave. Whole weights leave as a difference if the app asks for that
+    /// and the task brought a model.
     pub(super) async fn result(
         &self,
         task: Task,
-        mut outcome: Outcome,
+        outcome: Outcome,
         work: &Work,
         transfer: TransferType,
+        parts: Option<TaskModel>,
     ) -> Cleared<OutgoingResult> {
-        let as_difference = transfer == TransferType::Difference
-            && outcome.params == Some(Params::Full)
-            && has_tensors(&work.model).await;
-        if as_difference {
-            outcome.params = Some(Params::Difference);
-        }
+        let mut params = outcome.params.filter(|_| !task.wants_scores_only);
         let mut model = None;
-        if outcome.params.is_some() {
-            match open_result(work, as_difference).await {
-                Ok(opened) => model = Some(opened),
+        if let Some(kind) = params {
+            let work = work.clone();
+            match blocking(move || tensors_to_send(&work, kind, transfer, parts.as_ref())).await {
+                Ok((kind, tensors)) => {
+                    params = Some(kind);
+                    model = Some(tensors);
+                }
                 Err(error) => {
                     let cause = format!("the trainer's result is unusable: {error:#}");
                     tracing::warn!("round {}: {cause}", task.round);
@@ -81,12 +85,21 @@ impl Egress {
             }
         }
         let result = TaskResult {
-            params: outcome.params,
+            params,
+            has_withheld_params: params.is_none() && outcome.params.is_some(),
             scores: outcome.metrics,
             meta: outcome.meta,
             ..TaskResult::answering(task)
         };
         Cleared(OutgoingResult { result, model })
+    }
+
+    /// That the site itself has done a task leaves, and nothing else.
+    pub(super) fn receipt(&self, task: Task) -> Cleared<OutgoingResult> {
+        Cleared(OutgoingResult {
+            result: TaskResult::answering(task),
+            model: None,
+        })
     }
 
     /// Why a task could not be done leaves, in the site's own words.
@@ -111,9 +124,15 @@ impl Egress {
         if !self.sends_log_file {
             return None;
         }
-        let content = files::last_bytes(path, MAX_LOG)
-            .ok()
-            .filter(|content| !content.is_empty())?;
+        let content = match files::last_bytes(path, MAX_LOG) {
+            Ok(content) if content.is_empty() => return None,
+            Ok(content) => content,
+            Err(error) if error.kind() == ErrorKind::NotFound => return None,
+            Err(error) => {
+                tracing::warn!("cannot read {} for the server: {error}", path.display());
+                return None;
+            }
+        };
         let name = path.file_name()?.to_string_lossy().into();
         Some(Cleared(LogFile {
             name,
@@ -143,23 +162,29 @@ impl Egress {
     }
 }
 
-/// In the layout of the model that it came from, so that unchanged blocks are in the same places.
-async fn open_result(work: &Work, as_difference: bool) -> Result<Model> {
-    let work = work.clone();
-    blocking(move || {
-        let result = Model::open(&work.result)?.aligned()?;
-        if !as_difference {
-            return Ok(result);
+/// In the layout of the model that they came from, so that unchanged blocks are in the same places.
+fn tensors_to_send(
+    work: &Work,
+    kind: Params,
+    transfer: TransferType,
+    parts: Option<&TaskModel>,
+) -> Result<(Params, Model)> {
+    let mut result = Model::open(&work.result)?.aligned()?;
+    if let Some(parts) = parts {
+        // Under a name that the model lacks, a local tensor would get past the patterns.
+        let known = result.without_tied(parts.whole()?.layout())?;
+        parts.keep_local(&known, kind == Params::Difference)?;
+        result = parts.rules.select(&known, Role::Shared)?;
+    }
+    if transfer == TransferType::Difference && kind == Params::Full {
+        let given = Model::open(&work.model)?;
+        if !given.layout().tensors().is_empty() {
+            // It takes the result's name, and so goes when that does.
+            return Ok((
+                Params::Difference,
+                result.write_difference(&given, &work.result)?,
+            ));
         }
-        // It takes the result's name, and so goes when that does.
-        Ok(result.write_difference(&Model::open(&work.model)?, &work.result)?)
-    })
-    .await
-}
-
-async fn has_tensors(file: &Path) -> bool {
-    let file = file.to_owned();
-    let count = blocking(move || Ok(Model::open(&file)?.layout().tensors().len())).await;
-    // A file that cannot be read is reported when the difference is made.
-    !matches!(count, Ok(0))
+    }
+    Ok((kind, result))
 }

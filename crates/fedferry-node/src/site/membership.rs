@@ -127,6 +127,7 @@ impl Membership {
             jobs: self.jobs.list().iter().map(|job| job.id.clone()).collect(),
             held_for: held_for.filter(|job| job.len() <= MAX_JOB_ID).collect(),
             instance: Some(self.instance.clone()),
+            runs_studies: true,
         };
         for job in self.server.heartbeat(heartbeat).await?.abort_jobs {
             self.jobs.abort(&job, "the server no longer runs it");

@@ -12,6 +12,7 @@ mod membership;
 mod native;
 mod operate;
 mod options;
+mod parts;
 mod saved;
 mod server;
 mod socket;
@@ -214,6 +215,7 @@ impl Site {
             workspace: self.workspace.clone(),
             python: self.options.python.clone(),
             trainer_log: self.options.trainer_log.clone(),
+            run_output: self.options.run_output.clone(),
             egress: self.supervisor.egress,
         };
         let stock = StockRunner {

@@ -16,4 +16,6 @@ pub(crate) struct Options {
     pub(crate) use_proxy: bool,
     /// In place of the log in each native job's folder.
     pub(crate) trainer_log: Option<PathBuf>,
+    /// The output folder of the `run` that has started this site. What must outlast the kit goes there.
+    pub(crate) run_output: Option<PathBuf>,
 }

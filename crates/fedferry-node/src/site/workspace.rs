@@ -45,6 +45,11 @@ impl Workspace {
         self.state().join("partial")
     }
 
+    /// It has a folder for each job with local tensors.
+    pub(super) fn local_tensors(&self) -> PathBuf {
+        self.state().join("local")
+    }
+
     pub(super) fn job(&self, id: &str) -> PathBuf {
         self.kit.join(id)
     }
@@ -67,6 +72,14 @@ impl Workspace {
     pub(super) fn remove_abandoned_partials(&self) {
         files::remove_abandoned(&self.partials(), |_| true);
     }
+}
+
+/// A task's id is the server's text, so only its hash goes into a path.
+pub(super) fn file_for(folder: &Path, what: &str, task: &str) -> PathBuf {
+    folder.join(format!(
+        "{what}-{}.safetensors",
+        &blake3::hash(task.as_bytes()).to_hex()[..16]
+    ))
 }
 
 /// A file in the kit that asks its site to end, as NVFlare's scripts make them.

@@ -37,6 +37,11 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// TOML knows no line that ends in a lone CR, as some old editors save them.
+pub(crate) fn read_toml_text(path: &Path) -> Result<String> {
+    Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?)
         .with_context(|| format!("cannot use {}", path.display()))
@@ -90,6 +95,13 @@ pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
 /// Whether fedferry gave a file this name while it was writing it.
 pub(crate) fn is_draft(name: &str) -> bool {
     name.starts_with(DRAFT_PREFIX) && name.ends_with(DRAFT_SUFFIX)
+}
+
+/// Removes what a killed process was writing in a folder that is ours alone.
+pub(crate) fn discard_drafts(folder: &Path) {
+    for entry in entries(folder).filter(|entry| is_draft(&entry.file_name().to_string_lossy())) {
+        discard(&entry.path());
+    }
 }
 
 /// The entries of a folder, or none if it cannot be read.
@@ -152,13 +164,18 @@ pub(crate) fn fresh_folder(path: &Path) -> Result<()> {
     create_private_folder(path)
 }
 
-/// Locks `folder` for as long as the returned file is open. `taken` says what it means if another process has it.
-pub(crate) fn lock_folder(folder: &Path, taken: &str) -> Result<File> {
+/// A private folder whose own name is on disk, as it must be before anything in it counts as durable.
+pub(crate) fn create_durable_folder(folder: &Path) -> Result<()> {
     create_private_folder(folder)?;
-    // A new folder's own name must be on disk before anything in it counts as durable.
     for above in folder.ancestors().skip(1).take(3) {
         _ = sync_folder(&above.join(".")); // one that we may not open is not new
     }
+    Ok(())
+}
+
+/// Locks `folder` for as long as the returned file is open. `taken` says what it means if another process has it.
+pub(crate) fn lock_folder(folder: &Path, taken: &str) -> Result<File> {
+    create_durable_folder(folder)?;
     let path = folder.join("lock");
     let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
     match file.try_lock() {

@@ -1,5 +1,7 @@
 //! What sites and jobs may be called.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Result, ensure};
 
 /// The name of the server's cell and kit.
@@ -46,4 +48,14 @@ pub(crate) fn site_of(cell: &str) -> &str {
 /// The cell that a site or the server has for one job.
 pub(crate) fn job_cell(owner: &str, job: &str) -> String {
     format!("{owner}.{job}")
+}
+
+/// Under `run`: a site's final model with its local tensors, in the job's output folder.
+pub(crate) fn site_model_in(output: &Path, site: &str) -> PathBuf {
+    output.join("sites").join(site).join("model.safetensors")
+}
+
+/// Under `run`: where a site keeps its local tensors from round to round.
+pub(crate) fn local_tensors_in(output: &Path, site: &str) -> PathBuf {
+    output.join("checkpoint/local").join(site)
 }

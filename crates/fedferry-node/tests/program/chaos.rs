@@ -11,9 +11,12 @@ use serde_json::Value as Json;
 use crate::federation::{ONE_GPU, SERVE, give_a_gpu};
 use crate::harness::{LONG, Place, Running, gpu_0, until};
 use crate::relay::Relay;
+use crate::studies::EVALUATE;
 
 const SITES: [&str; 2] = ["site-1", "site-3"];
 const ROUNDS: u32 = 10;
+/// The best round is one in the middle.
+const STUDY: &str = "[strategy]\nname = 'fedadam'\nlearning_rate = 1\n[tensors]\nfrozen = ['body']\nlocal = ['head']";
 const AT_ONCE: usize = 4;
 
 /// Whether a site has ended, which it may do only by one of the test's signals.
@@ -28,17 +31,32 @@ fn has_stopped(site: &mut Running) -> bool {
     true
 }
 
-/// Returns the final model, and how many faults struck before that was there.
-fn run(seed: u64, mut faults: u32) -> (Vec<u8>, u64) {
+/// Every other seed runs a study, with an optimiser, evaluation, and frozen and local tensors.
+fn is_study(seed: u64) -> bool {
+    seed % 2 == 1
+}
+
+/// Returns the files that the job ends with, and how many faults struck before it did.
+fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
     let (place, mut dice, mut struck) = (Place::new(), fastrand::Rng::with_seed(seed), 0);
     let port = place.provision(["tcp", "http", "grpc"][dice.usize(..3)]);
-    place.job(ROUNDS, r#"exec "$ADD""#, ONE_GPU);
-    place.model(
-        "start.safetensors",
-        &(0..300_000)
-            .map(|index| index as f32 / 7.0)
-            .collect::<Vec<_>>(),
-    );
+    let values: Vec<_> = (0..300_000)
+        .map(|index| (index % 9973) as f32 / 7001.0)
+        .collect();
+    if is_study(seed) {
+        place.study(
+            ROUNDS,
+            "restarts = 1",
+            &format!("{ONE_GPU}\n{EVALUATE}{STUDY}"),
+        );
+        place.tensors(
+            "start.safetensors",
+            &[("body", &[1.0]), ("head", &[2.0]), ("w", &values)],
+        );
+    } else {
+        place.job(ROUNDS, r#"exec "$ADD""#, ONE_GPU);
+        place.model("start.safetensors", &values);
+    }
     let relays = SITES.map(|site| {
         give_a_gpu(&place, site);
         Relay::for_site(&place, site, port)
@@ -111,28 +129,43 @@ fn run(seed: u64, mut faults: u32) -> (Vec<u8>, u64) {
         site.kill();
         assert!(has_stopped(site));
     }
-    let lines = place.read("out/metrics.jsonl");
-    let point = |line: Json| {
-        (
-            line["site"].as_str().unwrap().to_owned(),
-            line["step"].as_u64().unwrap(),
-        )
-    };
-    let mut points: Vec<_> = lines
-        .lines()
-        .map(|line| point(serde_json::from_str(line).unwrap()))
-        .collect();
-    points.sort();
-    assert!(
-        points.into_iter().eq(SITES
-            .iter()
-            .flat_map(|site| (0..ROUNDS.into()).map(|step| (site.to_string(), step)))),
-        "{lines}"
+    check_metrics(
+        &place,
+        if is_study(seed) {
+            &["train", "validate"]
+        } else {
+            &["loss"]
+        },
     );
+    let mut names = vec!["out/model.safetensors".to_owned()];
+    if is_study(seed) {
+        names.extend(["out/best_model.safetensors", "out/evaluation.jsonl"].map(String::from));
+        names.push(format!(
+            "out/checkpoint/optimizer-after-{ROUNDS}.safetensors"
+        ));
+        names.extend(SITES.map(|site| place.job_folder(site) + "/model.safetensors"));
+    }
     (
-        fs::read(place.path("out/model.safetensors")).unwrap(),
+        names
+            .iter()
+            .map(|name| fs::read(place.path(name)).expect(name))
+            .collect(),
         struck,
     )
+}
+
+/// Each site has logged each tag once for each round.
+fn check_metrics(place: &Place, tags: &[&str]) {
+    let point = |line: &Json| format!("{} {} {}", line["site"], line["tag"], line["step"]);
+    let mut points: Vec<_> = place.lines("out/metrics.jsonl").iter().map(point).collect();
+    points.sort();
+    let mut expected = Vec::new();
+    for site in SITES {
+        for tag in tags {
+            expected.extend((0..ROUNDS).map(|step| format!("{site:?} {tag:?} {step}")));
+        }
+    }
+    assert_eq!(points, expected);
 }
 
 #[test]
@@ -142,18 +175,17 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
         number("FEDFERRY_CHAOS_RUNS", 4),
         number("FEDFERRY_CHAOS_SEED", 0),
     );
-    let ((expected, _), next, struck) = (run(0, 0), AtomicU64::new(first), AtomicU64::new(0));
+    let expected = [0, 1].map(|seed| run(seed, 0).0);
+    let next = AtomicU64::new(first);
+    let struck = AtomicU64::new(0);
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|seed| *seed < first + runs);
         let fails = |seed: &u64| {
             let outcome = thread::scope(|scope| scope.spawn(|| run(*seed, 6)).join());
-            !outcome.is_ok_and(|(model, faults)| {
-                (
-                    struck.fetch_add(faults, Ordering::Relaxed),
-                    model == expected,
-                )
-                    .1
+            !outcome.is_ok_and(|(files, faults)| {
+                struck.fetch_add(faults, Ordering::Relaxed);
+                files == expected[usize::from(is_study(*seed))]
             })
         };
         seeds.filter(fails).collect::<Vec<_>>()
@@ -169,5 +201,5 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
         "these seeds fail; repeat one with `cargo xtask chaos 1 SEED`"
     );
     assert!(struck.load(Ordering::Relaxed) >= runs);
-    println!("{runs} runs with {struck:?} faults in all gave the undisturbed model");
+    println!("{runs} runs with {struck:?} faults in all gave the undisturbed files");
 }

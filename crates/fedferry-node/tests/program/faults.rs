@@ -284,11 +284,14 @@ fn with_min_sites_rounds_go_on_without_a_site_and_take_it_back() {
     assert_idle(&place);
 
     // Each round with both sites has each one's metric, although their batches were numbered afresh.
-    let (rounds, metrics) = (
-        place.read("out/checkpoint/rounds.jsonl"),
-        place.read("out/metrics.jsonl"),
-    );
-    assert!(metrics.matches("site-3").count() >= rounds.matches("site-3").count());
+    let lines_of_site_3 = |name| {
+        place
+            .read(name)
+            .lines()
+            .filter(|line| line.contains("site-3"))
+            .count()
+    };
+    assert!(lines_of_site_3("out/metrics.jsonl") >= lines_of_site_3("out/checkpoint/rounds.jsonl"));
 }
 
 #[test]

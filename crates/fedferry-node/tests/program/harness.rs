@@ -59,13 +59,20 @@ impl Place {
     }
 
     pub(crate) fn model(&self, name: &str, values: &[f32]) {
-        let layout =
-            Layout::new([("w".into(), Dtype::F32, vec![values.len() as u64])], None).unwrap();
-        let mut writer = ModelWriter::create(&self.path(name), layout).unwrap();
+        self.tensors(name, &[("w", values)]);
+    }
+
+    /// `tensors` are in the order of their names.
+    pub(crate) fn tensors(&self, name: &str, tensors: &[(&str, &[f32])]) {
+        let shapes = tensors
+            .iter()
+            .map(|(name, values)| (name.to_string(), Dtype::F32, vec![values.len() as u64]));
+        let mut writer =
+            ModelWriter::create(&self.path(name), Layout::new(shapes, None).unwrap()).unwrap();
+        let values = tensors.iter().flat_map(|(_, values)| *values);
         writer
             .write(
                 &values
-                    .iter()
                     .flat_map(|value| value.to_le_bytes())
                     .collect::<Vec<_>>(),
             )
@@ -73,8 +80,20 @@ impl Place {
         writer.finish_unsynced().unwrap();
     }
 
+    pub(crate) fn lines(&self, name: &str) -> Vec<Json> {
+        self.read(name)
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    /// Those of its tensor `w`, or else of all its tensors in the order of their names.
     pub(crate) fn values(&self, name: &str) -> Vec<f32> {
-        let bytes = Model::open(&self.path(name)).unwrap().read("w").unwrap();
+        let model = Model::open(&self.path(name)).unwrap();
+        let has_w = model.layout().tensor("w").is_some();
+        let model = model.select(|tensor| !has_w || tensor.name == "w").unwrap();
+        let mut bytes = vec![0; model.layout().data_len() as usize];
+        model.read_at(0, &mut bytes).unwrap();
         bytes
             .as_chunks()
             .0
@@ -95,6 +114,37 @@ impl Place {
         );
     }
 
+    /// A job whose trainer is the example `$STUDY`. `keys` go above its tables and `tables` below. Each round adds 2.5, as
+    /// the sites add 1 and 3 at those weights.
+    pub(crate) fn study(&self, rounds: u32, keys: &str, tables: &str) {
+        let settings = "[config]\nadd = 1\ntarget = 5.5\n[site_config.site-3]\nadd = 3\nweight = 3";
+        self.job(
+            rounds,
+            r#"exec "$STUDY""#,
+            &format!("{keys}\n{settings}\n{tables}"),
+        );
+    }
+
+    /// Checks that the command succeeds and logs all of `words`, and returns its result.
+    pub(crate) fn says(&self, arguments: &str, words: &[&str]) -> Json {
+        let mut running = self.start(arguments);
+        let result = running.ends_with(0);
+        assert!(
+            words.iter().all(|word| running.log.contains(word)),
+            "{words:?}"
+        );
+        result
+    }
+
+    /// The folder of a site's latest job.
+    pub(crate) fn job_folder(&self, site: &str) -> String {
+        let attempts = self
+            .list(&format!("kits/{site}"))
+            .into_iter()
+            .filter_map(|name| Some((name.rsplit_once('-')?.1.parse::<u32>().ok()?, name)));
+        format!("kits/{site}/{}", attempts.max().unwrap().1)
+    }
+
     pub(crate) fn provision(&self, scheme: &str) -> u16 {
         let port = xtask::free_port();
         self.ok(&format!(
@@ -107,14 +157,17 @@ impl Place {
         let add = Path::new(PROGRAM).with_file_name("examples/add_trainer");
         assert!(
             add.exists(),
-            "build the example first: cargo build --example add_trainer"
+            "build the examples first: cargo build --examples"
         );
         let mut command = Command::new(PROGRAM);
         command
             .args(arguments.split(' '))
             .arg("--json")
             .current_dir(self.0.path());
-        command.env("ADD", add).env("PLACE", self.0.path());
+        command
+            .env("STUDY", add.with_file_name("study_trainer"))
+            .env("ADD", add)
+            .env("PLACE", self.0.path());
         for inherited in [
             "CUDA_VISIBLE_DEVICES",
             "HTTPS_PROXY",

@@ -43,7 +43,7 @@ fn the_demo_learns_together_what_no_site_can_alone() {
         [
             "with a lease on cpu = 1",
             "(40 of 40)",
-            "accuracy 9",
+            "evaluated at 3 sites: accuracy 0.9",
             "freed its lease"
         ]
         .iter()
@@ -52,7 +52,9 @@ fn the_demo_learns_together_what_no_site_can_alone() {
     assert_eq!(
         place.list("runs/digits"),
         [
+            "best_model.safetensors",
             "checkpoint",
+            "evaluation.jsonl",
             "logs",
             "metrics.jsonl",
             "model.safetensors",
@@ -162,7 +164,7 @@ fn a_trainer_that_is_missing_or_ends_early_fails_the_job_by_name() {
         );
         assert_eq!(
             place.list("out/checkpoint"),
-            ["lock", "results", "state.json"]
+            ["lock", "results", "settings.json", "state.json"]
         );
     }
     place.edit("job.toml", r#"["sh","#, r#"["no-such-program","#);

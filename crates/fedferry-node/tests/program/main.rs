@@ -14,5 +14,7 @@ mod links;
 mod operating;
 mod quorum;
 mod relay;
+mod settings;
 mod signals;
 mod strangers;
+mod studies;

@@ -44,15 +44,27 @@ class Info(NamedTuple):
 class Layout:
     tensors: dict[str, Info] = field(default_factory=dict)
     metadata: dict[str, str] | None = None
+    frozen: set[str] = field(default_factory=set)
 
 
-def load(path: Path, as_torch: bool) -> tuple[dict[str, Any], Layout]:
-    """Maps the file. The mapping is private, so writing to a tensor copies its pages and leaves the file alone."""
+def load(path: Path, frozen: Path | None, as_torch: bool) -> tuple[dict[str, Any], Layout]:
+    """The tensors of a task, whose frozen ones may be in a file of their own."""
+    params, layout = _map(path, as_torch)
+    if frozen:
+        more, their_layout = _map(frozen, as_torch)
+        params |= more
+        layout.tensors |= their_layout.tensors
+        layout.frozen = set(more)
+    return {name: params[name] for name in sorted(params, key=_in_layer_order)}, layout
+
+
+def _map(path: Path, as_torch: bool) -> tuple[dict[str, Any], Layout]:
+    """The mapping is private, so writing to a tensor copies its pages and leaves the file alone."""
     listed, metadata = _native.read_layout(path)
     with path.open("rb") as file:
         data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
     params, layout = {}, Layout({}, metadata)
-    for name, dtype, shape, start, size in sorted(listed, key=lambda tensor: _in_layer_order(tensor[0])):
+    for name, dtype, shape, start, size in listed:
         layout.tensors[name] = info = Info(dtype, shape, size)
         params[name] = _typed(data[start : start + size], info, as_torch)
     return params, layout
@@ -89,6 +101,9 @@ def save(path: Path, params: Mapping[Any, Any], given: Layout) -> None:
     # A model file holds tied weights under one name, and a state dict under all of them.
     expected = {_place(tensor) for name, tensor in tensors.items() if name in given.tensors}
     tensors = {name: it for name, it in tensors.items() if name in given.tensors or _place(it) not in expected}
+    # The site needs the frozen tensors only to tell whether a name that it does not know is tied to one of them.
+    if tensors.keys() <= given.tensors.keys():
+        tensors = {name: it for name, it in tensors.items() if name not in given.frozen}
 
     described = [(name, *_describe(name, tensor, given.tensors.get(name))) for name, tensor in tensors.items()]
     writer = _native.Writer(path, described, given.metadata)

@@ -1,7 +1,7 @@
 //! The average of one block of one tensor.
 
 use super::number::{Bf16, F16, Number};
-use super::{Input, kernel, refuse};
+use super::{Input, kernel, reducer, refuse};
 use crate::{Dtype, Error, Model, TensorInfo};
 
 /// Bytes of one tensor that are averaged at a time. With its sums, a block stays in the processor's cache.
@@ -11,7 +11,10 @@ pub(super) const BLOCK: u64 = 64 << 10;
 pub(super) struct Block<'a> {
     pub(super) inputs: &'a [&'a Input],
     pub(super) start: Option<&'a Model>,
-    pub(super) total_weight: f64,
+    /// What each sum is divided by.
+    pub(super) divisor: f64,
+    /// How many values are dropped at each end, if they are sorted.
+    pub(super) dropped: Option<usize>,
     pub(super) tensor: &'a TensorInfo,
     pub(super) offset: u64,
 }
@@ -24,6 +27,16 @@ pub(super) struct Scratch {
     sums: Vec<f64>,
     /// Whether every input so far has the bytes that the output already holds.
     same: Vec<bool>,
+    /// If the values are to be sorted: those of each input in turn.
+    rows: Vec<f64>,
+}
+
+impl Scratch {
+    /// The latest block's average at `place` before it was rounded, unless the inputs' value was copied there.
+    #[inline(always)]
+    pub(super) fn unrounded(&self, place: usize, divisor: f64) -> Option<f64> {
+        (!self.same[place]).then_some(self.sums[place] / divisor)
+    }
 }
 
 impl Block<'_> {
@@ -47,7 +60,7 @@ impl Block<'_> {
     }
 
     /// Reads this block of `model`, from `skip` bytes in.
-    fn read(&self, model: &Model, skip: usize, buffer: &mut [u8]) -> Result<(), Error> {
+    pub(super) fn read(&self, model: &Model, skip: usize, buffer: &mut [u8]) -> Result<(), Error> {
         let tensor = model
             .layout()
             .tensor(&self.tensor.name)
@@ -66,7 +79,9 @@ impl Block<'_> {
             input: bytes,
             sums,
             same,
+            rows,
         } = scratch;
+        rows.clear();
         bytes.resize(out.len(), 0);
         // Negative zero changes nothing that is added to it.
         reset(sums, out.len() / N, -0.0);
@@ -88,6 +103,14 @@ impl Block<'_> {
             } else {
                 kernel::add::<N, T>(bytes, out, input.weight, sums, same);
             }
+            if self.dropped.is_some() {
+                // With a weight of 1, the sum of one input is its values.
+                rows.extend_from_slice(sums);
+                sums.fill(-0.0);
+            }
+        }
+        if let Some(dropped) = self.dropped {
+            reducer::sum_middle(rows, dropped, sums);
         }
         Ok(())
     }
@@ -98,7 +121,7 @@ impl Block<'_> {
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
         self.add_up::<N, T>(out, scratch)?;
-        if kernel::divide::<N, T>(out, self.total_weight, &scratch.sums, &scratch.same) {
+        if kernel::divide::<N, T>(out, self.divisor, &scratch.sums, &scratch.same) {
             return Ok(());
         }
         // Masks hold infinities, so a block may be full of these: the starting model is read once for them all.

@@ -2,9 +2,8 @@
 
 use std::path::Path;
 
-use super::is_tied;
 use super::number::{Bf16, F16, Number};
-use crate::{Dtype, Error, Layout, Model, ModelWriter, TensorInfo, mismatch};
+use crate::{Dtype, Error, Layout, Model, ModelWriter, TensorInfo};
 
 /// Values that are subtracted at a time.
 const VALUES: u64 = 16 << 10;
@@ -16,20 +15,9 @@ impl Model {
     /// the wider is used. A tensor that `start` lacks is refused, unless it is tied to one that `start` has.
     pub fn write_difference(&self, start: &Model, path: &Path) -> Result<Model, Error> {
         let mut described = Vec::new();
-        for new in self.layout().tensors() {
-            match start.layout().tensor(&new.name) {
-                Some(old) => {
-                    described.push((new.name.clone(), common_dtype(new, old)?, new.shape.clone()))
-                }
-                None if is_tied(self, new, start.layout())? => {}
-                None => {
-                    let names =
-                        mismatch::describe(self.layout(), start.layout(), "the starting model");
-                    return Err(Error::Invalid(format!(
-                        "it has the tensor {:?}, which the starting model lacks {names}",
-                        new.name
-                    )));
-                }
+        for new in self.without_tied(start.layout())?.layout().tensors() {
+            if let Some(old) = start.layout().tensor(&new.name) {
+                described.push((new.name.clone(), common_dtype(new, old)?, new.shape.clone()));
             }
         }
         let layout = Layout::new(described, self.layout().metadata().cloned())?;

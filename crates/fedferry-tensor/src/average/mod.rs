@@ -4,13 +4,21 @@ mod block;
 mod difference;
 mod kernel;
 mod number;
+mod optimizer;
+mod reducer;
+mod step;
 
 use std::path::Path;
 
-use crate::{Error, Layout, Model, ModelWriter, Progress, TensorInfo, mismatch};
+use crate::parts::is_tied;
+use crate::{Error, Model, ModelWriter, Progress, TensorInfo, mismatch};
 use block::{BLOCK, Block, Scratch};
+use step::Stepper;
 
-/// The weighted mean of models. The same inputs give the same bytes, in whatever order they were added.
+pub use optimizer::Optimizer;
+pub use reducer::Reducer;
+
+/// The weighted mean of models, or another [`Reducer`]. The same inputs give the same bytes, in whatever order they were added.
 ///
 /// - Inputs are summed in `f64` in the order of their names, and each mean is rounded once, ties to even, to its
 ///   tensor's own dtype. That goes for integers and booleans too.
@@ -21,9 +29,20 @@ use block::{BLOCK, Block, Scratch};
 pub struct Average {
     start: Option<Model>,
     inputs: Vec<Input>,
+    reducer: Reducer,
 }
 
-#[derive(Debug)]
+/// What an optimiser's step has written.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Stepped {
+    /// The model after the step.
+    pub model: Model,
+    /// The optimiser's state, for the next step.
+    pub state: Model,
+}
+
+#[derive(Debug, Clone)]
 struct Input {
     name: String,
     model: Model,
@@ -38,6 +57,16 @@ fn refuse(input: &Input, cause: String) -> Error {
     }
 }
 
+fn total_weight(inputs: &[&Input]) -> Result<f64, Error> {
+    let total: f64 = inputs.iter().map(|input| input.weight).sum();
+    if total.is_normal() {
+        return Ok(total);
+    }
+    Err(Error::Invalid(format!(
+        "the weights add up to {total}; at least one must be above 0"
+    )))
+}
+
 impl Average {
     /// An average of models that must all have the same tensors.
     pub fn new() -> Self {
@@ -49,7 +78,7 @@ impl Average {
     pub fn starting_from(start: Model) -> Self {
         Self {
             start: Some(start),
-            inputs: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -73,48 +102,83 @@ impl Average {
         });
     }
 
+    /// Combines the inputs by `reducer`, in place of the weighted mean.
+    pub fn set_reducer(&mut self, reducer: Reducer) {
+        self.reducer = reducer;
+    }
+
     /// Writes the average, durably, with the metadata of the starting model or else the first input.
     /// `go_on` hears of the progress, and cancels the work by returning false.
-    pub fn write(
-        &self,
-        path: &Path,
-        mut go_on: impl FnMut(Progress) -> bool,
-    ) -> Result<Model, Error> {
-        let mut inputs: Vec<_> = self.inputs.iter().collect();
-        inputs.sort_by_key(|input| &input.name);
-        let first = inputs
-            .first()
-            .ok_or_else(|| Error::Invalid("there is nothing to average".into()))?;
-        inputs
-            .iter()
-            .try_for_each(|input| self.check(input, first))?;
-        let total_weight: f64 = inputs.iter().map(|input| input.weight).sum();
-        if !total_weight.is_normal() {
-            return Err(Error::Invalid(format!(
-                "the weights add up to {total_weight}; at least one must be above 0"
-            )));
-        }
+    pub fn write(&self, path: &Path, go_on: impl FnMut(Progress) -> bool) -> Result<Model, Error> {
+        self.write_blocks(path, None, go_on)?.finish()
+    }
 
-        let layout: Layout = self
+    /// As [`write`](Self::write), but what is written to `path` is the starting model after one step of `optimizer`.
+    ///
+    /// `state` is that of the step before, or `None` for the first. The next is written to `state_path`. It has an `f32`
+    /// copy of each 16-bit tensor, in which steps add up that would otherwise round away.
+    pub fn write_step(
+        &self,
+        optimizer: &Optimizer,
+        state: Option<&Model>,
+        path: &Path,
+        state_path: &Path,
+        go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<Stepped, Error> {
+        let start = self
             .start
             .as_ref()
-            .unwrap_or(&first.model)
+            .ok_or_else(|| Error::Invalid("an optimiser needs a starting model".into()))?;
+        let mut stepper = Stepper::new(optimizer, start, state, state_path)?;
+        let writer = self.write_blocks(path, Some(&mut stepper), go_on)?;
+        Ok(Stepped {
+            state: stepper.finish()?,
+            model: writer.finish()?,
+        })
+    }
+
+    fn write_blocks(
+        &self,
+        path: &Path,
+        mut stepper: Option<&mut Stepper<'_>>,
+        mut go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<ModelWriter, Error> {
+        let inputs = self.checked_inputs()?;
+        let inputs: Vec<_> = inputs.iter().collect();
+        let dropped = self.reducer.dropped(inputs.len())?;
+        let (divisor, block_len) = match dropped {
+            Some(dropped) => (
+                (inputs.len() - 2 * dropped) as f64,
+                BLOCK.min(reducer::sorted_block(inputs.len())),
+            ),
+            None => (total_weight(&inputs)?, BLOCK),
+        };
+
+        let layout = self
+            .start
+            .as_ref()
+            .unwrap_or(&inputs[0].model)
             .aligned()?
             .layout()
             .clone();
         let mut writer = ModelWriter::create(path, layout.clone())?;
-        let (mut scratch, mut out) = (Scratch::default(), Vec::new());
+        let mut scratch = Scratch::default();
+        let mut out = Vec::new();
         for tensor in layout.tensors() {
-            for offset in (0..tensor.bytes).step_by(BLOCK as usize) {
-                out.resize(BLOCK.min(tensor.bytes - offset) as usize, 0);
-                Block {
+            for offset in (0..tensor.bytes).step_by(block_len as usize) {
+                out.resize(block_len.min(tensor.bytes - offset) as usize, 0);
+                let block = Block {
                     inputs: &inputs,
                     start: self.start.as_ref(),
-                    total_weight,
+                    divisor,
+                    dropped,
                     tensor,
                     offset,
+                };
+                block.average(&mut out, &mut scratch)?;
+                if let Some(stepper) = &mut stepper {
+                    stepper.step(&block, &scratch, &mut out)?;
                 }
-                .average(&mut out, &mut scratch)?;
                 writer.write(&out)?;
                 if !go_on(Progress {
                     done: tensor.offset + offset + out.len() as u64,
@@ -129,7 +193,23 @@ impl Average {
             .map(|input| &input.model)
             .chain(&self.start)
             .try_for_each(Model::check_unchanged)?;
-        writer.finish()
+        Ok(writer)
+    }
+
+    /// At least one, in the order of their names, and with the weights that count.
+    fn checked_inputs(&self) -> Result<Vec<Input>, Error> {
+        let mut inputs = self.inputs.clone();
+        inputs.sort_by(|a, b| a.name.cmp(&b.name));
+        if self.reducer != Reducer::Mean {
+            inputs.iter_mut().for_each(|input| input.weight = 1.0);
+        }
+        let first = inputs
+            .first()
+            .ok_or_else(|| Error::Invalid("there is nothing to average".into()))?;
+        inputs
+            .iter()
+            .try_for_each(|input| self.check(input, first))?;
+        Ok(inputs)
     }
 
     /// Matches names, dtypes and shapes before anything is added.
@@ -207,29 +287,4 @@ impl Average {
         }
         Ok(())
     }
-}
-
-/// Whether `model` has the values of `extra` under an expected name too.
-fn is_tied(model: &Model, extra: &TensorInfo, expected: &Layout) -> Result<bool, Error> {
-    let alike = |other: &&TensorInfo| (other.dtype, &other.shape) == (extra.dtype, &extra.shape);
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    'candidates: for other in model
-        .layout()
-        .tensors()
-        .iter()
-        .filter(alike)
-        .filter(|other| expected.tensor(&other.name).is_some())
-    {
-        for offset in (0..extra.bytes).step_by(BLOCK as usize) {
-            for (buffer, tensor) in [(&mut ours, extra), (&mut theirs, other)] {
-                buffer.resize(BLOCK.min(extra.bytes - offset) as usize, 0);
-                model.read_at(tensor.offset + offset, buffer)?;
-            }
-            if ours != theirs {
-                continue 'candidates;
-            }
-        }
-        return Ok(true);
-    }
-    Ok(false)
 }

@@ -1,24 +1,32 @@
-"""Linear regression. Every site runs this on its own data, and only the model leaves the site."""
+"""Linear regression. Every site runs this on its own data, and only the model and its scores leave the site."""
 
 import fedferry.client as flare
 import numpy as np
 from fedferry.client.tracking import SummaryWriter
 
 flare.init()
+config = flare.job_config()
 writer = SummaryWriter()
 
 # Load the site's own data here. These are made up, and differ from site to site.
 random = np.random.default_rng(list(flare.get_site_name().encode()))
-x = random.normal(size=(200, 8))
-y = x @ np.arange(8) + 3 + random.normal(scale=0.1, size=200)
+inputs = random.normal(size=(250, 8))
+targets = inputs @ np.arange(8) + 3 + random.normal(scale=0.1, size=250)
+x, test_x = inputs[:200], inputs[200:]
+y, test_y = targets[:200], targets[200:]
 
 while model := flare.receive():  # None once the job is over
     weight, bias = model.params["weight"], model.params["bias"]
-    for _ in range(5):
-        error = x @ weight + bias - y
-        weight -= 0.1 * x.T @ error / len(y)
-        bias -= 0.1 * error.mean()
-    writer.add_scalar("loss", (error**2).mean(), global_step=model.current_round)
 
-    # This result counts len(y) times in the average.
+    # An answer counts NUM_STEPS_CURRENT_ROUND times in the mean over the sites.
+    if flare.is_evaluate():
+        loss = ((test_x @ weight + bias - test_y) ** 2).mean()
+        flare.send(flare.FLModel(metrics={"test_loss": loss}, meta={"NUM_STEPS_CURRENT_ROUND": len(test_y)}))
+        continue
+
+    for _ in range(config["steps"]):
+        error = x @ weight + bias - y
+        weight -= config["lr"] * x.T @ error / len(y)
+        bias -= config["lr"] * error.mean()
+    writer.add_scalar("loss", (error**2).mean(), global_step=model.current_round)
     flare.send(flare.FLModel(params={"weight": weight, "bias": bias}, meta={"NUM_STEPS_CURRENT_ROUND": len(y)}))

@@ -1,97 +1,79 @@
 //! A job's output folder, from which a later run goes on.
 
+mod history;
+mod names;
+mod publish;
+mod records;
 mod results;
 mod resume;
 mod state;
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
+pub(super) use names::{OutputFiles, is_output};
+pub(super) use records::{EvaluationLine, EvaluationRecord, RoundRecord, Traffic};
 pub(super) use results::ResultFiles;
+pub(super) use resume::Checkpoint;
+pub(super) use state::Best;
 
 use super::metrics::{self, Lengths};
-use crate::job::Job;
+use super::plan::Progress;
+use super::study::Study;
+use crate::app::FileHashes;
+use crate::job::Role;
 use crate::support::{Unfinished, counted, files};
-use state::State;
-
-const MODEL: &str = "model.safetensors";
-const CHECKPOINT: &str = "checkpoint";
-const STATE: &str = "state.json";
-/// One line for each finished round. The state says how many of them count.
-const ROUNDS: &str = "rounds.jsonl";
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct RoundRecord {
-    pub(super) round: u64,
-    pub(super) seconds: f64,
-    pub(super) sites: Vec<String>,
-}
+use history::{History, Period};
+use names::{CHECKPOINT, EVALUATIONS, HISTORY, MODEL, ROUNDS, STATE};
+use publish::Publisher;
+use state::{AFRESH, State};
 
 pub(super) struct OutputFolder {
-    folder: PathBuf,
+    files: OutputFiles,
+    study: Arc<Study>,
     results: ResultFiles,
     /// As it is on disk.
     state: Mutex<State>,
-    rounds: Mutex<Vec<RoundRecord>>,
     _lock: File,
 }
 
-/// Whether `path` is some job's output folder.
-pub(super) fn is_output(path: &Path) -> bool {
-    path.join(CHECKPOINT).join(STATE).exists()
-}
-
 impl OutputFolder {
-    /// Begins a new attempt, and returns the model that its first round starts from.
-    pub(super) fn open(folder: &Path, job: &Job, initial: Model) -> Result<(Self, Model)> {
+    /// Begins a new attempt with the app that has the files `app`, and returns what its first step starts from.
+    pub(super) fn open(
+        folder: &Path,
+        study: Arc<Study>,
+        app: FileHashes,
+    ) -> Result<(Self, Checkpoint)> {
         check_nothing_is_replaced(folder)?;
         let shown = folder.display();
-        let private = folder.join(CHECKPOINT);
-        let lock = files::lock_folder(
-            &private,
-            &format!("another coordinator is using {shown}; use another --out"),
-        )?;
-        let mut state = State::fresh(job, &initial)?;
-        if is_output(folder) {
-            let earlier = State::read(&private.join(STATE))?;
-            earlier
-                .check_same_job(&state, job)
-                .with_context(|| format!("cannot go on in {shown}"))?;
-            state = State {
-                format_version: state.format_version,
-                attempt: earlier.attempt + 1,
-                name: state.name,
-                initial_model: state.initial_model,
-                ..earlier
-            };
-        }
+        let files = OutputFiles(std::path::absolute(folder)?);
+        let taken = format!("another coordinator is using {shown}; use another --out");
+        let lock = files::lock_folder(&folder.join(CHECKPOINT), &taken)?;
+        let (mut state, start) = begin_attempt(&files, &study, app)
+            .with_context(|| format!("cannot go on in {shown}"))?;
         let done = state.rounds_done;
+        state.checkpoint = (done > 0).then(|| start.model.fingerprint()).transpose()?;
         let output = Self {
-            folder: std::path::absolute(folder)?,
-            results: ResultFiles::new(std::path::absolute(private.join("results"))?, &job.sites),
-            rounds: Mutex::new(read_rounds(&private.join(ROUNDS), &state)?),
+            results: ResultFiles::new(files.private("results"), &study.job.sites),
+            files,
+            study,
             state: Mutex::new(state),
             _lock: lock,
         };
-        let start = if done == 0 {
-            initial
-        } else {
-            resume::open_checkpoint(&output.checkpoint(done), &output.state.lock(), &initial)
-                .with_context(|| format!("cannot go on in {shown}"))?
-        };
-        resume::set_aside(&output.model(), &start, done, done == job.rounds)?;
-        let checkpoint = (done > 0).then(|| start.fingerprint()).transpose()?;
-        output.update(|state| state.checkpoint = checkpoint)?;
+        output.update(|_| {})?;
         output.clean_up_unfinished();
+        output.publishing(|publisher| publisher.begin(&start.model, output.is_finished()))?;
+        if output.progress().is_delivered && !output.is_finished() {
+            output.update(|state| state.delivered = false)?; // the sites' final models have just been set aside
+        }
         files::create_folder(output.results.folder())?;
-        if (1..job.rounds).contains(&done) {
+        if done > 0 && !output.is_finished() {
             tracing::info!(
                 "{shown} holds {}; going on from there",
                 counted(done, "finished round")
@@ -100,13 +82,13 @@ impl OutputFolder {
         Ok((output, start))
     }
 
-    pub(super) fn folder(&self) -> &Path {
-        &self.folder
+    pub(super) fn files(&self) -> &OutputFiles {
+        &self.files
     }
 
-    /// The file of the finished job's model.
-    pub(super) fn model(&self) -> PathBuf {
-        self.folder.join(MODEL)
+    /// What all attempts in this folder have in common.
+    pub(super) fn study_id(&self) -> String {
+        self.state.lock().job_id.clone()
     }
 
     /// The job's id at the sites. Each attempt has its own, so nothing from an older one is taken for this one's.
@@ -115,19 +97,51 @@ impl OutputFolder {
         format!("{}-{}", state.job_id, state.attempt)
     }
 
-    pub(super) fn rounds_done(&self) -> u64 {
-        self.state.lock().rounds_done
+    pub(super) fn progress(&self) -> Progress {
+        self.state.lock().progress()
     }
 
-    pub(super) fn rounds(&self) -> Vec<RoundRecord> {
-        self.rounds.lock().clone()
+    pub(super) fn is_finished(&self) -> bool {
+        self.study.plan().next_step(self.progress()).is_none()
+    }
+
+    pub(super) fn best(&self) -> Option<Best> {
+        self.state.lock().evaluations.best.clone()
+    }
+
+    /// The task in which each site last trained local tensors that count.
+    pub(super) fn local_from(&self) -> BTreeMap<String, String> {
+        self.state.lock().local_from.clone()
+    }
+
+    pub(super) fn rounds(&self) -> Result<Vec<RoundRecord>> {
+        let len = self.state.lock().rounds_bytes;
+        records::read(&self.files.private(ROUNDS), len)
+    }
+
+    pub(super) fn evaluations(&self) -> Result<Vec<EvaluationRecord>> {
+        let len = self.state.lock().evaluations.records_bytes;
+        records::read(&self.files.private(EVALUATIONS), len)
+    }
+
+    /// The lines of the latest evaluation.
+    pub(super) fn latest_scores(&self) -> Result<Vec<EvaluationLine>> {
+        let len = self.state.lock().evaluations.lines_bytes;
+        let mut latest: Vec<EvaluationLine> = Vec::new();
+        records::scan(&self.files.evaluation(), len, |line: EvaluationLine| {
+            if latest.last().is_some_and(|last| last.round != line.round) {
+                latest.clear();
+            }
+            latest.push(line);
+        })?;
+        Ok(latest)
     }
 
     pub(super) fn kept_metrics(&self) -> Lengths {
         self.state.lock().metrics.clone()
     }
 
-    /// Whether the sites were told of the end after the last finished round.
+    /// Whether the sites were told of the end after the last finished step.
     pub(super) fn was_closed(&self) -> bool {
         self.state.lock().closed
     }
@@ -136,45 +150,104 @@ impl OutputFolder {
         self.results.clone()
     }
 
-    fn private(&self, name: &str) -> PathBuf {
-        self.folder.join(CHECKPOINT).join(name)
-    }
-
-    /// The file of the model after `rounds` rounds.
-    pub(super) fn checkpoint(&self, rounds: u64) -> PathBuf {
-        self.private(&format!("after-{rounds}.safetensors"))
-    }
-
     /// Finishes a round whose checkpoint is on disk.
-    pub(super) fn commit(
+    pub(super) fn commit_round(
         &self,
         record: RoundRecord,
-        fingerprint: String,
+        task_id: &str,
+        checkpoint: &Checkpoint,
         metrics: Lengths,
     ) -> Result<()> {
-        let path = self.private(ROUNDS);
-        let line = format!("{}\n", serde_json::to_string(&record)?);
-        let position = self.state.lock().rounds_bytes;
-        let write = || -> io::Result<()> {
-            let file = File::options()
-                .create(true)
-                .write(true)
-                .truncate(false)
-                .open(&path)?;
-            file.write_all_at(line.as_bytes(), position)?;
-            file.sync_data()
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))?;
+        let model = checkpoint.model.fingerprint()?;
+        let optimizer = checkpoint
+            .optimizer
+            .as_ref()
+            .map(Model::fingerprint)
+            .transpose()?;
+        let len = self.state.lock().rounds_bytes;
+        let len = records::append(&self.files.private(ROUNDS), len, &[&record])?;
         self.update(|state| {
             state.closed = false;
-            state.checkpoint = Some(fingerprint);
+            state.delivered = false;
+            state.evaluations.is_current = false;
+            state.checkpoint = Some(model);
+            state.optimizer = optimizer;
             state.rounds_done = record.round + 1;
-            state.rounds_bytes = position + line.len() as u64;
+            state.rounds_bytes = len;
+            state.metrics = metrics;
+            if self.study.job.tensors.has_local() {
+                state
+                    .local_from
+                    .extend(record.sites.into_iter().map(|site| (site, task_id.into())));
+            }
+        })?;
+        self.discard_old_models();
+        Ok(())
+    }
+
+    /// Finishes an evaluation in which the job's metric was `deciding`, and says whether that is the best so far.
+    pub(super) fn commit_evaluation(
+        &self,
+        record: EvaluationRecord,
+        lines: &[EvaluationLine],
+        deciding: Option<f64>,
+        metrics: Lengths,
+    ) -> Result<bool> {
+        let better = deciding.and_then(|value| self.if_better(record.round, value));
+        let is_best = better.is_some();
+        let mut evaluations = self.state.lock().evaluations.clone();
+        evaluations.lines_bytes =
+            records::append(&self.files.evaluation(), evaluations.lines_bytes, lines)?;
+        evaluations.records_bytes = records::append(
+            &self.files.private(EVALUATIONS),
+            evaluations.records_bytes,
+            &[record],
+        )?;
+        files::sync_folder(self.files.folder())?;
+        evaluations.count += 1;
+        evaluations.is_current = true;
+        if is_best {
+            self.publishing(|publisher| publisher.before_better());
+            evaluations.best = better;
+            evaluations.since_best = 0;
+        } else if self.study.selects_best() {
+            evaluations.since_best += 1;
+        }
+        self.update(|state| {
+            state.closed = false;
+            state.evaluations = evaluations;
             state.metrics = metrics;
         })?;
-        files::discard(&self.checkpoint(record.round));
-        self.rounds.lock().push(record);
-        Ok(())
+        if is_best {
+            self.publishing(|publisher| publisher.after_better())?;
+            self.discard_old_models();
+        }
+        Ok(is_best)
+    }
+
+    fn if_better(&self, round: u64, value: f64) -> Option<Best> {
+        let evaluate = self
+            .study
+            .job
+            .evaluate
+            .as_ref()
+            .filter(|_| self.study.selects_best())?;
+        let state = self.state.lock();
+        let best = state.evaluations.best.as_ref().map(|best| best.value);
+        evaluate.improves(value, best).then_some(Best {
+            round,
+            metric: evaluate.metric.clone()?,
+            mode: evaluate.mode.clone()?,
+            value,
+            checkpoint: state.checkpoint.clone(),
+        })
+    }
+
+    pub(super) fn commit_delivery(&self) -> Result<()> {
+        self.update(|state| {
+            state.closed = false;
+            state.delivered = true;
+        })
     }
 
     /// Records that the sites have been told of the job's end, and how far their metrics went by then.
@@ -185,22 +258,62 @@ impl OutputFolder {
         })
     }
 
+    /// Only one change is made at a time. The lock is free while it is written, so that the driver never waits for the disk.
     fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
-        let mut current = self.state.lock();
-        let mut changed = current.clone();
+        let mut changed = self.state.lock().clone();
         change(&mut changed);
-        files::write_durably(&self.private(STATE), &serde_json::to_vec_pretty(&changed)?)?;
-        *current = changed;
+        files::write_durably(
+            &self.files.private(STATE),
+            &serde_json::to_vec_pretty(&changed)?,
+        )?;
+        *self.state.lock() = changed;
         Ok(())
     }
 
+    fn publishing<T>(&self, work: impl FnOnce(&Publisher<'_>) -> T) -> T {
+        let state = self.state.lock().clone();
+        work(&Publisher {
+            files: &self.files,
+            study: &self.study,
+            state: &state,
+        })
+    }
+
+    /// Writes the finished job's models.
+    pub(super) fn publish(&self) -> Result<()> {
+        self.publishing(|publisher| publisher.finish())
+    }
+
+    /// Leaves a job that has stopped short so that its results can be used, and a later attempt can go on.
+    pub(super) fn leave_unfinished(&self) {
+        if let Err(error) = self.publishing(|publisher| publisher.stop()) {
+            tracing::warn!("{error:#}");
+        }
+        self.clean_up_unfinished();
+    }
+
     /// Removes those of our own files that a later attempt does not go on from.
-    pub(super) fn clean_up_unfinished(&self) {
+    fn clean_up_unfinished(&self) {
         self.results.discard_whole();
-        let latest = self.checkpoint(self.rounds_done());
-        for entry in files::entries(&self.folder.join(CHECKPOINT)) {
-            let name = entry.file_name();
-            if name.to_str().is_some_and(is_our_model_or_draft) && entry.path() != latest {
+        self.discard_old_models();
+    }
+
+    fn discard_old_models(&self) {
+        let done = self.progress().rounds_done;
+        let mut kept = vec![
+            self.files.model_after(done),
+            self.files.optimizer_after(done),
+        ];
+        kept.extend(
+            self.best()
+                .map(|best| self.files.model_after(best.rounds())),
+        );
+        for entry in files::entries(&self.files.public(CHECKPOINT)) {
+            let is_ours = entry
+                .file_name()
+                .to_str()
+                .is_some_and(names::is_our_model_or_draft);
+            if is_ours && !kept.contains(&entry.path()) {
                 files::discard(&entry.path());
             }
         }
@@ -211,29 +324,16 @@ impl OutputFolder {
         self.results.discard_all();
     }
 
-    /// Writes the last checkpoint as the model. It is a copy, so that editing it cannot change the checkpoint.
-    pub(super) fn publish(&self) -> Result<()> {
-        let latest = self.checkpoint(self.rounds_done());
-        let staged = self.private(MODEL);
-        let publish = || -> io::Result<()> {
-            fs::copy(&latest, &staged)?;
-            File::open(&staged)?.sync_all()?;
-            fs::rename(&staged, self.model())?;
-            files::sync_folder(&self.folder)
-        };
-        publish().with_context(|| format!("cannot write {}", self.model().display()))
-    }
-
     /// Adds to a failure how to go on, if there is something to go on from.
     pub(super) fn with_advice(&self, error: anyhow::Error) -> anyhow::Error {
-        let done = self.rounds_done();
+        let done = self.progress().rounds_done;
         if done == 0 {
             return error;
         }
         let advice = format!(
             "the model after {} is kept; to go on from it, run again with --out {}",
             counted(done, "round"),
-            self.folder.display()
+            self.files.folder().display()
         );
         Unfinished {
             cause: error,
@@ -243,7 +343,58 @@ impl OutputFolder {
     }
 }
 
-/// A folder that no job has used must hold nothing under the names that a job writes.
+/// Checks that the job can go on from what the folder holds, and records its settings.
+fn begin_attempt(
+    files: &OutputFiles,
+    study: &Study,
+    app: FileHashes,
+) -> Result<(State, Checkpoint)> {
+    let mut state = State::fresh(&study.job, &study.initial)?;
+    if is_output(files.folder()) {
+        let earlier = State::read(&files.private(STATE))?;
+        earlier.check_same_job(&state, &study.job)?;
+        state = State {
+            format_version: state.format_version,
+            attempt: earlier.attempt + 1,
+            name: state.name,
+            initial_model: state.initial_model,
+            ..earlier
+        };
+    }
+    let mut history = History::read(&files.private(HISTORY))?;
+    history.go_on(
+        Period::new(&state, study.job.settings(), app),
+        &state,
+        &study.plan(),
+    )?;
+    publish::claim_names(files, study, &mut state.claimed)?;
+    check_records(files, &state)?;
+    let start = Checkpoint::open(files, &state, study.part(Role::Shared))?;
+    history.write(&files.private(HISTORY))?;
+    Ok((state, start))
+}
+
+fn check_records(files: &OutputFiles, state: &State) -> Result<()> {
+    let path = files.private(ROUNDS);
+    let rounds = records::read::<RoundRecord>(&path, state.rounds_bytes)?;
+    ensure!(
+        rounds.len() as u64 == state.rounds_done,
+        "{} is damaged; {AFRESH}",
+        path.display()
+    );
+    records::scan(
+        &files.private(EVALUATIONS),
+        state.evaluations.records_bytes,
+        drop::<EvaluationRecord>,
+    )?;
+    records::scan(
+        &files.evaluation(),
+        state.evaluations.lines_bytes,
+        drop::<EvaluationLine>,
+    )
+}
+
+/// A folder that no job has used must hold nothing under the names that every job writes.
 fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
     if is_output(folder) || folder.join(CHECKPOINT).join("lock").exists() {
         return Ok(());
@@ -256,37 +407,4 @@ fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Whether a file in `checkpoint` has the name of a model or a draft that a job writes there.
-fn is_our_model_or_draft(name: &str) -> bool {
-    let number = name
-        .strip_prefix("after-")
-        .and_then(|rest| rest.strip_suffix(".safetensors"));
-    let is_checkpoint = number.is_some_and(|text| {
-        text.parse::<u64>()
-            .is_ok_and(|rounds| rounds.to_string() == text)
-    });
-    is_checkpoint || name == MODEL || files::is_draft(name)
-}
-
-fn read_rounds(path: &Path, state: &State) -> Result<Vec<RoundRecord>> {
-    let bytes = if state.rounds_done == 0 {
-        Vec::new()
-    } else {
-        fs::read(path).with_context(|| format!("cannot read {}", path.display()))?
-    };
-    let rounds = serde_json::Deserializer::from_slice(&bytes)
-        .into_iter()
-        .take(state.rounds_done as usize);
-    let rounds = rounds
-        .collect::<Result<Vec<_>, _>>()
-        .ok()
-        .filter(|rounds| rounds.len() as u64 == state.rounds_done);
-    rounds.with_context(|| {
-        format!(
-            "{} is damaged; to start afresh, use another --out",
-            path.display()
-        )
-    })
 }

@@ -1,31 +1,67 @@
 //! The models that an earlier attempt has left.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use fedferry_tensor::{Dtype, Model};
 
-use super::state::State;
-use crate::support::{counted, files};
+use super::names::OutputFiles;
+use super::state::{AFRESH, State};
+use crate::support::counted;
 
-/// Opens the checkpoint that `state` names, and checks that it is whole and has the tensors of `initial`.
-pub(super) fn open_checkpoint(path: &Path, state: &State, initial: &Model) -> Result<Model> {
+/// What the next round starts from.
+#[derive(Clone)]
+pub(crate) struct Checkpoint {
+    /// The shared tensors.
+    pub(crate) model: Model,
+    pub(crate) optimizer: Option<Model>,
+}
+
+impl Checkpoint {
+    /// Opens the one that `state` names, and checks that it is whole and has the tensors of `initial`.
+    pub(super) fn open(files: &OutputFiles, state: &State, initial: &Model) -> Result<Self> {
+        let done = state.rounds_done;
+        if done == 0 {
+            return Ok(Self {
+                model: initial.clone(),
+                optimizer: None,
+            });
+        }
+        let model = open_checked(&files.model_after(done), state.checkpoint.as_ref())?;
+        ensure!(
+            tensors_of(&model) == tensors_of(initial),
+            "its {} started from another model, with other names, dtypes or shapes; {AFRESH}",
+            counted(done, "round")
+        );
+        if let Some(best) = state
+            .evaluations
+            .best
+            .as_ref()
+            .filter(|best| best.rounds() != done)
+        {
+            open_checked(&files.model_after(best.rounds()), best.checkpoint.as_ref())?;
+        }
+        let optimizer = state
+            .optimizer
+            .as_ref()
+            .map(|hash| open_checked(&files.optimizer_after(done), Some(hash)));
+        Ok(Self {
+            model,
+            optimizer: optimizer.transpose()?,
+        })
+    }
+}
+
+fn open_checked(path: &Path, recorded: Option<&String>) -> Result<Model> {
     let model = Model::open(path)?;
-    let afresh = "to start afresh, use another --out";
-    if let Some(recorded) = &state.checkpoint {
+    if let Some(recorded) = recorded {
         ensure!(
             model.fingerprint()? == *recorded,
-            "{} is damaged or has been edited: its hash is not the one recorded; restore it from a backup, or {afresh}",
+            "{} is damaged or has been edited: its hash is not the one recorded; restore it from a backup, or {AFRESH}",
             path.display()
         );
     }
-    ensure!(
-        tensors_of(&model) == tensors_of(initial),
-        "its {} started from another model, with other names, dtypes or shapes; {afresh}",
-        counted(state.rounds_done, "round")
-    );
     Ok(model)
 }
 
@@ -34,33 +70,4 @@ fn tensors_of(model: &Model) -> BTreeMap<&str, (Dtype, &[u64])> {
     tensors
         .map(|tensor| (&*tensor.name, (tensor.dtype, &*tensor.shape)))
         .collect()
-}
-
-/// Renames any `published` model that will not be this attempt's result, so that it neither passes for that nor is lost.
-pub(super) fn set_aside(
-    published: &Path,
-    checkpoint: &Model,
-    rounds_done: u64,
-    is_finished: bool,
-) -> Result<()> {
-    if published.symlink_metadata().is_err() {
-        return Ok(());
-    }
-    let fingerprint = Model::open(published).and_then(|model| model.fingerprint());
-    let stem = match fingerprint.ok() == Some(checkpoint.fingerprint()?) {
-        true if is_finished => return Ok(()),
-        true => format!("model-after-{rounds_done}"),
-        false => "model-earlier".into(),
-    };
-    let mut kept = published.with_file_name(format!("{stem}.safetensors"));
-    let mut copy = 1;
-    while kept.symlink_metadata().is_ok() {
-        copy += 1;
-        kept.set_file_name(format!("{stem}.{copy}.safetensors"));
-    }
-    let rename = fs::rename(published, &kept)
-        .and_then(|()| published.parent().map_or(Ok(()), files::sync_folder));
-    rename.with_context(|| format!("cannot rename {}", published.display()))?;
-    tracing::info!("the model that was there is kept as {}", kept.display());
-    Ok(())
 }

@@ -1,5 +1,6 @@
 //! `state.json`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -7,12 +8,14 @@ use fedferry_tensor::Model;
 use serde::{Deserialize, Serialize};
 
 use crate::coordinator::metrics::Lengths;
+use crate::coordinator::plan::Progress;
 use crate::job::Job;
 use crate::support::{counted, files, names};
 
-const FORMAT_VERSION: u32 = 2;
+const FORMAT_VERSION: u32 = 3;
+pub(super) const AFRESH: &str = "to start afresh, use another --out";
 
-/// Replacing this file is what finishes a round.
+/// Replacing this file is what finishes a step.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct State {
     pub(super) format_version: u32,
@@ -29,6 +32,48 @@ pub(super) struct State {
     pub(super) closed: bool,
     #[serde(flatten)]
     pub(super) metrics: Lengths,
+    /// The fingerprint of the optimiser's state after those rounds.
+    pub(super) optimizer: Option<String>,
+    #[serde(default)]
+    pub(super) evaluations: Evaluations,
+    /// If the job has local tensors: the latest task of each site whose result has counted.
+    #[serde(default)]
+    pub(super) local_from: BTreeMap<String, String>,
+    /// Whether the sites have been given the model after those rounds as the final one.
+    #[serde(default)]
+    pub(super) delivered: bool,
+    /// The names in the folder that only some jobs write, and that this one has found free.
+    #[serde(default)]
+    pub(super) claimed: BTreeSet<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Evaluations {
+    pub(super) count: u64,
+    /// Whether the last of them is of the latest model.
+    pub(super) is_current: bool,
+    pub(super) since_best: u64,
+    pub(super) best: Option<Best>,
+    /// Of `evaluation.jsonl`, and of `checkpoint/evaluations.jsonl`.
+    pub(super) lines_bytes: u64,
+    pub(super) records_bytes: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Best {
+    pub(crate) round: u64,
+    pub(crate) metric: String,
+    pub(crate) mode: String,
+    pub(crate) value: f64,
+    /// The fingerprint of the checkpoint after that round, which is kept.
+    pub(crate) checkpoint: Option<String>,
+}
+
+impl Best {
+    /// How many rounds had been run by then.
+    pub(super) fn rounds(&self) -> u64 {
+        self.round.saturating_add(1)
+    }
 }
 
 impl State {
@@ -49,6 +94,11 @@ impl State {
             rounds_bytes: 0,
             closed: false,
             metrics: Lengths::default(),
+            optimizer: None,
+            evaluations: Evaluations::default(),
+            local_from: BTreeMap::new(),
+            delivered: false,
+            claimed: BTreeSet::new(),
         })
     }
 
@@ -65,23 +115,59 @@ impl State {
         Ok(state)
     }
 
+    pub(super) fn steps_done(&self) -> u64 {
+        self.rounds_done.saturating_add(self.evaluations.count)
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        Progress {
+            rounds_done: self.rounds_done,
+            is_evaluated: self.evaluations.is_current,
+            evaluations_since_best: self.evaluations.since_best,
+            is_delivered: self.delivered,
+        }
+    }
+
     pub(super) fn check_same_job(&self, wanted: &Self, job: &Job) -> Result<()> {
-        let (done, afresh) = (self.rounds_done, "to start afresh, use another --out");
+        if self.steps_done() == 0 {
+            return Ok(());
+        }
+        let done = self.rounds_done;
         let rounds = counted(done, "round");
+        if done == 0 {
+            let is_same = job.only_evaluates() && self.initial_model == wanted.initial_model;
+            ensure!(
+                is_same,
+                "it holds the scores of an earlier --evaluate; use another --out"
+            );
+            return Ok(());
+        }
         ensure!(
-            done == 0 || self.name == wanted.name,
-            "it holds {rounds} of the job {:?}; {afresh}",
+            !job.only_evaluates(),
+            "it holds {rounds}, and --evaluate needs a folder of its own; use another --out"
+        );
+        ensure!(
+            self.name == wanted.name,
+            "it holds {rounds} of the job {:?}; {AFRESH}",
             self.name
         );
         ensure!(
-            done == 0 || self.initial_model == wanted.initial_model,
-            "its {rounds} started from another model; {afresh}"
+            self.initial_model == wanted.initial_model,
+            "its {rounds} started from another model; {AFRESH}"
         );
         ensure!(
             done <= job.rounds,
-            "it holds {rounds}, more than the job's {}; {afresh}",
+            "it holds {rounds}, more than the job's {}; {AFRESH}",
             job.rounds
         );
+        if let (Some(Best { metric, mode, .. }), Some(evaluate)) =
+            (&self.evaluations.best, &job.evaluate)
+        {
+            ensure!(
+                (Some(metric), Some(mode)) == (evaluate.metric.as_ref(), evaluate.mode.as_ref()),
+                "its best model was chosen by metric = {metric:?} and mode = {mode:?}, and the other rounds' models are gone; keep those two, or {AFRESH}"
+            );
+        }
         Ok(())
     }
 }

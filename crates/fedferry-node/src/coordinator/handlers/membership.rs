@@ -66,6 +66,7 @@ impl MembershipHandler {
             jobs,
             held_for,
             instance,
+            runs_studies,
         } = heartbeat;
         let site = site.to_owned();
         let is_in_job = self
@@ -73,6 +74,7 @@ impl MembershipHandler {
             .ask(|reply| Input::Heartbeat {
                 site,
                 instance,
+                runs_studies,
                 reply,
             })
             .await?;

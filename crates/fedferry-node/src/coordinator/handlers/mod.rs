@@ -1,5 +1,6 @@
 //! Requests from sites. Each handler decodes one, tells the driver, and awaits its reply.
 
+mod answers;
 mod membership;
 mod results;
 mod tasks;

@@ -1,12 +1,11 @@
 //! The tensors of results, which arrive ahead of the results themselves.
 
-use fedferry_core::Map;
 use fedferry_net::Cell;
 use fedferry_tensor::net::{Ended, Offer, Placement, TensorReceiver, Topic};
 use fedferry_tensor::{Error, Model};
 
 use crate::coordinator::checkpoint::ResultFiles;
-use crate::coordinator::inbox::{Answer, Content, Inbox, Input};
+use crate::coordinator::inbox::{Inbox, Input, Unusable};
 use crate::support::limits;
 use crate::support::names::{job_cell, site_of};
 use crate::ui::Meter;
@@ -89,7 +88,7 @@ impl ResultHandler {
             task_id: task_id.into(),
             reply,
         };
-        self.inbox.request(check).blocking_recv().ok()?
+        Some(self.inbox.request(check).blocking_recv().ok()??.model)
     }
 
     /// Called before the site hears of a failure, so that by then the round no longer wants its result.
@@ -100,13 +99,7 @@ impl ResultHandler {
         match error {
             Error::Write { .. } => self.inbox.stop(error),
             Error::Invalid(_) | Error::Damaged(_) => {
-                let answer = Answer {
-                    content: Content::Unusable {
-                        cause: error.to_string(),
-                    },
-                    scores: Map::new(),
-                    bytes_received: 0,
-                };
+                let answer = Err(Unusable(error.to_string()));
                 let result = |reply| Input::Result {
                     site: site.into(),
                     task_id: ended.task.into(),

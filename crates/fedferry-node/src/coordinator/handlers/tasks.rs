@@ -1,19 +1,25 @@
 //! Requests to the job's cell: tasks, results and metrics.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use fedferry_net::{Cell, Fault, Message, Request};
-use fedferry_pipe::{Outcome, Params};
-use fedferry_tensor::net::TensorReceiver;
+use fedferry_pipe::Params;
+use fedferry_tensor::Error;
+use fedferry_tensor::net::{TensorReceiver, TensorSender, Topic};
 use tokio::time::timeout;
 
-use crate::coordinator::inbox::{Answer, Content, Inbox, Input, Tensors};
+use super::answers;
+use crate::coordinator::inbox::{Awaited, Inbox, Input, Tensors};
 use crate::coordinator::metrics::MetricsLog;
+use crate::coordinator::plan::StepKind;
+use crate::coordinator::study::Study;
+use crate::job::Role;
 use crate::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_CHANNEL};
 use crate::proto::task::{NextTask, TaskResult};
 use crate::support::blocking;
 use crate::support::names::site_of;
+use crate::ui::Meter;
 
 /// How long a request for a task is held before the site is told to ask again.
 const HOLD: Duration = Duration::from_secs(30);
@@ -21,11 +27,16 @@ const HOLD: Duration = Duration::from_secs(30);
 pub(crate) struct TaskHandler {
     pub(in crate::coordinator) inbox: Inbox,
     pub(in crate::coordinator) metrics: Arc<MetricsLog>,
+    pub(in crate::coordinator) study: Arc<Study>,
+    pub(crate) cell: Cell,
     pub(crate) results: TensorReceiver,
+    /// The warning of a trainer that trains when it is asked to evaluate.
+    pub(crate) needless_training: Once,
 }
 
 impl TaskHandler {
-    pub(crate) fn serve(self, cell: &Cell) {
+    pub(crate) fn serve(self) {
+        let cell = self.cell.clone();
         let handler = Arc::new(self);
         for channel in [TASK_CHANNEL, AUX_CHANNEL] {
             let handler = handler.clone();
@@ -47,7 +58,7 @@ impl TaskHandler {
             JobRequest::Heartbeat => JobReply::Ok,
             JobRequest::GetTask => JobReply::Task(self.next_task(site).await),
             JobRequest::CheckTask { id } => {
-                if self.is_awaited(site, &id).await? {
+                if self.awaited(site, &id).await?.is_some() {
                     JobReply::Ok
                 } else {
                     JobReply::TaskUnknown
@@ -59,6 +70,10 @@ impl TaskHandler {
             }
             JobRequest::Metrics(batch) => {
                 self.take_metrics(site, batch).await?;
+                JobReply::Ok
+            }
+            JobRequest::GetPart(role) => {
+                self.send_part(&origin, role).await?;
                 JobReply::Ok
             }
             JobRequest::Unknown => JobReply::TopicUnknown,
@@ -79,47 +94,61 @@ impl TaskHandler {
         }
     }
 
-    async fn is_awaited(&self, site: &str, task_id: &str) -> Result<bool, Fault> {
+    async fn awaited(&self, site: &str, task_id: &str) -> Result<Option<Awaited>, Fault> {
         let check = |reply| Input::CheckTask {
             site: site.into(),
             task_id: task_id.into(),
             reply,
         };
-        Ok(self.inbox.ask(check).await?.is_some())
+        self.inbox.ask(check).await
+    }
+
+    /// Returns once the site has the starting model's tensors of one role.
+    async fn send_part(&self, origin: &str, role: Role) -> Result<(), Fault> {
+        let sender = TensorSender::new(&self.cell, origin, Topic::TaskData);
+        let mut meter = Meter::new(&format!("{} tensors for {}", role.name(), site_of(origin)));
+        match sender
+            .send(role.name(), self.study.part(role), |progress| {
+                meter.show(progress)
+            })
+            .await
+        {
+            Ok(sent) => {
+                self.inbox.send(Input::ModelSent {
+                    bytes: sent.bytes_sent,
+                });
+                Ok(())
+            }
+            Err(error) if error.is_transient() => Err(Fault::unavailable(error)),
+            Err(Error::Net(error)) => Err(Fault::new(error)),
+            Err(ours) => {
+                self.inbox.stop(&ours);
+                Err(Fault::unavailable(ours))
+            }
+        }
     }
 
     async fn take_result(&self, origin: &str, result: TaskResult) -> Result<(), Fault> {
         let site = site_of(origin);
-        if !self.is_awaited(site, &result.task_id).await? {
+        let Some(Awaited { step, .. }) = self.awaited(site, &result.task_id).await? else {
             return Ok(()); // a repeat, or too late
-        }
-        let mut bytes_received = 0;
-        let content = match (result.params, result.weight()) {
-            (None, _) => Content::Unusable {
-                cause: result
-                    .failure
-                    .unwrap_or_else(|| "its trainer sent no weights".into()),
-            },
-            (_, None) => Content::Unusable {
-                cause: format!("its {} is not a number", Outcome::WEIGHT),
-            },
-            (Some(params), Some(weight)) => {
+        };
+        let mut answer = answers::judge(&result, step.kind, self.study.metric());
+        match &mut answer {
+            Ok(answer) if step.kind == StepKind::Train => {
                 let received = self.results.take(origin, &result.task_id);
-                let received =
-                    received.ok_or_else(|| Fault::unavailable("its model has not arrived"))?;
-                bytes_received = received.bytes_sent;
-                Content::Tensors(Tensors {
+                let received = received.ok_or_else(|| Fault::unavailable("its model has not arrived"))?;
+                answer.tensors = Some(Tensors {
                     model: received.model,
-                    weight,
-                    is_difference: params == Params::Difference,
-                })
+                    is_difference: result.params == Some(Params::Difference),
+                    bytes_received: received.bytes_sent,
+                });
             }
-        };
-        let answer = Answer {
-            content,
-            scores: result.scores,
-            bytes_received,
-        };
+            Ok(_) if result.has_trained() => self.needless_training.call_once(|| {
+                tracing::warn!("{site} answered validate with params, which are not used; if it trains before it scores, its scores are not those of the global model. Branch on is_evaluate()");
+            }),
+            _ => {}
+        }
         let task_id = result.task_id;
         self.inbox
             .ask(|reply| Input::Result {

@@ -1,6 +1,9 @@
 //! What the machine wants done.
 
+use std::time::Duration;
+
 use super::Notice;
+use crate::coordinator::plan::Step;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Action {
@@ -14,8 +17,8 @@ pub(crate) enum Action {
         site: String,
         from_round: u64,
     },
-    OpenRound(u64),
-    /// Answers a site that asks for a task with the open round's, and sends it the model.
+    Open(Step),
+    /// Answers a site that asks for a task with the open step's, and sends it the model.
     Assign {
         site: String,
     },
@@ -23,7 +26,7 @@ pub(crate) enum Action {
     Dismiss {
         site: String,
     },
-    /// The result that has just been reported is the site's one answer in this round.
+    /// The result that has just been reported is the site's one answer in this step.
     Accept {
         site: String,
     },
@@ -31,11 +34,11 @@ pub(crate) enum Action {
     CancelSend {
         site: String,
     },
-    /// To be answered by `Averaged` or `UpdateRefused`.
+    /// Combines these sites' answers. To be answered by `Averaged` or `UpdateRefused`.
     Average {
         sites: Vec<String>,
     },
-    /// Records the average as the round's outcome. To be answered by `Committed`.
+    /// Records the average as the step's outcome. To be answered by `Committed`.
     Commit {
         sites: Vec<String>,
     },
@@ -67,13 +70,19 @@ pub(crate) enum Failure {
     NoResources { sites: Vec<String> },
     #[error("the job could not start at {}", sites.join("\nand at "))]
     NotStarted { sites: Vec<String> },
-    #[error("round {round} failed: {}", sites.join("\n"))]
-    TooFewResults { round: u64, sites: Vec<String> },
-    #[error("round {round} failed: the weights add up to 0; at least one must be above 0")]
-    NoWeight { round: u64 },
-    /// The coordinator's own cause, during a round.
-    #[error("round {round} failed: {cause}")]
-    Round { round: u64, cause: String },
+    #[error("{step} failed: {}", sites.join("\n"))]
+    TooFewResults { step: Step, sites: Vec<String> },
+    #[error("{step} failed: its deadline of {deadline:?} has passed, and it lacks {}", sites.join("\nand "))]
+    PastDeadline {
+        step: Step,
+        deadline: Duration,
+        sites: Vec<String>,
+    },
+    #[error("{step} failed: the weights add up to 0; at least one must be above 0")]
+    NoWeight { step: Step },
+    /// The coordinator's own cause, during a step.
+    #[error("{step} failed: {cause}")]
+    Step { step: Step, cause: String },
     /// The coordinator's own cause, before or after the rounds.
     #[error("{cause}")]
     Stopped { cause: String },

@@ -29,7 +29,7 @@ enum Stage {
 impl Ending {
     pub(super) fn after_success(context: &Context) -> Self {
         let settings = &context.settings;
-        if settings.rounds.is_empty() && settings.may_have_leftovers {
+        if settings.first_step().is_none() && settings.may_have_leftovers {
             Self {
                 outcome: Ok(()),
                 stage: Stage::AwaitingHeartbeats,
@@ -100,12 +100,12 @@ impl Ending {
             if site.is_asking {
                 site.dismiss(context);
             }
-            if let Some(round) = site.run().and_then(|run| run.busy_with)
+            if let Some(step) = site.run().and_then(|run| run.busy_with)
                 && site.abort(context)
             {
                 context.say(Notice::StillBusy {
                     site: site.name.clone(),
-                    round,
+                    step,
                 });
             }
             if std::mem::take(&mut site.has_just_left) {

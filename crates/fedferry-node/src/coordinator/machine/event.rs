@@ -1,5 +1,7 @@
 //! What the machine is told.
 
+use crate::coordinator::plan::{Progress, Step};
+
 #[derive(Debug, Clone)]
 pub(crate) enum Event {
     /// A deadline may have passed.
@@ -8,10 +10,10 @@ pub(crate) enum Event {
         site: String,
         event: SiteEvent,
     },
-    /// A site's answer to a round's task.
+    /// A site's answer to a step's task.
     Result {
         site: String,
-        round: u64,
+        step: Step,
         update: Update,
     },
     /// Averaging has given up, since it cannot use this site's update.
@@ -20,7 +22,8 @@ pub(crate) enum Event {
         cause: String,
     },
     Averaged,
-    Committed,
+    /// The step is on disk, and the job has come this far.
+    Committed(Progress),
     Published,
     /// The coordinator cannot go on, for a cause of its own such as Ctrl-C or a full disk.
     Stop {
@@ -30,7 +33,7 @@ pub(crate) enum Event {
 
 #[derive(Debug, Clone)]
 pub(crate) enum Update {
-    /// Its tensors are whole and on disk.
+    /// Its tensors are whole and on disk, or its scores are those that are needed.
     Stored {
         weight: f64,
     },

@@ -12,6 +12,7 @@ const RESERVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Launch {
     stage: Stage,
+    first_round: u64,
     /// The refusals that the user was last told of.
     reported: Vec<String>,
 }
@@ -39,8 +40,9 @@ fn gathering(now: Instant) -> Stage {
 }
 
 impl Launch {
-    pub(super) fn new(now: Instant) -> Self {
+    pub(super) fn new(now: Instant, first_round: u64) -> Self {
         Self {
+            first_round,
             stage: gathering(now),
             reported: Vec::new(),
         }
@@ -75,7 +77,7 @@ impl Launch {
                     let is_over = until.is_none() && !sites.values().any(Site::owes_reply);
                     is_over.then(|| gathering(context.now))
                 }
-                Stage::Starting(names) => start(names, sites, context)?,
+                Stage::Starting(names) => start(names, self.first_round, sites, context)?,
                 Stage::Done => return Ok(true),
             };
             match next {
@@ -172,11 +174,12 @@ fn count_holds(
 
 fn start(
     names: &[String],
+    first_round: u64,
     sites: &mut Sites,
     context: &mut Context,
 ) -> Result<Option<Stage>, Failure> {
     for site in sites.values_mut() {
-        site.bring_in(context.settings.rounds.start, context);
+        site.bring_in(first_round, context);
     }
     if sites.values().any(Site::owes_reply) {
         return Ok(None);

@@ -1,40 +1,56 @@
 //! The rules of a job: who is in it, what each site is asked, and when it moves on.
 //!
 //! The machine has no I/O, clock or lock. It is given each event with the time, and answers with actions. A job goes
-//! through the rules in `launch`, then those in `round` for each round, and then those in `ending`.
+//! through the rules in `launch`, then those in `step` for each step of its plan, and then those in `ending`.
 
 mod action;
 mod ending;
 mod event;
 mod launch;
 mod notice;
-mod round;
 mod site;
+mod step;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 pub(super) use action::{Action, Command, Failure};
 pub(super) use event::{Event, Refusal, Reply, SiteEvent, Update};
 pub(super) use notice::Notice;
 
+use super::plan::{Plan, Progress, Sampling, Step};
 use ending::Ending;
 use launch::Launch;
-use round::Round;
 use site::Site;
+use step::OpenStep;
 
 pub(super) struct Settings {
     pub(super) sites: Vec<String>,
+    pub(super) sampling: Sampling,
+    /// The results that a round's training needs.
     pub(super) min_sites: usize,
-    /// The rounds that are still to be run.
-    pub(super) rounds: Range<u64>,
+    /// The answers that a step needs which is for every site.
+    pub(super) min_of_all_sites: usize,
+    pub(super) plan: Plan,
+    /// What earlier attempts have done.
+    pub(super) progress: Progress,
+    /// How long the rest are waited for once enough answers are in. `Duration::MAX` never ends, here and in `deadline`.
+    pub(super) grace: Option<Duration>,
+    pub(super) deadline: Duration,
+    /// How often each site's trainer is started again after a failure.
+    pub(super) restarts: u32,
     /// How long a site that is lost may be waited for.
     pub(super) absence: Duration,
     /// Whether an earlier attempt may have left its job running at the sites.
     pub(super) may_have_leftovers: bool,
+}
+
+impl Settings {
+    fn first_step(&self) -> Option<Step> {
+        self.plan.next_step(self.progress)
+    }
 }
 
 pub(super) struct Machine {
@@ -54,7 +70,7 @@ struct Context {
 
 enum Phase {
     Launch(Launch),
-    Round(Round),
+    Step(OpenStep),
     Publishing,
     Ending(Ending),
     Ended,
@@ -82,11 +98,9 @@ impl Machine {
             settings,
             actions: VecDeque::new(),
         };
-        let phase = if context.settings.rounds.is_empty() {
-            context.act(Action::Publish);
-            Phase::Publishing
-        } else {
-            Phase::Launch(Launch::new(now))
+        let phase = match context.settings.first_step() {
+            Some(first) => Phase::Launch(Launch::new(now, first.round)),
+            None => begin(None, &mut context),
         };
         Self {
             phase,
@@ -114,7 +128,7 @@ impl Machine {
     pub(super) fn next_deadline(&self) -> Option<Instant> {
         let of_phase = match &self.phase {
             Phase::Launch(launch) => launch.deadline(),
-            Phase::Round(round) => round.deadline(&self.sites),
+            Phase::Step(open) => open.deadline(&self.sites),
             Phase::Ending(ending) => Some(ending.deadline()),
             Phase::Publishing => None,
             Phase::Ended => return None,
@@ -126,10 +140,10 @@ impl Machine {
             .min()
     }
 
-    /// Whether a result of this site for this round would be taken now.
-    pub(super) fn awaits(&self, site: &str, number: u64) -> bool {
+    /// Whether a result of this site for this step would be taken now.
+    pub(super) fn awaits(&self, site: &str, step: Step) -> bool {
         match (&self.phase, self.sites.get(site)) {
-            (Phase::Round(round), Some(site)) => round.number == number && round.awaits(site),
+            (Phase::Step(open), Some(site)) => open.step == step && open.awaits(site),
             _ => false,
         }
     }
@@ -151,27 +165,19 @@ impl Machine {
                     site.handle(event, context);
                 }
             }
-            (
-                Event::Result {
-                    site,
-                    round: number,
-                    update,
-                },
-                Phase::Round(round),
-            ) => {
+            (Event::Result { site, step, update }, Phase::Step(open)) => {
                 if let Some(site) = sites.get_mut(&site)
-                    && number == round.number
+                    && step == open.step
                 {
-                    round.take_result(site, update, context);
+                    open.take_result(site, update, context);
                 }
             }
-            (Event::UpdateRefused { site, cause }, Phase::Round(round)) => {
-                round.refuse_update(site, &cause)
+            (Event::UpdateRefused { site, cause }, Phase::Step(open)) => {
+                open.refuse_update(site, &cause)
             }
-            (Event::Averaged, Phase::Round(round)) => round.commit(sites, context),
-            (Event::Committed, Phase::Round(round)) => {
-                let next = round.number + 1;
-                *phase = begin_round(next, context);
+            (Event::Averaged, Phase::Step(open)) => open.commit(sites, context),
+            (Event::Committed(progress), Phase::Step(_)) => {
+                *phase = begin(context.settings.plan.next_step(progress), context);
             }
             (Event::Published, Phase::Publishing) => {
                 *phase = Phase::Ending(Ending::after_success(context))
@@ -185,10 +191,10 @@ impl Machine {
     fn stop(&mut self, cause: String) {
         let failure = match &mut self.phase {
             Phase::Launch(_) | Phase::Publishing => Failure::Stopped { cause },
-            Phase::Round(round) => {
-                round.cancel_sends(&self.sites, &mut self.context);
-                Failure::Round {
-                    round: round.number,
+            Phase::Step(open) => {
+                open.cancel_sends(&self.sites, &mut self.context);
+                Failure::Step {
+                    step: open.step,
                     cause,
                 }
             }
@@ -210,11 +216,11 @@ impl Machine {
         }
         let failure = match phase {
             Phase::Launch(launch) => match launch.advance(sites, context) {
-                Ok(true) => return Some(begin_round(context.settings.rounds.start, context)),
+                Ok(true) => return Some(begin(context.settings.first_step(), context)),
                 Ok(false) => return None,
                 Err(failure) => failure,
             },
-            Phase::Round(round) => round.advance(sites, context).err()?,
+            Phase::Step(open) => open.advance(sites, context).err()?,
             Phase::Ending(ending) => {
                 let outcome = ending.advance(sites, context)?;
                 context.act(Action::End(outcome));
@@ -226,11 +232,11 @@ impl Machine {
     }
 }
 
-/// Opens a round. After the last one the model is published instead, before any site is waited for.
-fn begin_round(number: u64, context: &mut Context) -> Phase {
-    if context.settings.rounds.contains(&number) {
-        context.act(Action::OpenRound(number));
-        Phase::Round(Round::new(number, context.now))
+/// Opens a step. After the last one the model is published instead, before any site is waited for.
+fn begin(step: Option<Step>, context: &mut Context) -> Phase {
+    if let Some(step) = step {
+        context.act(Action::Open(step));
+        Phase::Step(OpenStep::new(step, context))
     } else {
         context.act(Action::Publish);
         Phase::Publishing

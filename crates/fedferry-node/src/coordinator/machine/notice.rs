@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::coordinator::plan::Step;
+
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub(crate) enum Notice {
     #[error("waiting for {} to join", sites.join(", "))]
@@ -24,9 +26,16 @@ pub(crate) enum Notice {
     LinkDown { site: String, limit: Duration },
     #[error("{site} has left the job: {cause}")]
     Left { site: String, cause: String },
-    #[error("round {round} lacks {site}: {cause}; waiting up to {limit:.0?} for it to come back")]
+    #[error("the trainer of {site} is started again ({number} of {limit}), since {cause}")]
+    Restarting {
+        site: String,
+        cause: String,
+        number: u32,
+        limit: u32,
+    },
+    #[error("{step} lacks {site}: {cause}; waiting up to {limit:.0?} for it to come back")]
     WaitingForAbsent {
-        round: u64,
+        step: Step,
         site: String,
         cause: String,
         limit: Duration,
@@ -35,8 +44,8 @@ pub(crate) enum Notice {
     UpdateRefused { site: String },
     #[error("left out {site}: {cause}")]
     LeftOut { site: String, cause: String },
-    #[error("{site} is still busy with round {round}, which is over; its trainer is ended")]
-    StillBusy { site: String, round: u64 },
+    #[error("{site} is still busy with {step}, which is over; its trainer is ended")]
+    StillBusy { site: String, step: Step },
     #[error("{site} has ended its trainer and freed its lease")]
     Ended { site: String },
     #[error("{site}: {cause}")]

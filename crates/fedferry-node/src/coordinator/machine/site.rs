@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Action, Command, Context, Notice, Refusal, Reply, SiteEvent};
+use crate::coordinator::plan::Step;
 
 /// Before a site that is back is invited. It may still be reporting the end of its earlier start.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -17,6 +18,8 @@ pub(super) struct Site {
     pub(super) is_asking: bool,
     /// Whether it has stopped running the job, and the user has yet to be told.
     pub(super) has_just_left: bool,
+    /// How often its trainer has been started again after a failure.
+    restarts: u32,
     instance: Option<String>,
     /// The token of resources that it holds for a job that has not started.
     hold: Option<String>,
@@ -28,7 +31,7 @@ pub(super) enum SiteState {
     /// It is invited whenever it is present.
     Absent(Absence),
     Running(Run),
-    /// The job has failed there. It is invited again once its operator has restarted it.
+    /// The job has failed there, with no `restarts` left. It is invited again once its operator has restarted it.
     Failed {
         cause: String,
     },
@@ -48,6 +51,8 @@ pub(super) struct Absence {
     pub(super) is_wait_renewable: bool,
     /// Whether the user has been told that a round waits for it.
     pub(super) is_announced: bool,
+    /// Whether its trainer has failed, and is to be started again.
+    is_restart: bool,
     pub(super) invitation: Invitation,
     /// Before the next invitation. It doubles with each that fails.
     pause: Duration,
@@ -64,8 +69,8 @@ pub(super) enum Invitation {
 
 #[derive(Default)]
 pub(super) struct Run {
-    /// The round whose task it was given last, until it answers or asks for another.
-    pub(super) busy_with: Option<u64>,
+    /// The step whose task it was given last, until it answers or asks for another.
+    pub(super) busy_with: Option<Step>,
     pub(super) is_aborted: bool,
     /// While its link is down: when it is given up.
     link_deadline: Option<Instant>,
@@ -78,6 +83,7 @@ impl Absence {
             awaited_until: None,
             is_wait_renewable: false,
             is_announced: false,
+            is_restart: false,
             invitation: Invitation::NotSent,
             pause: FIRST_PAUSE,
         }
@@ -101,6 +107,7 @@ impl Site {
             is_present: false,
             is_asking: false,
             has_just_left: false,
+            restarts: 0,
             instance: None,
             hold: None,
             pending: None,
@@ -135,6 +142,10 @@ impl Site {
             .is_some_and(|absence| absence.awaited_until.is_some())
     }
 
+    pub(super) fn is_being_restarted(&self) -> bool {
+        self.may_return() && self.absence().is_some_and(|absence| absence.is_restart)
+    }
+
     pub(super) fn owes_reply(&self) -> bool {
         self.pending.is_some()
     }
@@ -166,9 +177,9 @@ impl Site {
         }
     }
 
-    pub(super) fn set_busy(&mut self, round: Option<u64>) {
+    pub(super) fn set_busy(&mut self, step: Option<Step>) {
         if let SiteState::Running(run) = &mut self.state {
-            run.busy_with = round;
+            run.busy_with = step;
         }
     }
 
@@ -200,7 +211,7 @@ impl Site {
                 self.set_busy(None);
             }
             SiteEvent::JobDone => self.leave(SiteState::Done),
-            SiteEvent::JobFailed { cause } => self.leave(SiteState::Failed { cause }),
+            SiteEvent::JobFailed { cause } => self.on_failure(cause, context),
             SiteEvent::JobLost { cause } => self.lose(cause, context),
         }
     }
@@ -216,6 +227,18 @@ impl Site {
     /// The site is out through no fault of the job's, so it may come back.
     fn lose(&mut self, cause: String, context: &Context) {
         self.leave(absent(cause, Some(context.now + context.settings.absence)));
+    }
+
+    fn on_failure(&mut self, cause: String, context: &Context) {
+        if !self.is_running() || self.restarts >= context.settings.restarts {
+            return self.leave(SiteState::Failed { cause });
+        }
+        self.restarts += 1;
+        self.leave(SiteState::Absent(Absence {
+            awaited_until: Some(context.now + context.settings.absence),
+            is_restart: true,
+            ..Absence::new(cause)
+        }));
     }
 
     fn on_restart(&mut self, context: &Context) {
@@ -429,6 +452,15 @@ impl Site {
         let SiteState::Absent(absence) = &mut self.state else {
             return;
         };
+        if absence.is_restart && !std::mem::replace(&mut absence.is_announced, true) {
+            self.has_just_left = false;
+            context.say(Notice::Restarting {
+                site: self.name.clone(),
+                cause: absence.cause.clone(),
+                number: self.restarts,
+                limit: context.settings.restarts,
+            });
+        }
         match &absence.invitation {
             Invitation::Refused(refusal) => {
                 absence.cause.clone_from(&refusal.reason);

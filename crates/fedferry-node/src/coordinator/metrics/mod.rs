@@ -9,21 +9,19 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use fedferry_core::Map;
 use fedferry_pipe::{JsonLinesWriter, MetricBatch, MetricsReceiver, TensorBoardWriter};
 use parking_lot::Mutex;
 
 pub(super) use rollback::Lengths;
 
+use super::scores::{Numbers, SHOWN, Scores};
 use crate::proto::job::NumberedBatch;
 use crate::support::counted;
-use crate::ui::printable;
 use quota::Quota;
 use rollback::Redone;
 
 pub(super) const LINES: &str = "metrics.jsonl";
 pub(super) const EVENTS: &str = "tb_events";
-const SHOWN_TAGS: usize = 4;
 
 pub(super) struct MetricsLog {
     folder: PathBuf,
@@ -43,7 +41,8 @@ struct State {
 
 struct Files {
     lines: File,
-    writers: MetricsReceiver,
+    to_lines: MetricsReceiver,
+    to_events: MetricsReceiver,
 }
 
 #[derive(Default)]
@@ -60,24 +59,26 @@ impl Files {
             let mut events = TensorBoardWriter::new(&folder.join(EVENTS));
             kept.roll_back(folder, redone, &mut events)?;
             let lines = rollback::open_lines(folder)?;
-            let writers = MetricsReceiver::default()
-                .with_writer(JsonLinesWriter::new(lines.try_clone()?))
-                .with_writer(events);
-            Ok(Self { lines, writers })
+            Ok(Self {
+                to_lines: MetricsReceiver::default()
+                    .with_writer(JsonLinesWriter::new(lines.try_clone()?)),
+                to_events: MetricsReceiver::default().with_writer(events),
+                lines,
+            })
         };
         open().with_context(|| format!("cannot write the metrics in {}", folder.display()))
     }
 }
 
 impl MetricsLog {
-    /// Goes on from `kept`, after `rounds_done` rounds.
-    pub(super) fn open(folder: &Path, kept: Lengths, rounds_done: u64) -> Result<Self> {
+    /// Goes on from `kept`. What was logged since then in `from_round` or later will be logged again.
+    pub(super) fn open(folder: &Path, kept: Lengths, from_round: u64) -> Result<Self> {
         let files = Files::open(
             folder,
             &kept,
             &Redone {
                 site: None,
-                from_round: rounds_done,
+                from_round,
             },
         )?;
         let state = State {
@@ -126,9 +127,25 @@ impl MetricsLog {
     }
 
     /// Takes the scores that came with a site's result.
-    pub(super) fn append_scores(&self, site: &str, round: u64, scores: &Map) -> Result<()> {
-        let batch = MetricBatch::new(scores::as_metrics(site, round, scores), 0);
-        self.append(&mut self.state.lock(), site, batch)
+    pub(super) fn append_scores(&self, site: &str, round: u64, scores: &Scores) -> Result<()> {
+        let scores = scores
+            .iter()
+            .map(|(tag, value)| (tag.clone(), value.clone()));
+        self.append(
+            &mut self.state.lock(),
+            site,
+            scores::as_batch(site, round, scores),
+        )
+    }
+
+    /// Shows an evaluation's numbers in TensorBoard. Their lines have a file of their own.
+    pub(super) fn show_evaluation(&self, site: &str, round: u64, numbers: &Numbers) -> Result<()> {
+        let tagged = numbers
+            .iter()
+            .map(|(tag, value)| (format!("evaluation/{tag}"), (*value).into()));
+        let batch = scores::as_batch(site, round, tagged);
+        let written = self.state.lock().files.to_events.write(site, &batch);
+        written.with_context(|| format!("in {}", self.folder.display()))
     }
 
     fn append(&self, state: &mut State, site: &str, mut batch: MetricBatch) -> Result<()> {
@@ -149,7 +166,7 @@ impl MetricsLog {
                 .or_default()
                 .insert(site.into(), value);
         }
-        while state.latest.len() > SHOWN_TAGS {
+        while state.latest.len() > SHOWN {
             state.latest.pop_last();
         }
         if batch.dropped > 0 {
@@ -158,22 +175,27 @@ impl MetricsLog {
                 counted(batch.dropped, "metric")
             );
         }
-        if let Err(error) = state.files.writers.write(site, &batch) {
+        let Files {
+            to_lines,
+            to_events,
+            ..
+        } = &mut state.files;
+        if let Err(error) = to_lines
+            .write(site, &batch)
+            .and(to_events.write(site, &batch))
+        {
             state.failure = Some(format!("in {}: {error}", self.folder.display()));
         }
         state.check()
     }
 
     /// For a round's line: the mean over sites of each tag's latest number. The next round starts afresh.
-    pub(super) fn take_latest(&self) -> String {
-        let show = |(tag, by_site): (String, BTreeMap<_, f64>)| {
-            let mean = by_site.values().sum::<f64>() / by_site.len() as f64;
-            let rounded = format!("{mean:.3e}").parse().unwrap_or(mean); // to four digits
-            format!(", {} {rounded:?}", printable(&tag))
-        };
-        std::mem::take(&mut self.state.lock().latest)
+    pub(super) fn take_latest(&self) -> Numbers {
+        let mean = |by_site: BTreeMap<_, f64>| by_site.values().sum::<f64>() / by_site.len() as f64;
+        let latest = std::mem::take(&mut self.state.lock().latest);
+        latest
             .into_iter()
-            .map(show)
+            .map(|(tag, by_site)| (tag, mean(by_site)))
             .collect()
     }
 

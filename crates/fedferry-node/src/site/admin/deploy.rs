@@ -1,8 +1,8 @@
 //! Installing a job's app. It reaches the job's folder only after every check has passed.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person};
@@ -65,6 +65,7 @@ impl Deployer {
         files::write(&staged.join(META), meta.into_stored(byoc))?;
         let unwritable = || format!("cannot write {}", folder.display());
         if folder.exists() {
+            keep_logs(&folder, &staged).with_context(unwritable)?;
             fs::rename(&folder, staging.path().join("replaced")).with_context(unwritable)?;
         }
         fs::rename(&staged, &folder).with_context(unwritable)?;
@@ -177,4 +178,18 @@ impl Deployer {
             self.kit.name
         ))
     }
+}
+
+/// A job is deployed again when its trainer is restarted, and the earlier log says why it had to be.
+fn keep_logs(from: &Path, to: &Path) -> io::Result<()> {
+    for entry in files::entries(from) {
+        let name = entry.file_name();
+        if name
+            .to_str()
+            .is_some_and(|name| name.starts_with("log.") && name.ends_with(".txt"))
+        {
+            fs::rename(entry.path(), to.join(name))?;
+        }
+    }
+    Ok(())
 }

@@ -62,6 +62,16 @@ impl JobFolders {
             .filter_map(|entry| entry.file_name().into_string().ok())
     }
 
+    /// The folders in which jobs have kept local tensors, or none while any job runs.
+    pub(super) fn idle_local_tensors(&self) -> Vec<PathBuf> {
+        let folders = files::entries(&self.workspace.local_tensors()).map(|entry| entry.path());
+        if self.jobs.list().is_empty() {
+            folders.collect()
+        } else {
+            Vec::new()
+        }
+    }
+
     /// Notes that the job has just ended.
     pub(super) fn stamp(&self, job: &str) {
         let stamp = File::open(self.workspace.job(job).join(STAMP));

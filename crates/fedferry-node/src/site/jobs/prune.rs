@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use super::folders::{JobFolders, STAMP};
@@ -23,28 +24,34 @@ pub(in crate::site) async fn keep_pruning(
 }
 
 fn prune(folders: &JobFolders, keep_for: Duration) {
+    let is_old = |path: &Path| {
+        let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
+        age().is_some_and(|age| age > keep_for)
+    };
     for job in folders.names() {
         let _paused = folders.pause_deploys();
-        let Ok(folder) = folders.idle(&job) else {
-            continue;
-        };
-        let age = || {
-            folder
-                .join(STAMP)
-                .metadata()
-                .ok()?
-                .modified()
-                .ok()?
-                .elapsed()
-                .ok()
-        };
-        if age().is_some_and(|age| age > keep_for) {
-            match fs::remove_dir_all(&folder) {
-                Ok(()) => tracing::info!(
-                    "removed the folder of the job {job}, which is older than --prune-after"
-                ),
-                Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
-            }
+        if let Ok(folder) = folders.idle(&job)
+            && is_old(&folder.join(STAMP))
+        {
+            remove(&folder, &format!("the folder of the job {job}"));
         }
+    }
+    let _paused = folders.pause_deploys();
+    for folder in folders
+        .idle_local_tensors()
+        .into_iter()
+        .filter(|folder| is_old(folder))
+    {
+        remove(
+            &folder,
+            &format!("the folder of local tensors {}", folder.display()),
+        );
+    }
+}
+
+fn remove(folder: &Path, what: &str) {
+    match fs::remove_dir_all(folder) {
+        Ok(()) => tracing::info!("removed {what}, which is older than --prune-after"),
+        Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
     }
 }

@@ -72,6 +72,7 @@ impl ProcessGroup {
         let (reader, writer) = io::pipe()?;
         let printed = Printed::collect(reader, path)?;
         let escaped = Escaped::mark(command, token);
+        let mut watchdog = Watchdog::start(GRACE);
         let leader = command
             .stdin(Stdio::null())
             .stdout(writer.try_clone()?)
@@ -84,10 +85,10 @@ impl ProcessGroup {
             .id()
             .and_then(|id| Pid::from_raw(id.try_into().ok()?))
             .ok_or(io::ErrorKind::NotFound)?;
+        watchdog.watch(group);
         let terminating = CancellationToken::new();
         let (exited, exit) = watch::channel(None);
         let asked = terminating.clone();
-        let watchdog = Watchdog::over(group, GRACE);
         let closed = printed.closed.clone();
         tokio::spawn(async move {
             let exit = supervise(leader, group, escaped, &asked).await;

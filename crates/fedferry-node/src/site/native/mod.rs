@@ -1,5 +1,6 @@
 //! A native job: the site fetches each task, hands it to the trainer, and sends the result back.
 
+mod config;
 mod job_cell;
 mod meter;
 mod metrics;
@@ -24,12 +25,13 @@ use super::egress::Egress;
 use super::jobs::{Job, Stage, Started};
 use super::workspace::Workspace;
 use crate::app::{CUSTOM, Native};
-use crate::proto::admin::JobMeta;
+use crate::proto::admin::{JobMeta, StartDetails};
 use crate::proto::job::Hello;
 use crate::proto::outcome::{Ending, code};
+use crate::support::names;
 use job_cell::JobCell;
 use metrics::MetricsQueue;
-use task_loop::TaskLoop;
+use task_loop::{OwnFiles, TaskLoop};
 use trainer::{Trainer, TrainerSettings};
 use upstream::{Fedferry, Nvflare, Upstream};
 use variables::Variables;
@@ -48,6 +50,7 @@ pub(super) struct NativeRunner {
     pub(super) python: PathBuf,
     /// In place of the log in each job's folder.
     pub(super) trainer_log: Option<PathBuf>,
+    pub(super) run_output: Option<PathBuf>,
     pub(super) egress: Egress,
 }
 
@@ -70,6 +73,10 @@ impl NativeRunner {
         }
         let scratch = tempfile::tempdir_in(self.workspace.scratch())
             .context("cannot make the job's scratch folder")?;
+        let details = StartDetails::decode(order.job_meta);
+        let own_files = self.own_files(&job.id, details.study.as_deref())?;
+        let config = scratch.path().join("config.msgpack");
+        config::write(&config, details.config, &self.kit)?;
         let cell = JobCell::open(&self.cell, &self.site, &job.id)?;
         let metrics = Arc::new(MetricsQueue::new(self.egress));
         let settings = TrainerSettings {
@@ -77,6 +84,7 @@ impl NativeRunner {
             native: &native,
             command: self.command(&native, app, order)?,
             folder: app.join(CUSTOM),
+            config,
             socket: scratch.path().join("pipe.sock"),
             log: self
                 .trainer_log
@@ -91,6 +99,7 @@ impl NativeRunner {
             native,
             cell,
             scratch,
+            own_files,
             metrics,
             workspace: self.workspace.clone(),
             egress: self.egress,
@@ -99,6 +108,21 @@ impl NativeRunner {
             processes,
             work: Box::pin(run.run(trainer)),
             log_to_send: None,
+        })
+    }
+
+    fn own_files(&self, job: &str, study: Option<&str>) -> Result<OwnFiles> {
+        let study = study.unwrap_or(job);
+        names::check_segment("a study's id", study)?;
+        Ok(match &self.run_output {
+            Some(output) => OwnFiles {
+                local_tensors: names::local_tensors_in(output, &self.site),
+                final_model: names::site_model_in(output, &self.site),
+            },
+            None => OwnFiles {
+                local_tensors: self.workspace.local_tensors().join(study),
+                final_model: self.workspace.job(job).join("model.safetensors"),
+            },
         })
     }
 
@@ -127,6 +151,7 @@ struct NativeJob {
     cell: JobCell,
     /// Holds its models and results, and goes with the job.
     scratch: TempDir,
+    own_files: OwnFiles,
     metrics: Arc<MetricsQueue>,
     workspace: Workspace,
     egress: Egress,
@@ -178,6 +203,7 @@ impl NativeJob {
             job: &self.job,
             native: &self.native,
             folder: self.scratch.path(),
+            own_files: &self.own_files,
             cell: &self.cell,
             upstream: &upstream,
             egress: self.egress,
@@ -229,12 +255,4 @@ impl NativeJob {
         };
         Ending { code, ..failure }
     }
-}
-
-/// A task's id is the server's text, so only its hash goes into a path.
-fn file_for(folder: &Path, what: &str, task: &str) -> PathBuf {
-    folder.join(format!(
-        "{what}-{}.safetensors",
-        &blake3::hash(task.as_bytes()).to_hex()[..16]
-    ))
 }

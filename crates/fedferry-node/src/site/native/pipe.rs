@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fedferry_pipe::{Event, Handler, Liveness, MetricBatch};
+use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Trainer};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -28,6 +28,8 @@ pub(super) struct Pipe {
     pub(super) handler: Arc<Handler>,
     /// All but metrics.
     pub(super) events: mpsc::Receiver<Event>,
+    /// Cancelled once the trainer has said that it reads frozen tensors from a file of their own.
+    pub(super) accepts_frozen: CancellationToken,
     _watch: AbortOnDropHandle<()>,
 }
 
@@ -58,15 +60,21 @@ impl Pipe {
         let mut liveness = Liveness::default();
         liveness.gone_after = silence_limit();
         let (heard, events) = mpsc::channel(16);
+        let accepts_frozen = CancellationToken::new();
+        let accepted = accepts_frozen.clone();
         let handler = Handler::start(socket, liveness, move |event| match event {
             Event::Message(message) if message.topic == MetricBatch::TOPIC => {
                 metrics.add(&message.data)
+            }
+            Event::Message(message) if message.topic == Trainer::ACCEPT_FROZEN_TOPIC => {
+                accepted.cancel()
             }
             other => _ = heard.blocking_send(other), // once the job has ended, nobody listens
         });
         Ok(Some(Self {
             handler: Arc::new(handler),
             events,
+            accepts_frozen,
             _watch: AbortOnDropHandle::new(watch),
         }))
     }

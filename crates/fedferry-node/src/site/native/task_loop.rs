@@ -4,29 +4,39 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use fedferry_pipe::Task as Work;
 use tokio::time::sleep;
 
-use super::file_for;
 use super::job_cell::JobCell;
 use super::metrics::MetricsQueue;
 use super::trainer::Trainer;
 use super::upstream::{Arrival, Upstream};
 use crate::app::Native;
+use crate::job::Role;
 use crate::proto::outcome::{Ending, code};
-use crate::proto::task::{NextTask, Task};
+use crate::proto::task::{DELIVER, NextTask, Task};
 use crate::site::counters::COUNTERS;
 use crate::site::egress::{Cleared, Egress, OutgoingResult};
 use crate::site::jobs::Job;
+use crate::site::parts::{FixedParts, TaskModel};
+use crate::site::workspace::file_for;
 use crate::support::{blocking, files};
 
 /// NVFlare advises 2 s between questions, which would add a second to the average round.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// Where a job with local tensors keeps them, and where it ends with its own whole model.
+pub(super) struct OwnFiles {
+    pub(super) local_tensors: PathBuf,
+    pub(super) final_model: PathBuf,
+}
 
 pub(super) struct TaskLoop<'a, U> {
     pub(super) job: &'a Job,
     pub(super) native: &'a Native,
     /// For models and results.
     pub(super) folder: &'a Path,
+    pub(super) own_files: &'a OwnFiles,
     pub(super) cell: &'a JobCell,
     pub(super) upstream: &'a U,
     pub(super) egress: Egress,
@@ -49,34 +59,144 @@ impl<U: Upstream> TaskLoop<'_, U> {
 
     async fn do_tasks(&self, trainer: &mut Trainer) -> Result<()> {
         let mut latest_model = None;
+        let mut fixed_parts = None;
         loop {
+            let next = async {
+                let task = self.next_task().await?;
+                if task.is_some() && fixed_parts.is_none() && !self.native.tensors.is_whole_model()
+                {
+                    fixed_parts = Some(self.receive_fixed_parts().await?);
+                }
+                anyhow::Ok(task)
+            };
             let next = tokio::select! {
-                next = self.next_task() => next?,
+                next = next => next?,
                 failure = trainer.failed() => return Err(failure),
             };
             let Some(task) = next else { return Ok(()) };
-            let work = self.for_trainer(&task);
+            let model = self.model_file(&task);
             // Removed, never rewritten: a trainer that still has it mapped keeps its content.
-            if let Some(older) = latest_model.replace(work.model.clone())
-                && older != work.model
+            if let Some(older) = latest_model.replace(model.clone())
+                && older != model
             {
                 discard(older).await?;
             }
-            tracing::info!(
-                "round {}: the trainer has the task {}",
-                task.round,
-                task.name
-            );
-            let outcome = trainer.run(&work).await?;
-            self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
-            let outgoing = self
-                .egress
-                .result(task, outcome, &work, self.native.params_transfer_type)
-                .await;
-            self.return_result(outgoing, work.round).await?;
-            discard(work.result).await?;
+            match &fixed_parts {
+                Some(fixed) => self.do_task_in_parts(trainer, task, fixed).await?,
+                None => {
+                    self.train(trainer, self.for_trainer(&task), task, None)
+                        .await?
+                }
+            }
             COUNTERS.tasks.inc();
         }
+    }
+
+    async fn train(
+        &self,
+        trainer: &mut Trainer,
+        work: Work,
+        task: Task,
+        parts: Option<TaskModel>,
+    ) -> Result<()> {
+        tracing::info!(
+            "round {}: the trainer has the task {}",
+            task.round,
+            task.name
+        );
+        let outcome = trainer.run(&work).await?;
+        self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
+        let outgoing = self
+            .egress
+            .result(
+                task,
+                outcome,
+                &work,
+                self.native.params_transfer_type,
+                parts,
+            )
+            .await;
+        self.return_result(outgoing, work.round).await?;
+        discard(work.result).await
+    }
+
+    async fn receive_fixed_parts(&self) -> Result<FixedParts> {
+        Ok(FixedParts {
+            rules: self.native.tensors.clone(),
+            frozen_file: self.receive_part(Role::Frozen).await?,
+            local_file: self.receive_part(Role::Local).await?,
+            store: self.own_files.local_tensors.clone(),
+        })
+    }
+
+    async fn receive_part(&self, role: Role) -> Result<PathBuf> {
+        loop {
+            match self.upstream.receive_part(role).await {
+                Err(error) if error.is_transient() => {
+                    self.cell.back_off("receiving the model", &error).await
+                }
+                other => {
+                    return other
+                        .with_context(|| format!("cannot receive the {} tensors", role.name()));
+                }
+            }
+        }
+    }
+
+    async fn do_task_in_parts(
+        &self,
+        trainer: &mut Trainer,
+        task: Task,
+        fixed: &FixedParts,
+    ) -> Result<()> {
+        let mut work = self.for_trainer(&task);
+        let parts = {
+            let fixed = fixed.clone();
+            let work = work.clone();
+            let local_from = task.local_from.clone();
+            blocking(move || fixed.for_task(&work.id, &work.model, local_from.as_deref())).await?
+        };
+        if task.name == DELIVER {
+            return self.save_final_model(task, parts).await;
+        }
+
+        let has_frozen = !parts.frozen.layout().tensors().is_empty();
+        let joined = if has_frozen && !trainer.accepts_frozen().await? {
+            Some(parts.whole()?)
+        } else {
+            work.frozen = has_frozen.then(|| fixed.frozen_file.clone());
+            fixed
+                .rules
+                .has_local()
+                .then(|| parts.trained())
+                .transpose()?
+        };
+        let joined_file = file_for(self.folder, "joined", &task.id);
+        if let Some(joined) = joined {
+            work.model = joined_file.clone();
+            let file = joined_file.clone();
+            blocking(move || Ok(joined.save_unsynced(&file)?)).await?;
+        }
+        self.train(trainer, work, task, Some(parts)).await?;
+        discard(joined_file).await
+    }
+
+    async fn save_final_model(&self, task: Task, parts: TaskModel) -> Result<()> {
+        let file = self.own_files.final_model.clone();
+        blocking(move || {
+            if let Some(folder) = file.parent() {
+                files::create_durable_folder(folder)?;
+                files::discard_drafts(folder);
+            }
+            Ok(parts.whole()?.save(&file)?)
+        })
+        .await?;
+        tracing::info!(
+            "the final model with this site's local tensors is {}",
+            self.own_files.final_model.display()
+        );
+        let round = task.round;
+        self.return_result(self.egress.receipt(task), round).await
     }
 
     /// Answers every task with a failure, until the server has no more. It gives the open task again.
@@ -126,7 +246,8 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 return Ok(None);
             };
             let Task { name, round, .. } = &task;
-            if !self.native.takes(name) {
+            let is_for_the_site = name == DELIVER && self.native.tensors.has_local();
+            if !self.native.takes(name) && !is_for_the_site {
                 let cause = format!(
                     "the server sent the task {name:?}, but the app lists only {:?} for its trainer",
                     self.native.tasks
@@ -161,8 +282,8 @@ impl<U: Upstream> TaskLoop<'_, U> {
         file_for(self.folder, "model", &task.id)
     }
 
-    fn for_trainer(&self, task: &Task) -> fedferry_pipe::Task {
-        let mut work = fedferry_pipe::Task::default();
+    fn for_trainer(&self, task: &Task) -> Work {
+        let mut work = Work::default();
         work.id = task.id.clone();
         work.name = task.name.clone();
         work.round = task.round;

@@ -26,6 +26,8 @@ use crate::support::files;
 const WIND_DOWN: Duration = Duration::from_secs(60);
 /// How long a pipe and its process may outlive each other before that counts as a fault of its own.
 const EXIT_GRACE: Duration = Duration::from_secs(8);
+/// How long after connecting a trainer may take to say what it accepts. A later word counts from the next task on.
+const FIRST_WORDS: Duration = Duration::from_millis(200);
 
 pub(super) struct TrainerSettings<'a> {
     pub(super) site: &'a str,
@@ -34,6 +36,8 @@ pub(super) struct TrainerSettings<'a> {
     pub(super) command: Vec<String>,
     /// Where it runs.
     pub(super) folder: PathBuf,
+    /// The file of its settings.
+    pub(super) config: PathBuf,
     pub(super) socket: PathBuf,
     pub(super) log: PathBuf,
     pub(super) python: &'a Path,
@@ -63,6 +67,7 @@ impl Trainer {
             native,
             command,
             folder,
+            config,
             socket,
             log,
             python,
@@ -82,6 +87,7 @@ impl Trainer {
             .args(arguments)
             .current_dir(folder)
             .env(fedferry_pipe::Trainer::PIPE_VARIABLE, socket)
+            .env(fedferry_pipe::Trainer::CONFIG_VARIABLE, config)
             .env(fedferry_pipe::Trainer::SITE_VARIABLE, site)
             .env(fedferry_pipe::Trainer::JOB_VARIABLE, order.job_id)
             .env(
@@ -159,6 +165,21 @@ impl Trainer {
             "{text}; the site has its log in {}",
             self.processes.log().display()
         )
+    }
+
+    /// Whether it reads a task's frozen tensors from a file of their own. It waits for the trainer to connect.
+    pub(super) async fn accepts_frozen(&mut self) -> Result<bool> {
+        let patience = if self.opening.is_some() {
+            FIRST_WORDS
+        } else {
+            Duration::ZERO
+        };
+        let Some(pipe) = self.connected().await? else {
+            return Ok(false);
+        };
+        Ok(timeout(patience, pipe.accepts_frozen.cancelled())
+            .await
+            .is_ok())
     }
 
     /// Has the trainer do one task, however long that takes.

@@ -11,6 +11,7 @@ import os
 from typing import Any
 
 from fedferry._native import Error
+from fedferry._native import Link as _Link
 from fedferry.client._model import AnalyticsDataType, FLModel, ParamsType
 from fedferry.client._session import Session as _Session
 
@@ -26,6 +27,7 @@ __all__ = [
     "is_running",
     "is_submit_model",
     "is_train",
+    "job_config",
     "log",
     "receive",
     "send",
@@ -81,6 +83,11 @@ def shutdown() -> None:
     """Sends the metrics that are left, and leaves the job. It also runs when Python exits."""
     if _session:
         _session.close()
+
+
+def job_config() -> dict[str, Any]:
+    """The job's `[config]`, with this site's `[site_config]` and then its own `local/config.toml` laid over it."""
+    return _Link.job_config()
 
 
 def get_site_name() -> str:

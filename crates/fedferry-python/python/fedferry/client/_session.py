@@ -47,8 +47,8 @@ class Session:
             except TimeoutError:
                 return None
             if given:
-                task_id, self.task_name, number, total, path, result, meta = given
-                params, layout = _tensors.load(path, os.environ.get("FEDFERRY_FORMAT") == "pytorch")
+                task_id, self.task_name, number, total, path, frozen, result, meta = given
+                params, layout = _tensors.load(path, frozen, os.environ.get("FEDFERRY_FORMAT") == "pytorch")
                 model = FLModel(params=params or None, current_round=number, total_rounds=total, meta=meta)
                 model.metrics = meta.get("initial_metrics")
                 model.start_round = meta.get("start_round", 0)

@@ -8,7 +8,7 @@ fn after_last_round(answering: &str) -> Harness {
     job.pass(15);
     job.handle(Event::Averaged);
     job.take();
-    job.handle(Event::Committed);
+    job.handle(job.committed());
     job
 }
 
@@ -94,8 +94,8 @@ fn a_failed_job_waits_for_its_sites_to_report_but_for_no_longer_than_15_s() {
         );
         assert_eq!(
             job.take(),
-            [Action::End(Err(Failure::Round {
-                round: 0,
+            [Action::End(Err(Failure::Step {
+                step: Step::train(0),
                 cause: "interrupted".into()
             }))]
         );

@@ -13,7 +13,7 @@ fn latecomers_get_15_s_and_join_the_open_round_later() {
         ['a', 'b'].map(|site| command(site, Command::Reserve))
     );
     job.accept_invitation("ab");
-    assert_eq!(job.take().last(), Some(&Action::OpenRound(0)));
+    assert_eq!(job.take().last(), Some(&Action::Open(Step::train(0))));
     job.assert_said("going on without c, which did not join");
     job.assert_said("going on without");
 
@@ -57,7 +57,7 @@ fn no_site_is_started_until_enough_hold_resources_at_once() {
     job.assert_said("waiting for resources: b: its GPU is busy");
     job.pass(1);
     job.accept_invitation("ab");
-    assert_eq!(job.take().last(), Some(&Action::OpenRound(0)));
+    assert_eq!(job.take().last(), Some(&Action::Open(Step::train(0))));
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn a_site_that_can_never_have_the_resources_fails_the_job_only_if_it_is_needed()
         } else {
             job.reply("a", held());
             job.reply("a", Reply::Done);
-            assert_eq!(job.take().last(), Some(&Action::OpenRound(0)));
+            assert_eq!(job.take().last(), Some(&Action::Open(Step::train(0))));
             job.assert_said("going on without b: it has no GPU");
         }
     }
@@ -110,7 +110,7 @@ fn a_site_that_is_lost_while_it_starts_is_waited_for() {
         (0..steps).for_each(|_| job.reply("a", held()));
         job.reply("a", refused("the site is shutting down", true));
         job.reply("a", Reply::Done);
-        assert_eq!(job.take().last(), Some(&Action::OpenRound(0)));
+        assert_eq!(job.take().last(), Some(&Action::Open(Step::train(0))));
         job.rejoin('a');
         job.answer("a", 0);
         assert_eq!(job.averaged().unwrap(), "a");

@@ -4,6 +4,7 @@ mod ending;
 mod launch;
 mod properties;
 mod rounds;
+mod studies;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -11,6 +12,8 @@ use std::time::{Duration, Instant};
 use super::{
     Action, Command, Event, Failure, Machine, Refusal, Reply, Settings, SiteEvent, Update,
 };
+
+use crate::coordinator::plan::{Plan, Progress, Sampling, Step, StepKind};
 
 const ABSENCE: u64 = 600;
 
@@ -23,6 +26,8 @@ struct Harness {
     actions: Vec<Action>,
     /// Every notice so far, one a line.
     log: String,
+    /// The step that was opened last.
+    step: Step,
 }
 
 fn names(letters: &str) -> Vec<String> {
@@ -32,8 +37,23 @@ fn names(letters: &str) -> Vec<String> {
 fn settings(sites: &str, min_sites: usize, rounds: Range<u64>) -> Settings {
     Settings {
         sites: names(sites),
+        sampling: Sampling {
+            sites_per_round: sites.len(),
+            seed: 0,
+        },
         min_sites,
-        rounds,
+        min_of_all_sites: min_sites,
+        plan: Plan {
+            rounds: rounds.end,
+            ..Plan::default()
+        },
+        progress: Progress {
+            rounds_done: rounds.start,
+            ..Progress::default()
+        },
+        grace: None,
+        deadline: Duration::MAX,
+        restarts: 0,
         absence: Duration::from_secs(ABSENCE),
         may_have_leftovers: false,
     }
@@ -76,6 +96,7 @@ impl Harness {
             now,
             actions: Vec::new(),
             log: String::new(),
+            step: Step::train(0),
         };
         harness.handle(Event::Tick);
         harness
@@ -88,17 +109,25 @@ impl Harness {
 
     /// A job in which every site has been given the task of round 0.
     fn running(sites: &str, min_sites: usize, rounds: u64) -> Self {
-        let mut job = Self::with(settings(sites, min_sites, 0..rounds));
+        Self::started(settings(sites, min_sites, 0..rounds))
+    }
+
+    fn started(settings: Settings) -> Self {
+        let sites = &settings.sites.concat();
+        let mut job = Self::with(settings);
         job.beat(sites, "first");
         job.accept_invitation(sites);
         job.ask(sites);
-        assert!(job.take().contains(&Action::OpenRound(0)));
+        assert!(job.take().contains(&Action::Open(Step::train(0))));
         job
     }
 
     fn handle(&mut self, event: Event) {
         self.machine.handle(self.now, event);
         while let Some(action) = self.machine.poll_action() {
+            if let Action::Open(step) = action {
+                self.step = step;
+            }
             match action {
                 Action::Say(notice) => self.log += &format!("{notice}\n"),
                 other => self.actions.push(other),
@@ -159,7 +188,7 @@ impl Harness {
         for site in names(sites) {
             self.handle(Event::Result {
                 site,
-                round,
+                step: Step::train(round),
                 update: Update::Stored { weight },
             });
         }
@@ -178,7 +207,16 @@ impl Harness {
 
     fn commit(&mut self) {
         self.handle(Event::Averaged);
-        self.handle(Event::Committed);
+        self.handle(self.committed());
+    }
+
+    /// What the disk says once the open step is on it.
+    fn committed(&self) -> Event {
+        Event::Committed(Progress {
+            rounds_done: self.step.round + 1,
+            is_evaluated: self.step.kind != StepKind::Train,
+            ..Progress::default()
+        })
     }
 
     /// Steps the clock, and wakes the machine only at the deadlines that it names.

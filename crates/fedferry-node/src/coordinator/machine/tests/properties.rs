@@ -12,7 +12,7 @@ const SITES: &str = "abcd";
 const ROUNDS: u64 = 3;
 
 #[derive(Debug, Clone)]
-enum Step {
+enum Move {
     /// Any one thing that the machine is waiting for happens, and goes well or not.
     Progress {
         which: Index,
@@ -29,7 +29,7 @@ enum Step {
     Stop,
 }
 
-fn step() -> impl Strategy<Value = Step> {
+fn any_move() -> impl Strategy<Value = Move> {
     let site = || select(SITES.chars().collect::<Vec<_>>());
     let beat = |instance: &str| SiteEvent::Heartbeat {
         instance: Some(instance.into()),
@@ -53,13 +53,13 @@ fn step() -> impl Strategy<Value = Step> {
     ];
     let weights = select(vec![1.0, 0.0, 1e308]);
     prop_oneof![
-        600 => (any::<Index>(), prop::bool::weighted(0.93)).prop_map(|(which, goes_well)| Step::Progress { which, goes_well }),
-        200 => (site(), select(usual)).prop_map(|(site, event)| Step::Site(site, event)),
-        40 => (site(), select(faults)).prop_map(|(site, event)| Step::Site(site, event)),
-        6 => (site(), select(endings)).prop_map(|(site, event)| Step::Site(site, event)),
-        60 => (site(), 0..ROUNDS, weights).prop_map(|(site, round, weight)| Step::Result { site, round, weight }),
-        60 => select(vec![1, 1, 1, 20, 20, 700]).prop_map(Step::Pass),
-        1 => Just(Step::Stop),
+        600 => (any::<Index>(), prop::bool::weighted(0.93)).prop_map(|(which, goes_well)| Move::Progress { which, goes_well }),
+        200 => (site(), select(usual)).prop_map(|(site, event)| Move::Site(site, event)),
+        40 => (site(), select(faults)).prop_map(|(site, event)| Move::Site(site, event)),
+        6 => (site(), select(endings)).prop_map(|(site, event)| Move::Site(site, event)),
+        60 => (site(), 0..ROUNDS, weights).prop_map(|(site, round, weight)| Move::Result { site, round, weight }),
+        60 => select(vec![1, 1, 1, 20, 20, 700]).prop_map(Move::Pass),
+        1 => Just(Move::Stop),
     ]
 }
 
@@ -72,8 +72,7 @@ struct Watcher {
     disk: Option<Event>,
     /// Sites whose latest word was a heartbeat on a link that still stands.
     linked: BTreeSet<String>,
-    round: u64,
-    /// Of the open round: the weight of each accepted result, and the sites that averaging has refused.
+    /// Of the open step: the weight of each accepted result, and the sites that averaging has refused.
     accepted: BTreeMap<String, f64>,
     refused: BTreeSet<String>,
     averaging: Vec<String>,
@@ -83,9 +82,9 @@ struct Watcher {
 }
 
 impl Watcher {
-    fn play(&mut self, job: &mut Harness, step: Step) {
-        let event = match step {
-            Step::Progress { which, goes_well } => {
+    fn play(&mut self, job: &mut Harness, next: Move) {
+        let event = match next {
+            Move::Progress { which, goes_well } => {
                 let awaited = self.awaited(job, goes_well);
                 if awaited.is_empty() {
                     Event::Tick
@@ -93,24 +92,24 @@ impl Watcher {
                     which.get(&awaited).clone()
                 }
             }
-            Step::Site(site, event) => Event::Site {
+            Move::Site(site, event) => Event::Site {
                 site: site.into(),
                 event,
             },
-            Step::Result {
+            Move::Result {
                 site,
                 round,
                 weight,
             } => Event::Result {
                 site: site.into(),
-                round,
+                step: Step::train(round),
                 update: Update::Stored { weight },
             },
-            Step::Pass(seconds) => {
+            Move::Pass(seconds) => {
                 job.pass(seconds);
                 Event::Tick
             }
-            Step::Stop => Event::Stop {
+            Move::Stop => Event::Stop {
                 cause: "stop".into(),
             },
         };
@@ -134,12 +133,12 @@ impl Watcher {
         for site in self
             .linked
             .iter()
-            .filter(|site| job.machine.awaits(site, self.round))
+            .filter(|site| job.machine.awaits(site, job.step))
         {
             let weight = if goes_well { 1.0 } else { f64::NAN };
             events.push(Event::Result {
                 site: site.clone(),
-                round: self.round,
+                step: job.step,
                 update: Update::Stored { weight },
             });
         }
@@ -158,7 +157,7 @@ impl Watcher {
         job.handle(event.clone());
         for action in job.take() {
             assert_eq!(self.outcome, None, "{action:?} comes after the end");
-            self.check(action, &event);
+            self.check(action, &event, job);
         }
         let deadline = job.machine.next_deadline();
         assert!(
@@ -187,12 +186,12 @@ impl Watcher {
                 self.refused.insert(site.clone());
                 self.disk = None;
             }
-            Event::Averaged | Event::Committed | Event::Published => self.disk = None,
+            Event::Averaged | Event::Committed(_) | Event::Published => self.disk = None,
             _ => {}
         }
     }
 
-    fn check(&mut self, action: Action, cause: &Event) {
+    fn check(&mut self, action: Action, cause: &Event, job: &Harness) {
         match action {
             Action::Command { site, command } => {
                 assert_eq!(
@@ -201,9 +200,11 @@ impl Watcher {
                     "two commands at once"
                 )
             }
-            Action::OpenRound(round) => {
-                assert_eq!(round, self.committed);
-                self.round = round;
+            Action::Open(step) => {
+                assert_eq!(
+                    step.round + u64::from(step.kind != StepKind::Train),
+                    self.committed
+                );
                 self.accepted.clear();
                 self.refused.clear();
             }
@@ -212,14 +213,14 @@ impl Watcher {
             }
             Action::Accept { site } => {
                 let Event::Result {
-                    round,
+                    step,
                     update: Update::Stored { weight },
                     ..
                 } = cause
                 else {
                     panic!("{cause:?} is no result")
                 };
-                assert_eq!(*round, self.round);
+                assert_eq!(*step, job.step);
                 assert_eq!(
                     self.accepted.insert(site, *weight),
                     None,
@@ -243,8 +244,8 @@ impl Watcher {
             }
             Action::Commit { sites } => {
                 assert_eq!(sites, self.averaging);
-                self.committed += 1;
-                self.disk = Some(Event::Committed);
+                self.committed += u64::from(job.step.kind == StepKind::Train);
+                self.disk = Some(job.committed());
             }
             Action::Publish => {
                 assert_eq!(self.committed, ROUNDS);
@@ -265,7 +266,7 @@ impl Watcher {
             for site in SITES.chars() {
                 self.play(
                     job,
-                    Step::Site(
+                    Move::Site(
                         site,
                         SiteEvent::Heartbeat {
                             instance: Some("last".into()),
@@ -276,7 +277,7 @@ impl Watcher {
             match self.awaited(job, true).pop() {
                 _ if self.outcome.is_some() => return,
                 Some(event) => self.handle(job, event),
-                None => self.play(job, Step::Pass(20)),
+                None => self.play(job, Move::Pass(20)),
             }
         }
         panic!("the job does not end:\n{}", job.log);
@@ -292,11 +293,19 @@ fn it_never_hangs_never_counts_a_site_twice_and_never_closes_with_too_few() {
         ..Default::default()
     };
     let finished = std::cell::Cell::new(0);
-    proptest!(config, |(min_sites in 1..=SITES.len(), steps in prop::collection::vec(step(), 0..200))| {
-        let mut job = Harness::with(settings(SITES, min_sites, 0..ROUNDS));
+    proptest!(config, |(min_sites in 1..=SITES.len(), is_study: bool, moves in prop::collection::vec(any_move(), 0..200))| {
+        let mut settings = settings(SITES, min_sites, 0..ROUNDS);
+        if is_study {
+            settings.sampling.sites_per_round = min_sites.max(3);
+            settings.plan.evaluate_every = Some(2);
+            settings.grace = Some(Duration::MAX);
+            settings.deadline = Duration::from_secs(1000);
+            settings.restarts = 1;
+        }
+        let mut job = Harness::with(settings);
         let mut watcher = Watcher { min_sites, ..Watcher::default() };
-        for step in steps {
-            watcher.play(&mut job, step);
+        for next in moves {
+            watcher.play(&mut job, next);
         }
         watcher.finish(&mut job);
         finished.set(finished.get() + u32::from(watcher.outcome == Some(Ok(()))));

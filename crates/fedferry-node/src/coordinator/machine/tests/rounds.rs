@@ -15,7 +15,7 @@ fn a_round_closes_as_soon_as_every_site_has_answered() {
             Action::Commit {
                 sites: names("abc")
             },
-            Action::OpenRound(1),
+            Action::Open(Step::train(1)),
             Action::Assign { site: "c".into() }
         ]
     );
@@ -116,7 +116,7 @@ fn an_unusable_update_costs_its_site_that_round_and_no_more() {
         let mut job = Harness::running("abc", 2, 2);
         job.handle(Event::Result {
             site: "b".into(),
-            round: 0,
+            step: Step::train(0),
             update,
         });
         job.answer("ac", 0);
@@ -153,7 +153,7 @@ fn a_result_that_is_sent_twice_or_too_late_is_not_accepted() {
     assert_eq!(job.take(), [Action::Accept { site: "a".into() }]);
     assert_eq!(
         [("a", 0), ("b", 0), ("b", 1), ("z", 0)]
-            .map(|(site, round)| job.machine.awaits(site, round)),
+            .map(|(site, round)| job.machine.awaits(site, Step::train(round))),
         [false, true, false, false]
     );
     job.pass(15);

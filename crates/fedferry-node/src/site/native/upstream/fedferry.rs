@@ -12,14 +12,15 @@ use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::{Arrival, Upstream};
+use crate::job::Role;
 use crate::proto::job::{Call, NumberedBatch};
 use crate::proto::outcome::Ending;
 use crate::proto::task::Task;
 use crate::site::egress::{Cleared, OutgoingResult};
 use crate::site::jobs::{Direction, Job};
-use crate::site::native::file_for;
 use crate::site::native::job_cell::JobCell;
 use crate::site::native::meter::Meter;
+use crate::site::workspace::file_for;
 use crate::support::{files, limits};
 
 /// Time for a transfer that was under way at a cut to end by itself, well or not.
@@ -38,6 +39,14 @@ pub(in crate::site::native) struct Fedferry<'a> {
 /// Where models go, and what need not be sent again.
 struct Models {
     folder: PathBuf,
+    /// For the models of tasks.
+    shared: Slot,
+    frozen: Slot,
+    local: Slot,
+}
+
+/// The models of one role, each of which may have much in common with the one before.
+struct Slot {
     latest: Mutex<Option<Model>>,
     /// The model that is arriving. The job's next attempt goes on from it.
     arriving_file: PathBuf,
@@ -46,18 +55,43 @@ struct Models {
 }
 
 impl Models {
+    fn slot(&self, role: Role) -> &Slot {
+        match role {
+            Role::Shared => &self.shared,
+            Role::Frozen => &self.frozen,
+            Role::Local => &self.local,
+        }
+    }
+
+    fn file(&self, task: &str) -> PathBuf {
+        file_for(&self.folder, "model", task)
+    }
+
     fn place(&self, offer: &Offer<'_>, job: &Arc<Job>) -> Placement {
-        let mut placement = Placement::at(file_for(&self.folder, "model", offer.task));
+        let slot = self.slot(Role::sent_once(offer.task).unwrap_or(Role::Shared));
+        let mut placement = Placement::at(self.file(offer.task));
         // An earlier attempt that is still being ended may have the file.
-        let is_taken = File::open(&self.arriving_file).is_ok_and(|file| file.try_lock().is_err());
+        let is_taken = File::open(&slot.arriving_file).is_ok_and(|file| file.try_lock().is_err());
         if !is_taken {
-            placement = placement.resume_from(&self.arriving_file);
+            placement = placement.resume_from(&slot.arriving_file);
         }
         let mut meter = Meter::new(job, Direction::Receiving);
         placement
             .unsynced()
-            .basis(self.latest.lock().clone())
+            .basis(slot.latest.lock().clone())
             .on_progress(move |progress| meter.show(progress))
+    }
+}
+
+impl Slot {
+    /// Its files in `partials` have names that begin with `prefix`.
+    fn open(partials: &Path, prefix: &str, job: &Job) -> Self {
+        let latest_file = file_for(partials, &format!("{prefix}latest"), &job.name);
+        Self {
+            latest: Mutex::new(Model::open(&latest_file).ok()),
+            arriving_file: file_for(partials, &format!("{prefix}arriving"), &job.name),
+            latest_file,
+        }
     }
 
     fn keep_as_latest(&self, model: Model, file: &Path) {
@@ -77,12 +111,11 @@ impl<'a> Fedferry<'a> {
         folder: &Path,
         partials: &Path,
     ) -> Self {
-        let latest_file = file_for(partials, "latest", &job.name);
         let models = Arc::new(Models {
             folder: folder.into(),
-            latest: Mutex::new(Model::open(&latest_file).ok()),
-            arriving_file: file_for(partials, "arriving", &job.name),
-            latest_file,
+            shared: Slot::open(partials, "", job),
+            frozen: Slot::open(partials, "frozen-", job),
+            local: Slot::open(partials, "local-", job),
         });
         let place = {
             let models = models.clone();
@@ -164,7 +197,7 @@ impl Upstream for Fedferry<'_> {
         };
         let arrival = match received {
             Some(Ok(received)) => {
-                self.models.keep_as_latest(received.model, file);
+                self.models.shared.keep_as_latest(received.model, file);
                 Arrival::Whole
             }
             // The coordinator stops sending when the round closes, which looks like any other failure.
@@ -178,9 +211,24 @@ impl Upstream for Fedferry<'_> {
         Ok(arrival)
     }
 
+    async fn receive_part(&self, role: Role) -> Result<PathBuf, Error> {
+        self.cell
+            .ask(Call::get_part(&self.cell.context, role))
+            .await?;
+        let received = self.receiver.take(&self.cell.peer, role.name());
+        let received =
+            received.ok_or_else(|| Error::Invalid("the coordinator has not sent them".into()))?;
+        let file = self.models.file(role.name());
+        self.models.slot(role).keep_as_latest(received.model, &file);
+        Ok(file)
+    }
+
     async fn send_result(&self, outgoing: &Cleared<OutgoingResult>) -> Result<(), Error> {
         if let Some(model) = &outgoing.model {
-            let sender = self.sender.clone().basis(self.models.latest.lock().clone());
+            let sender = self
+                .sender
+                .clone()
+                .basis(self.models.shared.latest.lock().clone());
             let mut meter = Meter::new(&self.job, Direction::Sending);
             sender
                 .send(&outgoing.result.task_id, model, |progress| {
@@ -211,8 +259,16 @@ impl Upstream for Fedferry<'_> {
     async fn close(&self, is_job_done: bool) {
         self.receiver.clear().await;
         if is_job_done {
-            files::discard(&self.models.arriving_file);
-            files::discard(&self.models.latest_file);
+            let Models {
+                shared,
+                frozen,
+                local,
+                ..
+            } = &*self.models;
+            for slot in [shared, frozen, local] {
+                files::discard(&slot.arriving_file);
+                files::discard(&slot.latest_file);
+            }
         }
     }
 }

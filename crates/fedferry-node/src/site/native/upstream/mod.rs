@@ -3,7 +3,7 @@
 mod fedferry;
 mod nvflare;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fedferry_core::Shareable;
 use fedferry_tensor::Error;
@@ -11,6 +11,7 @@ use fedferry_tensor::Error;
 pub(super) use fedferry::Fedferry;
 pub(super) use nvflare::Nvflare;
 
+use crate::job::Role;
 use crate::proto::job::NumberedBatch;
 use crate::proto::outcome::Ending;
 use crate::proto::task::Task;
@@ -36,6 +37,9 @@ pub(super) trait Upstream: Sync {
         task: &Task,
         file: &Path,
     ) -> impl Future<Output = Result<Arrival, Error>> + Send;
+
+    /// Fetches the starting model's frozen or local tensors, and returns their file.
+    fn receive_part(&self, role: Role) -> impl Future<Output = Result<PathBuf, Error>> + Send;
 
     fn send_result(
         &self,

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{Arrival, Upstream};
-use crate::job::Format;
+use crate::job::{Format, Role};
 use crate::proto::job::{Call, NumberedBatch, SUBMIT, TASK_CHANNEL};
 use crate::proto::outcome::Ending;
 use crate::proto::task::{EncodedResult, Task};
@@ -171,6 +171,12 @@ impl Upstream for Nvflare<'_> {
         let saved = spawn_blocking(move || model.save_unsynced(&file)).await;
         saved.unwrap_or(Err(Error::Cancelled))?;
         Ok(Arrival::Whole)
+    }
+
+    async fn receive_part(&self, _: Role) -> Result<PathBuf, Error> {
+        Err(Error::Invalid(
+            "the app's argument `tensors` needs fedferry's coordinator; remove it".into(),
+        ))
     }
 
     async fn send_result(&self, outgoing: &Cleared<OutgoingResult>) -> Result<(), Error> {

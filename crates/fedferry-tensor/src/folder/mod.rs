@@ -1,5 +1,7 @@
 //! From a path to a model. Within a folder, the choices are those of transformers and sentence-transformers.
 
+mod save;
+
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
@@ -85,9 +87,26 @@ impl Model {
     }
 }
 
-fn open_folder(folder: &Path) -> Result<Model, Error> {
-    let folder = &main_snapshot(folder).unwrap_or(folder.into());
-    let mut chosen = Vec::new();
+/// The weights of one module.
+struct Part {
+    /// Its folder within the model's.
+    module: PathBuf,
+    /// The file or index that has them.
+    file: PathBuf,
+    model: Model,
+}
+
+impl Part {
+    /// What stands before its tensors' names in the whole model.
+    fn prefix(&self) -> String {
+        match self.module.to_string_lossy() {
+            name if name.is_empty() => String::new(),
+            name => format!("{name}/"),
+        }
+    }
+}
+
+fn parts_in(folder: &Path) -> Result<Vec<Part>, Error> {
     let mut parts = Vec::new();
     for module in modules_in(folder)? {
         let place = folder.join(&module.path);
@@ -98,8 +117,11 @@ fn open_folder(folder: &Path) -> Result<Model, Error> {
             None
         };
         if let Some(file) = file {
-            parts.push((module.path, open_one(&file)?));
-            chosen.push(file);
+            parts.push(Part {
+                module: module.path,
+                model: open_one(&file)?,
+                file,
+            });
         } else if module.has_weights() {
             return Err(Error::read(
                 &place,
@@ -110,10 +132,17 @@ fn open_folder(folder: &Path) -> Result<Model, Error> {
             ));
         }
     }
+    Ok(parts)
+}
+
+fn open_folder(folder: &Path) -> Result<Model, Error> {
+    let folder = &main_snapshot(folder).unwrap_or(folder.into());
+    let parts = parts_in(folder)?;
+    let chosen: Vec<_> = parts.iter().map(|part| part.file.clone()).collect();
     let found = weights_within(folder);
     let model = match &parts[..] {
         [] => return Err(holds_no_model(folder, &found)),
-        [(module, model)] if module.as_os_str().is_empty() => model.clone(),
+        [only] if only.prefix().is_empty() => only.model.clone(),
         _ => join(&parts).map_err(|error| Error::read(folder, error))?,
     };
     let is_read = |name: &PathBuf| {
@@ -287,19 +316,16 @@ fn weights_within(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// One model of all the modules. Those in a folder of their own have that folder before their tensors' names.
-fn join(parts: &[(PathBuf, Model)]) -> Result<Model, Error> {
+fn join(parts: &[Part]) -> Result<Model, Error> {
     let mut tensors = Vec::new();
-    for (module, model) in parts {
-        let prefix = match module.to_string_lossy() {
-            name if name.is_empty() => String::new(),
-            name => format!("{name}/"),
-        };
+    for part @ Part { model, .. } in parts {
+        let prefix = part.prefix();
         let named = model.layout().tensors().iter();
         tensors.extend(named.map(|info| (format!("{prefix}{}", info.name), model, info)));
     }
     let metadata = parts
         .iter()
-        .find_map(|(_, model)| model.layout().metadata().cloned());
+        .find_map(|part| part.model.layout().metadata().cloned());
     Model::gather(
         tensors
             .iter()

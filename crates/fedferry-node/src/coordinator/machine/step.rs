@@ -1,29 +1,37 @@
-//! The rules of a round: whom it asks, which results count, whom it waits for, and when it closes or fails.
+//! The rules of a step, such as a round's training or its evaluation: whom it asks, which results count, whom it waits for, and when it closes or fails.
 //!
-//! - Every site that runs the job is given the task, also one that comes back while the round is open.
-//! - A site answers once. Whatever is wrong with its update costs that site this round, and no more.
+//! - Every site that runs the job is given the task, also one that comes back while the step is open. A round's
+//!   training may be for a sample of the sites.
+//! - A site answers once. Whatever is wrong with its update costs that site this step, and no more.
 //! - Once `min_sites` updates are in, the others get one grace period. It is not spent on a site that has no link, or
-//!   that is still busy with an older round.
-//! - With too few updates, the round waits for the sites that run, and for absent ones until the limit for absence.
+//!   that is still busy with an older step.
+//! - With too few updates, the step waits for the sites that run, and for absent ones until the limit for absence.
 //!   It fails as soon as those could not make up `min_sites`.
+//! - At the job's `deadline`, the step closes with what it has, or fails if that is too little.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use super::site::{Site, SiteState};
 use super::{Action, Context, Failure, Notice, Sites, Update};
+use crate::coordinator::plan::{Step, StepKind};
 
-/// The grace period is as long again as the round has taken, and at least this.
+/// Unless the job says, the grace period is as long again as the step has taken, and at least this.
 const LEAST_GRACE: Duration = Duration::from_secs(15);
 /// Weights other than 0. Within these, no sum of weights or of weighted `f32` values overflows or vanishes.
 const WEIGHTS: RangeInclusive<f64> = 1e-100..=1e100;
 
-pub(super) struct Round {
-    pub(super) number: u64,
+pub(super) struct OpenStep {
+    pub(super) step: Step,
+    /// The sites that it is for.
+    asked: BTreeSet<String>,
+    /// How many usable answers it needs.
+    quorum: usize,
     opened: Instant,
+    deadline: Timer,
     stage: Stage,
-    grace: Grace,
+    grace: Timer,
     /// By site.
     answers: BTreeMap<String, Answer>,
     /// Sites whose update has just been refused, of which the user has yet to be told.
@@ -37,10 +45,35 @@ enum Stage {
     Closed,
 }
 
-enum Grace {
+#[derive(Clone, Copy, PartialEq)]
+enum Timer {
     NotBegun,
     Until(Instant),
+    Endless,
     Over,
+}
+
+impl Timer {
+    fn start(now: Instant, span: Duration) -> Self {
+        match now.checked_add(span) {
+            _ if span.is_zero() => Self::Over,
+            Some(end) => Self::Until(end),
+            None => Self::Endless,
+        }
+    }
+
+    fn end(self) -> Option<Instant> {
+        match self {
+            Self::Until(end) => Some(end),
+            _ => None,
+        }
+    }
+
+    fn advance(&mut self, now: Instant) {
+        if self.end().is_some_and(|end| end <= now) {
+            *self = Self::Over;
+        }
+    }
 }
 
 enum Answer {
@@ -48,37 +81,49 @@ enum Answer {
     Unusable { cause: String },
 }
 
-impl Round {
-    pub(super) fn new(number: u64, now: Instant) -> Self {
+impl OpenStep {
+    pub(super) fn new(step: Step, context: &Context) -> Self {
+        let Context { now, settings, .. } = context;
+        let (asked, quorum) = match step.kind {
+            StepKind::Train => (
+                settings.sampling.draw(&settings.sites, step.round),
+                settings.min_sites,
+            ),
+            _ => (
+                settings.sites.iter().cloned().collect(),
+                settings.min_of_all_sites,
+            ),
+        };
         Self {
-            number,
-            opened: now,
+            step,
+            asked,
+            quorum,
+            opened: *now,
+            deadline: Timer::start(*now, settings.deadline),
             stage: Stage::Collecting,
-            grace: Grace::NotBegun,
+            grace: Timer::NotBegun,
             answers: BTreeMap::new(),
             just_refused: Vec::new(),
         }
     }
 
     pub(super) fn deadline(&self, sites: &Sites) -> Option<Instant> {
-        let grace = match self.grace {
-            Grace::Until(end) => Some(end),
-            Grace::NotBegun | Grace::Over => None,
-        };
         sites
             .values()
             .filter_map(Site::invitation_due)
-            .chain(grace)
+            .chain(self.grace.end())
+            .chain(self.deadline.end())
             .min()
     }
 
     /// Whether a result of this site would be taken now.
     pub(super) fn awaits(&self, site: &Site) -> bool {
-        !matches!(self.stage, Stage::Closed) && site.is_running() && !self.has_answered(site)
+        !matches!(self.stage, Stage::Closed) && site.is_running() && self.lacks(site)
     }
 
-    fn has_answered(&self, site: &Site) -> bool {
-        self.answers.contains_key(&site.name)
+    /// Whether it is for this site, which has yet to answer.
+    fn lacks(&self, site: &Site) -> bool {
+        self.asked.contains(&site.name) && !self.answers.contains_key(&site.name)
     }
 
     pub(super) fn take_result(&mut self, site: &mut Site, update: Update, context: &mut Context) {
@@ -110,22 +155,30 @@ impl Round {
     }
 
     fn refuse(&mut self, site: String, cause: &str) {
+        let what = if self.step.kind == StepKind::Train {
+            "update"
+        } else {
+            "answer"
+        };
         self.just_refused.push(site.clone());
         self.answers.insert(
             site,
             Answer::Unusable {
-                cause: format!("its update is refused: {cause}"),
+                cause: format!("its {what} is refused: {cause}"),
             },
         );
     }
 
-    /// Closes the round with the average that has been written.
+    /// Closes the step with the average that has been written.
     pub(super) fn commit(&mut self, sites: &Sites, context: &mut Context) {
         let Stage::Averaging(averaged) = &mut self.stage else {
             return;
         };
         let averaged = std::mem::take(averaged);
-        for site in sites.values() {
+        for site in sites
+            .values()
+            .filter(|site| self.asked.contains(&site.name))
+        {
             // `averaged` is sorted by name.
             if averaged.binary_search(&site.name).is_err() {
                 context.say(Notice::LeftOut {
@@ -141,7 +194,7 @@ impl Round {
 
     /// Stops the models that may still be on their way to late sites.
     pub(super) fn cancel_sends(&self, sites: &Sites, context: &mut Context) {
-        for site in sites.values().filter(|site| !self.has_answered(site)) {
+        for site in sites.values().filter(|site| self.lacks(site)) {
             context.act(Action::CancelSend {
                 site: site.name.clone(),
             });
@@ -153,14 +206,13 @@ impl Round {
         sites: &mut Sites,
         context: &mut Context,
     ) -> Result<(), Failure> {
-        if matches!(self.grace, Grace::Until(end) if end <= context.now) {
-            self.grace = Grace::Over;
-        }
+        self.grace.advance(context.now);
+        self.deadline.advance(context.now);
         for site in sites.values_mut() {
             self.admit_and_assign(site, context);
         }
         if matches!(self.stage, Stage::Collecting) {
-            if self.has_enough(context) {
+            if self.has_enough() {
                 self.average_when_due(sites, context);
             } else if let Err(failure) = self.wait_for_more(sites, context) {
                 self.cancel_sends(sites, context);
@@ -172,12 +224,12 @@ impl Round {
     }
 
     fn admit_and_assign(&self, site: &mut Site, context: &mut Context) {
-        let is_done_with_this = self.has_answered(site) || matches!(self.stage, Stage::Closed);
+        let is_done_with_this = !self.lacks(site) || matches!(self.stage, Stage::Closed);
         site.invite(context);
-        site.bring_in(self.number + u64::from(is_done_with_this), context);
+        site.bring_in(self.step.round + u64::from(is_done_with_this), context);
         if site.is_asking && self.awaits(site) {
             site.is_asking = false;
-            site.set_busy(Some(self.number));
+            site.set_busy(Some(self.step));
             context.act(Action::Assign {
                 site: site.name.clone(),
             });
@@ -194,17 +246,18 @@ impl Round {
             })
     }
 
-    fn has_enough(&self, context: &Context) -> bool {
-        self.usable().count() >= context.settings.min_sites
-            && self.usable().any(|(_, weight)| weight > 0.0)
+    fn has_enough(&self) -> bool {
+        self.usable().count() >= self.quorum && self.usable().any(|(_, weight)| weight > 0.0)
     }
 
     fn average_when_due(&mut self, sites: &Sites, context: &mut Context) {
-        if matches!(self.grace, Grace::NotBegun) {
+        if self.grace == Timer::NotBegun {
             let taken = context.now.saturating_duration_since(self.opened);
-            self.grace = Grace::Until(context.now + taken.max(LEAST_GRACE));
+            let span = context.settings.grace.unwrap_or(taken.max(LEAST_GRACE));
+            self.grace = Timer::start(context.now, span);
         }
-        if matches!(self.grace, Grace::Over)
+        if self.grace == Timer::Over
+            || self.deadline == Timer::Over
             || !sites.values().any(|site| self.deserves_grace(site))
         {
             let usable: Vec<_> = self.usable().map(|(site, _)| site.clone()).collect();
@@ -216,34 +269,44 @@ impl Round {
     }
 
     fn deserves_grace(&self, site: &Site) -> bool {
-        self.awaits(site) && site.is_present && self.older_task(site).is_none()
+        let is_at_work = site.is_running() && self.older_task(site).is_none();
+        self.lacks(site) && site.is_present && (is_at_work || site.is_being_restarted())
     }
 
-    /// The earlier round that a site is still busy with.
-    fn older_task(&self, site: &Site) -> Option<u64> {
-        site.run()?.busy_with.filter(|round| *round < self.number)
+    /// The earlier step that a site is still busy with.
+    fn older_task(&self, site: &Site) -> Option<Step> {
+        site.run()?.busy_with.filter(|step| *step < self.step)
     }
 
     /// Fails unless the sites that may still answer could make up enough.
     fn wait_for_more(&self, sites: &mut Sites, context: &mut Context) -> Result<(), Failure> {
-        let min_sites = context.settings.min_sites;
+        if self.deadline == Timer::Over {
+            return Err(Failure::PastDeadline {
+                step: self.step,
+                deadline: context.settings.deadline,
+                sites: self.causes(sites, |site| self.lacks(site)),
+            });
+        }
         let usable = self.usable().count();
         // With enough updates that all weigh nothing, one more is needed.
-        let needed = min_sites.saturating_sub(usable).max(1);
+        let needed = self.quorum.saturating_sub(usable).max(1);
         let running = sites.values().filter(|site| self.awaits(site)).count();
         let absent = sites
             .values()
-            .filter(|site| site.may_return() && !self.has_answered(site))
+            .filter(|site| site.may_return() && self.lacks(site))
             .count();
         if running + absent < needed {
-            return Err(if usable >= min_sites {
-                Failure::NoWeight { round: self.number }
+            return Err(if usable >= self.quorum {
+                Failure::NoWeight { step: self.step }
             } else {
-                self.too_few_results(sites)
+                Failure::TooFewResults {
+                    step: self.step,
+                    sites: self.causes(sites, |site| self.lacks(site) && !site.is_running()),
+                }
             });
         }
         if running < needed {
-            for site in sites.values_mut().filter(|site| !self.has_answered(site)) {
+            for site in sites.values_mut().filter(|site| self.lacks(site)) {
                 self.announce_wait(site, context);
             }
         }
@@ -258,7 +321,7 @@ impl Round {
             absence.is_announced = true;
             site.has_just_left = false;
             context.say(Notice::WaitingForAbsent {
-                round: self.number,
+                step: self.step,
                 site: site.name.clone(),
                 cause: absence.cause.clone(),
                 limit: until.saturating_duration_since(context.now),
@@ -266,19 +329,16 @@ impl Round {
         }
     }
 
-    fn too_few_results(&self, sites: &Sites) -> Failure {
-        let is_to_blame = |site: &&Site| match self.answers.get(&site.name) {
-            Some(answer) => matches!(answer, Answer::Unusable { .. }),
-            None => !site.is_running(),
-        };
-        let causes = sites
+    /// Each site whose answer was refused or that `is_missing` picks, with its cause.
+    fn causes(&self, sites: &Sites, is_missing: impl Fn(&Site) -> bool) -> Vec<String> {
+        let is_refused =
+            |site: &Site| matches!(self.answers.get(&site.name), Some(Answer::Unusable { .. }));
+        let blamed = sites
             .values()
-            .filter(is_to_blame)
-            .map(|site| format!("{}: {}", site.name, self.why_missing(site)));
-        Failure::TooFewResults {
-            round: self.number,
-            sites: causes.collect(),
-        }
+            .filter(|site| is_refused(site) || is_missing(site));
+        blamed
+            .map(|site| format!("{}: {}", site.name, self.why_missing(site)))
+            .collect()
     }
 
     /// Why a site's update is not in the average.
@@ -289,14 +349,14 @@ impl Round {
             cause.into()
         } else if !site.is_present {
             "its link is down".into()
-        } else if let Some(round) = self.older_task(site) {
-            format!("it is still busy with round {round}")
+        } else if let Some(step) = self.older_task(site) {
+            format!("it is still busy with {step}")
         } else {
             "its result is late".into()
         }
     }
 
-    /// Warns of what the round survives. A round that fails names its causes itself.
+    /// Warns of what the step survives. A step that fails names its causes itself.
     fn report_changes(&mut self, sites: &mut Sites, context: &mut Context) {
         for site in std::mem::take(&mut self.just_refused) {
             if matches!(self.stage, Stage::Collecting) {

@@ -1,0 +1,70 @@
+//! A trainer with a known answer that uses all that a study offers: settings, evaluation and frozen tensors.
+//!
+//! It adds the setting `add` to every F32 value that it is given to train, and its answers have the weight `weight`.
+//! It scores a model by `distance`, which is how far the mean of all its F32 values is from the setting `target`.
+
+use std::error::Error;
+use std::path::Path;
+
+use fedferry_core::Map;
+use fedferry_pipe::{Outcome, Task, Trainer};
+use fedferry_tensor::{Dtype, Model, ModelWriter};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn main() -> Result<()> {
+    let trainer = Trainer::connect()?;
+    trainer.accept_frozen()?;
+    let config = Trainer::job_config()?;
+    let add = config.f64("add").ok_or("[config] has no number `add`")?;
+    let target = config.f64("target").unwrap_or(0.0);
+    let weight = config.f64("weight").unwrap_or(1.0);
+
+    while let Some(task) = trainer.next_task()? {
+        let outcome = if task.is_evaluate() {
+            let mut outcome =
+                Outcome::scores(Map::new().with("distance", (mean(&task)? - target).abs()));
+            outcome.meta.insert(Outcome::WEIGHT, weight);
+            outcome
+        } else {
+            train(&task.model, &task.result, add as f32)?;
+            Outcome::weights(weight)
+        };
+        trainer.add_scalar(&task.name, 1.0, task.round)?;
+        trainer.submit(&task, outcome)?;
+    }
+    Ok(())
+}
+
+fn train(given: &Path, result: &Path, add: f32) -> Result<()> {
+    let model = Model::open(given)?;
+    let mut writer = ModelWriter::create(result, model.layout().clone())?;
+    for tensor in model.layout().tensors() {
+        let mut data = model.read(&tensor.name)?;
+        if tensor.dtype == Dtype::F32 {
+            for bytes in data.as_chunks_mut().0 {
+                *bytes = (f32::from_le_bytes(*bytes) + add).to_le_bytes();
+            }
+        }
+        writer.write(&data)?;
+    }
+    writer.finish_unsynced()?;
+    Ok(())
+}
+
+fn mean(task: &Task) -> Result<f64> {
+    let mut model = Model::open(&task.model)?;
+    if let Some(frozen) = &task.frozen {
+        model = model.overlay(&Model::open(frozen)?)?;
+    }
+    let floats = model.select(|tensor| tensor.dtype == Dtype::F32)?;
+    let len = floats.layout().data_len();
+    let mut sum = 0.0;
+    floats.scan(0, len, |piece| {
+        for bytes in piece.as_chunks().0 {
+            sum += f64::from(f32::from_le_bytes(*bytes));
+        }
+        Result::Ok(())
+    })?;
+    Ok(sum / (len / 4) as f64)
+}

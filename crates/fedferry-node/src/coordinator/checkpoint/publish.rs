@@ -1,0 +1,215 @@
+//! The whole models that the user takes from an output folder. Each is a copy, so editing it cannot change a checkpoint.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use fedferry_tensor::Model;
+
+use super::names::{BEST, BEST_FOLDER, EVALUATION, LATEST, MODEL, MODEL_FOLDER, OutputFiles};
+use super::state::State;
+use crate::coordinator::study::Study;
+use crate::support::{files, names};
+
+pub(super) struct Publisher<'a> {
+    pub(super) files: &'a OutputFiles,
+    pub(super) study: &'a Study,
+    pub(super) state: &'a State,
+}
+
+/// Adds to `claimed` the names that this job writes and others do not, unless something of the user's has them.
+pub(super) fn claim_names(
+    files: &OutputFiles,
+    study: &Study,
+    claimed: &mut BTreeSet<String>,
+) -> Result<()> {
+    let trains = !study.job.only_evaluates();
+    let is_folder = study.job.model.is_dir();
+    let wanted = [
+        (EVALUATION, study.job.evaluate.is_some()),
+        (BEST, study.selects_best()),
+        (LATEST, study.defers_whole_models()),
+        (BEST_FOLDER, is_folder && study.selects_best()),
+        (MODEL_FOLDER, is_folder && trains),
+    ];
+    for (name, _) in wanted.into_iter().filter(|(_, is_wanted)| *is_wanted) {
+        let path = files.public(name);
+        if claimed.contains(name) || path.symlink_metadata().is_err() {
+            claimed.insert(name.into());
+        } else if name == MODEL_FOLDER {
+            // It may well be the starting model, and jobs of earlier releases ran beside it.
+            tracing::warn!(
+                "{} is not this job's, so the final model is written only as {MODEL}",
+                path.display()
+            );
+        } else {
+            bail!(
+                "{} holds a {name} that this job did not write; move it, or use another --out",
+                files.folder().display()
+            );
+        }
+    }
+    Ok(())
+}
+
+impl Publisher<'_> {
+    /// At an attempt's start: leaves no model that could pass for this attempt's result and is not, and loses none.
+    pub(super) fn begin(&self, checkpoint: &Model, is_finished: bool) -> Result<()> {
+        let done = self.state.rounds_done;
+        let stem = format!("model-after-{done}");
+        let model = self.files.model();
+        if model.symlink_metadata().is_ok() {
+            let fingerprint = Model::open(&model).and_then(|model| model.fingerprint());
+            match fingerprint.ok() == Some(self.study.whole(checkpoint)?.fingerprint()?) {
+                true if is_finished => {}
+                true => set_aside(&model, &stem)?,
+                false => set_aside(&model, "model-earlier")?,
+            }
+        }
+        if let Some(latest) = self.claimed(LATEST) {
+            files::discard(&latest);
+        }
+        if is_finished {
+            return Ok(());
+        }
+        if let Some(folder) = self.claimed(MODEL_FOLDER) {
+            set_aside(&folder, &stem)?;
+        }
+        if self.state.delivered {
+            for site in &self.study.job.sites {
+                set_aside(&names::site_model_in(self.files.folder(), site), &stem)?;
+            }
+        }
+        // An earlier attempt may have been killed between finding a better model and writing it.
+        if self.study.defers_whole_models() {
+            Ok(())
+        } else {
+            self.write_best()
+        }
+    }
+
+    /// Just before a better model is recorded.
+    pub(super) fn before_better(&self) {
+        if !self.study.defers_whole_models() {
+            return;
+        }
+        // What an earlier stop has written is no longer the best, and will not be replaced until the next.
+        let in_folder = self
+            .claimed(BEST_FOLDER)
+            .into_iter()
+            .flat_map(|folder| files::entries(&folder));
+        let paths = in_folder
+            .map(|entry| entry.path())
+            .chain(self.claimed(BEST));
+        for path in paths.filter(|path| path.extension() == Some("safetensors".as_ref())) {
+            files::discard(&path);
+        }
+    }
+
+    pub(super) fn after_better(&self) -> Result<()> {
+        if self.study.defers_whole_models() {
+            Ok(())
+        } else {
+            self.write_best()
+        }
+    }
+
+    /// When the job has finished. The model's file comes last, since it says that.
+    pub(super) fn finish(&self) -> Result<()> {
+        if self.study.job.only_evaluates() {
+            return Ok(());
+        }
+        self.write_best()?;
+        let model = self.whole_after(self.state.rounds_done)?;
+        self.write_folder(&model, MODEL_FOLDER)?;
+        self.write_file(&model, MODEL)
+    }
+
+    /// When the job has stopped short.
+    pub(super) fn stop(&self) -> Result<()> {
+        if self.state.rounds_done == 0 || !self.study.defers_whole_models() {
+            return Ok(());
+        }
+        self.write_best()?;
+        self.write_file(&self.whole_after(self.state.rounds_done)?, LATEST)?;
+        tracing::info!(
+            "the latest whole model is {}",
+            self.files.public(LATEST).display()
+        );
+        Ok(())
+    }
+
+    fn claimed(&self, name: &str) -> Option<PathBuf> {
+        self.state
+            .claimed
+            .contains(name)
+            .then(|| self.files.public(name))
+    }
+
+    fn whole_after(&self, rounds: u64) -> Result<Model> {
+        Ok(self
+            .study
+            .whole(&Model::open(&self.files.model_after(rounds))?)?)
+    }
+
+    fn write_best(&self) -> Result<()> {
+        let Some(best) = &self.state.evaluations.best else {
+            return Ok(());
+        };
+        let model = self.whole_after(best.rounds())?;
+        self.write_file(&model, BEST)?;
+        self.write_folder(&model, BEST_FOLDER)
+    }
+
+    fn write_file(&self, model: &Model, name: &str) -> Result<()> {
+        let path = self.files.public(name);
+        // Staged, so that the draft of a killed run lies where the next clears it away.
+        let staged = self.files.private(MODEL);
+        let write = || {
+            model.save(&staged)?;
+            fs::rename(&staged, &path)?;
+            anyhow::Ok(files::sync_folder(self.files.folder())?)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn write_folder(&self, model: &Model, name: &str) -> Result<()> {
+        let like = &self.study.job.model;
+        let Some(folder) = self.claimed(name).filter(|_| like.is_dir()) else {
+            return Ok(());
+        };
+        files::discard_drafts(&folder);
+        for file in model.save_folder(&folder, like)? {
+            tracing::warn!(
+                "{} is too large to be copied into {}",
+                file.display(),
+                folder.display()
+            );
+        }
+        Ok(())
+    }
+}
+
+/// Renames whatever is at `path`, to `stem` or else the first free name like it.
+fn set_aside(path: &Path, stem: &str) -> Result<()> {
+    if path.symlink_metadata().is_err() {
+        return Ok(());
+    }
+    let ending = if path.extension().is_some() {
+        ".safetensors"
+    } else {
+        ""
+    };
+    let mut kept = path.with_file_name(format!("{stem}{ending}"));
+    let mut copy = 1;
+    while kept.symlink_metadata().is_ok() {
+        copy += 1;
+        kept.set_file_name(format!("{stem}.{copy}{ending}"));
+    }
+    let rename =
+        fs::rename(path, &kept).and_then(|()| path.parent().map_or(Ok(()), files::sync_folder));
+    rename.with_context(|| format!("cannot rename {}", path.display()))?;
+    tracing::info!("the model that was there is kept as {}", kept.display());
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! The files that get some lines of JSON for each step. The state says how many of their bytes count.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+/// A line of `checkpoint/rounds.jsonl`. Formats 1 and 2 have only the first three fields.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct RoundRecord {
+    pub(crate) round: u64,
+    pub(crate) seconds: f64,
+    pub(crate) sites: Vec<String>,
+    #[serde(default)]
+    pub(crate) weights: BTreeMap<String, f64>,
+    pub(crate) traffic: Option<Traffic>,
+}
+
+/// A line of `checkpoint/evaluations.jsonl`: what would make `evaluation.jsonl` differ from run to run.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct EvaluationRecord {
+    pub(crate) round: u64,
+    pub(crate) seconds: f64,
+    pub(crate) traffic: Traffic,
+}
+
+/// Bytes of models that have gone out and come in during a step.
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
+}
+
+/// A line of `evaluation.jsonl`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct EvaluationLine {
+    pub(crate) round: u64,
+    /// `None` for the weighted mean.
+    pub(crate) site: Option<String>,
+    pub(crate) metrics: BTreeMap<String, Json>,
+    pub(crate) weight: f64,
+}
+
+impl EvaluationLine {
+    pub(crate) fn new<'a>(
+        round: u64,
+        site: Option<&str>,
+        metrics: impl Iterator<Item = (&'a String, impl Serialize)>,
+        weight: f64,
+    ) -> Self {
+        let metrics = metrics
+            .map(|(tag, value)| (tag.clone(), json!(value)))
+            .collect();
+        Self {
+            round,
+            site: site.map(String::from),
+            metrics,
+            weight,
+        }
+    }
+}
+
+/// Writes `records` after the `len` bytes that count, durably, and returns the file's new length.
+pub(super) fn append(path: &Path, len: u64, records: &[impl Serialize]) -> Result<u64> {
+    let write = || -> io::Result<u64> {
+        let mut lines = Vec::new();
+        for record in records {
+            serde_json::to_writer(&mut lines, record)?;
+            lines.push(b'\n');
+        }
+        let file = File::options()
+            .create(true)
+            .write(true)
+            .truncate(false)
+            .open(path)?;
+        file.write_all_at(&lines, len)?;
+        let end = len + lines.len() as u64;
+        file.set_len(end)?;
+        file.sync_data().map(|()| end)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Shows each record within the `len` bytes that count to `visit`.
+pub(super) fn scan<T: DeserializeOwned>(
+    path: &Path,
+    len: u64,
+    mut visit: impl FnMut(T),
+) -> Result<()> {
+    if len == 0 {
+        return Ok(());
+    }
+    let damaged = || {
+        format!(
+            "{} is damaged or has been edited; restore it, or to start afresh, use another --out",
+            path.display()
+        )
+    };
+    let file = File::open(path).with_context(damaged)?;
+    ensure!(file.metadata()?.len() >= len, damaged());
+    for record in serde_json::Deserializer::from_reader(BufReader::new(file.take(len))).into_iter()
+    {
+        visit(record.with_context(damaged)?);
+    }
+    Ok(())
+}
+
+pub(super) fn read<T: DeserializeOwned>(path: &Path, len: u64) -> Result<Vec<T>> {
+    let mut records = Vec::new();
+    scan(path, len, |record| records.push(record))?;
+    Ok(records)
+}

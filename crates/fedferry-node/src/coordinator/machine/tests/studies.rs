@@ -1,0 +1,128 @@
+//! Sampling, evaluation, `grace`, `deadline` and `restarts`.
+
+use super::*;
+
+fn assigned(job: &mut Harness) -> String {
+    let sites = job.take().into_iter().filter_map(|action| match action {
+        Action::Assign { site } => Some(site),
+        _ => None,
+    });
+    sites.collect()
+}
+
+fn score(job: &mut Harness, sites: &str) {
+    for site in names(sites) {
+        job.handle(Event::Result {
+            site,
+            step: job.step,
+            update: Update::Stored { weight: 1.0 },
+        });
+    }
+}
+
+#[test]
+fn only_the_drawn_sites_train_and_then_all_evaluate() {
+    let mut settings = settings("abcd", 2, 0..1);
+    settings.sampling.sites_per_round = 2;
+    settings.min_of_all_sites = 4;
+    settings.plan.evaluate_every = Some(1);
+    let drawn: String = settings
+        .sampling
+        .draw(&settings.sites, 0)
+        .into_iter()
+        .collect();
+    let mut job = Harness::started(settings);
+    job.answer("abcd", 0);
+    assert_eq!(job.averaged().unwrap(), drawn);
+    job.ask(&drawn);
+    job.commit();
+    assert_eq!(assigned(&mut job), "abcd");
+    assert!(!job.log.contains("left out"), "{}", job.log);
+
+    job.answer("d", 0); // a repeated result is no score
+    score(&mut job, "abc");
+    job.pass(100);
+    assert_eq!(job.averaged(), None);
+    job.tell("d", failed("it crashed"));
+    assert_eq!(
+        job.failure(),
+        "the evaluation of round 0 failed: d: it crashed"
+    );
+}
+
+#[test]
+fn the_job_s_grace_replaces_the_usual_one() {
+    for seconds in [0, 120] {
+        let mut job = Harness::started(Settings {
+            grace: Some(Duration::from_secs(seconds)),
+            ..settings("ab", 1, 0..1)
+        });
+        job.pass(1000);
+        job.answer("a", 0);
+        job.actions
+            .retain(|action| !matches!(action, Action::Accept { .. }));
+        assert_eq!(job.wait_for_action(), 1000 + seconds);
+        assert_eq!(job.averaged().unwrap(), "a");
+    }
+}
+
+#[test]
+fn an_endless_grace_waits_for_healthy_sites_only() {
+    let mut job = Harness::started(Settings {
+        grace: Some(Duration::MAX),
+        ..settings("ab", 1, 0..1)
+    });
+    job.answer("a", 0);
+    assert_eq!((job.machine.next_deadline(), job.averaged()), (None, None));
+    job.tell("b", SiteEvent::LinkLost);
+    assert_eq!(job.averaged().unwrap(), "a");
+}
+
+#[test]
+fn at_its_deadline_a_step_closes_with_enough_or_names_whom_it_lacks() {
+    for min_sites in [1, 2] {
+        let mut job = Harness::started(Settings {
+            grace: Some(Duration::MAX),
+            deadline: Duration::from_secs(60),
+            ..settings("abc", min_sites, 0..1)
+        });
+        job.answer("a", 0);
+        job.tell("c", SiteEvent::LinkLost);
+        job.take();
+        assert_eq!(job.wait_for_action(), 60);
+        if min_sites == 1 {
+            assert_eq!(job.averaged().unwrap(), "a");
+        } else {
+            let lacking = "b: its result is late\nand c: its link is down";
+            assert_eq!(
+                job.failure(),
+                format!("round 0 failed: its deadline of 60s has passed, and it lacks {lacking}")
+            );
+        }
+    }
+}
+
+#[test]
+fn a_failed_trainer_is_started_and_asked_again_as_often_as_the_job_allows() {
+    for min_sites in [1, 2] {
+        let mut job = Harness::started(Settings {
+            restarts: 2,
+            ..settings("ab", min_sites, 0..1)
+        });
+        job.answer("a", 0);
+        for number in 1..=2 {
+            job.tell("b", failed("it crashed"));
+            job.assert_said(&format!(
+                "the trainer of b is started again ({number} of 2), since it crashed"
+            ));
+            job.rejoin('b');
+            assert_eq!(assigned(&mut job), "b");
+        }
+        job.tell("b", failed("it crashed for good"));
+        if min_sites == 1 {
+            assert_eq!(job.averaged().unwrap(), "a");
+        } else {
+            assert_eq!(job.failure(), "round 0 failed: b: it crashed for good");
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! `[evaluate]`.
+
+use serde::Deserialize;
+
+use super::diagnostics::nearest;
+use super::source::{Mistake, require};
+
+const MAX: &str = "max";
+const MIN: &str = "min";
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, [evaluate]")]
+pub(crate) struct Evaluate {
+    /// What decides the best model.
+    pub(crate) metric: Option<String>,
+    pub(crate) mode: Option<String>,
+    every: Option<u64>,
+    pub(crate) patience: Option<u64>,
+}
+
+impl Evaluate {
+    /// After each round, with the highest `metric` as the best.
+    pub(crate) fn maximising(metric: &str) -> Self {
+        Self {
+            metric: Some(metric.into()),
+            mode: Some(MAX.into()),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn every(&self) -> u64 {
+        self.every.unwrap_or(1)
+    }
+
+    /// Whether `value` beats the best so far. A tie does not, and nor does anything that is not finite.
+    pub(crate) fn improves(&self, value: f64, best: Option<f64>) -> bool {
+        let beats = |best| {
+            if self.mode.as_deref() == Some(MIN) {
+                value < best
+            } else {
+                value > best
+            }
+        };
+        value.is_finite() && best.is_none_or(beats)
+    }
+
+    pub(super) fn check(&self) -> Result<(), Mistake> {
+        let has_metric = self.metric.is_some();
+        require(
+            self.metric.as_deref() != Some(""),
+            "evaluate.metric",
+            "metric is empty; name one that the trainer sends",
+        )?;
+        require(
+            !has_metric || self.mode.is_some(),
+            "evaluate.metric",
+            r#"metric needs a mode; add mode = "max" if higher is better, or mode = "min""#,
+        )?;
+        if let Some(mode) = self.mode.as_deref() {
+            let near = nearest(mode, [MAX, MIN]).0;
+            require(
+                mode == near,
+                "evaluate.mode",
+                format!(r#"mode must be "max" or "min", not {mode:?}; the nearest is {near}"#),
+            )?;
+            require(
+                has_metric,
+                "evaluate.mode",
+                r#"mode needs a metric; add one, such as metric = "accuracy""#,
+            )?;
+        }
+        require(
+            self.every() > 0,
+            "evaluate.every",
+            "every must be 1 or more",
+        )?;
+        require(
+            self.patience != Some(0),
+            "evaluate.patience",
+            "patience must be 1 or more; leave it out to run every round",
+        )?;
+        require(
+            has_metric || self.patience.is_none(),
+            "evaluate.patience",
+            "patience needs a metric and a mode; add those",
+        )
+    }
+}

@@ -1,0 +1,93 @@
+//! `[tensors]`: which parts of the model are trained together, which are not trained, and which each site keeps.
+
+use fedferry_tensor::{Layout, Model};
+use serde::{Deserialize, Serialize};
+
+use super::patterns::Patterns;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table, [tensors]")]
+pub(crate) struct TensorRules {
+    pub(super) train: Option<Patterns>,
+    #[serde(default)]
+    pub(super) frozen: Patterns,
+    #[serde(default)]
+    pub(super) local: Patterns,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It comes back from the sites, and is averaged.
+    Shared,
+    Frozen,
+    /// Each site trains and keeps its own.
+    Local,
+}
+
+impl Role {
+    /// The role of this name, if its tensors go to each site once and not with every task.
+    pub(crate) fn sent_once(name: &str) -> Option<Self> {
+        [Self::Frozen, Self::Local]
+            .into_iter()
+            .find(|role| role.name() == name)
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Shared => "shared",
+            Self::Frozen => "frozen",
+            Self::Local => "local",
+        }
+    }
+}
+
+impl TensorRules {
+    pub(crate) fn is_whole_model(&self) -> bool {
+        self.train.is_none() && self.frozen.is_empty() && self.local.is_empty()
+    }
+
+    pub(crate) fn names_trained(&self) -> bool {
+        self.train.is_some()
+    }
+
+    pub(crate) fn has_local(&self) -> bool {
+        !self.local.is_empty()
+    }
+
+    pub(crate) fn role(&self, name: &str) -> Role {
+        if self.local.matches(name) {
+            Role::Local
+        } else if self.frozen.matches(name)
+            || self
+                .train
+                .as_ref()
+                .is_some_and(|train| !train.matches(name))
+        {
+            Role::Frozen
+        } else {
+            Role::Shared
+        }
+    }
+
+    pub(crate) fn select(
+        &self,
+        model: &Model,
+        role: Role,
+    ) -> Result<Model, fedferry_tensor::Error> {
+        model.select(|tensor| self.role(&tensor.name) == role)
+    }
+
+    /// The line of a job file that freezes what `result` lacks of `expected`, if it lacks some tensors but not all.
+    pub(crate) fn line_to_freeze(&self, expected: &Layout, result: &Layout) -> Option<String> {
+        let names = expected.tensors().iter().map(|tensor| tensor.name.as_str());
+        let (sent, lacking): (Vec<_>, Vec<_>) =
+            names.partition(|name| result.tensor(name).is_some());
+        if sent.is_empty() || lacking.is_empty() {
+            return None;
+        }
+        Some(format!(
+            "frozen = {}",
+            self.frozen.covering(&lacking, &sent)?.to_toml()
+        ))
+    }
+}

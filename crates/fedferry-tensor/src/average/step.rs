@@ -1,0 +1,228 @@
+//! An optimiser's step on one block, and the file of its state.
+
+use std::path::Path;
+
+use super::block::{Block, Scratch};
+use super::number::{Bf16, F16, Number};
+use super::optimizer::Optimizer;
+use crate::{Dtype, Error, Layout, Model, ModelWriter, TensorInfo};
+
+/// Each stands before a tensor's name in the state: its two moments, and the `f32` copy of a 16-bit tensor.
+const MOMENTUM: &str = "m/";
+const VARIANCE: &str = "v/";
+const COPY: &str = "x/";
+
+pub(super) struct Stepper<'a> {
+    optimizer: &'a Optimizer,
+    start: &'a Model,
+    earlier: Option<&'a Model>,
+    writer: ModelWriter,
+    bytes: Vec<u8>,
+    values: Values,
+}
+
+/// One block's numbers. Every block uses the buffers again.
+#[derive(Default)]
+struct Values {
+    start: Vec<f64>,
+    momentum: Vec<f64>,
+    variance: Vec<f64>,
+    /// The model as exactly as it is kept.
+    exact: Vec<f64>,
+}
+
+/// The dtype in which the state of a tensor is kept, unless the tensor gets the plain average.
+fn state_dtype(optimizer: &Optimizer, tensor: &TensorInfo) -> Option<Dtype> {
+    match tensor.dtype {
+        _ if optimizer.leaves_plain(&tensor.name) => None,
+        Dtype::F16 | Dtype::BF16 => Some(Dtype::F32),
+        Dtype::F32 | Dtype::F64 | Dtype::C64 => Some(tensor.dtype),
+        _ => None,
+    }
+}
+
+fn state_layout(optimizer: &Optimizer, model: &Layout) -> Result<Layout, Error> {
+    let mut described = Vec::new();
+    for tensor in model.tensors() {
+        let Some(dtype) = state_dtype(optimizer, tensor) else {
+            continue;
+        };
+        let mut add = |part: &str| {
+            described.push((
+                format!("{part}{}", tensor.name),
+                dtype,
+                tensor.shape.clone(),
+            ))
+        };
+        add(MOMENTUM);
+        if optimizer.keeps_variance() {
+            add(VARIANCE);
+        }
+        if dtype != tensor.dtype {
+            add(COPY);
+        }
+    }
+    Layout::new(described, None)
+}
+
+impl<'a> Stepper<'a> {
+    /// Goes on from the `earlier` state, and writes the next to `path`.
+    pub(super) fn new(
+        optimizer: &'a Optimizer,
+        start: &'a Model,
+        earlier: Option<&'a Model>,
+        path: &Path,
+    ) -> Result<Self, Error> {
+        optimizer.check()?;
+        let layout = state_layout(optimizer, start.layout())?;
+        if earlier.is_some_and(|earlier| earlier.layout().tensors() != layout.tensors()) {
+            return Err(Error::Invalid(
+                "the optimiser's state is that of another model or optimiser".into(),
+            ));
+        }
+        Ok(Self {
+            optimizer,
+            start,
+            earlier,
+            writer: ModelWriter::create(path, layout)?,
+            bytes: Vec::new(),
+            values: Values::default(),
+        })
+    }
+
+    /// Replaces the plain average of `block`, which is in `out` and `scratch`, with the stepped model.
+    pub(super) fn step(
+        &mut self,
+        block: &Block<'_>,
+        scratch: &Scratch,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        let Some(dtype) = state_dtype(self.optimizer, block.tensor) else {
+            return Ok(());
+        };
+        let step_as = match (block.tensor.dtype, dtype) {
+            (Dtype::F16, _) => Self::step_as::<2, F16, 4, f32>,
+            (Dtype::BF16, _) => Self::step_as::<2, Bf16, 4, f32>,
+            (_, Dtype::F64) => Self::step_as::<8, f64, 8, f64>,
+            _ => Self::step_as::<4, f32, 4, f32>,
+        };
+        step_as(self, block, scratch, out)
+    }
+
+    /// `T` is the type of the model's values, and `S` that of the state's.
+    fn step_as<const N: usize, T: Number<N>, const M: usize, S: Number<M>>(
+        &mut self,
+        block: &Block<'_>,
+        scratch: &Scratch,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        let name = &block.tensor.name;
+        let mut values = std::mem::take(&mut self.values);
+        self.bytes.resize(out.len(), 0);
+        block.read(self.start, 0, &mut self.bytes)?;
+        values.start.resize(out.len() / N, 0.0);
+        widen::<N, T>(&self.bytes, &mut values.start);
+
+        values.exact.clone_from(&values.start);
+        for moment in [&mut values.momentum, &mut values.variance] {
+            moment.clear();
+            moment.resize(values.start.len(), 0.0);
+        }
+        let skip = block.offset / N as u64 * M as u64;
+        for (part, values) in values.parts() {
+            self.read_state::<M, S>(&format!("{part}{name}"), skip, values)?;
+        }
+
+        for (place, out) in out.as_chunks_mut::<N>().0.iter_mut().enumerate() {
+            let start = values.start[place];
+            // Averaging has checked that an infinite mask is unchanged, and has copied it.
+            if !start.is_finite() {
+                continue;
+            }
+            let mean = scratch
+                .unrounded(place, block.divisor)
+                .unwrap_or(T::read(*out));
+            let momentum = &mut values.momentum[place];
+            let variance = &mut values.variance[place];
+            let exact = &mut values.exact[place];
+            *exact += self.optimizer.step(mean - start, momentum, variance);
+            *out = T::write(*exact);
+            if !(exact.abs() <= T::LARGEST
+                && momentum.abs() <= S::LARGEST
+                && *variance <= S::LARGEST)
+            {
+                return Err(too_large(block.tensor));
+            }
+        }
+
+        for (part, values) in values.parts() {
+            self.write_state::<M, S>(&format!("{part}{name}"), skip, values)?;
+        }
+        self.values = values;
+        Ok(())
+    }
+
+    /// Leaves `values` as they are if there is no such tensor yet.
+    fn read_state<const M: usize, S: Number<M>>(
+        &mut self,
+        name: &str,
+        skip: u64,
+        values: &mut [f64],
+    ) -> Result<(), Error> {
+        if let Some(state) = self.earlier
+            && let Some(tensor) = state.layout().tensor(name)
+        {
+            self.bytes.resize(values.len() * M, 0);
+            state.read_at(tensor.offset + skip, &mut self.bytes)?;
+            widen::<M, S>(&self.bytes, values);
+        }
+        Ok(())
+    }
+
+    /// Does nothing if the state keeps no such tensor.
+    fn write_state<const M: usize, S: Number<M>>(
+        &mut self,
+        name: &str,
+        skip: u64,
+        values: &[f64],
+    ) -> Result<(), Error> {
+        let Some(tensor) = self.writer.layout.tensor(name) else {
+            return Ok(());
+        };
+        self.bytes.resize(values.len() * M, 0);
+        for (bytes, value) in self.bytes.as_chunks_mut::<M>().0.iter_mut().zip(values) {
+            *bytes = S::write(*value);
+        }
+        self.writer
+            .write_scattered(tensor.offset + skip, &self.bytes)
+    }
+
+    /// Returns the new state, once it is durable.
+    pub(super) fn finish(self) -> Result<Model, Error> {
+        self.earlier.map(Model::check_unchanged).transpose()?;
+        self.writer.finish()
+    }
+}
+
+impl Values {
+    fn parts(&mut self) -> [(&'static str, &mut [f64]); 3] {
+        [
+            (MOMENTUM, &mut self.momentum),
+            (VARIANCE, &mut self.variance),
+            (COPY, &mut self.exact),
+        ]
+    }
+}
+
+fn widen<const N: usize, T: Number<N>>(bytes: &[u8], values: &mut [f64]) {
+    for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
+        *value = T::read(*bytes);
+    }
+}
+
+fn too_large(tensor: &TensorInfo) -> Error {
+    Error::Invalid(format!(
+        "the optimiser's step for {:?} is too large for {}; lower the learning rate of the optimiser or of the trainers",
+        tensor.name, tensor.dtype
+    ))
+}

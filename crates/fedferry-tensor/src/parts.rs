@@ -1,0 +1,83 @@
+//! Parts of models, and models made of parts. No data is copied.
+
+use crate::{Error, Layout, Model, TensorInfo, mismatch};
+
+/// Bytes of two tensors that are compared at a time.
+const BLOCK: u64 = 64 << 10;
+
+impl Model {
+    /// The tensors that `is_wanted` picks, with its metadata, laid out as [`Layout::new`] does.
+    pub fn select(&self, mut is_wanted: impl FnMut(&TensorInfo) -> bool) -> Result<Self, Error> {
+        let tensors = self
+            .layout()
+            .tensors()
+            .iter()
+            .filter(|info| is_wanted(info));
+        Self::gather(
+            tensors.map(|info| (info.name.as_str(), self, info)),
+            self.layout().metadata().cloned(),
+        )
+    }
+
+    /// The tensors of both, with its own metadata. Where both have a name, the tensor is that of `other`.
+    pub fn overlay(&self, other: &Self) -> Result<Self, Error> {
+        let kept = self
+            .layout()
+            .tensors()
+            .iter()
+            .filter(|info| other.layout().tensor(&info.name).is_none());
+        let kept = kept.map(|info| (info.name.as_str(), self, info));
+        let added = other
+            .layout()
+            .tensors()
+            .iter()
+            .map(|info| (info.name.as_str(), other, info));
+        Self::gather(kept.chain(added), self.layout().metadata().cloned())
+    }
+
+    /// Its tensors that `start`, the model that it was trained from, has too. Any other must be tied to one of those,
+    /// which is to say that it has the same values.
+    pub fn without_tied(&self, start: &Layout) -> Result<Self, Error> {
+        let is_expected = |info: &TensorInfo| start.tensor(&info.name).is_some();
+        for extra in self
+            .layout()
+            .tensors()
+            .iter()
+            .filter(|info| !is_expected(info))
+        {
+            if !is_tied(self, extra, start)? {
+                let names = mismatch::describe(self.layout(), start, "the starting model");
+                return Err(Error::Invalid(format!(
+                    "it has the tensor {:?}, which the starting model lacks {names}",
+                    extra.name
+                )));
+            }
+        }
+        self.select(is_expected)
+    }
+}
+
+/// Whether `model` has the values of `extra` under an expected name too.
+pub(crate) fn is_tied(model: &Model, extra: &TensorInfo, expected: &Layout) -> Result<bool, Error> {
+    let alike = |other: &&TensorInfo| (other.dtype, &other.shape) == (extra.dtype, &extra.shape);
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    'candidates: for other in model
+        .layout()
+        .tensors()
+        .iter()
+        .filter(alike)
+        .filter(|other| expected.tensor(&other.name).is_some())
+    {
+        for offset in (0..extra.bytes).step_by(BLOCK as usize) {
+            for (buffer, tensor) in [(&mut ours, extra), (&mut theirs, other)] {
+                buffer.resize(BLOCK.min(extra.bytes - offset) as usize, 0);
+                model.read_at(tensor.offset + offset, buffer)?;
+            }
+            if ours != theirs {
+                continue 'candidates;
+            }
+        }
+        return Ok(true);
+    }
+    Ok(false)
+}
