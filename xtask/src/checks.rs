@@ -5,7 +5,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use xtask::{cargo, keeping_bytecode, output, peers, python, root, run, target};
 
 use crate::wheel::{self, Installed};
@@ -37,9 +37,35 @@ fn install_python() -> Result<()> {
     timed("installing the Python tools", python).map(drop)
 }
 
+/// From the system's packages, unless it is there.
+fn install_browser() -> Result<()> {
+    let is_there = |name: &str| Command::new(name).arg("--version").output().is_ok();
+    if ["chromium", "chromium-browser"].into_iter().any(is_there) {
+        return Ok(());
+    }
+    let as_root = if output(Command::new("id").arg("-u"))?.trim() == "0" {
+        "env"
+    } else {
+        "sudo"
+    };
+    let apt = |arguments: &str| {
+        output(
+            Command::new(as_root)
+                .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
+                .args(arguments.split(' ')),
+        )
+    };
+    let installed =
+        apt("update").and_then(|_| apt("install --yes --no-install-recommends chromium"));
+    installed
+        .map(drop)
+        .context("the tests need Chromium; install it, so that `chromium` is on PATH")
+}
+
 fn build_tests() -> Result<()> {
     let build = || run(&mut cargo(&format!("{TEST} --no-run")));
-    side_by_side(install_python, || timed("building the tests", build))
+    let install = || install_python().and_then(|()| timed("installing Chromium", install_browser));
+    side_by_side(install, || timed("building the tests", build))
 }
 
 fn test_rust() -> Result<()> {

@@ -289,6 +289,11 @@ impl Cell {
         }
     }
 
+    /// Why [`keep_connected`](Self::keep_connected) has no link at present, if it has tried and failed.
+    pub fn dial_failure(&self) -> Option<String> {
+        self.0.router.endpoint.dial_failure.lock().clone()
+    }
+
     /// Puts `headers` on everything that this cell and its family send over links that they dialed.
     pub fn set_credentials(&self, headers: Map) {
         *self.0.router.endpoint.credentials.lock() = headers;

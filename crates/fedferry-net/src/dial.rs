@@ -73,10 +73,16 @@ impl Dialer {
             let warning = match self.dial().await {
                 Ok(link) => {
                     last_warning.clear();
+                    *self.router.endpoint.dial_failure.lock() = None;
                     self.use_link(&link, &mut wait).await
                 }
                 Err(failed) => Some(self.describe(failed, &mut wait)),
             };
+            self.router
+                .endpoint
+                .dial_failure
+                .lock()
+                .clone_from(&warning);
             if let Some(warning) = warning.filter(|warning| *warning != last_warning) {
                 tracing::warn!("{warning}");
                 last_warning = warning;

@@ -18,6 +18,8 @@ pub(crate) struct Endpoint {
     pub(crate) settings: Settings,
     /// Added to whatever this process sends upstream.
     pub(crate) credentials: Mutex<Map>,
+    /// Why the latest attempt to keep a link has failed, until one succeeds.
+    pub(crate) dial_failure: Mutex<Option<String>>,
     pub(crate) stats: Mutex<Stats>,
 }
 

@@ -70,6 +70,7 @@ impl Router {
             name,
             settings,
             credentials: Mutex::default(),
+            dial_failure: Mutex::default(),
             stats: Mutex::default(),
         };
         let outbox = Arc::new(Outbox::new(keyring));

@@ -58,6 +58,24 @@ pub(crate) enum Command {
         /// The output folder; one that was used before goes on from its last round [default: a new one under runs/]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
+        /// Serve a live page, /status.json and /metrics on this port of loopback, or on this address
+        #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
+        monitor: Option<SocketAddr>,
+    },
+    /// Write a job's report again, or compare several runs
+    #[command(
+        after_help = "Example:\n  fedferry report runs/a runs/b --out comparison.html --csv scores.csv"
+    )]
+    Report {
+        /// The jobs' output folders
+        #[arg(value_name = "OUT", required = true)]
+        folders: Vec<PathBuf>,
+        /// The page to write [default: OUT/report.html, or comparison.html for several]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        /// Also write the evaluation as a table
+        #[arg(long, value_name = "FILE")]
+        csv: Option<PathBuf>,
     },
     /// Write the kits for a coordinator and its sites
     #[command(
@@ -89,6 +107,9 @@ pub(crate) enum Command {
         /// The address to listen on [default: the kit's port on every address, or on loopback for a loopback kit]
         #[arg(long, value_name = "HOST:PORT", value_parser = target)]
         listen: Option<String>,
+        /// Serve a live page, /status.json and /metrics on this port of loopback, or on this address
+        #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
+        monitor: Option<SocketAddr>,
     },
     /// Run a site until it is stopped
     #[command(after_help = "Example:\n  fedferry site kits/site-1 --monitor 9464")]
@@ -115,10 +136,10 @@ pub(crate) enum Command {
         #[arg(long, hide = true, requires = "under_run")]
         run_output: Option<PathBuf>,
     },
-    /// Show what the site that runs on a kit is doing
+    /// Show what the site or the coordinator that runs on a kit is doing
     #[command(after_help = "Example:\n  fedferry status kits/site-1")]
     Status {
-        /// The site's kit
+        /// The site's kit, or the server's
         kit: PathBuf,
     },
     /// Check a site's kit, its way to the server and its machine, and name the first thing wrong

@@ -159,3 +159,15 @@ def test_the_offered_line_freezes_what_a_result_lacks_and_no_local_tensor_leaves
     assert [final[name][0] for name in names] == [0, 2, 0, 0, 2] and (out / "model/config.json").exists()
     assert load_file(out / "sites/site-1/model.safetensors")["h.1.bn"][0] == 2
     assert "32 B in" in place.log, place.log
+
+
+def test_a_trainer_that_keeps_its_local_tensors_back_is_told_to_send_them(place):
+    save_file({"w": np.zeros(1, "f4"), "head": np.zeros(1, "f4")}, place.path / "start.safetensors")
+    script = """
+    flare.init()
+    while model := flare.receive():
+        flare.send(flare.FLModel(params={"w": model.params["w"]}))
+    """
+    place.job(script, "[tensors]\nlocal = ['head']")
+    place.fedferry("run", "job.toml")
+    assert "sends none of the local tensors" in place.log

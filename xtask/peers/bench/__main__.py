@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from bench import rounds, slow, small, soak, studies, table, transfers
+from bench import reports, rounds, slow, small, soak, studies, table, transfers
 from bench.common import TARGET
 
 USUAL = {
@@ -14,6 +14,7 @@ USUAL = {
     "rounds": rounds.rounds,
     "sites": rounds.sites,
     "studies": studies.studies,
+    "reports": reports.reports,
     "averaging": small.averaging,
     "requests": small.requests,
     "metrics": small.metrics,

@@ -31,7 +31,7 @@ def study(model: Path, sites: int, rounds: int, setting: str, script: str = ADDE
 
 def studies() -> Iterator[Row]:
     weights = load_file(gpt2())
-    # With 8 sites the mean adds 17/3 and the median 4.5. Adam's first two steps are 0.01 and 0.0135 whatever the change.
+    # The median of 8 sites adds 4.5 a round. Adam's first two steps are 0.01 and 0.0135 whatever the change.
     for name, gain in [("fedadam", 0.02343), ("median", 9.0)]:
         run = study(gpt2(), 8, 2, f"strategy.name={name}")
         torch.testing.assert_close(run["model"]["wpe.weight"], weights["wpe.weight"] + gain, rtol=0, atol=1e-4)

@@ -70,6 +70,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
         "docs/studies.md": "sh toml python sh",
+        "docs/watching.md": "sh",
     }
 
 
@@ -86,6 +87,7 @@ def test_the_readme_s_demo_ends_as_its_picture(shell):
     printed = shell(blocks("README.md")[0], {"cargo run --release --": "fedferry"})
     shown = [html.unescape(line) for line in re.findall(r">([^<]+)</text>", (ROOT / "docs/demo.svg").read_text())]
     assert "together" in shown[-1] and "\n".join(shown[-5:]) in printed
+    assert re.search(r"report: .*/runs/digits/report.html\n$", printed)
 
 
 @pytest.mark.parametrize("page", ["docs/first-job.md", "crates/fedferry-python/README.md"])
@@ -115,13 +117,19 @@ def test_the_study_its_settings_and_fedprox(shell, tmp_path):
         lines = map(json.loads, (tmp_path / out / "evaluation.jsonl").read_text().splitlines())
         return next(line["metrics"]["test_loss"] for line in lines if (line["round"], line["site"]) == (round, None))
 
-    assert loss("plain", 9) < loss("momentum", 9) < loss("slower", 9)
+    assert loss("momentum", 4) < loss("plain", 4) < loss("slower", 4)
     job, trainer = tmp_path / "study/job.toml", tmp_path / "study/app/train.py"
     job.write_text(job.read_text().split("[config]")[0] + blocks(page, "toml")[0] + "[evaluate]")
     loop = r"(?s)    for _ in range.*?(?=    writer)"
     trainer.write_text(re.sub(loop, blocks(page, "python")[0], trainer.read_text()))
     shell("fedferry run study/job.toml --out prox --set rounds=1 --set=config.{lr=0.1,steps=5,mu=1}")
     assert loss("prox", 0) > loss("plain", 0)
+
+
+def test_watching_and_comparing_runs(shell, tmp_path):
+    shell(blocks("docs/watching.md")[0], {"9470": free_port()})
+    assert "second: config.lr = 0.02" in (tmp_path / "comparison.html").read_text()
+    assert len((tmp_path / "scores.csv").read_text().splitlines()) == 1 + 2 * 10 * 3
 
 
 @pytest.mark.download

@@ -35,12 +35,12 @@ pub(crate) fn pack(
     native: &Native,
     custom: Option<&Path>,
     signer: &Identity,
-    is_output: &dyn Fn(&Path) -> bool,
+    is_left_out: &dyn Fn(&Path) -> bool,
 ) -> Result<Packed> {
     let mut packer = Packer {
         zip: ZipWriter::new(Cursor::default()),
         signer,
-        is_output,
+        is_left_out,
         bytes: 0,
         entries: 0,
         files: FileHashes::new(),
@@ -73,7 +73,7 @@ pub(crate) fn pack(
 struct Packer<'a> {
     zip: ZipWriter<Cursor<Vec<u8>>>,
     signer: &'a Identity,
-    is_output: &'a dyn Fn(&Path) -> bool,
+    is_left_out: &'a dyn Fn(&Path) -> bool,
     bytes: u64,
     entries: usize,
     files: FileHashes,
@@ -110,7 +110,7 @@ impl Packer<'_> {
             let name = name.with_context(|| {
                 format!("rename {path:?}: a name must be UTF-8, with no backslash")
             })?;
-            if LEFT_OUT.contains(&name) || (self.is_output)(&path) {
+            if LEFT_OUT.contains(&name) || (self.is_left_out)(&path) {
                 continue;
             }
             let unreadable = || format!("cannot read {}", path.display());

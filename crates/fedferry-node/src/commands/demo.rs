@@ -36,7 +36,7 @@ pub(super) async fn run(
         ..Job::default()
     };
     Softmax::untrained().save(&job.model)?;
-    let finished = super::run::run(job, out, stop).await?;
+    let finished = super::run::run(job, out, None, stop).await?;
 
     let together = finished
         .final_score(ACCURACY)

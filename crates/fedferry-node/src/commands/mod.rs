@@ -24,15 +24,24 @@ use tokio_util::sync::CancellationToken;
 use crate::cli::{Cli, Command, JobArguments, StatelessStrategy};
 use crate::job::{DEFAULT_TRIM, Job};
 use crate::kit::Kit;
-use crate::site;
 use crate::support::{blocking, unless_stopped};
 use crate::ui::Summary;
+use crate::{coordinator, site};
 
 pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Summary> {
     match command {
         Command::Demo { rounds, out } => demo::run(rounds, out, &stop).await,
         Command::New { dir } => new::write(&dir),
-        Command::Run { job, out } => run::run(read_job(job)?, out, &stop).await?.summary(),
+        Command::Run { job, out, monitor } => run::run(read_job(job)?, out, monitor, &stop)
+            .await?
+            .summary(),
+        Command::Report { folders, out, csv } => {
+            unless_stopped(
+                &stop,
+                blocking(move || coordinator::write_reports(&folders, out, csv)),
+            )
+            .await
+        }
         Command::Provision {
             dir,
             server,
@@ -47,7 +56,18 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             job,
             out,
             listen,
-        } => serve::run(Kit::open_server(&kit)?, read_job(job)?, out, listen, &stop).await,
+            monitor,
+        } => {
+            serve::run(
+                Kit::open_server(&kit)?,
+                read_job(job)?,
+                out,
+                listen,
+                monitor,
+                &stop,
+            )
+            .await
+        }
         Command::Site {
             kit,
             python,
@@ -88,9 +108,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
                 text,
             })
         }
-        Command::Status { kit } => {
-            blocking(move || site::ask_status(&kit).map(status::describe)).await
-        }
+        Command::Status { kit } => blocking(move || status::ask(&kit)).await,
         Command::Receive { url, out, kit } => {
             transfer::receive(&url, out, kit.as_deref(), &stop).await
         }

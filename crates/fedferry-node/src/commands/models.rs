@@ -10,7 +10,7 @@ use indicatif::DecimalBytes;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::support::{counted, files, open_model};
+use crate::support::{counted, files, hashes, open_model};
 use crate::ui::{Meter, Summary, printable};
 
 pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> {
@@ -37,12 +37,7 @@ pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> 
             meter.show_bytes(done, layout.data_len());
             Ok(())
         })?;
-        let sha256: String = hasher
-            .finish()
-            .as_ref()
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
+        let sha256 = hashes::in_hexadecimal(hasher);
         let name = &tensor.name;
         let dtype = tensor.dtype.name();
         let shape = &tensor.shape;

@@ -1,21 +1,24 @@
 //! `run`: the coordinator in this process, and each site in one of its own, over mutual TLS with throwaway kits.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 
 use super::local_sites::LocalSites;
-use crate::coordinator::{Coordinator, Finished};
+use crate::coordinator::{Coordinator, Finished, Viewers};
 use crate::job::Job;
 use crate::kit::{Authority, Kit};
 
 pub(super) async fn run(
     job: Job,
     out: Option<PathBuf>,
+    monitor: Option<SocketAddr>,
     stop: &CancellationToken,
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| unused(&job.default_folder()));
+    let viewers = Viewers::listen(monitor).await?;
     let authority = Authority::new()?;
     let loopback = "tcp://127.0.0.1:0".parse()?;
     let server_kit = tempfile::tempdir().context("cannot make a temporary folder")?;
@@ -25,7 +28,7 @@ pub(super) async fn run(
     drop(server_kit);
 
     let mut sites = LocalSites::new(&out, coordinator.supervisor());
-    let work = async {
+    let start = async {
         sites.prepare().await?;
         if coordinator.is_finished() {
             // The sites of an earlier `run` ended with it, so nobody is left to be told of the end.
@@ -33,9 +36,12 @@ pub(super) async fn run(
         } else {
             sites.start(&job, &authority, coordinator.url(), stop)?;
         }
-        coordinator.run(stop).await
+        anyhow::Ok(())
     };
-    let outcome = work.await;
+    let outcome = match start.await {
+        Ok(()) => coordinator.run(viewers, stop).await,
+        Err(cause) => Err(coordinator.give_up(cause)),
+    };
     sites.stop().await;
     outcome
 }

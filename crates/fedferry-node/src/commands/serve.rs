@@ -1,4 +1,4 @@
-use std::net::{IpAddr, Ipv6Addr, TcpListener};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -6,7 +6,7 @@ use fedferry_net::Url;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 
-use crate::coordinator::Coordinator;
+use crate::coordinator::{Coordinator, Viewers};
 use crate::job::Job;
 use crate::kit::Kit;
 use crate::ui::Summary;
@@ -16,6 +16,7 @@ pub(super) async fn run(
     job: Job,
     out: Option<PathBuf>,
     listen: Option<String>,
+    monitor: Option<SocketAddr>,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let public = &kit.server_url;
@@ -48,9 +49,12 @@ pub(super) async fn run(
         tracing::debug!("cannot raise the limit on open files: {error}");
     }
     let sites = job.sites.join(", ");
+    let kit_folder = kit.folder.clone();
+    let mut viewers = Viewers::listen(monitor).await?;
     let coordinator = Coordinator::open(kit, job, &out, &listen).await?;
+    viewers.answer_status(&kit_folder, coordinator.url().port);
     tracing::info!("listening on {} for {sites}", coordinator.url());
-    coordinator.run(stop).await?.summary()
+    coordinator.run(viewers, stop).await?.summary()
 }
 
 fn has_ipv6() -> bool {

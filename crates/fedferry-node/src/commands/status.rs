@@ -1,18 +1,33 @@
-//! A site's status, in words.
+//! `status`.
 
+use std::path::Path;
+
+use anyhow::{Context, Result};
 use fedferry_resource::Share;
 use indicatif::DecimalBytes;
 use serde_json::Value as Json;
 
 use crate::ui::{Summary, printable};
+use crate::{coordinator, kit, site};
 
-pub(super) fn describe(json: Json) -> Summary {
+/// Asks the site or the coordinator that runs on a kit.
+pub(super) fn ask(kit: &Path) -> Result<Summary> {
+    let (folder, config) =
+        kit::find_config(kit).with_context(|| format!("cannot use the kit {}", kit.display()))?;
+    if kit::is_of_server(&config) {
+        coordinator::ask_status(&folder)
+    } else {
+        site::ask_status(&folder).map(describe_site)
+    }
+}
+
+fn describe_site(json: Json) -> Summary {
     let (state, hint) = if json["connected"] == true {
         ("connected to", "")
     } else {
         ("waiting for", "; `fedferry doctor` says why")
     };
-    let lines = [
+    let mut lines = vec![
         format!(
             "{} is {state} {}{hint}",
             text(&json["site"]),
@@ -23,6 +38,9 @@ pub(super) fn describe(json: Json) -> Summary {
         format!("  leases: {}", each(&json["leases"], lease, BELOW)),
         format!("  free:   {}", each(&json["free"], share, ", ")),
     ];
+    if json["waiting"].is_string() {
+        lines.insert(1, format!("  waits:  for {}", text(&json["waiting"])));
+    }
     Summary {
         text: lines.join("\n"),
         json,

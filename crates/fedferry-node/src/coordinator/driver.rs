@@ -1,34 +1,38 @@
 //! The one task that owns the machine. It feeds it events and carries out its actions, and decides nothing itself.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use fedferry_tensor::Error;
 use fedferry_tensor::net::TensorReceiver;
-use fedferry_tensor::{Error, Model};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep_until;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::activity::Activity;
 use super::aggregation::Aggregation;
-use super::checkpoint::{Checkpoint, OutputFolder, Traffic};
+use super::checkpoint::{Checkpoint, OutputFolder};
 use super::commander::Commander;
 use super::inbox::{Answer, Awaited, Inbox, Input, Unusable, reply};
 use super::machine::{Action, Command, Event, Failure, Machine, Notice, SiteEvent, Update};
 use super::metrics::MetricsLog;
 use super::plan::{Step, StepKind};
-use super::recorder::{ClosedStep, Recorder};
+use super::recorder::Recorder;
 use super::senders::Senders;
+use super::snapshot::{BestRound, Snapshot};
+use super::step_data::StepData;
 use super::study::Study;
-use crate::proto::task::{DELIVER, NextTask, TRAIN, Task, VALIDATE};
-use crate::support::blocking;
+use crate::proto::task::NextTask;
+use crate::support::{blocking, first_line};
 
 /// What the driver works with.
 pub(super) struct Parts {
     pub(super) study: Arc<Study>,
     pub(super) inbox: Inbox,
+    pub(super) activity: Activity,
     pub(super) commander: Arc<Commander>,
     pub(super) senders: Senders,
     pub(super) results: TensorReceiver,
@@ -53,27 +57,6 @@ pub(super) struct Driver {
     disk_work: TaskTracker,
     /// Cancelled when the machine has ended, which ends the work in the background.
     ended: CancellationToken,
-}
-
-/// The data of the latest step. Its rules are the machine's.
-struct StepData {
-    step: Step,
-    task_id: String,
-    opened: Instant,
-    model: Model,
-    /// The model of the step before, which the sites are likely to have.
-    previous: Option<Model>,
-    /// By site: the task whose local tensors it is to use.
-    local_from: BTreeMap<String, String>,
-    answers: BTreeMap<String, Answer>,
-    traffic: Traffic,
-}
-
-impl StepData {
-    fn answers_of(&self, sites: &[String]) -> BTreeMap<String, Answer> {
-        let answer_of = |site: &String| Some((site.clone(), self.answers.get(site)?.clone()));
-        sites.iter().filter_map(answer_of).collect()
-    }
 }
 
 impl Driver {
@@ -197,10 +180,50 @@ impl Driver {
                     data.traffic.sent += bytes;
                 }
             }
+            Input::Weight { site, weight } => {
+                self.parts.recorder.tally().note_weight(&site, Some(weight))
+            }
+            Input::Snapshot(channel) => _ = reply(channel, self.snapshot()), // whoever asked may have given up
             Input::Averaged(checkpoint) => {
                 self.checkpoint = checkpoint;
                 self.handle(Event::Averaged);
             }
+        }
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let Parts {
+            study,
+            output,
+            recorder,
+            activity,
+            ..
+        } = &self.parts;
+        let mut sites = self.machine.statuses();
+        sites.iter_mut().for_each(|site| activity.refine(site));
+        let open = self
+            .step
+            .as_ref()
+            .filter(|_| self.machine.open_step().is_some());
+        let tally = recorder.tally();
+        Snapshot {
+            job: study.job.name.clone(),
+            phase: self.machine.phase(),
+            round: open.map(|data| data.step.round),
+            rounds: study.job.rounds,
+            rounds_done: output.progress().rounds_done,
+            step_seconds: open.map(StepData::seconds),
+            usual_seconds: open.and_then(|data| tally.usual_seconds(data.step.kind)),
+            seconds_left: open
+                .and_then(|data| tally.seconds_left(&study.plan(), data.step, data.seconds())),
+            sites,
+            best: output.best().map(|best| BestRound {
+                round: best.round,
+                metric: best.metric,
+                value: best.value,
+            }),
+            sent_bytes: tally.traffic.sent,
+            received_bytes: tally.traffic.received,
         }
     }
 
@@ -253,7 +276,10 @@ impl Driver {
         None
     }
 
-    fn say(&self, notice: &Notice) {
+    fn say(&mut self, notice: &Notice) {
+        if let (Notice::LeftOut { site, cause }, Some(data)) = (notice, &mut self.step) {
+            data.left_out.insert(site.clone(), first_line(cause));
+        }
         let job = &self.parts.study.job;
         match notice {
             Notice::Started { .. } if job.requirement().iter().next().is_some() => {
@@ -310,36 +336,20 @@ impl Driver {
     }
 
     fn open_step(&mut self, step: Step) {
-        self.step = Some(StepData {
+        let model = self.checkpoint.model.clone();
+        self.step = Some(StepData::open(
             step,
-            task_id: uuid::Uuid::new_v4().to_string(),
-            opened: Instant::now(),
-            model: self.checkpoint.model.clone(),
-            previous: self.step.take().map(|earlier| earlier.model),
-            local_from: self.parts.output.local_from(),
-            answers: BTreeMap::new(),
-            traffic: Traffic::default(),
-        });
+            model,
+            self.step.take(),
+            self.parts.output.local_from(),
+        ));
     }
 
     fn assign(&mut self, site: &str) {
         let (Some(data), Some(channel)) = (&self.step, self.asking.remove(site)) else {
             return;
         };
-        let name = match data.step.kind {
-            StepKind::Train => TRAIN,
-            StepKind::Evaluate => VALIDATE,
-            StepKind::Deliver => DELIVER,
-        };
-        let task = Task {
-            local_from: data.local_from.get(site).cloned(),
-            ..Task::new(
-                &data.task_id,
-                name,
-                data.step.round,
-                self.parts.study.job.rounds,
-            )
-        };
+        let task = data.task_for(site, self.parts.study.job.rounds);
         if reply(channel, NextTask::Ready(task)) {
             self.parts.senders.send(
                 site,
@@ -354,28 +364,24 @@ impl Driver {
         let (Some(data), Some(answer)) = (&mut self.step, self.offered.take()) else {
             return;
         };
-        data.traffic.received += answer
-            .tensors
-            .as_ref()
-            .map_or(0, |tensors| tensors.bytes_received);
         let Step { round, kind } = data.step;
         let scores = answer.scores.clone();
-        data.answers.insert(site.clone(), answer);
+        data.accept(site.clone(), answer, self.parts.activity.timing(&site));
         if kind == StepKind::Train && !scores.is_empty() {
             self.change_metrics(move |log| log.append_scores(&site, round, &scores))
                 .await;
         }
     }
 
-    fn average(&self, sites: &[String]) {
-        let Some(data) = &self.step else { return };
+    fn average(&mut self, sites: &[String]) {
+        let Some(data) = &mut self.step else { return };
         if data.step.kind != StepKind::Train {
             return self.parts.inbox.tell(Event::Averaged); // scores are averaged as they are recorded
         }
         let aggregation = Aggregation {
             round: data.step.round,
             start: self.checkpoint.clone(),
-            answers: data.answers_of(sites),
+            answers: data.begin_aggregating(sites),
         };
         let study = self.parts.study.clone();
         let output = self.parts.output.clone();
@@ -395,15 +401,7 @@ impl Driver {
 
     fn commit(&mut self, sites: &[String]) {
         let Some(data) = &mut self.step else { return };
-        let closed = ClosedStep {
-            step: data.step,
-            task_id: data.task_id.clone(),
-            seconds: data.opened.elapsed().as_secs_f64(),
-            answers: data.answers_of(sites),
-            traffic: data.traffic,
-            checkpoint: self.checkpoint.clone(),
-        };
-        data.answers.clear();
+        let closed = data.close(sites, self.checkpoint.clone());
         let results = self.parts.results.clone();
         let recorder = self.parts.recorder.clone();
         self.spawn_disk_work(async move {

@@ -8,6 +8,7 @@ use super::checkpoint::Checkpoint;
 use super::machine::{Event, SiteEvent};
 use super::plan::Step;
 use super::scores::Scores;
+use super::snapshot::Snapshot;
 use crate::proto::job::Hello;
 use crate::proto::task::NextTask;
 
@@ -50,7 +51,13 @@ pub(super) enum Input {
     ModelSent {
         bytes: u64,
     },
+    /// The weight of a result that a site has ready, which may be too late.
+    Weight {
+        site: String,
+        weight: f64,
+    },
     Averaged(Checkpoint),
+    Snapshot(oneshot::Sender<Snapshot>),
 }
 
 /// A step that waits for a site's answer.
@@ -118,6 +125,11 @@ impl Inbox {
         let (reply, answer) = oneshot::channel();
         self.send(make(reply));
         answer
+    }
+
+    /// `None` once the job has ended.
+    pub(super) async fn snapshot(&self) -> Option<Snapshot> {
+        self.request(Input::Snapshot).await.ok()
     }
 
     pub(super) async fn ask<T>(

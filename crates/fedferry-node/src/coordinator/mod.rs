@@ -1,5 +1,6 @@
 //! The coordinator: one job, for fedferry sites. This file wires its parts together, and `machine` has its rules.
 
+mod activity;
 mod aggregation;
 mod checkpoint;
 mod commander;
@@ -14,7 +15,10 @@ mod recorder;
 mod report;
 mod scores;
 mod senders;
+mod snapshot;
+mod step_data;
 mod study;
+mod tally;
 
 use std::path::Path;
 use std::sync::{Arc, Once};
@@ -26,7 +30,7 @@ use fedferry_net::{Cell, Identity, Url};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use report::Finished;
+pub(crate) use report::{Finished, Viewers, ask_status, write_reports};
 
 use crate::app::{self, Native, Packed, TransferType};
 use crate::job::Job;
@@ -35,7 +39,8 @@ use crate::proto::admin::JobCommands;
 use crate::proto::task::{TRAIN, VALIDATE};
 use crate::support::names::SERVER;
 use crate::support::{blocking, limits};
-use checkpoint::{Checkpoint, OutputFolder};
+use activity::Activity;
+use checkpoint::{Checkpoint, Outcome, OutputFolder};
 use commander::Commander;
 use driver::{Driver, Parts};
 use handlers::{MembershipHandler, TaskHandler};
@@ -143,7 +148,7 @@ impl Coordinator {
     }
 
     /// Runs the rounds that are left. However that ends, the sites are told and their leases given up.
-    pub(crate) async fn run(self, stop: &CancellationToken) -> Result<Finished> {
+    pub(crate) async fn run(self, viewers: Viewers, stop: &CancellationToken) -> Result<Finished> {
         let cell = self.cell.clone();
         let output = self.output.clone();
         let study = self.study.clone();
@@ -153,19 +158,25 @@ impl Coordinator {
                 output.files().folder().display()
             );
         }
-        let outcome = self.drive(stop).await;
+        if !self.is_finished() {
+            report::withdraw(output.files());
+        }
+        let watching = viewers.show(&self.inbox, output.files().folder());
+        let outcome = tokio::select! {
+            outcome = self.drive(stop) => outcome,
+            never = watching => match never {},
+        };
         cell.shutdown(SHUTDOWN_WITHIN).await;
         blocking(move || match outcome {
-            Ok(()) => {
-                output.clean_up_finished();
-                Finished::of(&study, &output)
-            }
-            Err(error) => {
-                output.leave_unfinished();
-                Err(output.with_advice(error))
-            }
+            Ok(()) => finish(&study, &output),
+            Err(error) => Err(fail(&output, error)),
         })
         .await
+    }
+
+    /// In place of [`run`](Self::run), for a cause that has shown since it was opened.
+    pub(crate) fn give_up(self, cause: anyhow::Error) -> anyhow::Error {
+        fail(&self.output, cause)
     }
 
     async fn drive(self, stop: &CancellationToken) -> Result<()> {
@@ -188,16 +199,29 @@ impl Coordinator {
             output.kept_metrics(),
             first_step.map_or(progress.rounds_done, |step| step.round),
         )?);
+        let recorder = Arc::new(Recorder::open(
+            study.clone(),
+            output.clone(),
+            metrics.clone(),
+        )?);
+        let activity = Activity::default();
         let job_cell = cell.child(&run_id)?;
-        let results =
-            handlers::receive_results(&job_cell, &run_id, output.result_files(), inbox.clone());
+        let results = handlers::receive_results(
+            &job_cell,
+            &run_id,
+            output.result_files(),
+            inbox.clone(),
+            activity.clone(),
+        );
         TaskHandler {
             inbox: inbox.clone(),
             metrics: metrics.clone(),
             study: study.clone(),
+            activity: activity.clone(),
             cell: job_cell.clone(),
             results: results.clone(),
             needless_training: Once::new(),
+            unkept_local: Once::new(),
         }
         .serve();
 
@@ -216,12 +240,15 @@ impl Coordinator {
         };
         let parts = Parts {
             study: study.clone(),
-            recorder: Arc::new(Recorder::new(
-                study.clone(),
-                output.clone(),
-                metrics.clone(),
-            )),
-            senders: Senders::new(&job_cell, &run_id, &job.sites, inbox.clone()),
+            recorder: recorder.clone(),
+            senders: Senders::new(
+                &job_cell,
+                &run_id,
+                &job.sites,
+                inbox.clone(),
+                activity.clone(),
+            ),
+            activity,
             inbox,
             commander: Arc::new(Commander::new(cell, commands, study.clone())),
             results: results.clone(),
@@ -233,6 +260,7 @@ impl Coordinator {
         job_cell.shutdown(Duration::ZERO).await;
         results.clear().await;
         outcome?;
+        recorder.warn_of_left_out();
         // What trainers log after their last task belongs to the finished job.
         output
             .close(metrics.sync()?)
@@ -240,7 +268,32 @@ impl Coordinator {
     }
 }
 
-/// The signed zip of the job's app, less any job's output that lies within it.
+fn finish(study: &Study, output: &OutputFolder) -> Result<Finished> {
+    output.clean_up_finished();
+    let is_early = study.plan().stops_early(output.progress());
+    output.record_outcome(if is_early {
+        Outcome::StoppedEarly
+    } else {
+        Outcome::Finished
+    })?;
+    Finished::of(study, output, report::leave(output.files()))
+}
+
+/// Returns `cause`, with how to go on.
+fn fail(output: &OutputFolder, cause: anyhow::Error) -> anyhow::Error {
+    output.leave_unfinished();
+    match output.record_outcome(Outcome::Failed(format!("{cause:#}"))) {
+        Ok(()) => {
+            if let Some(report) = report::leave(output.files()) {
+                tracing::info!("the report of the job so far is {}", report.display());
+            }
+        }
+        Err(error) => tracing::warn!("there is no report: {error:#}"),
+    }
+    output.with_advice(cause)
+}
+
+/// The signed zip of the job's app, less what lies within it and is not for the sites.
 fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Packed> {
     let native = Native {
         command: job.trainer.clone(),
@@ -250,8 +303,15 @@ fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Packed> {
         tasks: vec![TRAIN.into(), VALIDATE.into()],
     };
     let out = out.canonicalize().ok();
-    let is_output = |path: &Path| {
-        checkpoint::is_output(path) || (out.is_some() && path.canonicalize().ok() == out)
+    // The job file has every site's `[site_config]`, and no site may see another's.
+    let secret = job
+        .file
+        .canonicalize()
+        .ok()
+        .filter(|_| !job.site_config.is_empty());
+    let stays_here = |path: &Path| {
+        let real = path.canonicalize().ok();
+        checkpoint::is_output(path) || (real.is_some() && (real == out || real == secret))
     };
-    app::pack(&native, job.app.as_deref(), signer, &is_output)
+    app::pack(&native, job.app.as_deref(), signer, &stays_here)
 }

@@ -85,7 +85,8 @@ pub(super) fn weighted_means<'a>(sites: impl IntoIterator<Item = (&'a Scores, f6
         .collect()
 }
 
-fn weighted_mean(values: &[(f64, f64)]) -> f64 {
+/// Of values with their weights. It is NaN if there are none.
+pub(super) fn weighted_mean(values: &[(f64, f64)]) -> f64 {
     match values {
         // Exactly, so that a tie between two rounds does not hang on their weights.
         [(first, _), rest @ ..] if rest.iter().all(|(value, _)| value == first) => *first,

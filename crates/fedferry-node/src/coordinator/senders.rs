@@ -7,13 +7,14 @@ use fedferry_tensor::net::{TensorSender, Topic};
 use fedferry_tensor::{Error, Model};
 use tokio_util::sync::CancellationToken;
 
+use super::activity::Activity;
 use super::inbox::{Inbox, Input};
 use crate::support::names::job_cell;
-use crate::ui::Meter;
 
 pub(super) struct Senders {
     sites: HashMap<String, Sender>,
     inbox: Inbox,
+    activity: Activity,
 }
 
 struct Sender {
@@ -25,7 +26,13 @@ struct Sender {
 }
 
 impl Senders {
-    pub(super) fn new(cell: &Cell, run_id: &str, sites: &[String], inbox: Inbox) -> Self {
+    pub(super) fn new(
+        cell: &Cell,
+        run_id: &str,
+        sites: &[String],
+        inbox: Inbox,
+        activity: Activity,
+    ) -> Self {
         let sender = |site: &str| Sender {
             sender: TensorSender::new(cell, &job_cell(site, run_id), Topic::TaskData),
             cancel: CancellationToken::new(),
@@ -37,6 +44,7 @@ impl Senders {
                 .map(|site| (site.clone(), sender(site)))
                 .collect(),
             inbox,
+            activity,
         }
     }
 
@@ -53,15 +61,18 @@ impl Senders {
         };
         let sender = sender.clone().basis(previous);
         let inbox = self.inbox.clone();
-        let mut meter = Meter::new(&format!("model for {site}"));
+        let activity = self.activity.clone();
+        activity.assign(site);
+        let on_progress = activity.follow_model(site, "model");
+        let site = site.to_owned();
         let sending = async move {
-            match sender
-                .send(&task_id, &model, |progress| meter.show(progress))
-                .await
-            {
-                Ok(sent) => inbox.send(Input::ModelSent {
-                    bytes: sent.bytes_sent,
-                }),
+            match sender.send(&task_id, &model, on_progress).await {
+                Ok(sent) => {
+                    activity.model_arrived(&site);
+                    inbox.send(Input::ModelSent {
+                        bytes: sent.bytes_sent,
+                    });
+                }
                 // The site hears of the failure too, and either asks again or reports why it cannot go on.
                 Err(Error::Net(error)) => {
                     tracing::debug!("a model did not reach its site: {error}")

@@ -32,16 +32,13 @@ impl Evaluate {
         self.every.unwrap_or(1)
     }
 
-    /// Whether `value` beats the best so far. A tie does not, and nor does anything that is not finite.
-    pub(crate) fn improves(&self, value: f64, best: Option<f64>) -> bool {
-        let beats = |best| {
-            if self.mode.as_deref() == Some(MIN) {
-                value < best
-            } else {
-                value > best
-            }
-        };
-        value.is_finite() && best.is_none_or(beats)
+    /// Whether `value` beats `other`. A tie does not, and nor does a NaN.
+    pub(crate) fn is_better(&self, value: f64, other: f64) -> bool {
+        if self.mode.as_deref() == Some(MIN) {
+            value < other
+        } else {
+            value > other
+        }
     }
 
     pub(super) fn check(&self) -> Result<(), Mistake> {

@@ -67,6 +67,8 @@ pub(crate) struct Job {
     pub(crate) strategy: Strategy,
     #[serde(default)]
     pub(crate) tensors: TensorRules,
+    #[serde(skip)]
+    pub(crate) file: PathBuf,
     /// Where each list of patterns was written, for errors that show only once the model is open.
     #[serde(skip)]
     pub(crate) places: BTreeMap<&'static str, String>,
@@ -98,6 +100,7 @@ impl Job {
         let read = || {
             let mut job = Self::parse(&Source::new(&text, overrides))?;
             job.resolve_paths(path.parent().unwrap_or(Path::new("")), overrides)?;
+            job.file = path.into();
             anyhow::Ok(job)
         };
         let job = read().with_context(|| format!("cannot use the job file {}", path.display()))?;

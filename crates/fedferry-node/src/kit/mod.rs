@@ -252,6 +252,11 @@ pub(crate) fn find_config(folder: &Path) -> Result<(PathBuf, PathBuf)> {
     Ok((folder, config))
 }
 
+/// Whether `config`, as [`find_config`] gives it, is that of a server's kit.
+pub(crate) fn is_of_server(config: &Path) -> bool {
+    config.ends_with(SERVER_CONFIG)
+}
+
 /// What a `connection_security` means for a cell whose kit is in `folder`.
 fn security(name: Option<&str>, trust: Trust, folder: &Path) -> Result<Security> {
     let custom_root = folder.join("startup/customRootCA.pem");

@@ -27,6 +27,7 @@ const LOG_CHANNEL: &str = "log_streaming";
 const LOG_TOPIC: &str = "live_log";
 
 const FEATURES: &str = "fedferry_features";
+const WEIGHT: &str = "fedferry_weight";
 const OK: &str = "OK";
 const TASK_UNKNOWN: &str = "TASK_UNKNOWN";
 const TOPIC_UNKNOWN: &str = "TOPIC_UNKNOWN";
@@ -122,11 +123,14 @@ impl Call {
     }
 
     /// Asks whether the server still wants a task's result. [`is_task_wanted`] reads the reply.
-    pub(crate) fn check_task(sender: &JobContext, id: &str) -> Self {
+    /// With the `weight` of a result that is ready, the coordinator can say what it loses if that is late.
+    pub(crate) fn check_task(sender: &JobContext, id: &str, weight: Option<f64>) -> Self {
         Self::aux(
             sender,
             CHECK_TASK,
-            Shareable::new().with_header(task::ID, id),
+            Shareable::new()
+                .with_header(task::ID, id)
+                .with_header(WEIGHT, weight),
         )
     }
 
@@ -199,7 +203,7 @@ pub(crate) enum JobRequest {
     Heartbeat,
     GetTask,
     GetPart(Role),
-    CheckTask { id: String },
+    CheckTask { id: String, weight: Option<f64> },
     Submit(TaskResult),
     Metrics(NumberedBatch),
     Unknown,
@@ -219,6 +223,7 @@ impl JobRequest {
                 .map_or(Self::Unknown, Self::GetPart),
             CHECK_TASK => Self::CheckTask {
                 id: body.headers.str(task::ID).unwrap_or_default().into(),
+                weight: body.headers.f64(WEIGHT),
             },
             SUBMIT => Self::Submit(TaskResult::decode(&body)),
             METRICS => {

@@ -31,6 +31,7 @@ const FAILED: &str = "EXECUTION_EXCEPTION";
 const FAILURE: &str = "fedferry_failure";
 const LOCAL_FROM: &str = "fedferry_local_from";
 const SCORES_ONLY: &str = "fedferry_scores_only";
+const LACKS_LOCAL: &str = "fedferry_lacks_local";
 const WITHHELD: &str = "fedferry_withheld";
 /// Headers that the trainer gets in its meta.
 const FOR_THE_TRAINER: [&str; 4] = [
@@ -161,6 +162,8 @@ pub(crate) struct TaskResult {
     pub(crate) params: Option<Params>,
     /// Whether the trainer wrote tensors that the task had no use for.
     pub(crate) has_withheld_params: bool,
+    /// Whether the trainer has returned none of the job's local tensors.
+    pub(crate) lacks_local: bool,
     pub(crate) scores: Map,
     pub(crate) meta: Map,
     /// Why the site could not do the task.
@@ -183,6 +186,7 @@ impl TaskResult {
             cookies: task.cookies,
             params: None,
             has_withheld_params: false,
+            lacks_local: false,
             scores: Map::new(),
             meta: Map::new(),
             failure: None,
@@ -214,6 +218,9 @@ impl TaskResult {
         }
         if self.has_withheld_params {
             envelope = envelope.with_header(WITHHELD, true);
+        }
+        if self.lacks_local {
+            envelope = envelope.with_header(LACKS_LOCAL, true);
         }
         let mut dxo = match self.params {
             None => Dxo::new(Dxo::METRICS, self.scores.clone()),
@@ -259,6 +266,7 @@ impl TaskResult {
             cookies: cookies.cloned().map(Value::from),
             params,
             has_withheld_params: body.headers.is_set(WITHHELD),
+            lacks_local: body.headers.is_set(LACKS_LOCAL),
             scores,
             meta,
             failure: body.headers.str(FAILURE).map(Into::into),

@@ -68,15 +68,11 @@ impl Egress {
         transfer: TransferType,
         parts: Option<TaskModel>,
     ) -> Cleared<OutgoingResult> {
-        let mut params = outcome.params.filter(|_| !task.wants_scores_only);
-        let mut model = None;
-        if let Some(kind) = params {
+        let mut tensors = None;
+        if let Some(kind) = outcome.params.filter(|_| !task.wants_scores_only) {
             let work = work.clone();
             match blocking(move || tensors_to_send(&work, kind, transfer, parts.as_ref())).await {
-                Ok((kind, tensors)) => {
-                    params = Some(kind);
-                    model = Some(tensors);
-                }
+                Ok(cleared) => tensors = Some(cleared),
                 Err(error) => {
                     let cause = format!("the trainer's result is unusable: {error:#}");
                     tracing::warn!("round {}: {cause}", task.round);
@@ -85,13 +81,17 @@ impl Egress {
             }
         }
         let result = TaskResult {
-            params,
-            has_withheld_params: params.is_none() && outcome.params.is_some(),
+            params: tensors.as_ref().map(|tensors| tensors.kind),
+            has_withheld_params: tensors.is_none() && outcome.params.is_some(),
+            lacks_local: tensors.as_ref().is_some_and(|tensors| tensors.lacks_local),
             scores: outcome.metrics,
             meta: outcome.meta,
             ..TaskResult::answering(task)
         };
-        Cleared(OutgoingResult { result, model })
+        Cleared(OutgoingResult {
+            result,
+            model: tensors.map(|tensors| tensors.model),
+        })
     }
 
     /// That the site itself has done a task leaves, and nothing else.
@@ -162,14 +162,21 @@ impl Egress {
     }
 }
 
+struct Tensors {
+    kind: Params,
+    model: Model,
+    lacks_local: bool,
+}
+
 /// In the layout of the model that they came from, so that unchanged blocks are in the same places.
 fn tensors_to_send(
     work: &Work,
-    kind: Params,
+    mut kind: Params,
     transfer: TransferType,
     parts: Option<&TaskModel>,
-) -> Result<(Params, Model)> {
+) -> Result<Tensors> {
     let mut result = Model::open(&work.result)?.aligned()?;
+    let lacks_local = parts.is_some_and(|parts| parts.lacks_local(&result));
     if let Some(parts) = parts {
         // Under a name that the model lacks, a local tensor would get past the patterns.
         let known = result.without_tied(parts.whole()?.layout())?;
@@ -180,11 +187,13 @@ fn tensors_to_send(
         let given = Model::open(&work.model)?;
         if !given.layout().tensors().is_empty() {
             // It takes the result's name, and so goes when that does.
-            return Ok((
-                Params::Difference,
-                result.write_difference(&given, &work.result)?,
-            ));
+            result = result.write_difference(&given, &work.result)?;
+            kind = Params::Difference;
         }
     }
-    Ok((kind, result))
+    Ok(Tensors {
+        kind,
+        model: result,
+        lacks_local,
+    })
 }

@@ -66,6 +66,8 @@ impl Membership {
 
     /// Returns the pause before the next attempt.
     fn after_failure(&self, what: &str, error: &anyhow::Error) -> Duration {
+        self.server
+            .note_refusal(format!("{what} failed: {error:#}"));
         if self.needs_new_token(error) {
             self.server.forget_credentials();
         }

@@ -15,7 +15,6 @@ mod options;
 mod parts;
 mod saved;
 mod server;
-mod socket;
 mod stock;
 mod workspace;
 

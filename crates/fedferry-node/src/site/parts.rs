@@ -70,6 +70,13 @@ impl TaskModel {
         Ok(self.trained()?.overlay(&self.frozen)?)
     }
 
+    /// Whether the job has local tensors, and `result` has none of them.
+    pub(super) fn lacks_local(&self, result: &Model) -> bool {
+        let mut tensors = self.local.layout().tensors().iter();
+        self.rules.has_local()
+            && tensors.all(|tensor| result.layout().tensor(&tensor.name).is_none())
+    }
+
     /// Stores the local tensors of the trainer's `result`, durably. Those that it lacks stay as they were.
     pub(super) fn keep_local(&self, result: &Model, is_difference: bool) -> Result<()> {
         if !self.rules.has_local() {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use fedferry_net::{Cell, Error, Message};
+use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::egress::Cleared;
@@ -27,6 +28,8 @@ pub(super) struct Server {
     cell: Cell,
     site: SiteContext,
     saved: Arc<SavedState>,
+    /// Why the latest registration or heartbeat has failed.
+    refusal: Arc<Mutex<Option<String>>>,
 }
 
 impl Server {
@@ -36,7 +39,20 @@ impl Server {
             cell,
             site: context_of(kit),
             saved,
+            refusal: Arc::default(),
         }
+    }
+
+    pub(super) fn note_refusal(&self, cause: String) {
+        *self.refusal.lock() = Some(cause);
+    }
+
+    /// Why the server has not taken the site in, if it can be reached and has not.
+    pub(super) fn refusal(&self) -> Option<String> {
+        self.refusal
+            .lock()
+            .clone()
+            .filter(|_| self.cell.is_connected(SERVER))
     }
 
     /// `None` until the site has registered.

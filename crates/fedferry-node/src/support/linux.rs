@@ -107,3 +107,11 @@ pub(crate) fn command_line(pid: u32) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default())
         .into_owned()
 }
+
+/// Lets the calling thread have a processor only when nothing else wants it. Elsewhere this would slow the whole process.
+pub(crate) fn lower_thread_priority() {
+    #[cfg(target_os = "linux")]
+    if let Err(error) = rustix::process::setpriority_process(None, 19) {
+        tracing::debug!("cannot lower a thread's priority: {error}");
+    }
+}

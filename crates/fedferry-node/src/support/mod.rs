@@ -1,12 +1,15 @@
 //! Plumbing that every part of the program uses. It knows nothing of sites, jobs or messages.
 
 pub(crate) mod files;
+pub(crate) mod hashes;
+pub(crate) mod http;
 pub(crate) mod limits;
 pub(crate) mod linux;
 mod models;
 pub(crate) mod names;
 mod proxy;
 pub(crate) mod signals;
+pub(crate) mod socket;
 mod tasks;
 mod unfinished;
 mod words;
@@ -15,4 +18,4 @@ pub(crate) use models::open_model;
 pub(crate) use proxy::proxy_for;
 pub(crate) use tasks::{blocking, unless_stopped};
 pub(crate) use unfinished::Unfinished;
-pub(crate) use words::counted;
+pub(crate) use words::{counted, first_line, span};

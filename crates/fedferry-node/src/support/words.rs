@@ -9,3 +9,24 @@ pub(crate) fn counted(number: impl Display, noun: &str) -> String {
         number => format!("{number} {noun}s"),
     }
 }
+
+/// Such as `0.25 s`, `42 s`, `3 min` or `2 h 5 min`.
+pub(crate) fn span(seconds: f64) -> String {
+    let minutes = (seconds / 60.0).round() as u64;
+    match seconds {
+        ..1.0 => format!("{:.2} s", seconds.max(0.0)),
+        ..10.0 => format!("{seconds:.1} s"),
+        ..120.0 => format!("{seconds:.0} s"),
+        _ if minutes < 120 => format!("{minutes} min"),
+        _ => format!("{} h {} min", minutes / 60, minutes % 60),
+    }
+}
+
+/// As much of a cause as fits into a table.
+pub(crate) fn first_line(text: &str) -> String {
+    let line = text.lines().next().unwrap_or_default();
+    match line.char_indices().nth(200) {
+        Some((end, _)) => format!("{}…", &line[..end]),
+        None => line.into(),
+    }
+}

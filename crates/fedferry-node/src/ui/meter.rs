@@ -32,6 +32,11 @@ impl Meter {
         }
     }
 
+    /// For work that a [`Panel`](super::Panel) shows on a terminal.
+    pub(crate) fn for_log_files(label: &str) -> Option<Self> {
+        (!terminal::shows_bars()).then(|| Self::new(label))
+    }
+
     pub(crate) fn show(&mut self, progress: Progress) {
         self.show_bytes(progress.done, progress.total);
     }

@@ -2,12 +2,14 @@
 
 pub(crate) mod logs;
 mod meter;
+mod panel;
 mod terminal;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 pub(crate) use meter::Meter;
+pub(crate) use panel::Panel;
 pub(crate) use terminal::LogFormat;
 
 /// A command's result, for people and for programs.

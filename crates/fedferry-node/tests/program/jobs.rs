@@ -58,6 +58,7 @@ fn the_demo_learns_together_what_no_site_can_alone() {
             "logs",
             "metrics.jsonl",
             "model.safetensors",
+            "report.html",
             "tb_events"
         ]
     );
@@ -153,15 +154,16 @@ fn a_trainer_that_is_missing_or_ends_early_fails_the_job_by_name() {
     ] {
         place.job(2, &only_site_3(script), "");
         place.fails("run job.toml --out out", words);
-        assert!(
-            place.list("out").iter().all(|name| [
+        assert!(place.list("out").iter().all(|name| {
+            [
                 "checkpoint",
                 "logs",
                 "metrics.jsonl",
-                "tb_events"
+                "report.html",
+                "tb_events",
             ]
-            .contains(&&**name))
-        );
+            .contains(&&**name)
+        }));
         assert_eq!(
             place.list("out/checkpoint"),
             ["lock", "results", "settings.json", "state.json"]
@@ -197,7 +199,10 @@ fn ctrl_c_leaves_no_process_and_no_model() {
     );
     assert_eq!(run.signal(Signal::INT).ends_with(130)["ok"], false);
     assert!(!pids.iter().any(is_alive));
-    assert_eq!(place.list("out"), ["checkpoint", "logs", "metrics.jsonl"]);
+    assert_eq!(
+        place.list("out"),
+        ["checkpoint", "logs", "metrics.jsonl", "report.html"]
+    );
 }
 
 #[test]

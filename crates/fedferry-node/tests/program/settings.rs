@@ -149,6 +149,43 @@ fn going_on_says_what_has_changed_and_is_refused_where_that_would_mislead() {
 }
 
 #[test]
+fn a_last_evaluation_that_has_failed_may_have_its_code_mended_but_not_its_settings_changed() {
+    let place = Place::new();
+    place.study(1, "", "[evaluate]");
+    place.edit("job.toml", "$STUDY", "$ADD");
+    place.fails(
+        RUN,
+        &[
+            "the evaluation of round 0 failed",
+            "it sent params and no metrics",
+        ],
+    );
+    place.edit("job.toml", "$ADD", "$STUDY");
+    place.fails(&format!("{RUN} --set config.add=5"), &["no round is left"]);
+    place.says(
+        RUN,
+        &[
+            "no round is trained with this change",
+            "trainer was",
+            "round 0 evaluated at 2 sites",
+        ],
+    );
+}
+
+#[test]
+fn a_job_file_within_the_app_does_not_take_one_site_s_settings_to_another() {
+    let place = Place::new();
+    place.study(1, "app = '.'", "");
+    place.edit(
+        "job.toml",
+        "exec ",
+        "[ -e start.safetensors -a ! -e job.toml ] && exec ",
+    );
+    place.ok(RUN);
+    assert_eq!(place.values("out/model.safetensors"), [2.5, 3.5]);
+}
+
+#[test]
 fn a_folder_from_before_settings_were_recorded_takes_no_other_strategy() {
     let place = Place::new();
     place.copy_golden("job-v1", "");

@@ -53,6 +53,11 @@ fn the_best_model_is_kept_ties_go_to_the_earlier_and_patience_ends_the_job() {
             line(None, 4.0)
         ]
     );
+    assert!(
+        place
+            .read("out/report.html")
+            .contains("Round 1 made it. Its <strong>distance is 1.25<")
+    );
     assert_eq!(place.list("out/tb_events"), ["server", "site-1", "site-3"]);
     // The model that was evaluated is not sent again.
     assert_eq!(
@@ -85,6 +90,11 @@ fn a_model_is_scored_without_training_and_in_a_folder_of_its_own() {
     for arguments in [RUN.into(), format!("{RUN} --evaluate start.safetensors")] {
         place.fails(&arguments, &["scores of an earlier --evaluate"]);
     }
+    let at_another_site = r#"--evaluate other.safetensors --set sites=["site-3"]"#;
+    place.fails(
+        &format!("{RUN} {at_another_site}"),
+        &["sites was", "Use another --out"],
+    );
 }
 
 #[test]
@@ -215,6 +225,75 @@ fn a_file_of_the_user_s_is_not_replaced_by_a_study_s() {
     place.write("out/best_model.safetensors", "mine");
     place.fails(RUN, &["best_model.safetensors that this job did not write"]);
     assert_eq!(place.read("out/best_model.safetensors"), "mine");
+
+    place.study(1, "", PARTS);
+    three_tensors(&place);
+    for name in ["sites/site-1/model.safetensors", "report.html"] {
+        place.write(&format!("out/{name}"), "mine");
+    }
+    place.says(RUN, &["report.html was not written by fedferry"]);
+    assert_eq!(
+        place.read("out/sites/site-1/model-after-0.safetensors"),
+        "mine"
+    );
+    assert_eq!(place.read("out/report.html"), "mine");
+}
+
+#[test]
+fn a_model_s_folder_keeps_its_edits_and_its_failure_does_not_cost_the_model() {
+    let place = Place::new();
+    place.study(1, "", EVALUATE);
+    place.write("start/config.json", "{}");
+    place.model("start/model.safetensors", &[0.0, 1.0]);
+    place.edit("job.toml", "start.safetensors", "start");
+    place.ok(RUN);
+    assert_eq!(place.values("out/best_model"), [2.5, 3.5]);
+    place.write("out/model/config.json", "edited");
+    place.ok(RUN);
+    assert_eq!(place.read("out/model/config.json"), "edited");
+
+    place.edit(
+        "job.toml",
+        "exec ",
+        "echo [ > \\\"$PLACE/start/modules.json\\\"; exec ",
+    );
+    place.says(
+        &format!("{RUN} --set rounds=2"),
+        &["model is not written", "modules.json"],
+    );
+    assert_eq!(place.values("out/model.safetensors"), [5.0, 6.0]);
+    assert_eq!(place.read("out/model-after-1/config.json"), "edited");
+    assert!(
+        !place.path("out/best_model/model.safetensors").exists(),
+        "it would be round 0's"
+    );
+}
+
+#[test]
+fn a_site_that_misses_the_end_is_named_and_a_later_run_gives_it_its_model() {
+    let place = Place::new();
+    place.study(1, "min_sites = 1\ngrace = 0", &format!("{EVALUATE}{PARTS}"));
+    three_tensors(&place);
+    place.edit(
+        "job.toml",
+        "exec ",
+        "[ $FEDFERRY_SITE = site-3 ] && sleep 1000; exec ",
+    );
+    place.says(
+        RUN,
+        &[
+            "site-3 has no final model of its own",
+            "the mean of only 1 of the 2 sites",
+            "site-3 was left out of 1 of its 1 round",
+        ],
+    );
+    assert!(!place.path("out/sites/site-3").exists());
+    place.ok(&format!("{RUN} --set min_sites=2"));
+    assert_eq!(
+        place.values("out/sites/site-3/model.safetensors"),
+        [1.0, 10.0, 20.0]
+    );
+    assert_eq!(place.list("out/sites/site-1"), ["model.safetensors"]);
 }
 
 #[test]

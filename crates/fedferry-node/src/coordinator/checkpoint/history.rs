@@ -168,22 +168,33 @@ fn check_and_announce(before: &Period, next: &Period, state: &State, plan: &Plan
         );
     }
 
-    let is_shaping = |key: &str| is_among(key, &NEWER_SHAPING) || is_among(key, &OLDER_SHAPING);
+    let only_evaluates = plan.rounds == 0;
+    let is_shaping = |key: &str| {
+        is_among(key, &NEWER_SHAPING)
+            || is_among(key, &OLDER_SHAPING)
+            || (only_evaluates && key == "sites")
+    };
     let mut changes = next.changed_files(before);
     changes.extend(next.changed_settings(before, is_shaping));
-    let step = plan
-        .next_step(state.progress())
-        .filter(|step| match step.kind {
-            StepKind::Train => true,
-            // An evaluation that has failed may be mended. One that is only added now runs no round with the change.
-            StepKind::Evaluate => {
-                done < plan.rounds || before.settings.contains_key("evaluate.every")
-            }
-            StepKind::Deliver => false,
-        });
-    if step.is_none() && !changes.is_empty() {
+    let progress = state.progress();
+    let has_rounds_left = done < plan.rounds && !plan.stops_early(progress);
+    let step = plan.next_step(progress);
+    // The code of a last evaluation that has failed may be mended, though no round is trained with it.
+    let is_mending = step.is_some_and(|step| step.kind == StepKind::Evaluate)
+        && before.settings.contains_key("evaluate.every")
+        && next
+            .changed_settings(before, |key| is_among(key, &NEWER_SHAPING))
+            .is_empty();
+    if !changes.is_empty() && !has_rounds_left && !is_mending {
+        let remedy = if only_evaluates {
+            "Use another --out".into()
+        } else if plan.stops_early(progress) {
+            format!("Raise evaluate.patience to go on with it, or {AFRESH}")
+        } else {
+            format!("Add rounds to go on with it, or {AFRESH}")
+        };
         bail!(
-            "no round is left to run, so its results would be those from before this change: {}. Add rounds to go on with it, or {AFRESH}",
+            "no round is left to run, so its results would be those from before this change: {}. {remedy}",
             listed(&changes)
         );
     }
@@ -191,12 +202,12 @@ fn check_and_announce(before: &Period, next: &Period, state: &State, plan: &Plan
     changes.extend(next.changed_settings(before, |key| !is_shaping(key) && key != "rounds"));
     match step {
         _ if changes.is_empty() => {}
-        Some(step) => tracing::warn!(
+        Some(step) if has_rounds_left => tracing::warn!(
             "from {step} on, the job differs from the rounds before: {}",
             listed(&changes)
         ),
-        None => tracing::warn!(
-            "no round is left to run with this change: {}",
+        _ => tracing::warn!(
+            "no round is trained with this change, as none is left: {}",
             listed(&changes)
         ),
     }

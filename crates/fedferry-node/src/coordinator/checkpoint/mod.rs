@@ -7,6 +7,7 @@ mod records;
 mod results;
 mod resume;
 mod state;
+mod stored;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,19 +18,22 @@ use anyhow::{Context, Result, ensure};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
+pub(super) use history::Period;
 pub(super) use names::{OutputFiles, is_output};
-pub(super) use records::{EvaluationLine, EvaluationRecord, RoundRecord, Traffic};
+pub(super) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord, Timing, Traffic};
 pub(super) use results::ResultFiles;
 pub(super) use resume::Checkpoint;
-pub(super) use state::Best;
+pub(super) use state::{Best, Outcome, SiteScore};
+pub(super) use stored::StoredRun;
 
 use super::metrics::{self, Lengths};
-use super::plan::Progress;
+use super::plan::{Progress, StepKind};
+use super::scores::weighted_mean;
 use super::study::Study;
 use crate::app::FileHashes;
 use crate::job::Role;
 use crate::support::{Unfinished, counted, files};
-use history::{History, Period};
+use history::History;
 use names::{CHECKPOINT, EVALUATIONS, HISTORY, MODEL, ROUNDS, STATE};
 use publish::Publisher;
 use state::{AFRESH, State};
@@ -68,8 +72,10 @@ impl OutputFolder {
         };
         output.update(|_| {})?;
         output.clean_up_unfinished();
-        output.publishing(|publisher| publisher.begin(&start.model, output.is_finished()))?;
-        if output.progress().is_delivered && !output.is_finished() {
+        let next_step = output.study.plan().next_step(output.progress());
+        let is_final = next_step.is_none_or(|step| step.kind == StepKind::Deliver);
+        output.publishing(|publisher| publisher.begin(&start.model, is_final))?;
+        if output.progress().is_delivered && !is_final {
             output.update(|state| state.delivered = false)?; // the sites' final models have just been set aside
         }
         files::create_folder(output.results.folder())?;
@@ -128,7 +134,7 @@ impl OutputFolder {
     pub(super) fn latest_scores(&self) -> Result<Vec<EvaluationLine>> {
         let len = self.state.lock().evaluations.lines_bytes;
         let mut latest: Vec<EvaluationLine> = Vec::new();
-        records::scan(&self.files.evaluation(), len, |line: EvaluationLine| {
+        records::scan(&self.files.evaluation(), 0..len, |line: EvaluationLine| {
             if latest.last().is_some_and(|last| last.round != line.round) {
                 latest.clear();
             }
@@ -153,7 +159,7 @@ impl OutputFolder {
     /// Finishes a round whose checkpoint is on disk.
     pub(super) fn commit_round(
         &self,
-        record: RoundRecord,
+        record: &RoundRecord,
         task_id: &str,
         checkpoint: &Checkpoint,
         metrics: Lengths,
@@ -165,7 +171,7 @@ impl OutputFolder {
             .map(Model::fingerprint)
             .transpose()?;
         let len = self.state.lock().rounds_bytes;
-        let len = records::append(&self.files.private(ROUNDS), len, &[&record])?;
+        let len = records::append(&self.files.private(ROUNDS), len, &[record])?;
         self.update(|state| {
             state.closed = false;
             state.delivered = false;
@@ -176,24 +182,27 @@ impl OutputFolder {
             state.rounds_bytes = len;
             state.metrics = metrics;
             if self.study.job.tensors.has_local() {
-                state
-                    .local_from
-                    .extend(record.sites.into_iter().map(|site| (site, task_id.into())));
+                state.local_from.extend(
+                    record
+                        .sites
+                        .iter()
+                        .map(|site| (site.clone(), task_id.into())),
+                );
             }
         })?;
         self.discard_old_models();
         Ok(())
     }
 
-    /// Finishes an evaluation in which the job's metric was `deciding`, and says whether that is the best so far.
+    /// Finishes an evaluation with the sites' scores in the `deciding` metric, and says whether its model is the best so far.
     pub(super) fn commit_evaluation(
         &self,
-        record: EvaluationRecord,
+        record: &EvaluationRecord,
         lines: &[EvaluationLine],
-        deciding: Option<f64>,
+        deciding: BTreeMap<String, SiteScore>,
         metrics: Lengths,
     ) -> Result<bool> {
-        let better = deciding.and_then(|value| self.if_better(record.round, value));
+        let better = self.if_better(record.round, deciding);
         let is_best = better.is_some();
         let mut evaluations = self.state.lock().evaluations.clone();
         evaluations.lines_bytes =
@@ -225,7 +234,7 @@ impl OutputFolder {
         Ok(is_best)
     }
 
-    fn if_better(&self, round: u64, value: f64) -> Option<Best> {
+    fn if_better(&self, round: u64, by_site: BTreeMap<String, SiteScore>) -> Option<Best> {
         let evaluate = self
             .study
             .job
@@ -233,20 +242,32 @@ impl OutputFolder {
             .as_ref()
             .filter(|_| self.study.selects_best())?;
         let state = self.state.lock();
-        let best = state.evaluations.best.as_ref().map(|best| best.value);
-        evaluate.improves(value, best).then_some(Best {
+        let scores: Vec<_> = by_site
+            .values()
+            .map(|score| (score.value, score.weight))
+            .collect();
+        let candidate = Best {
             round,
             metric: evaluate.metric.clone()?,
             mode: evaluate.mode.clone()?,
-            value,
+            value: weighted_mean(&scores),
+            by_site,
             checkpoint: state.checkpoint.clone(),
-        })
+        };
+        let beats = |best: &Best| {
+            let [old, new] = best.means_in_common(&candidate);
+            evaluate.is_better(new, old)
+        };
+        let is_best =
+            candidate.value.is_finite() && state.evaluations.best.as_ref().is_none_or(beats);
+        is_best.then_some(candidate)
     }
 
-    pub(super) fn commit_delivery(&self) -> Result<()> {
+    pub(super) fn commit_delivery(&self, is_missed: bool) -> Result<()> {
         self.update(|state| {
             state.closed = false;
             state.delivered = true;
+            state.delivery_was_missed = is_missed;
         })
     }
 
@@ -256,6 +277,10 @@ impl OutputFolder {
             state.metrics = metrics;
             state.closed = true;
         })
+    }
+
+    pub(super) fn record_outcome(&self, outcome: Outcome) -> Result<()> {
+        self.update(|state| state.outcome = Some(outcome))
     }
 
     /// Only one change is made at a time. The lock is free while it is written, so that the driver never waits for the disk.
@@ -358,6 +383,8 @@ fn begin_attempt(
             attempt: earlier.attempt + 1,
             name: state.name,
             initial_model: state.initial_model,
+            outcome: None,
+            delivered: earlier.delivered && !earlier.delivery_was_missed,
             ..earlier
         };
     }
@@ -376,20 +403,21 @@ fn begin_attempt(
 
 fn check_records(files: &OutputFiles, state: &State) -> Result<()> {
     let path = files.private(ROUNDS);
-    let rounds = records::read::<RoundRecord>(&path, state.rounds_bytes)?;
+    let mut rounds = 0;
+    records::scan(&path, 0..state.rounds_bytes, |_: RoundRecord| rounds += 1)?;
     ensure!(
-        rounds.len() as u64 == state.rounds_done,
+        rounds == state.rounds_done,
         "{} is damaged; {AFRESH}",
         path.display()
     );
     records::scan(
         &files.private(EVALUATIONS),
-        state.evaluations.records_bytes,
+        0..state.evaluations.records_bytes,
         drop::<EvaluationRecord>,
     )?;
     records::scan(
         &files.evaluation(),
-        state.evaluations.lines_bytes,
+        0..state.evaluations.lines_bytes,
         drop::<EvaluationLine>,
     )
 }

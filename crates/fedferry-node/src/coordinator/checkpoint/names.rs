@@ -46,6 +46,14 @@ impl OutputFiles {
         self.public(BEST)
     }
 
+    pub(crate) fn latest_model(&self) -> PathBuf {
+        self.public(LATEST)
+    }
+
+    pub(crate) fn report(&self) -> PathBuf {
+        self.public("report.html")
+    }
+
     pub(crate) fn evaluation(&self) -> PathBuf {
         self.public(EVALUATION)
     }

@@ -35,7 +35,13 @@ pub(super) fn claim_names(
     ];
     for (name, _) in wanted.into_iter().filter(|(_, is_wanted)| *is_wanted) {
         let path = files.public(name);
-        if claimed.contains(name) || path.symlink_metadata().is_err() {
+        let is_the_starting_model =
+            path.exists() && path.canonicalize().ok() == study.job.model.canonicalize().ok();
+        if is_the_starting_model && claimed.contains(name) {
+            bail!(
+                "its {name} is the job's starting model, and would be replaced; use another --out"
+            );
+        } else if claimed.contains(name) || path.symlink_metadata().is_err() {
             claimed.insert(name.into());
         } else if name == MODEL_FOLDER {
             // It may well be the starting model, and jobs of earlier releases ran beside it.
@@ -55,14 +61,15 @@ pub(super) fn claim_names(
 
 impl Publisher<'_> {
     /// At an attempt's start: leaves no model that could pass for this attempt's result and is not, and loses none.
-    pub(super) fn begin(&self, checkpoint: &Model, is_finished: bool) -> Result<()> {
+    /// The checkpoint `is_final` if no round or evaluation is left.
+    pub(super) fn begin(&self, checkpoint: &Model, is_final: bool) -> Result<()> {
         let done = self.state.rounds_done;
         let stem = format!("model-after-{done}");
         let model = self.files.model();
         if model.symlink_metadata().is_ok() {
             let fingerprint = Model::open(&model).and_then(|model| model.fingerprint());
             match fingerprint.ok() == Some(self.study.whole(checkpoint)?.fingerprint()?) {
-                true if is_finished => {}
+                true if is_final => {}
                 true => set_aside(&model, &stem)?,
                 false => set_aside(&model, "model-earlier")?,
             }
@@ -70,13 +77,13 @@ impl Publisher<'_> {
         if let Some(latest) = self.claimed(LATEST) {
             files::discard(&latest);
         }
-        if is_finished {
+        if is_final {
             return Ok(());
         }
         if let Some(folder) = self.claimed(MODEL_FOLDER) {
             set_aside(&folder, &stem)?;
         }
-        if self.state.delivered {
+        if self.study.job.tensors.has_local() {
             for site in &self.study.job.sites {
                 set_aside(&names::site_model_in(self.files.folder(), site), &stem)?;
             }
@@ -95,15 +102,11 @@ impl Publisher<'_> {
             return;
         }
         // What an earlier stop has written is no longer the best, and will not be replaced until the next.
-        let in_folder = self
-            .claimed(BEST_FOLDER)
-            .into_iter()
-            .flat_map(|folder| files::entries(&folder));
-        let paths = in_folder
-            .map(|entry| entry.path())
-            .chain(self.claimed(BEST));
-        for path in paths.filter(|path| path.extension() == Some("safetensors".as_ref())) {
-            files::discard(&path);
+        if let Some(file) = self.claimed(BEST) {
+            files::discard(&file);
+        }
+        if let Some(folder) = self.claimed(BEST_FOLDER) {
+            discard_weights(&folder);
         }
     }
 
@@ -120,10 +123,26 @@ impl Publisher<'_> {
         if self.study.job.only_evaluates() {
             return Ok(());
         }
-        self.write_best()?;
+        // If it is there, an earlier attempt has written all of these, and the user may have edited them since.
+        let was_finished = self.files.model().exists();
+        let is_due = |name: &str| !was_finished || !self.files.public(name).exists();
+        if let Some(best) = &self.state.evaluations.best {
+            let model = self.whole_after(best.rounds())?;
+            if is_due(BEST) {
+                self.write_file(&model, BEST)?;
+            }
+            if is_due(BEST_FOLDER) {
+                self.write_folder(&model, BEST_FOLDER);
+            }
+        }
         let model = self.whole_after(self.state.rounds_done)?;
-        self.write_folder(&model, MODEL_FOLDER)?;
-        self.write_file(&model, MODEL)
+        if is_due(MODEL_FOLDER) {
+            self.write_folder(&model, MODEL_FOLDER);
+        }
+        if is_due(MODEL) {
+            self.write_file(&model, MODEL)?;
+        }
+        Ok(())
     }
 
     /// When the job has stopped short.
@@ -159,7 +178,8 @@ impl Publisher<'_> {
         };
         let model = self.whole_after(best.rounds())?;
         self.write_file(&model, BEST)?;
-        self.write_folder(&model, BEST_FOLDER)
+        self.write_folder(&model, BEST_FOLDER);
+        Ok(())
     }
 
     fn write_file(&self, model: &Model, name: &str) -> Result<()> {
@@ -174,20 +194,38 @@ impl Publisher<'_> {
         write().with_context(|| format!("cannot write {}", path.display()))
     }
 
-    fn write_folder(&self, model: &Model, name: &str) -> Result<()> {
-        let like = &self.study.job.model;
-        let Some(folder) = self.claimed(name).filter(|_| like.is_dir()) else {
-            return Ok(());
+    /// It depends on the starting folder, which may have changed since. That must not cost the job its model's file.
+    fn write_folder(&self, model: &Model, name: &str) {
+        let Some(folder) = self.claimed(name) else {
+            return;
         };
         files::discard_drafts(&folder);
-        for file in model.save_folder(&folder, like)? {
-            tracing::warn!(
-                "{} is too large to be copied into {}",
-                file.display(),
-                folder.display()
-            );
+        match model.save_folder(&folder, &self.study.job.model) {
+            Ok(too_large) => {
+                for file in too_large {
+                    tracing::warn!(
+                        "{} is too large to be copied into {}",
+                        file.display(),
+                        folder.display()
+                    );
+                }
+            }
+            Err(error) => {
+                discard_weights(&folder);
+                tracing::warn!(
+                    "{} is not written: {error}; mend that, remove the folder, and run the job again",
+                    folder.display()
+                );
+            }
         }
-        Ok(())
+    }
+}
+
+/// So that a folder which is out of date does not load.
+fn discard_weights(folder: &Path) {
+    let paths = files::entries(folder).map(|entry| entry.path());
+    for path in paths.filter(|path| path.extension() == Some("safetensors".as_ref())) {
+        files::discard(&path);
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::ops::{AddAssign, Range};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -19,7 +20,28 @@ pub(crate) struct RoundRecord {
     pub(crate) sites: Vec<String>,
     #[serde(default)]
     pub(crate) weights: BTreeMap<String, f64>,
+    /// The sites that were asked, and whose results are not in the round.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) left_out: BTreeMap<String, LeftOut>,
     pub(crate) traffic: Option<Traffic>,
+    pub(crate) timing: Option<Timing>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct LeftOut {
+    pub(crate) cause: String,
+    /// That of the site's latest result, if it has had one.
+    pub(crate) weight: Option<f64>,
+}
+
+/// Where a step's seconds went. The first three are those of the last site whose answer counted.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Timing {
+    pub(crate) slowest: String,
+    pub(crate) down: f64,
+    pub(crate) training: f64,
+    pub(crate) up: f64,
+    pub(crate) aggregating: f64,
 }
 
 /// A line of `checkpoint/evaluations.jsonl`: what would make `evaluation.jsonl` differ from run to run.
@@ -28,6 +50,7 @@ pub(crate) struct EvaluationRecord {
     pub(crate) round: u64,
     pub(crate) seconds: f64,
     pub(crate) traffic: Traffic,
+    pub(crate) timing: Option<Timing>,
 }
 
 /// Bytes of models that have gone out and come in during a step.
@@ -35,6 +58,13 @@ pub(crate) struct EvaluationRecord {
 pub(crate) struct Traffic {
     pub(crate) sent: u64,
     pub(crate) received: u64,
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.sent = self.sent.saturating_add(other.sent);
+        self.received = self.received.saturating_add(other.received);
+    }
 }
 
 /// A line of `evaluation.jsonl`.
@@ -87,13 +117,13 @@ pub(super) fn append(path: &Path, len: u64, records: &[impl Serialize]) -> Resul
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// Shows each record within the `len` bytes that count to `visit`.
+/// Shows each record within these `bytes` to `visit`.
 pub(super) fn scan<T: DeserializeOwned>(
     path: &Path,
-    len: u64,
+    bytes: Range<u64>,
     mut visit: impl FnMut(T),
 ) -> Result<()> {
-    if len == 0 {
+    if bytes.is_empty() {
         return Ok(());
     }
     let damaged = || {
@@ -102,9 +132,12 @@ pub(super) fn scan<T: DeserializeOwned>(
             path.display()
         )
     };
-    let file = File::open(path).with_context(damaged)?;
-    ensure!(file.metadata()?.len() >= len, damaged());
-    for record in serde_json::Deserializer::from_reader(BufReader::new(file.take(len))).into_iter()
+    let mut file = File::open(path).with_context(damaged)?;
+    ensure!(file.metadata()?.len() >= bytes.end, damaged());
+    file.seek(SeekFrom::Start(bytes.start))?;
+    for record in
+        serde_json::Deserializer::from_reader(BufReader::new(file.take(bytes.end - bytes.start)))
+            .into_iter()
     {
         visit(record.with_context(damaged)?);
     }
@@ -113,6 +146,6 @@ pub(super) fn scan<T: DeserializeOwned>(
 
 pub(super) fn read<T: DeserializeOwned>(path: &Path, len: u64) -> Result<Vec<T>> {
     let mut records = Vec::new();
-    scan(path, len, |record| records.push(record))?;
+    scan(path, 0..len, |record| records.push(record))?;
     Ok(records)
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::coordinator::metrics::Lengths;
 use crate::coordinator::plan::Progress;
+use crate::coordinator::scores::weighted_mean;
 use crate::job::Job;
 use crate::support::{counted, files, names};
 
@@ -42,9 +43,22 @@ pub(super) struct State {
     /// Whether the sites have been given the model after those rounds as the final one.
     #[serde(default)]
     pub(super) delivered: bool,
+    /// Whether some site has missed that, so that the next attempt delivers it again.
+    #[serde(default)]
+    pub(super) delivery_was_missed: bool,
     /// The names in the folder that only some jobs write, and that this one has found free.
     #[serde(default)]
     pub(super) claimed: BTreeSet<String>,
+    /// How the latest attempt has ended, unless it still runs or was killed.
+    pub(super) outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Outcome {
+    Finished,
+    StoppedEarly,
+    Failed(String),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -65,11 +79,39 @@ pub(crate) struct Best {
     pub(crate) metric: String,
     pub(crate) mode: String,
     pub(crate) value: f64,
+    /// The scores that `value` is the weighted mean of.
+    #[serde(default)]
+    pub(crate) by_site: BTreeMap<String, SiteScore>,
     /// The fingerprint of the checkpoint after that round, which is kept.
     pub(crate) checkpoint: Option<String>,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct SiteScore {
+    pub(crate) value: f64,
+    pub(crate) weight: f64,
+}
+
 impl Best {
+    /// Its own mean and that of `other`, over the sites that have scored both. A round must not win only because a site
+    /// with hard data was late for its evaluation.
+    pub(super) fn means_in_common(&self, other: &Self) -> [f64; 2] {
+        if self.by_site.is_empty() {
+            return [self.value, other.value];
+        }
+        [(self, other), (other, self)].map(|(own, other)| {
+            let common = own
+                .by_site
+                .iter()
+                .filter(|(site, _)| other.by_site.contains_key(*site));
+            weighted_mean(
+                &common
+                    .map(|(_, score)| (score.value, score.weight))
+                    .collect::<Vec<_>>(),
+            )
+        })
+    }
+
     /// How many rounds had been run by then.
     pub(super) fn rounds(&self) -> u64 {
         self.round.saturating_add(1)
@@ -98,7 +140,9 @@ impl State {
             evaluations: Evaluations::default(),
             local_from: BTreeMap::new(),
             delivered: false,
+            delivery_was_missed: false,
             claimed: BTreeSet::new(),
+            outcome: None,
         })
     }
 
@@ -169,5 +213,37 @@ impl State {
             );
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn best(scores: &[(&str, f64)]) -> Best {
+        let score =
+            |&(site, value): &(&str, f64)| (site.to_owned(), SiteScore { value, weight: 1.0 });
+        let by_site = scores.iter().map(score).collect();
+        Best {
+            round: 0,
+            metric: "accuracy".into(),
+            mode: "max".into(),
+            value: 0.0,
+            by_site,
+            checkpoint: None,
+        }
+    }
+
+    #[test]
+    fn two_rounds_are_compared_on_the_sites_that_have_scored_both() {
+        let whole = best(&[("easy", 0.875), ("hard", 0.25)]);
+        assert_eq!(
+            whole.means_in_common(&best(&[("easy", 0.75)])),
+            [0.875, 0.75]
+        );
+        assert_eq!(
+            whole.means_in_common(&best(&[("easy", 0.75), ("hard", 0.5)])),
+            [0.5625, 0.625]
+        );
     }
 }

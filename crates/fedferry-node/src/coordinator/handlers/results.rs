@@ -4,11 +4,11 @@ use fedferry_net::Cell;
 use fedferry_tensor::net::{Ended, Offer, Placement, TensorReceiver, Topic};
 use fedferry_tensor::{Error, Model};
 
+use crate::coordinator::activity::Activity;
 use crate::coordinator::checkpoint::ResultFiles;
 use crate::coordinator::inbox::{Inbox, Input, Unusable};
 use crate::support::limits;
 use crate::support::names::{job_cell, site_of};
-use crate::ui::Meter;
 
 /// Tied copies and a wrong dtype make a result larger than the model. Those are taken, and judged by name when
 /// averaging.
@@ -28,6 +28,7 @@ struct ResultHandler {
     run_id: String,
     files: ResultFiles,
     inbox: Inbox,
+    activity: Activity,
 }
 
 pub(in crate::coordinator) fn receive_results(
@@ -35,12 +36,14 @@ pub(in crate::coordinator) fn receive_results(
     run_id: &str,
     files: ResultFiles,
     inbox: Inbox,
+    activity: Activity,
 ) -> TensorReceiver {
     let settings = limits::of_receiver(files.folder(), false);
     let placer = ResultHandler {
         run_id: run_id.into(),
         files,
         inbox,
+        activity,
     };
     let watcher = placer.clone();
     TensorReceiver::builder(Topic::TaskResult)
@@ -73,13 +76,12 @@ impl ResultHandler {
             return Err(Unwanted::TooLarge { size, limit });
         }
         // The site is awaited, so its name is one from the job file and is safe in a path.
-        let mut meter = Meter::new(&format!("result of {site}"));
         Ok(Placement::at(self.files.whole(site))
             .recycle(self.files.spare(site))
             .resume_from(self.files.partial(site))
             .basis(Some(model))
             .unsynced()
-            .on_progress(move |progress| meter.show(progress)))
+            .on_progress(self.activity.follow_result(site)))
     }
 
     fn model_if_awaited(&self, site: &str, task_id: &str) -> Option<Model> {

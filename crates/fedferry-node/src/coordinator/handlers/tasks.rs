@@ -10,6 +10,7 @@ use fedferry_tensor::net::{TensorReceiver, TensorSender, Topic};
 use tokio::time::timeout;
 
 use super::answers;
+use crate::coordinator::activity::Activity;
 use crate::coordinator::inbox::{Awaited, Inbox, Input, Tensors};
 use crate::coordinator::metrics::MetricsLog;
 use crate::coordinator::plan::StepKind;
@@ -19,7 +20,6 @@ use crate::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_C
 use crate::proto::task::{NextTask, TaskResult};
 use crate::support::blocking;
 use crate::support::names::site_of;
-use crate::ui::Meter;
 
 /// How long a request for a task is held before the site is told to ask again.
 const HOLD: Duration = Duration::from_secs(30);
@@ -28,10 +28,13 @@ pub(crate) struct TaskHandler {
     pub(in crate::coordinator) inbox: Inbox,
     pub(in crate::coordinator) metrics: Arc<MetricsLog>,
     pub(in crate::coordinator) study: Arc<Study>,
+    pub(in crate::coordinator) activity: Activity,
     pub(crate) cell: Cell,
     pub(crate) results: TensorReceiver,
     /// The warning of a trainer that trains when it is asked to evaluate.
     pub(crate) needless_training: Once,
+    /// The warning of one that does not return its local tensors.
+    pub(crate) unkept_local: Once,
 }
 
 impl TaskHandler {
@@ -57,7 +60,13 @@ impl TaskHandler {
             }
             JobRequest::Heartbeat => JobReply::Ok,
             JobRequest::GetTask => JobReply::Task(self.next_task(site).await),
-            JobRequest::CheckTask { id } => {
+            JobRequest::CheckTask { id, weight } => {
+                if let Some(weight) = weight {
+                    self.inbox.send(Input::Weight {
+                        site: site.into(),
+                        weight,
+                    });
+                }
                 if self.awaited(site, &id).await?.is_some() {
                     JobReply::Ok
                 } else {
@@ -106,14 +115,16 @@ impl TaskHandler {
     /// Returns once the site has the starting model's tensors of one role.
     async fn send_part(&self, origin: &str, role: Role) -> Result<(), Fault> {
         let sender = TensorSender::new(&self.cell, origin, Topic::TaskData);
-        let mut meter = Meter::new(&format!("{} tensors for {}", role.name(), site_of(origin)));
+        let site = site_of(origin);
+        let on_progress = self
+            .activity
+            .follow_model(site, &format!("{} tensors", role.name()));
         match sender
-            .send(role.name(), self.study.part(role), |progress| {
-                meter.show(progress)
-            })
+            .send(role.name(), self.study.part(role), on_progress)
             .await
         {
             Ok(sent) => {
+                self.activity.model_arrived(site);
                 self.inbox.send(Input::ModelSent {
                     bytes: sent.bytes_sent,
                 });
@@ -133,6 +144,11 @@ impl TaskHandler {
         let Some(Awaited { step, .. }) = self.awaited(site, &result.task_id).await? else {
             return Ok(()); // a repeat, or too late
         };
+        if result.lacks_local {
+            self.unkept_local.call_once(|| {
+                tracing::warn!("the trainer of {site} sends none of the local tensors, so they keep their starting values. Send them with the others; the site keeps them, and they do not leave it");
+            });
+        }
         let mut answer = answers::judge(&result, step.kind, self.study.metric());
         match &mut answer {
             Ok(answer) if step.kind == StepKind::Train => {

@@ -77,6 +77,14 @@ pub(super) struct Run {
 }
 
 impl Absence {
+    /// Why the site has turned down its latest invitation, if it has.
+    pub(super) fn refusal(&self) -> Option<&str> {
+        match &self.invitation {
+            Invitation::Refused(refusal) => Some(&refusal.reason),
+            _ => (self.pause > FIRST_PAUSE).then_some(&self.cause),
+        }
+    }
+
     fn new(cause: String) -> Self {
         Self {
             cause,

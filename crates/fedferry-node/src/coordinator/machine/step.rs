@@ -122,8 +122,35 @@ impl OpenStep {
     }
 
     /// Whether it is for this site, which has yet to answer.
-    fn lacks(&self, site: &Site) -> bool {
-        self.asked.contains(&site.name) && !self.answers.contains_key(&site.name)
+    pub(super) fn lacks(&self, site: &Site) -> bool {
+        self.is_for(site) && !self.answers.contains_key(&site.name)
+    }
+
+    pub(super) fn is_for(&self, site: &Site) -> bool {
+        self.asked.contains(&site.name)
+    }
+
+    pub(super) fn is_collecting(&self) -> bool {
+        matches!(self.stage, Stage::Collecting)
+    }
+
+    /// Whether this is one of the sites for whose sake the step stays open.
+    pub(super) fn is_held_up_by(&self, site: &Site) -> bool {
+        let may_answer = self.lacks(site) && (site.is_running() || site.may_return());
+        self.is_collecting()
+            && if self.has_enough() {
+                self.deserves_grace(site)
+            } else {
+                may_answer
+            }
+    }
+
+    /// Why the site's answer cannot be used, if it cannot.
+    pub(super) fn refusal(&self, site: &Site) -> Option<&str> {
+        match self.answers.get(&site.name)? {
+            Answer::Usable { .. } => None,
+            Answer::Unusable { cause } => Some(cause),
+        }
     }
 
     pub(super) fn take_result(&mut self, site: &mut Site, update: Update, context: &mut Context) {
@@ -175,10 +202,7 @@ impl OpenStep {
             return;
         };
         let averaged = std::mem::take(averaged);
-        for site in sites
-            .values()
-            .filter(|site| self.asked.contains(&site.name))
-        {
+        for site in sites.values().filter(|site| self.is_for(site)) {
             // `averaged` is sorted by name.
             if averaged.binary_search(&site.name).is_err() {
                 context.say(Notice::LeftOut {
@@ -211,7 +235,7 @@ impl OpenStep {
         for site in sites.values_mut() {
             self.admit_and_assign(site, context);
         }
-        if matches!(self.stage, Stage::Collecting) {
+        if self.is_collecting() {
             if self.has_enough() {
                 self.average_when_due(sites, context);
             } else if let Err(failure) = self.wait_for_more(sites, context) {
@@ -331,11 +355,9 @@ impl OpenStep {
 
     /// Each site whose answer was refused or that `is_missing` picks, with its cause.
     fn causes(&self, sites: &Sites, is_missing: impl Fn(&Site) -> bool) -> Vec<String> {
-        let is_refused =
-            |site: &Site| matches!(self.answers.get(&site.name), Some(Answer::Unusable { .. }));
         let blamed = sites
             .values()
-            .filter(|site| is_refused(site) || is_missing(site));
+            .filter(|site| self.refusal(site).is_some() || is_missing(site));
         blamed
             .map(|site| format!("{}: {}", site.name, self.why_missing(site)))
             .collect()
@@ -343,9 +365,7 @@ impl OpenStep {
 
     /// Why a site's update is not in the average.
     fn why_missing(&self, site: &Site) -> String {
-        if let Some(Answer::Unusable { cause }) = self.answers.get(&site.name) {
-            cause.clone()
-        } else if let Some(cause) = site.cause() {
+        if let Some(cause) = self.refusal(site).or(site.cause()) {
             cause.into()
         } else if !site.is_present {
             "its link is down".into()
@@ -359,7 +379,7 @@ impl OpenStep {
     /// Warns of what the step survives. A step that fails names its causes itself.
     fn report_changes(&mut self, sites: &mut Sites, context: &mut Context) {
         for site in std::mem::take(&mut self.just_refused) {
-            if matches!(self.stage, Stage::Collecting) {
+            if self.is_collecting() {
                 context.say(Notice::UpdateRefused { site });
             }
         }

@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 use crate::app::{self, Native};
 use crate::kit::{Kit, Local, Scope};
 use crate::proto::admin::{self, Deploy, JobMeta};
-use crate::site::jobs::{self, JobFolders, MARKER, STAMP};
+use crate::site::jobs::{self, FINAL_MODEL, JobFolders, MARKER, STAMP};
 use crate::site::stock;
 use crate::site::workspace::Workspace;
 use crate::support::files;
@@ -65,7 +65,7 @@ impl Deployer {
         files::write(&staged.join(META), meta.into_stored(byoc))?;
         let unwritable = || format!("cannot write {}", folder.display());
         if folder.exists() {
-            keep_logs(&folder, &staged).with_context(unwritable)?;
+            keep_results(&folder, &staged).with_context(unwritable)?;
             fs::rename(&folder, staging.path().join("replaced")).with_context(unwritable)?;
         }
         fs::rename(&staged, &folder).with_context(unwritable)?;
@@ -180,14 +180,14 @@ impl Deployer {
     }
 }
 
-/// A job is deployed again when its trainer is restarted, and the earlier log says why it had to be.
-fn keep_logs(from: &Path, to: &Path) -> io::Result<()> {
+/// A job is deployed again when its trainer is restarted, and the earlier log says why it had to be. It may
+/// also have saved its final model by then.
+fn keep_results(from: &Path, to: &Path) -> io::Result<()> {
     for entry in files::entries(from) {
         let name = entry.file_name();
-        if name
-            .to_str()
-            .is_some_and(|name| name.starts_with("log.") && name.ends_with(".txt"))
-        {
+        if name.to_str().is_some_and(|name| {
+            name == FINAL_MODEL || (name.starts_with("log.") && name.ends_with(".txt"))
+        }) {
             fs::rename(entry.path(), to.join(name))?;
         }
     }

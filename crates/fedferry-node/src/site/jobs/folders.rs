@@ -14,6 +14,8 @@ use crate::support::{files, names};
 
 /// Holds the app's name, and marks a folder as a job's.
 pub(in crate::site) const MARKER: &str = "fl_app.txt";
+/// That of a job with local tensors.
+pub(in crate::site) const FINAL_MODEL: &str = "model.safetensors";
 /// An empty file in a job's folder, as old as the job's deploy or end. Folders without it, such as NVFlare's, are
 /// never pruned.
 pub(in crate::site) const STAMP: &str = ".fedferry-prune";

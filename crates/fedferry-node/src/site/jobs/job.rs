@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::sync::OnceLock;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::proto::outcome::Ending;
+use crate::support::span;
 
 #[derive(Default)]
 pub(in crate::site) struct Job {
@@ -26,6 +28,8 @@ pub(in crate::site) struct Progress {
     pub(in crate::site) stage: Stage,
     pub(in crate::site) round: Option<u64>,
     pub(in crate::site) transfer: Option<Transfer>,
+    /// What a native job waits for, and since when.
+    pub(in crate::site) wait: Option<(&'static str, Instant)>,
 }
 
 /// A model that is on its way.
@@ -76,6 +80,23 @@ impl Job {
     pub(in crate::site) fn reach(&self, stage: Stage) {
         let mut progress = self.progress.lock();
         progress.stage = progress.stage.max(stage);
+    }
+
+    /// Notes what the job waits for from now on, as the end of a sentence.
+    pub(in crate::site) fn note_wait(&self, what: &'static str) {
+        self.progress.lock().wait = Some((what, Instant::now()));
+    }
+
+    pub(in crate::site) fn waiting(&self) -> Option<String> {
+        let progress = *self.progress.lock();
+        if progress.stage == Stage::Stopped {
+            return Some("the server to hear of the job's end".into());
+        }
+        let (what, since) = progress.wait?;
+        Some(format!(
+            "{what} ({} so far)",
+            span(since.elapsed().as_secs_f64())
+        ))
     }
 
     /// Waits for an abort, and returns how that ends the job.

@@ -9,7 +9,7 @@ mod table;
 
 use fedferry_resource::Manager;
 
-pub(super) use folders::{JobFolders, MARKER, STAMP};
+pub(super) use folders::{FINAL_MODEL, JobFolders, MARKER, STAMP};
 pub(super) use job::{Direction, Job, Progress, Stage, Transfer};
 pub(super) use prune::keep_pruning;
 pub(super) use recovery::end_left_jobs;

@@ -88,9 +88,9 @@ impl JobCell {
         reply.await?.body.value().await
     }
 
-    /// Whether the server still wants the result of a task.
-    pub(super) async fn is_wanted(&self, task_id: &str) -> Result<bool> {
-        let check = || self.ask(Call::check_task(&self.context, task_id));
+    /// Whether the server still wants the result of a task. One that is ready has a `weight`.
+    pub(super) async fn is_wanted(&self, task_id: &str, weight: Option<f64>) -> Result<bool> {
+        let check = || self.ask(Call::check_task(&self.context, task_id, weight));
         job::is_task_wanted(self.persist("checking the task", check).await?)
             .context("cannot check the task")
     }

@@ -22,7 +22,7 @@ use tempfile::TempDir;
 use tokio::time::timeout;
 
 use super::egress::Egress;
-use super::jobs::{Job, Stage, Started};
+use super::jobs::{FINAL_MODEL, Job, Stage, Started};
 use super::workspace::Workspace;
 use crate::app::{CUSTOM, Native};
 use crate::proto::admin::{JobMeta, StartDetails};
@@ -121,7 +121,7 @@ impl NativeRunner {
             },
             None => OwnFiles {
                 local_tensors: self.workspace.local_tensors().join(study),
-                final_model: self.workspace.job(job).join("model.safetensors"),
+                final_model: self.workspace.job(job).join(FINAL_MODEL),
             },
         })
     }
@@ -161,6 +161,7 @@ impl NativeJob {
     /// Learns which kind of server the job has, and runs it with the upstream for that kind.
     async fn run(self, mut trainer: Trainer) -> Ending {
         self.workspace.remove_abandoned_partials();
+        self.job.note_wait("the server's side of the job to start");
         let greeting = tokio::select! {
             biased;
             ending = self.job.aborted() => Err(ending),

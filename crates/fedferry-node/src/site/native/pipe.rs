@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::metrics::MetricsQueue;
 use crate::site::launch::ProcessGroup;
-use crate::site::socket::Listener;
+use crate::support::socket::Listener;
 use crate::support::{blocking, limits};
 
 const REMIND_EVERY: Duration = Duration::from_secs(60);

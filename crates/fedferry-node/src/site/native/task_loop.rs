@@ -24,6 +24,7 @@ use crate::support::{blocking, files};
 
 /// NVFlare advises 2 s between questions, which would add a second to the average round.
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const CONNECTING: &str = "its trainer to connect, as `init()` does";
 
 /// Where a job with local tensors keeps them, and where it ends with its own whole model.
 pub(super) struct OwnFiles {
@@ -53,7 +54,10 @@ impl<U: Upstream> TaskLoop<'_, U> {
             .await
         {
             Some(Err(error)) => Ending::failed(code::EXCEPTION, error),
-            Some(Ok(())) | None => trainer.finish().await,
+            Some(Ok(())) | None => {
+                self.job.note_wait("its trainer to end");
+                trainer.finish().await
+            }
         }
     }
 
@@ -104,7 +108,11 @@ impl<U: Upstream> TaskLoop<'_, U> {
             task.round,
             task.name
         );
+        self.job.note_wait(CONNECTING);
+        trainer.wait_until_connected().await?;
+        self.job.note_wait("its trainer to answer the task");
         let outcome = trainer.run(&work).await?;
+        self.job.note_wait("the server to take the result");
         self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
         let outgoing = self
             .egress
@@ -160,6 +168,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             return self.save_final_model(task, parts).await;
         }
 
+        self.job.note_wait(CONNECTING);
         let has_frozen = !parts.frozen.layout().tensors().is_empty();
         let joined = if has_frozen && !trainer.accepts_frozen().await? {
             Some(parts.whole()?)
@@ -221,6 +230,8 @@ impl<U: Upstream> TaskLoop<'_, U> {
 
     /// Waits for a task and the reply that brought it, or returns `None` once the job is over.
     async fn ask_for_task(&self) -> Result<Option<(Task, U::Reply)>> {
+        self.job
+            .note_wait("the next task, which comes once the other sites have answered");
         loop {
             let reply = match self.upstream.ask_for_task().await {
                 Err(error) if error.is_transient() => {
@@ -257,6 +268,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 continue;
             }
             self.job.progress.lock().round = Some(*round);
+            self.job.note_wait("the task's model to arrive");
             match self
                 .upstream
                 .receive_model(reply, &task, &self.model_file(&task))
@@ -296,7 +308,12 @@ impl<U: Upstream> TaskLoop<'_, U> {
 
     async fn return_result(&self, outgoing: Cleared<OutgoingResult>, round: u64) -> Result<()> {
         let mut refusal = None;
-        while self.cell.is_wanted(&outgoing.result.task_id).await? {
+        let weight = outgoing.model.as_ref().and(outgoing.result.weight());
+        while self
+            .cell
+            .is_wanted(&outgoing.result.task_id, weight)
+            .await?
+        {
             if let Some(error) = refusal {
                 bail!("cannot return the result: {error}");
             }

@@ -19,8 +19,8 @@ use super::pipe::{Pipe, silence_limit};
 use crate::app::Native;
 use crate::proto::outcome::{Ending, code};
 use crate::site::launch::{Exception, Exit, ProcessGroup, job_path};
-use crate::site::socket::Listener;
 use crate::support::files;
+use crate::support::socket::Listener;
 
 /// How long a trainer may go on after its last task, to save its own state for instance.
 const WIND_DOWN: Duration = Duration::from_secs(60);
@@ -165,6 +165,11 @@ impl Trainer {
             "{text}; the site has its log in {}",
             self.processes.log().display()
         )
+    }
+
+    /// Also returns if it has ended without connecting.
+    pub(super) async fn wait_until_connected(&mut self) -> Result<()> {
+        self.connected().await.map(drop)
     }
 
     /// Whether it reads a task's frozen tensors from a file of their own. It waits for the trainer to connect.

@@ -2,18 +2,15 @@
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fedferry_pipe::{Message, Pipe, UnixPipe};
 use fedferry_resource::{Lease, Share};
 use serde_json::{Value as Json, json};
 
 use super::Observer;
-use crate::kit;
 use crate::site::jobs::{Job, Progress};
-use crate::site::socket::Listener;
 use crate::site::workspace::Workspace;
+use crate::support::socket::{Listener, ask_status};
 
 fn socket(workspace: &Workspace) -> PathBuf {
     workspace.scratch().join("status.sock")
@@ -24,18 +21,29 @@ pub(in crate::site) fn listen(workspace: &Workspace) -> Result<Listener> {
 }
 
 pub(in crate::site) async fn serve(site: &Observer, listener: Listener) -> Infallible {
-    loop {
-        match listener.accept().await {
-            Ok(pipe) => {
-                let status = Message::new("status", describe(site).to_string());
-                tokio::task::spawn_blocking(move || pipe.send(status));
-            }
-            Err(error) => {
-                tracing::warn!("cannot answer a status request: {error}");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        }
+    listener
+        .serve_status(|| std::future::ready(describe(site)))
+        .await
+}
+
+/// What the site is waiting for, as the end of a sentence.
+fn waiting(site: &Observer, leases: &[Lease]) -> Option<String> {
+    if !site.server.is_connected() {
+        let cause = site.cell.dial_failure().or(site.server.refusal());
+        return Some(cause.map_or("its server".into(), |cause| format!("its server: {cause}")));
     }
+    let jobs = site.jobs.list();
+    if !jobs.is_empty() {
+        let waits: Vec<_> = jobs.iter().filter_map(|job| job.waiting()).collect();
+        return (!waits.is_empty()).then(|| waits.join("; and for "));
+    }
+    Some(match leases.first() {
+        Some(lease) => format!(
+            "the server to start the job {}, for which it holds resources",
+            lease.job
+        ),
+        None => "the server to send a job".into(),
+    })
 }
 
 fn describe(site: &Observer) -> Json {
@@ -56,8 +64,9 @@ fn describe(site: &Observer) -> Json {
             stage,
             round,
             transfer,
+            ..
         } = *job.progress.lock();
-        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer})
+        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer, "waiting": job.waiting()})
     };
     let report = site.resources.report();
     json!({
@@ -66,6 +75,7 @@ fn describe(site: &Observer) -> Json {
         "site": site.kit.name,
         "server": site.kit.server_url.to_string(),
         "connected": site.server.is_connected(),
+        "waiting": waiting(site, &report.leases),
         "jobs": site.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
         "ended": site.jobs.ended(),
         "leases": report.leases.iter().map(lease).collect::<Json>(),
@@ -73,25 +83,12 @@ fn describe(site: &Observer) -> Json {
     })
 }
 
-/// Asks the site that runs on `kit`.
-pub(crate) fn ask(kit: &Path) -> Result<Json> {
-    let shown = kit.display();
-    let (folder, _) =
-        kit::find_config(kit).with_context(|| format!("cannot use the kit {shown}"))?;
-    let pipe = match UnixPipe::connect(&socket(&Workspace::new(&folder))) {
-        Err(fedferry_pipe::Error::Open { cause, .. })
-            if cause.kind() != std::io::ErrorKind::PermissionDenied =>
-        {
-            anyhow::bail!(
-                "no fedferry site is running on the kit {shown}; start one with `fedferry site`"
-            )
-        }
-        other => other.context("only the user who runs a site can ask for its status")?,
-    };
-    let status = pipe
-        .receive(Duration::from_secs(10))
-        .with_context(|| format!("the site on {shown} does not answer"))?;
-    Ok(serde_json::from_str(
-        status.data.as_str().unwrap_or_default(),
-    )?)
+/// Asks the site that runs on the kit in `folder`.
+pub(crate) fn ask(folder: &Path) -> Result<Json> {
+    let shown = folder.display();
+    let status = ask_status(&socket(&Workspace::new(folder)))
+        .with_context(|| format!("cannot ask the site on {shown}"))?;
+    status.with_context(|| {
+        format!("no fedferry site is running on the kit {shown}; start one with `fedferry site`")
+    })
 }

@@ -126,3 +126,51 @@ fn a_failed_trainer_is_started_and_asked_again_as_often_as_the_job_allows() {
         }
     }
 }
+
+#[test]
+fn the_view_says_what_each_site_does_and_whom_the_job_waits_for() {
+    let view = |job: &Harness| -> Vec<String> {
+        let statuses = job.machine.statuses();
+        statuses
+            .iter()
+            .map(|site| site.describe() + if site.awaited { " *" } else { "" })
+            .collect()
+    };
+    let mut job = Harness::new("abc", 2);
+    job.beat("a", "first");
+    assert_eq!(
+        view(&job),
+        [
+            "ready",
+            "away: it has not joined *",
+            "away: it has not joined *"
+        ]
+    );
+    job.beat("bc", "first");
+    job.reply("a", held());
+    job.reply("bc", refused("its GPU is busy", true));
+    assert_eq!(view(&job)[2], "waiting for resources: its GPU is busy *");
+
+    let mut job = Harness::running("abcd", 2, 2);
+    job.answer("a", 0);
+    job.tell("c", SiteEvent::LinkLost);
+    job.tell("d", failed("it crashed\nand printed this"));
+    assert_eq!(
+        view(&job),
+        [
+            "done",
+            "training *",
+            "away: its link is down *",
+            "failed: it crashed"
+        ]
+    );
+    job.beat("c", "first");
+    job.answer("c", 0);
+    job.pass(15);
+    job.commit();
+    job.ask("ac");
+    assert_eq!(
+        view(&job)[..2],
+        ["training *", "training: it is still busy with round 0 *"]
+    );
+}

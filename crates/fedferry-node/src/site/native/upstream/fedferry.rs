@@ -156,7 +156,7 @@ impl<'a> Fedferry<'a> {
     /// If the question cannot be put, the task still counts.
     async fn is_withdrawn(&self, task_id: &str) -> bool {
         self.cell
-            .is_wanted(task_id)
+            .is_wanted(task_id, None)
             .await
             .is_ok_and(|is_wanted| !is_wanted)
     }

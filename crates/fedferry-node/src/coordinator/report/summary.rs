@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde_json::json;
 
-use super::checkpoint::{Best, EvaluationLine, OutputFiles, OutputFolder, RoundRecord};
-use super::study::Study;
-use super::{metrics, scores};
+use crate::coordinator::checkpoint::{
+    Best, EvaluationLine, OutputFiles, OutputFolder, RoundRecord,
+};
+use crate::coordinator::study::Study;
+use crate::coordinator::{metrics, scores};
 use crate::support::counted;
 use crate::ui::{Summary, printable};
 
@@ -16,6 +18,7 @@ pub(crate) struct Finished {
     /// The final model, or the one that was only evaluated.
     model: PathBuf,
     files: OutputFiles,
+    report: Option<PathBuf>,
     rounds: Vec<RoundRecord>,
     seconds: f64,
     best: Option<Best>,
@@ -26,12 +29,26 @@ pub(crate) struct Finished {
 }
 
 impl Finished {
-    pub(super) fn of(study: &Study, output: &OutputFolder) -> Result<Self> {
+    pub(in crate::coordinator) fn of(
+        study: &Study,
+        output: &OutputFolder,
+        report: Option<PathBuf>,
+    ) -> Result<Self> {
         let rounds = output.rounds()?;
         let training: f64 = rounds.iter().map(|round| round.seconds).sum();
         let evaluating: f64 = output.evaluations()?.iter().map(|it| it.seconds).sum();
         if study.selects_best() && output.best().is_none() {
             tracing::warn!("there is no best model, since the metric was never a finite number");
+        }
+        if let Some(best) = output
+            .best()
+            .filter(|best| (1..study.job.sites.len()).contains(&best.by_site.len()))
+        {
+            tracing::warn!(
+                "the best round's score is the mean of only {} of the {} sites",
+                best.by_site.len(),
+                study.job.sites.len()
+            );
         }
         Ok(Self {
             model: if study.job.only_evaluates() {
@@ -40,6 +57,7 @@ impl Finished {
                 output.files().model()
             },
             files: output.files().clone(),
+            report,
             rounds,
             seconds: training + evaluating,
             best: output.best(),
@@ -50,8 +68,12 @@ impl Finished {
     }
 
     pub(crate) fn summary(&self) -> Result<Summary> {
+        let mut text = self.text()?;
+        if let Some(report) = &self.report {
+            write!(text, "\n  report:  {}", report.display())?;
+        }
         Ok(Summary {
-            text: self.text()?,
+            text,
             json: self.json(),
         })
     }
@@ -125,11 +147,7 @@ impl Finished {
                 line.weight
             )?;
         }
-        write!(
-            text,
-            "\nAll of them are in {}",
-            self.files.evaluation().display()
-        )?;
+        write!(text, "\n\n  scores:  {}", self.files.evaluation().display())?;
         Ok(text)
     }
 
@@ -145,6 +163,7 @@ impl Finished {
             "stopped_early": self.is_stopped_early,
             "evaluation": (!self.scores.is_empty()).then(|| self.files.evaluation().to_string_lossy().into_owned()),
             "scores": self.scores,
+            "report": self.report.as_ref().map(|path| path.to_string_lossy()),
         })
     }
 }

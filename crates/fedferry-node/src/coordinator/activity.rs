@@ -1,0 +1,120 @@
+//! How far each site has come with its task, as the transfers to and from it show.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use fedferry_tensor::Progress;
+use parking_lot::Mutex;
+
+use super::checkpoint::Timing;
+use super::snapshot::{SiteState, SiteStatus};
+use crate::ui::Meter;
+
+#[derive(Clone, Default)]
+pub(super) struct Activity(Arc<Mutex<HashMap<String, TaskProgress>>>);
+
+#[derive(Clone, Copy)]
+struct TaskProgress {
+    assigned: Instant,
+    model_arrived: Option<Instant>,
+    result_set_out: Option<Instant>,
+    /// Of the transfer that is under way.
+    transfer: Progress,
+}
+
+impl Activity {
+    pub(super) fn assign(&self, site: &str) {
+        let task = TaskProgress {
+            assigned: Instant::now(),
+            model_arrived: None,
+            result_set_out: None,
+            transfer: Progress::default(),
+        };
+        self.0.lock().insert(site.into(), task);
+    }
+
+    /// What is to hear of the progress of `what`, a model or a part of one, on its way to a site.
+    pub(super) fn follow_model(
+        &self,
+        site: &str,
+        what: &str,
+    ) -> impl FnMut(Progress) + Send + use<> {
+        self.change(site, |task| task.model_arrived = None);
+        self.follow(site, &format!("{what} for {site}"))
+    }
+
+    pub(super) fn model_arrived(&self, site: &str) {
+        self.change(site, |task| task.model_arrived = Some(Instant::now()));
+    }
+
+    pub(super) fn follow_result(&self, site: &str) -> impl FnMut(Progress) + Send + use<> {
+        self.change(site, |task| {
+            _ = task.result_set_out.get_or_insert_with(Instant::now)
+        });
+        self.follow(site, &format!("result of {site}"))
+    }
+
+    fn follow(&self, site: &str, label: &str) -> impl FnMut(Progress) + Send + use<> {
+        self.change(site, |task| task.transfer = Progress::default());
+        let activity = self.clone();
+        let site = site.to_owned();
+        let mut meter = Meter::for_log_files(label);
+        move |progress| {
+            activity.change(&site, |task| task.transfer = progress);
+            if let Some(meter) = &mut meter {
+                meter.show(progress);
+            }
+        }
+    }
+
+    fn change(&self, site: &str, change: impl FnOnce(&mut TaskProgress)) {
+        if let Some(task) = self.0.lock().get_mut(site) {
+            change(task);
+        }
+    }
+
+    /// Where the time of a site's task has gone, now that it has answered.
+    pub(super) fn timing(&self, site: &str) -> Option<Timing> {
+        let task = *self.0.lock().get(site)?;
+        let now = Instant::now();
+        let set_out = task.result_set_out.unwrap_or(now);
+        let arrived = task.model_arrived.unwrap_or(set_out).min(set_out);
+        let seconds = |from: Instant, to: Instant| to.saturating_duration_since(from).as_secs_f64();
+        Some(Timing {
+            slowest: site.into(),
+            down: seconds(task.assigned, arrived),
+            training: seconds(arrived, set_out),
+            up: seconds(set_out, now),
+            aggregating: 0.0,
+        })
+    }
+
+    /// Adds to the status of a site that is at work whether it is in fact receiving or sending, and since when.
+    pub(super) fn refine(&self, status: &mut SiteStatus) {
+        let is_at_work = matches!(
+            status.state,
+            SiteState::Training | SiteState::Evaluating | SiteState::Saving
+        );
+        let Some(task) = self
+            .0
+            .lock()
+            .get(&status.name)
+            .copied()
+            .filter(|_| is_at_work)
+        else {
+            return;
+        };
+        let (transfer, since) = match (task.model_arrived, task.result_set_out) {
+            (_, Some(set_out)) => (Some(SiteState::Sending), set_out),
+            (Some(arrived), None) => (None, arrived),
+            (None, None) => (Some(SiteState::Receiving), task.assigned),
+        };
+        status.seconds = Some(since.elapsed().as_secs_f64());
+        if let Some(state) = transfer {
+            status.state = state;
+            status.percent =
+                Some((100.0 * task.transfer.done as f64 / task.transfer.total.max(1) as f64) as u8);
+        }
+    }
+}

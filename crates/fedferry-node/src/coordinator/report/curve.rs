@@ -1,0 +1,301 @@
+//! Curves of any length in bounded memory. Thinning keeps the least and the greatest value of each stretch, so no spike is lost.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+/// The points of all of one chart's curves, and of all charts of a kind. A point takes 8 bytes of a page.
+const POINTS_IN_CHART: usize = 8_000;
+const POINTS_IN_CHARTS: usize = 160_000;
+const LEAST_STRETCHES: usize = 4;
+pub(super) const MOST_STRETCHES: usize = 300;
+const MAX_CHARTS: usize = 24;
+const MAX_SITES: usize = 4_100;
+const MAX_UNCHARTED: usize = 10_000;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Point {
+    pub(super) x: f64,
+    pub(super) y: f64,
+}
+
+pub(super) struct Curve {
+    most_stretches: usize,
+    /// A stretch is `1 << shift` steps wide.
+    shift: u32,
+    stretches: Vec<Stretch>,
+    /// The step and round of the latest value.
+    latest: Option<(u64, Option<u64>)>,
+    /// What is added to steps, once their count has begun again.
+    offset: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Stretch {
+    first_x: u64,
+    least: Point,
+    greatest: Point,
+    sum: Point,
+    count: f64,
+    round: Option<u64>,
+}
+
+impl Stretch {
+    fn merge(&mut self, later: Self) {
+        if later.least.y < self.least.y {
+            self.least = later.least;
+        }
+        if later.greatest.y >= self.greatest.y {
+            self.greatest = later.greatest;
+        }
+        self.sum.x += later.sum.x;
+        self.sum.y += later.sum.y;
+        self.count += later.count;
+        self.round = later.round;
+    }
+
+    fn mean(&self) -> Point {
+        Point {
+            x: self.sum.x / self.count,
+            y: self.sum.y / self.count,
+        }
+    }
+}
+
+impl Curve {
+    pub(super) fn new(most_stretches: usize) -> Self {
+        Self {
+            most_stretches,
+            shift: 0,
+            stretches: Vec::new(),
+            latest: None,
+            offset: 0,
+        }
+    }
+
+    /// A trainer may count its steps afresh in each round. The curve then goes on from where it was.
+    pub(super) fn add(&mut self, step: u64, round: Option<u64>, y: f64) {
+        if let Some((latest_step, latest_round)) = self.latest.replace((step, round))
+            && (step < latest_step || (step == latest_step && round != latest_round))
+        {
+            self.offset = self
+                .offset
+                .saturating_add(latest_step - step)
+                .saturating_add(1);
+        }
+        let x = step.saturating_add(self.offset);
+        let point = Point { x: x as f64, y };
+        self.push(Stretch {
+            first_x: x,
+            least: point,
+            greatest: point,
+            sum: point,
+            count: 1.0,
+            round,
+        });
+        while self.stretches.len() > self.most_stretches && self.shift < u64::BITS - 1 {
+            self.shift += 1;
+            for stretch in std::mem::take(&mut self.stretches) {
+                self.push(stretch);
+            }
+        }
+    }
+
+    fn push(&mut self, stretch: Stretch) {
+        match self.stretches.last_mut() {
+            Some(last) if last.first_x >> self.shift == stretch.first_x >> self.shift => {
+                last.merge(stretch)
+            }
+            _ => self.stretches.push(stretch),
+        }
+    }
+
+    pub(super) fn is_thinned(&self) -> bool {
+        self.shift > 0
+    }
+
+    pub(super) fn is_recounted(&self) -> bool {
+        self.offset > 0
+    }
+
+    pub(super) fn points(&self) -> Vec<Point> {
+        let extremes = |&Stretch {
+                            least, greatest, ..
+                        }: &Stretch| {
+            if least.x <= greatest.x {
+                [least, greatest]
+            } else {
+                [greatest, least]
+            }
+        };
+        let mut points: Vec<_> = self.stretches.iter().flat_map(extremes).collect();
+        points.dedup();
+        points
+    }
+
+    /// Its value at `x` and the round that this is in, if it reaches that far.
+    fn at(&self, x: f64) -> Option<(f64, Option<u64>)> {
+        let after = self
+            .stretches
+            .partition_point(|stretch| stretch.mean().x < x);
+        let next = self.stretches.get(after)?;
+        let to = next.mean();
+        let y = match after
+            .checked_sub(1)
+            .map(|before| self.stretches[before].mean())
+        {
+            _ if to.x == x => to.y,
+            Some(from) => from.y + (to.y - from.y) * (x - from.x) / (to.x - from.x),
+            None if next.first_x as f64 <= x => to.y,
+            None => return None,
+        };
+        Some((y, next.round))
+    }
+}
+
+/// One tag's curves.
+#[derive(Default)]
+pub(super) struct Curves {
+    pub(super) by_site: BTreeMap<String, Curve>,
+    /// How many values were a NaN or an infinity.
+    pub(super) not_finite: u64,
+}
+
+impl Curves {
+    /// At the steps of the longest curve, over the sites that reach each. They count alike unless all have a `weight`.
+    pub(super) fn mean(&self, weight: impl Fn(&str, u64) -> Option<f64>) -> Vec<Point> {
+        let longest = self
+            .by_site
+            .values()
+            .max_by_key(|curve| curve.stretches.last().map(|last| last.first_x));
+        let mean_at = |x: f64| {
+            let value_of = |(site, curve): (&String, &Curve)| {
+                let (y, round) = curve.at(x)?;
+                Some((y, round.and_then(|round| weight(site, round))))
+            };
+            let values: Vec<_> = self.by_site.iter().filter_map(value_of).collect();
+            let is_weighted = values.iter().all(|(_, weight)| weight.is_some());
+            let weighted = values
+                .iter()
+                .map(|(y, weight)| (y, weight.filter(|_| is_weighted).unwrap_or(1.0)));
+            let total: f64 = weighted.clone().map(|(_, weight)| weight).sum();
+            Point {
+                x,
+                y: weighted.map(|(y, weight)| y * (weight / total)).sum(),
+            }
+        };
+        let stretches = longest.into_iter().flat_map(|curve| &curve.stretches);
+        stretches
+            .map(|stretch| mean_at(stretch.mean().x))
+            .filter(|point| point.y.is_finite())
+            .collect()
+    }
+}
+
+/// The curves of as many tags as a page has room for, which are the first to come.
+pub(super) struct CurveSet {
+    pub(super) by_tag: BTreeMap<String, Curves>,
+    pub(super) uncharted: BTreeSet<String>,
+    most_charts: usize,
+    stretches_per_site: usize,
+}
+
+impl CurveSet {
+    pub(super) fn for_sites(sites: usize) -> Self {
+        let sites = sites.max(1);
+        let stretches_per_site =
+            (POINTS_IN_CHART / 2 / sites).clamp(LEAST_STRETCHES, MOST_STRETCHES);
+        Self {
+            by_tag: BTreeMap::new(),
+            uncharted: BTreeSet::new(),
+            most_charts: (POINTS_IN_CHARTS / (sites * (2 * stretches_per_site + 10)))
+                .clamp(1, MAX_CHARTS),
+            stretches_per_site,
+        }
+    }
+
+    /// The site's curve of a tag, if there is room for it.
+    pub(super) fn curve(&mut self, tag: &str, site: &str) -> Option<&mut Curve> {
+        if !self.by_tag.contains_key(tag) {
+            if self.by_tag.len() < self.most_charts {
+                self.by_tag.insert(tag.into(), Curves::default());
+            } else if self.uncharted.len() < MAX_UNCHARTED && !self.uncharted.contains(tag) {
+                self.uncharted.insert(tag.into());
+            }
+        }
+        let by_site = &mut self.by_tag.get_mut(tag)?.by_site;
+        if !by_site.contains_key(site) && by_site.len() < MAX_SITES {
+            by_site.insert(site.into(), Curve::new(self.stretches_per_site));
+        }
+        by_site.get_mut(site)
+    }
+
+    /// A null in JSON stands for a NaN or an infinity, if the tag is one of numbers.
+    pub(super) fn count_null(&mut self, tag: &str) {
+        if let Some(curves) = self.by_tag.get_mut(tag) {
+            curves.not_finite += 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thinning_keeps_every_spike_where_it_was() {
+        let mut curve = Curve::new(50);
+        for step in 0..100_000 {
+            let y = match step {
+                31_337 => 9.0,
+                31_338 => -9.0,
+                _ => 1.0,
+            };
+            curve.add(step, None, y);
+        }
+        let points = curve.points();
+        assert!(points.len() <= 100 && points.is_sorted_by_key(|point| point.x));
+        assert!(
+            points.contains(&Point {
+                x: 31_337.0,
+                y: 9.0
+            }) && points.contains(&Point {
+                x: 31_338.0,
+                y: -9.0
+            })
+        );
+    }
+
+    #[test]
+    fn steps_that_begin_again_go_on_and_no_step_is_too_large() {
+        let mut curve = Curve::new(50);
+        for (step, round) in [(0, 0), (1, 0), (0, 1), (0, 2), (u64::MAX, 3), (0, 4)] {
+            curve.add(step, Some(round), 1.0);
+        }
+        let xs: Vec<_> = curve.points().iter().map(|point| point.x).collect();
+        assert_eq!(xs, [0.0, 1.0, 2.0, 3.0, u64::MAX as f64]);
+    }
+
+    #[test]
+    fn the_mean_is_weighted_and_does_not_jump_between_sites_that_log_at_other_steps() {
+        let mut set = CurveSet::for_sites(2);
+        for (site, steps, y) in [("a", [0, 10, 20], 1.0), ("b", [0, 7, 14], 5.0)] {
+            for step in steps {
+                set.curve("loss", site).unwrap().add(step, Some(0), y);
+            }
+        }
+        let mean = |weight: &dyn Fn(&str, u64) -> Option<f64>| -> Vec<_> {
+            set.by_tag["loss"]
+                .mean(weight)
+                .iter()
+                .map(|it| it.y)
+                .collect()
+        };
+        assert_eq!(
+            mean(&|site, _| Some(if site == "a" { 3.0 } else { 1.0 })),
+            [2.0, 2.0, 1.0]
+        );
+        assert_eq!(
+            mean(&|site, _| (site == "a").then_some(3.0)),
+            [3.0, 3.0, 1.0]
+        );
+    }
+}

@@ -1,0 +1,22 @@
+//! What the user sees of a job: its snapshot while it runs, and its output folder as a page or a table.
+
+mod chart;
+mod comparison;
+mod curve;
+mod document;
+mod files;
+mod live;
+mod logged;
+mod monitor;
+mod page;
+mod prometheus;
+mod rounds;
+mod run;
+mod scores_table;
+mod summary;
+mod viewers;
+
+pub(crate) use files::write_reports;
+pub(super) use files::{leave, withdraw};
+pub(crate) use summary::Finished;
+pub(crate) use viewers::{Viewers, ask_status};

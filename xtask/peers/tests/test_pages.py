@@ -1,0 +1,164 @@
+"""What a person sees of a job: its page and its report in a real browser, and its terminal."""
+
+import csv
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import termios
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from safetensors.numpy import save_file
+
+from federation import free_port
+
+TAG = "<script>window.ran = 1</script>"
+NAME = '<img src=x onerror="window.ran = 1">'
+SITES = ["basel", "oslo", "porto"]
+# A site trains a round only once the test has allowed it.
+TRAINER = f"""
+import os, sys, time
+import fedferry.client as flare
+
+flare.init()
+site = flare.get_site_name()
+while model := flare.receive():
+    meta = {{"NUM_STEPS_CURRENT_ROUND": len(site)}}
+    if flare.is_evaluate():
+        scores = {{"accuracy": [0.5, 0.75, 0.625][min(model.current_round, 2)], {TAG!r}: 1, "=1+1": "@x;-y"}}
+        flare.send(flare.FLModel(metrics=scores, meta=meta))
+        continue
+    while not os.path.exists(f"{{sys.argv[1]}}/allow-{{model.current_round}}"):
+        time.sleep(0.02)
+    for step in range(400):
+        flare.log({TAG!r}, 1000 if step == 123 else 1, global_step=400 * model.current_round + step)
+    flare.send(flare.FLModel(params=model.params, meta=meta))
+"""
+# Without these, Chromium calls its makers.
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
+expect.set_options(timeout=60_000)
+
+
+class Job:
+    def __init__(self, root):
+        self.root, self.processes = root, []
+        (root / "app").mkdir()
+        (root / "app/train.py").write_text(TRAINER)
+        save_file({"w": np.zeros(3, "f4")}, root / "start.safetensors")
+        keys = {"name": NAME, "model": "start.safetensors", "rounds": 7, "sites": SITES, "min_sites": 2, "app": "app"}
+        keys["trainer"] = ["python3", "train.py", str(root)]
+        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+        (root / "job.toml").write_text("\n".join([*lines, "[evaluate]", 'metric = "accuracy"', 'mode = "max"']))
+
+    def start(self, *arguments, **settings):
+        programs = Path(os.environ["FEDFERRY_VENV"]) / "bin"
+        environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "no_proxy": "*", "TERM": "xterm"}
+        command = [programs / "fedferry", *map(str, arguments)]
+        self.processes.append(subprocess.Popen(command, cwd=self.root, env=environment, **settings))
+        return self.processes[-1]
+
+    def allow(self, rounds):
+        for round in range(rounds):
+            (self.root / f"allow-{round}").touch()
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path)
+    yield job
+    for process in job.processes:
+        process.terminate()
+        process.wait(60)
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        program = shutil.which("chromium") or shutil.which("chromium-browser")
+        page = playwright.chromium.launch(executable_path=program, args=QUIET).new_page()
+        page.requested = []
+        page.on("request", lambda request: page.requested.append(request.url))
+        yield page
+
+
+def check_is_text_and_fits(page):
+    expect(page.locator("h1")).to_have_text(NAME)
+    expect(page.locator("#logged figcaption")).to_contain_text(TAG)
+    assert page.locator("main script, main img").count() == 0 and page.evaluate("window.ran") is None
+    # One value in 400 is a spike, and the axis must reach it.
+    expect(page.locator("#logged svg text", has_text="1000").first).to_be_visible()
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
+    assert job.start("provision", "kits", f"--server=127.0.0.1:{free_port()}", "--sites", ",".join(SITES)).wait() == 0
+    serve = job.start("serve", "kits/server", "job.toml", "--out=out", "--monitor=0", stderr=subprocess.PIPE, text=True)
+    url = re.search(r"http://\S+", serve.stderr.readline())[0]
+    assert "listening" in serve.stderr.readline()
+    page.goto(url)
+    row = page.locator("#now tr", has_text="porto")
+    expect(row).to_contain_text("away: it has not joined")
+
+    sites = [job.start("site", f"kits/{site}") for site in SITES]
+    job.allow(2)
+    expect(page.locator(".headline")).to_contain_text(re.compile(r"Round 2 \(3 of 7\): training for .* left"))
+    expect(row).to_contain_text("training for")
+    expect(page.locator("#best")).to_contain_text("Round 1 made it. Its accuracy is 0.75")
+    expect(page.locator("#evaluation figure").first.locator("path.line title")).to_have_text([*SITES, "weighted mean"])
+    expect(page.locator("#time")).to_contain_text("Slowest site")
+    check_is_text_and_fits(page)
+    metrics = build_opener(ProxyHandler({})).open(f"{url}/metrics").read().decode()
+    samples = {it.name: it.value for family in text_string_to_metric_families(metrics) for it in family.samples}
+    manual = (Path(__file__).parents[3] / "docs/watching.md").read_text()
+    assert samples["fedferry_best_value"] == 0.75 and all(f"`{name[9:]}`" in manual for name in samples)
+
+    sites[2].terminate()
+    expect(row).to_contain_text("away: the site is shutting down")
+    job.allow(7)
+    warning = "porto was left out of 5 of its 7 rounds, so the model has learnt little from its data. It has 36%"
+    assert warning in serve.communicate(timeout=120)[1] and serve.returncode == 0
+    expect(page.locator("#offline")).to_be_visible()
+    assert all(it.startswith(url) for it in page.requested)
+
+    page.requested.clear()
+    report = (job.root / "out/report.html").as_uri()
+    page.goto(report)
+    check_is_text_and_fits(page)
+    expect(page.locator(".headline")).to_contain_text("Finished after 7 rounds with 3 sites")
+    expect(page.locator("#warnings")).to_contain_text(warning)
+    expect(page.locator("#attendance tr", has_text="porto").locator("td")).to_have_text(["2 of 7", "5", "36%", "0–1"])
+    assert page.requested == [report]
+    paper = "getComputedStyle(document.body).backgroundColor"
+    light = page.evaluate(paper)
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate(paper) != light
+    page.emulate_media(media="print")
+    assert page.evaluate(paper) == light
+
+    assert job.start("report", "out", "--csv", "scores.csv").wait() == 0
+    first = next(csv.DictReader((job.root / "scores.csv").open()))
+    assert (first["site"], first[TAG], first["'=1+1"], first["accuracy"]) == ("basel", "1", "'@x;'-y", "0.5")
+
+
+def test_a_terminal_shows_each_site_s_state_and_the_time_left(job):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 160))
+    job.allow(1)
+    run = job.start("run", "job.toml", "--out=out", stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    while not re.search(rb"(?s)round 1 \(2 of 7\): training for [^\n]*left.*oslo   training for.*best so far", shown):
+        shown += os.read(ours, 4096)
+    job.allow(7)
+    with pytest.raises(OSError):  # once the last process has let go of the terminal
+        while True:
+            shown += os.read(ours, 4096)
+    assert run.wait(60) == 0 and b"round 6 (7 of 7): 3 sites" in shown
