@@ -111,7 +111,7 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
     job.allow(2)
     expect(page.locator(".headline")).to_contain_text(re.compile(r"Round 2 \(3 of 7\): training for .* left"))
     expect(row).to_contain_text("training for")
-    expect(page.locator("#best")).to_contain_text("Round 1 made it. Its accuracy is 0.75")
+    expect(page.locator("#best")).to_contain_text("after round 1, counting from 0. Its accuracy is 0.75")
     expect(page.locator("#evaluation figure").first.locator("path.line title")).to_have_text([*SITES, "weighted mean"])
     expect(page.locator("#time")).to_contain_text("Slowest site")
     check_is_text_and_fits(page)

@@ -56,7 +56,7 @@ fn the_best_model_is_kept_ties_go_to_the_earlier_and_patience_ends_the_job() {
     assert!(
         place
             .read("out/report.html")
-            .contains("Round 1 made it. Its <strong>distance is 1.25<")
+            .contains("after round 1, counting from 0. Its <strong>distance is 1.25<")
     );
     assert_eq!(place.list("out/tb_events"), ["server", "site-1", "site-3"]);
     // The model that was evaluated is not sent again.

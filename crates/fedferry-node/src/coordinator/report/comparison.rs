@@ -78,14 +78,21 @@ impl<'a> Comparison<'a> {
                 .windows(2)
                 .any(|pair| pair[0].get(*key) != pair[1].get(*key))
         };
-        let mut differing: Vec<_> = keys.into_iter().filter(differs).cloned().collect();
-        // Those that every run has say more than those that follow from them, such as an optimiser's numbers.
-        differing.sort_by_key(|key| recorded.iter().any(|settings| !settings.contains_key(key)));
+        let differing: Vec<_> = keys.into_iter().filter(differs).cloned().collect();
+        // A number that differs only because other strategies lack it says no more than the strategy's name.
+        let is_telling = |key: &&String| {
+            let values: BTreeSet<_> = recorded
+                .iter()
+                .filter_map(|settings| settings.get(*key))
+                .collect();
+            values.len() > 1 || !key.starts_with("strategy.")
+        };
+        let telling: Vec<_> = differing.iter().filter(is_telling).collect();
 
         let label = |(run, settings): (&Run, &Settings)| {
-            let own = differing
+            let own = telling
                 .iter()
-                .filter_map(|key| Some(format!("{key} = {:.30}", settings.get(key)?)));
+                .filter_map(|key| Some(format!("{key} = {:.30}", settings.get(*key)?)));
             match own.take(KEYS_IN_LABEL).collect::<Vec<_>>().join(", ") {
                 own if own.is_empty() => name_of(run, runs),
                 own => format!("{}: {own}", name_of(run, runs)),

@@ -157,15 +157,13 @@ fn table_of_hashes(run: &Run) -> Result<Markup> {
             )
         }));
     }
-    for path in [output.model(), output.best_model(), output.latest_model()]
-        .iter()
-        .filter(|path| path.is_file())
-    {
-        rows.push((
-            path.file_name().unwrap_or_default().display().to_string(),
-            "SHA-256 of the file",
-            hashes::of_file(path)?,
-        ));
+    let models = [
+        ("The final model", output.model()),
+        ("The best model", output.best_model()),
+        ("The latest model", output.latest_model()),
+    ];
+    for (what, path) in models.into_iter().filter(|(_, path)| path.is_file()) {
+        rows.push((what.into(), "SHA-256 of its file", hashes::of_file(&path)?));
     }
     let rows = html! {
         @for (what, kind, hash) in rows { tr { th scope="row" { (what) br; span.note { (kind) } } td.words { code { (text(&hash)) } } } }

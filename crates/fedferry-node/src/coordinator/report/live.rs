@@ -80,7 +80,7 @@ pub(super) fn page(snapshot: &Snapshot, history: Markup) -> String {
             @if snapshot.rounds > 0 {
                 progress value=(snapshot.rounds_done) max=(snapshot.rounds) aria-label="Finished rounds" {}
             }
-            (table(&["Site", "What it is doing", "Waited for"], html! {
+            (table(&["Site", "What it is doing", "Holds the job up"], html! {
                 @for site in &snapshot.sites {
                     tr .awaited[site.awaited] {
                         th scope="row" { (site.name) }

@@ -49,7 +49,7 @@ fn scores(run: &Run) -> Markup {
             @if let Some(best) = run.stored.best() {
                 h2 { "The best model" }
                 p {
-                    "Round " (best.round) " made it. Its " strong { (text(&best.metric)) " is " (rounded(best.value)) } ", and "
+                    "It is the model after round " (best.round) ", counting from 0. Its " strong { (text(&best.metric)) " is " (rounded(best.value)) } ", and "
                     (if best.mode == "min" { "lower" } else { "higher" }) " is better."
                 }
                 (scores_by_site(run, &run.scores.best))
@@ -91,6 +91,7 @@ fn scores_by_site(run: &Run, lines: &[EvaluationLine]) -> Markup {
                 }
             }
         }))
+        p.note { "A site's weight is how much it counts in the mean, usually the number of its examples." }
         @if !missing.is_empty() { p.warning { "These sites did not score this model: " (some_of(missing.into_iter())) "." } }
         @if !more.is_empty() { p.note { "evaluation.jsonl also has " (some_of(more.into_iter())) "." } }
     }
@@ -113,7 +114,7 @@ fn evaluation(run: &Run) -> Markup {
     html! {
         section #evaluation {
             h2 { "Evaluation" }
-            p.note { "Each site scores the shared model on its own data. Rounds count from 0." }
+            p.note { "Each site scores the shared model on its own data." }
             div.charts {
                 @for (tag, curves) in tags {
                     @let mean = run.scores.means.get(tag).map(|mean| mean.points());

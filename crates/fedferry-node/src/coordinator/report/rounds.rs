@@ -14,7 +14,7 @@ const PARTS: [(&str, &str); 6] = [
     ("Down", "the model on its way to the slowest site"),
     (
         "Training",
-        "at that site, in the first round with its trainer's start",
+        "at that site; the first round includes the trainer's start",
     ),
     ("Up", "its result on the way back"),
     ("Aggregating", "making the next model"),
@@ -96,7 +96,7 @@ fn totals(rounds: &Rounds) -> Markup {
         html! {
             @for ((name, meaning), total) in PARTS.iter().zip(totals) {
                 tr {
-                    td.words { strong { (name) } " " span.note { (meaning) } }
+                    td.words { strong { (name) } br; span.note { (meaning) } }
                     td { (span(total)) }
                     td { (format!("{:.0}%", 100.0 * total / all)) }
                 }
