@@ -101,7 +101,11 @@ fn run_lints() -> Result<()> {
         let template = root().join("crates/fedferry-node/src/commands/template");
         lint_python(&peers(), &peers())?;
         lint_python(&wheel::package(), &wheel::package())?;
-        lint_python(&template, &wheel::package())
+        lint_python(&template, &wheel::package())?;
+        lint_python(
+            &root().join("crates/fedferry-node/src/site/native"),
+            &wheel::package(),
+        )
     })
 }
 

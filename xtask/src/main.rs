@@ -13,7 +13,7 @@ use std::process::Command;
 use anyhow::{Result, bail};
 use xtask::{cargo, peers, python, run, target};
 
-const USAGE: &str = "usage: cargo xtask lint | test | ci | alone | bench [SECTION...] | soak | chaos [RUNS [SEED]] \
+const USAGE: &str = "usage: cargo xtask lint | test | ci | alone | conformance [CASE...] | bench [SECTION...] | soak | chaos [RUNS [SEED]] \
     | fuzz [SECONDS [TARGET...]] | dist | release-check COMMIT";
 
 fn main() -> Result<()> {
@@ -23,6 +23,7 @@ fn main() -> Result<()> {
         ["test"] => checks::test(),
         ["alone"] => alone::check_all(),
         ["bench", ref sections @ ..] => bench(sections),
+        ["conformance", ref cases @ ..] => conformance(cases),
         ["soak"] => bench(&["soak", "huge", "tenfold"]),
         ["chaos"] => chaos("200", "0"),
         ["chaos", runs] => chaos(runs, "0"),
@@ -34,6 +35,29 @@ fn main() -> Result<()> {
         ["ci"] => checks::all(),
         _ => bail!(USAGE),
     }
+}
+
+/// Runs the cases whose names hold any of these words, or all.
+fn conformance(cases: &[&str]) -> Result<()> {
+    run(&mut cargo(
+        "build --locked --package fedferry-node --bins --examples",
+    ))?;
+    let installed = wheel::Installed::new()?;
+    xtask::install(
+        &python()?,
+        &peers().join("tests/conformance/requirements.txt"),
+    )?;
+    let mut pytest = installed.pytest(&peers())?;
+    // One at a time, since the cases share their federations.
+    pytest.args([
+        "tests/test_conformance.py",
+        "--numprocesses",
+        "0",
+        "--verbose",
+        "-m",
+        "",
+    ]);
+    run(pytest.args(["-k", &cases.join(" or ")]))
 }
 
 fn chaos(runs: &str, seed: &str) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::route::Route;
 
 /// How many ended streams are remembered. NVFlare resends for about a minute.
 const MAX_ENDED: usize = 16_384;
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const USUAL_PAUSE: Duration = Duration::from_millis(250);
 
 /// A stream's origin and id.
 type Key = (String, StreamId);
@@ -73,14 +73,14 @@ struct State {
     receiver: Receiver,
     failure: Option<Error>,
     ended: bool,
-    /// Its consumer let a whole pause go by, and has read nothing since.
-    is_stalled: bool,
+    /// The longest pause that its consumer has let go by, if it has read nothing since.
+    stalled_for: Duration,
 }
 
 impl State {
     /// Whether more than a chunk waits that the consumer could read.
     fn is_lagging(&self) -> bool {
-        !self.ended && !self.is_stalled && self.receiver.readable() > 1
+        !self.ended && self.receiver.readable() > 1
     }
 }
 
@@ -93,17 +93,28 @@ impl Streams {
         })
     }
 
-    /// If the latest chunk's consumer is behind, a wait until it has caught up or counts as stalled.
-    pub(crate) fn lagging(&self) -> Option<impl Future<Output = ()> + use<>> {
+    /// If the latest chunk's consumer is behind, a wait until it has caught up or counts as stalled. `long_pause` holds
+    /// for a link's only stream, so that no other is held up.
+    pub(crate) fn lagging(
+        &self,
+        long_pause: Option<Duration>,
+    ) -> Option<impl Future<Output = ()> + use<>> {
         let stream = self.lagging.lock().take()?;
+        let pause = long_pause
+            .filter(|_| self.open.lock().len() == 1)
+            .map_or(USUAL_PAUSE, |pause| pause.max(USUAL_PAUSE));
+        if stream.state.lock().stalled_for >= pause {
+            return None;
+        }
         Some(async move {
             let caught_up = async {
                 while stream.state.lock().is_lagging() {
                     stream.consumed.notified().await;
                 }
             };
-            let is_stalled = timeout(LONGEST_PAUSE, caught_up).await.is_err();
-            stream.state.lock().is_stalled = is_stalled;
+            if timeout(pause, caught_up).await.is_err() {
+                stream.state.lock().stalled_for = pause;
+            }
         })
     }
 
@@ -129,7 +140,7 @@ impl Streams {
                 receiver: Receiver::new(key.1, settings.max_unread),
                 failure: None,
                 ended: false,
-                is_stalled: false,
+                stalled_for: Duration::ZERO,
             };
             Arc::new(Stream {
                 route,
@@ -300,7 +311,7 @@ impl StreamReader {
                 let mut state = stream.state.lock();
                 state.failure.clone().map_or(Ok(()), Err)?;
                 let data = state.receiver.read();
-                state.is_stalled = false;
+                state.stalled_for = Duration::ZERO;
                 stream.consumed.notify_one();
                 stream.acknowledge(&mut state);
                 if data.is_some() || state.receiver.is_finished() {

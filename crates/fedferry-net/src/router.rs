@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use dashmap::DashMap;
@@ -27,6 +28,11 @@ use crate::{Arrival, Body, Encoding, Error, Fault, Proxy, Settings, Workers, hea
 const BYTES_PER_REQUEST: usize = 256 << 10;
 /// With this much bulk data in memory, more than one stream's window, readers let their streams' consumers catch up.
 const CROWDED: usize = 16 << 20;
+/// With this much they wait for a part of the idle limit, since a disk that many peers write to stalls for seconds.
+const OVERCROWDED: usize = 48 << 20;
+const LONG_PAUSES_IN_IDLE: u32 = 4;
+/// Less than a site waits for the answer to a heartbeat.
+const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 type Admit = Box<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
 type Guard = Box<dyn Fn(&Arrival<'_>) -> Result<(), String> + Send + Sync>;
@@ -221,8 +227,11 @@ impl FrameSink for Arrivals {
     async fn receive(&self, link: &Arc<Link>, frame: Frame) {
         self.check_and_route(link, frame);
         // What is not read waits in the kernel. That keeps memory flat however many peers send at once.
-        if let Some(consumed) = self.streams.lagging()
-            && self.router.bulk_held.load(Ordering::Relaxed) > CROWDED
+        let held = self.router.bulk_held.load(Ordering::Relaxed);
+        let long_pause = (held > OVERCROWDED)
+            .then(|| (self.router.endpoint.settings.idle / LONG_PAUSES_IN_IDLE).min(LONGEST_PAUSE));
+        if let Some(consumed) = self.streams.lagging(long_pause)
+            && held > CROWDED
         {
             consumed.await;
         }

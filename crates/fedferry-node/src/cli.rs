@@ -116,9 +116,12 @@ pub(crate) enum Command {
     Site {
         /// The site's kit, which also holds its state
         kit: PathBuf,
-        /// The Python that has NVFlare, for apps that are not native
+        /// The Python that runs NVFlare's jobs: one with NVFlare, or with the fedferry package
         #[arg(long, value_name = "PATH", default_value = "python3")]
         python: PathBuf,
+        /// Run NVFlare's Client API jobs natively even if that Python has NVFlare
+        #[arg(long)]
+        prefer_native: bool,
         /// How long NVFlare's worker may take to start
         #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
         start_within: u32,
@@ -178,10 +181,10 @@ pub(crate) enum Command {
         #[arg(long)]
         kit: Option<PathBuf>,
     },
-    /// Check a model and list its tensors
+    /// Check a model and list its tensors, or say which way an NVFlare job would run
     #[command(after_help = "Example:\n  fedferry inspect model.safetensors")]
     Inspect {
-        /// A safetensors or .npz file, or a folder with one or with a shard index
+        /// A safetensors or .npz file, a folder with one or with a shard index, or an NVFlare job's folder
         model: PathBuf,
     },
     /// Average models as the coordinator does

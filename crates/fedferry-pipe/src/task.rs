@@ -30,6 +30,9 @@ pub struct Task {
     pub result: PathBuf,
     /// Whatever else the server sent along.
     pub meta: Map,
+    /// Only for an app of NVFlare's Client API: the task's `kind`, `headers` and `data` as NVFlare sent them. There
+    /// and in `meta`, each tensor is a stand-in that names one in `model`.
+    pub outline: Option<Map>,
 }
 
 impl Task {
@@ -53,7 +56,8 @@ impl From<&Task> for Message {
             .with("model", path(&task.model))
             .with("frozen", task.frozen.as_deref().map(path))
             .with("result", path(&task.result))
-            .with("meta", task.meta.clone());
+            .with("meta", task.meta.clone())
+            .with("outline", task.outline.clone());
         Message::new(Task::TOPIC, data)
     }
 }
@@ -74,6 +78,7 @@ impl TryFrom<&Value> for Task {
                 frozen: path("frozen"),
                 result: path("result")?,
                 meta: map.map("meta")?.clone(),
+                outline: map.map("outline").cloned(),
             })
         };
         read().ok_or_else(|| Error::Malformed("it is not a task".into()))
@@ -100,6 +105,9 @@ pub struct Outcome {
     pub metrics: Map,
     /// Goes to the server as the result's meta.
     pub meta: Map,
+    /// Only in answer to a task with an [outline](Task::outline): the result's data. There and in `meta`, each tensor
+    /// is a stand-in that names one in the result file, which is then written even if it is empty.
+    pub outline: Option<Map>,
 }
 
 impl Outcome {
@@ -114,6 +122,7 @@ impl Outcome {
             params: Some(Params::Full),
             metrics: Map::new(),
             meta: Map::new().with(Self::WEIGHT, weight),
+            outline: None,
         }
     }
 
@@ -144,7 +153,8 @@ impl Outcome {
         let data = Map::new()
             .with("task", &task.id)
             .with("params", params)
-            .with("metrics", self.metrics);
+            .with("metrics", self.metrics)
+            .with("outline", self.outline);
         Message::new(Self::TOPIC, data.with("meta", self.meta))
     }
 
@@ -170,6 +180,7 @@ impl Outcome {
             params,
             metrics: part("metrics"),
             meta: part("meta"),
+            outline: map.map("outline").cloned(),
         })
     }
 }

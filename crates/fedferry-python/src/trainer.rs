@@ -19,7 +19,7 @@ use crate::values::{to_dict, to_image, to_map, to_value};
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(50);
 
-/// A task's id, name, round, number of rounds, model, frozen tensors, result and meta.
+/// A task's id, name, round, number of rounds, model, frozen tensors, result, meta and outline.
 type Given<'py> = (
     String,
     String,
@@ -29,6 +29,7 @@ type Given<'py> = (
     Option<PathBuf>,
     PathBuf,
     Bound<'py, PyDict>,
+    Option<Bound<'py, PyDict>>,
 );
 
 #[pyclass(frozen, module = "fedferry._native")]
@@ -91,6 +92,7 @@ impl Link {
             frozen,
             result,
             meta,
+            outline,
             ..
         }) = task
         else {
@@ -105,9 +107,11 @@ impl Link {
             frozen,
             result,
             to_dict(py, &meta)?,
+            outline.map(|outline| to_dict(py, &outline)).transpose()?,
         )))
     }
 
+    #[pyo3(signature = (id, is_difference, metrics, meta, outline))]
     fn submit(
         &self,
         py: Python<'_>,
@@ -115,6 +119,7 @@ impl Link {
         is_difference: Option<bool>,
         metrics: &Bound<'_, PyAny>,
         meta: &Bound<'_, PyAny>,
+        outline: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<()> {
         let (trainer, mut task, mut outcome) = (
             self.trainer.clone(),
@@ -128,6 +133,7 @@ impl Link {
                 Params::Full
             }
         });
+        outcome.outline = outline.map(to_map).transpose()?;
         (task.id, outcome.meta) = (id, to_map(meta)?);
         patiently(py, move || trainer.submit(&task, outcome))?.map_err(failure)
     }

@@ -1,12 +1,18 @@
 //! Apps: the signed zip that a server deploys, and what it asks a site to run.
 
+mod client_api;
 mod config;
+mod native;
 mod pack;
 mod unpack;
+mod variables;
 
-pub(crate) use config::{Native, TransferType, native_config};
+pub(crate) use client_api::{ClientApi, Waits};
+pub(crate) use config::{Runs, config_in, refuse_filters};
+pub(crate) use native::{Native, TransferType, native_config};
 pub(crate) use pack::{FileHashes, Packed, pack};
 pub(crate) use unpack::{signers, unpack};
+pub(crate) use variables::Variables;
 
 /// The folder of an app's own code, in which its trainer runs.
 pub(crate) const CUSTOM: &str = "custom";

@@ -1,6 +1,7 @@
 //! One function for each command.
 
 mod demo;
+mod inspect_job;
 mod local_sites;
 mod models;
 mod new;
@@ -71,6 +72,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         Command::Site {
             kit,
             python,
+            prefer_native,
             start_within,
             monitor,
             prune_after,
@@ -82,6 +84,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             }
             let options = site::Options {
                 python: program(python)?,
+                prefers_native: prefer_native,
                 start_within: Duration::from_secs(start_within.into()),
                 monitor,
                 prune_after,
@@ -115,7 +118,13 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         Command::Send { model, url, kit } => {
             transfer::send(&model, &url, kit.as_deref(), &stop).await
         }
-        Command::Inspect { model } => blocking(move || models::inspect(&model, &stop)).await,
+        Command::Inspect { model } => {
+            blocking(move || match &inspect_job::apps_in(&model)[..] {
+                [] => models::inspect(&model, &stop),
+                apps => Ok(inspect_job::describe(apps)),
+            })
+            .await
+        }
         Command::Average {
             models,
             weights,

@@ -81,7 +81,17 @@ fn job(job: &Json) -> String {
             DecimalBytes(done)
         )
     }));
-    parts.join(", ")
+    parts.join(", ") + &way(job)
+}
+
+/// A second line, on which way the job runs.
+fn way(job: &Json) -> String {
+    let how = match job["way"].as_str() {
+        Some("native") => "natively",
+        Some(_) => "in NVFlare's worker",
+        None => return String::new(),
+    };
+    format!("{BELOW}  {how}: {}", text(&job["why"]))
 }
 
 fn ended(job: &Json) -> String {
@@ -90,7 +100,12 @@ fn ended(job: &Json) -> String {
     } else {
         text(&job["error"])
     };
-    format!("{} ({}): {how}", text(&job["name"]), text(&job["id"]))
+    format!(
+        "{} ({}): {how}{}",
+        text(&job["name"]),
+        text(&job["id"]),
+        way(job)
+    )
 }
 
 fn lease(lease: &Json) -> String {

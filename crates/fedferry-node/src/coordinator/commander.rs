@@ -55,6 +55,7 @@ impl Commander {
                 keys.join(" and ")
             ),
             is_temporary: false,
+            is_busy: false,
         })
     }
 
@@ -102,6 +103,7 @@ impl Commander {
             } => Err(Refusal {
                 reason,
                 is_temporary: true,
+                is_busy: true,
             }),
             CheckReply::Refused { reason, .. } => Err(refusal_by_site(&reason)),
         }
@@ -113,6 +115,7 @@ impl Commander {
             reason: error.to_string(),
             // Such as an app that is past the site's limit for a frame.
             is_temporary: !matches!(error, Error::Invalid(_)),
+            is_busy: false,
         })?;
         match reply.failure() {
             Some(reason) => Err(refusal_by_site(reason)),
@@ -149,5 +152,6 @@ fn refusal_by_site(reason: &str) -> Refusal {
     Refusal {
         reason: reason.into(),
         is_temporary: reason == SHUTTING_DOWN,
+        is_busy: false,
     }
 }

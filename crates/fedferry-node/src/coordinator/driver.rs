@@ -350,7 +350,7 @@ impl Driver {
             return;
         };
         let task = data.task_for(site, self.parts.study.job.rounds);
-        if reply(channel, NextTask::Ready(task)) {
+        if reply(channel, NextTask::Ready(Box::new(task))) {
             self.parts.senders.send(
                 site,
                 data.task_id.clone(),

@@ -301,6 +301,7 @@ fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Packed> {
         params_transfer_type: TransferType::Full,
         tensors: job.tensors.clone(),
         tasks: vec![TRAIN.into(), VALIDATE.into()],
+        client_api: None,
     };
     let out = out.canonicalize().ok();
     // The job file has every site's `[site_config]`, and no site may see another's.

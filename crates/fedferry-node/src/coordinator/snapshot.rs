@@ -148,7 +148,8 @@ impl Snapshot {
         if self.is_slower_than_usual() {
             line += ", which is longer than usual";
         }
-        if let Some(seconds) = self.seconds_left {
+        // A step that is overdue may take any time.
+        if let Some(seconds) = self.seconds_left.filter(|_| !self.is_slower_than_usual()) {
             line += &format!("; about {} left", span(seconds));
         }
         line

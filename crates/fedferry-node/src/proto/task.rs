@@ -28,6 +28,7 @@ const SCORES: &str = "initial_metrics";
 /// NVFlare's return code, and its value for a task that a site could not do.
 pub(super) const CODE: &str = "__rc__";
 const FAILED: &str = "EXECUTION_EXCEPTION";
+const ABORTED: &str = "TASK_ABORTED";
 const FAILURE: &str = "fedferry_failure";
 const LOCAL_FROM: &str = "fedferry_local_from";
 const SCORES_ONLY: &str = "fedferry_scores_only";
@@ -43,7 +44,7 @@ const FOR_THE_TRAINER: [&str; 4] = [
 
 /// The answer to a site that asks for a task.
 pub(crate) enum NextTask {
-    Ready(Task),
+    Ready(Box<Task>),
     /// There is none yet. The server advises this pause, if any.
     TryAgain(Option<Duration>),
     /// The job has no more for this site.
@@ -55,7 +56,11 @@ pub(crate) struct Task {
     pub(crate) name: String,
     pub(crate) round: u64,
     pub(crate) total_rounds: Option<u64>,
+    /// That of its DXO. A task such as `submit_model` brings none.
+    pub(crate) kind: Option<String>,
     pub(crate) meta: Map,
+    /// Only for an app of NVFlare's Client API, once its model has arrived.
+    pub(crate) outline: Option<Map>,
     /// What the server needs to see again with the result.
     pub(crate) cookies: Option<Value>,
     /// The earlier task whose local tensors go with this one's model. Without one, they are the starting model's.
@@ -84,7 +89,7 @@ impl NextTask {
                     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()),
                 )
             }
-            Some(name) => Self::Ready(Task::decode(name, reply)?),
+            Some(name) => Self::Ready(Box::new(Task::decode(name, reply)?)),
         })
     }
 }
@@ -96,7 +101,9 @@ impl Task {
             name: name.into(),
             round,
             total_rounds: Some(total_rounds),
+            kind: Some(Dxo::WEIGHTS.into()),
             meta: Map::new(),
+            outline: None,
             cookies: Some(Map::new().with(ID, id).into()),
             local_from: None,
             wants_scores_only: name != TRAIN,
@@ -123,14 +130,10 @@ impl Task {
 
     fn decode(name: &str, reply: &Shareable) -> Result<Self> {
         let headers = &reply.headers;
-        // A task such as `submit_model` brings no DXO.
-        let Dxo { kind, mut meta, .. } = reply
-            .dxo()
-            .unwrap_or_else(|_| Dxo::new(Dxo::WEIGHTS, Map::new()));
-        ensure!(
-            kind == Dxo::WEIGHTS,
-            "the task {name:?} brings {kind}, and a native trainer takes only whole weights"
-        );
+        let (kind, mut meta) = match reply.dxo() {
+            Ok(Dxo { kind, meta, .. }) => (Some(kind), meta),
+            Err(_) => (None, Map::new()),
+        };
         for key in FOR_THE_TRAINER {
             if let Some(value) = headers.get(key) {
                 meta.insert(key, value.clone());
@@ -147,8 +150,20 @@ impl Task {
             cookies: headers.get(COOKIES).cloned(),
             local_from: headers.str(LOCAL_FROM).map(String::from),
             wants_scores_only: headers.is_set(SCORES_ONLY),
+            kind,
             meta,
+            outline: None,
         })
+    }
+
+    pub(crate) fn check_brings_weights(&self) -> Result<()> {
+        let kind = self.kind.as_deref().unwrap_or(Dxo::WEIGHTS);
+        ensure!(
+            kind == Dxo::WEIGHTS,
+            "the task {:?} brings {kind}, and a native trainer takes only whole weights",
+            self.name
+        );
+        Ok(())
     }
 }
 
@@ -168,6 +183,8 @@ pub(crate) struct TaskResult {
     pub(crate) meta: Map,
     /// Why the site could not do the task.
     pub(crate) failure: Option<String>,
+    /// Whether that failure is to have NVFlare's code for an aborted task.
+    pub(crate) is_aborted: bool,
 }
 
 /// A result as NVFlare has it, before any tensors have been put into its DXO.
@@ -190,6 +207,7 @@ impl TaskResult {
             scores: Map::new(),
             meta: Map::new(),
             failure: None,
+            is_aborted: false,
         }
     }
 
@@ -213,7 +231,7 @@ impl TaskResult {
             .with_header(ROUND, self.round);
         if let Some(failure) = &self.failure {
             envelope = envelope
-                .with_header(CODE, FAILED)
+                .with_header(CODE, if self.is_aborted { ABORTED } else { FAILED })
                 .with_header(FAILURE, failure);
         }
         if self.has_withheld_params {
@@ -270,6 +288,7 @@ impl TaskResult {
             scores,
             meta,
             failure: body.headers.str(FAILURE).map(Into::into),
+            is_aborted: body.headers.str(CODE) == Some(ABORTED),
         }
     }
 }

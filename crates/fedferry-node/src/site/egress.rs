@@ -9,6 +9,7 @@ use std::ops::Deref;
 use std::path::Path;
 
 use anyhow::Result;
+use fedferry_core::Map;
 use fedferry_pipe::{MetricBatch, Outcome, Params, Task as Work};
 use fedferry_tensor::Model;
 
@@ -39,6 +40,24 @@ impl<T> Deref for Cleared<T> {
 pub(super) struct OutgoingResult {
     pub(super) result: TaskResult,
     pub(super) model: Option<Model>,
+    /// From an app of NVFlare's Client API: its data. That and its meta then have stand-ins for the tensors in `model`.
+    pub(super) outline: Option<Map>,
+}
+
+/// Why a task could not be done.
+pub(super) struct Failure {
+    pub(super) cause: String,
+    /// Whether an exception in an in-process script was the cause, for which NVFlare has a code of its own.
+    pub(super) has_raised: bool,
+}
+
+impl Failure {
+    pub(super) fn new(cause: String) -> Self {
+        Self {
+            cause,
+            has_raised: false,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -69,19 +88,25 @@ impl Egress {
         parts: Option<TaskModel>,
     ) -> Cleared<OutgoingResult> {
         let mut tensors = None;
-        if let Some(kind) = outcome.params.filter(|_| !task.wants_scores_only) {
+        let outline = outcome.outline.filter(|_| work.outline.is_some());
+        // An outlined result has a file even without params, for the arrays in its meta.
+        let written = outcome.params.or(outline.as_ref().map(|_| Params::Full));
+        if let Some(kind) = written.filter(|_| !task.wants_scores_only) {
             let work = work.clone();
             match blocking(move || tensors_to_send(&work, kind, transfer, parts.as_ref())).await {
                 Ok(cleared) => tensors = Some(cleared),
                 Err(error) => {
                     let cause = format!("the trainer's result is unusable: {error:#}");
                     tracing::warn!("round {}: {cause}", task.round);
-                    return self.failure(task, cause);
+                    return self.failure(task, Failure::new(cause));
                 }
             }
         }
         let result = TaskResult {
-            params: tensors.as_ref().map(|tensors| tensors.kind),
+            params: outcome
+                .params
+                .and(tensors.as_ref())
+                .map(|tensors| tensors.kind),
             has_withheld_params: tensors.is_none() && outcome.params.is_some(),
             lacks_local: tensors.as_ref().is_some_and(|tensors| tensors.lacks_local),
             scores: outcome.metrics,
@@ -91,6 +116,7 @@ impl Egress {
         Cleared(OutgoingResult {
             result,
             model: tensors.map(|tensors| tensors.model),
+            outline,
         })
     }
 
@@ -99,18 +125,21 @@ impl Egress {
         Cleared(OutgoingResult {
             result: TaskResult::answering(task),
             model: None,
+            outline: None,
         })
     }
 
     /// Why a task could not be done leaves, in the site's own words.
-    pub(super) fn failure(&self, task: Task, cause: String) -> Cleared<OutgoingResult> {
+    pub(super) fn failure(&self, task: Task, failure: Failure) -> Cleared<OutgoingResult> {
         let result = TaskResult {
-            failure: Some(cause),
+            failure: Some(failure.cause),
+            is_aborted: failure.has_raised,
             ..TaskResult::answering(task)
         };
         Cleared(OutgoingResult {
             result,
             model: None,
+            outline: None,
         })
     }
 

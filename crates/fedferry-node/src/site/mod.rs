@@ -33,7 +33,7 @@ pub(crate) use options::Options;
 
 use crate::kit::{Kit, Local, Route};
 use crate::support::{files, limits, linux, proxy_for};
-use admin::{Deployer, Engine};
+use admin::{Chooser, Deployer, Engine};
 use background::Background;
 use egress::Egress;
 use jobs::{JobFolders, JobTable, Supervisor};
@@ -201,7 +201,12 @@ impl Site {
         let deployer = Arc::new(Deployer {
             kit: self.kit.clone(),
             local: self.local.clone(),
-            python: self.options.python.clone(),
+            chooser: Chooser {
+                kit: self.kit.clone(),
+                local: self.local.clone(),
+                python: self.options.python.clone(),
+                prefers_native: self.options.prefers_native,
+            },
             workspace: self.workspace.clone(),
             folders: self.folders.clone(),
             resources: self.resources.clone(),

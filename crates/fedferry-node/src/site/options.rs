@@ -5,8 +5,10 @@ use std::time::Duration;
 /// What the operator said on the command line.
 #[derive(Clone)]
 pub(crate) struct Options {
-    /// The interpreter of stock workers.
+    /// The interpreter of stock workers, and of the scripts of NVFlare's Client API.
     pub(crate) python: PathBuf,
+    /// Whether an app that can run either way runs natively even if the site has NVFlare.
+    pub(crate) prefers_native: bool,
     /// How long a stock worker may take to say that it has started.
     pub(crate) start_within: Duration,
     /// Where metrics and health are served.

@@ -34,6 +34,12 @@ fn a_failed_job_s_report_has_the_cause_as_text() {
     );
     has_all(&place.read("out/report.html"), &["exited with status 3"]);
     place.fails("report .", &["is not a job's output folder"]);
+    for flag in ["--out", "--csv"] {
+        place.fails(
+            &format!("report out {flag} out/checkpoint/state.json"),
+            &["is part of a job's results"],
+        );
+    }
 }
 
 #[test]

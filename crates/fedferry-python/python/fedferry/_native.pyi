@@ -13,8 +13,15 @@ class Link:
     def explain(self, cause: str) -> None: ...
     def next_task(
         self, timeout: float | None
-    ) -> tuple[str, str, int, int | None, Path, Path | None, Path, dict[str, Any]] | None: ...
-    def submit(self, id: str, is_difference: bool | None, metrics: dict[str, Any], meta: dict[str, Any]) -> None: ...
+    ) -> tuple[str, str, int, int | None, Path, Path | None, Path, dict[str, Any], dict[str, Any] | None] | None: ...
+    def submit(
+        self,
+        id: str,
+        is_difference: bool | None,
+        metrics: dict[str, Any],
+        meta: dict[str, Any],
+        outline: dict[Any, Any] | None,
+    ) -> None: ...
     def log(
         self,
         tag: str,

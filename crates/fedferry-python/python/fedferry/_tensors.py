@@ -58,16 +58,24 @@ def load(path: Path, frozen: Path | None, as_torch: bool) -> tuple[dict[str, Any
     return {name: params[name] for name in sorted(params, key=_in_layer_order)}, layout
 
 
-def _map(path: Path, as_torch: bool) -> tuple[dict[str, Any], Layout]:
+class ModelFile:
     """The mapping is private, so writing to a tensor copies its pages and leaves the file alone."""
-    listed, metadata = _native.read_layout(path)
-    with path.open("rb") as file:
-        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-    params, layout = {}, Layout({}, metadata)
-    for name, dtype, shape, start, size in listed:
-        layout.tensors[name] = info = Info(dtype, shape, size)
-        params[name] = _typed(data[start : start + size], info, as_torch)
-    return params, layout
+
+    def __init__(self, path: Path) -> None:
+        listed, metadata = _native.read_layout(path)
+        with path.open("rb") as file:
+            self._data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+        self.layout = Layout({name: Info(dtype, shape, size) for name, dtype, shape, _, size in listed}, metadata)
+        self._starts = {name: start for name, _, _, start, _ in listed}
+
+    def tensor(self, name: str, as_torch: bool) -> Any:
+        info, start = self.layout.tensors[name], self._starts[name]
+        return _typed(self._data[start : start + info.size], info, as_torch)
+
+
+def _map(path: Path, as_torch: bool) -> tuple[dict[str, Any], Layout]:
+    file = ModelFile(path)
+    return {name: file.tensor(name, as_torch) for name in file.layout.tensors}, file.layout
 
 
 def _in_layer_order(name: str) -> list[tuple[int, str]]:
@@ -97,7 +105,7 @@ def save(path: Path, params: Mapping[Any, Any], given: Layout) -> None:
     for name, value in _flattened(params, ""):
         if name in tensors:
             raise ValueError(f"params has two tensors that are named {name!r}")
-        tensors[name] = _as_tensor(name, value, given.tensors.get(name))
+        tensors[name] = as_tensor(name, value, given.tensors.get(name))
     # A model file holds tied weights under one name, and a state dict under all of them.
     expected = {_place(tensor) for name, tensor in tensors.items() if name in given.tensors}
     tensors = {name: it for name, it in tensors.items() if name in given.tensors or _place(it) not in expected}
@@ -105,10 +113,10 @@ def save(path: Path, params: Mapping[Any, Any], given: Layout) -> None:
     if tensors.keys() <= given.tensors.keys():
         tensors = {name: it for name, it in tensors.items() if name not in given.frozen}
 
-    described = [(name, *_describe(name, tensor, given.tensors.get(name))) for name, tensor in tensors.items()]
+    described = [(name, *describe(name, tensor, given.tensors.get(name))) for name, tensor in tensors.items()]
     writer = _native.Writer(path, described, given.metadata)
     for name in writer.names:
-        writer.write(_bytes_of(tensors[name]))
+        writer.write(bytes_of(tensors[name]))
     writer.finish()
 
 
@@ -120,7 +128,7 @@ def _flattened(params: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
-def _as_tensor(name: str, value: Any, given: Info | None) -> Any:
+def as_tensor(name: str, value: Any, given: Info | None) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)
     if isinstance(value, bool | int | float):
@@ -140,7 +148,7 @@ def _place(tensor: Any) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
-def _describe(name: str, tensor: Any, given: Info | None) -> tuple[str, list[int]]:
+def describe(name: str, tensor: Any, given: Info | None) -> tuple[str, list[int]]:
     if isinstance(tensor, np.ndarray):
         only_field = ",".join(tensor.dtype.names or ())
         dtype = only_field if only_field in TORCH_ONLY or only_field in PACKED else DTYPES.get(tensor.dtype.name)
@@ -156,7 +164,7 @@ def _describe(name: str, tensor: Any, given: Info | None) -> tuple[str, list[int
     return dtype, shape
 
 
-def _bytes_of(tensor: Any) -> Any:
+def bytes_of(tensor: Any) -> Any:
     """Row-major and little-endian, with one copy at most."""
     if isinstance(tensor, np.ndarray):
         order = tensor.dtype.newbyteorder("<") if tensor.dtype.byteorder == ">" else tensor.dtype

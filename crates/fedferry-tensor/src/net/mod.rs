@@ -11,7 +11,7 @@ mod store;
 pub use blocks::{BLOCKS_FEATURE, Sent, TensorSender};
 pub use fedferry_core as core;
 pub use fedferry_net as cells;
-pub use nvflare::{Flavor, Form, MergeError, Params};
+pub use nvflare::{Flavor, Form, MergeError, Outlined, Params};
 pub use peer::{Incoming, NvflarePeer, Submission};
 pub use placement::{Offer, Placement};
 pub use receiver::{Ended, Received, ReceiverBuilder, ReceiverSettings, TensorReceiver, Unclaimed};

@@ -135,6 +135,10 @@ impl History {
 
     /// Adds `next` and says what it changes, unless the job may not go on with it.
     pub(super) fn go_on(&mut self, next: Period, state: &State, plan: &Plan) -> Result<()> {
+        let was_to_evaluate = self
+            .periods
+            .last()
+            .is_some_and(|period| period.settings.contains_key("evaluate.every"));
         // A period in which nothing was finished has left no trace.
         self.periods
             .retain(|period| period.from_step < state.steps_done());
@@ -144,7 +148,7 @@ impl History {
                 .last()
                 .cloned()
                 .unwrap_or_else(|| next.unrecorded());
-            check_and_announce(&before, &next, state, plan)?;
+            check_and_announce(&before, &next, state, plan, was_to_evaluate)?;
             if (&before.app, &before.settings) == (&next.app, &next.settings) {
                 return Ok(());
             }
@@ -157,7 +161,13 @@ impl History {
     }
 }
 
-fn check_and_announce(before: &Period, next: &Period, state: &State, plan: &Plan) -> Result<()> {
+fn check_and_announce(
+    before: &Period,
+    next: &Period,
+    state: &State,
+    plan: &Plan,
+    was_to_evaluate: bool,
+) -> Result<()> {
     let done = state.rounds_done;
     let fixed = next.changed_settings(before, |key| is_among(key, &FIXED));
     if !fixed.is_empty() {
@@ -181,7 +191,7 @@ fn check_and_announce(before: &Period, next: &Period, state: &State, plan: &Plan
     let step = plan.next_step(progress);
     // The code of a last evaluation that has failed may be mended, though no round is trained with it.
     let is_mending = step.is_some_and(|step| step.kind == StepKind::Evaluate)
-        && before.settings.contains_key("evaluate.every")
+        && was_to_evaluate
         && next
             .changed_settings(before, |key| is_among(key, &NEWER_SHAPING))
             .is_empty();

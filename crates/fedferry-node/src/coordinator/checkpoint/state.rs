@@ -94,9 +94,13 @@ pub(crate) struct SiteScore {
 
 impl Best {
     /// Its own mean and that of `other`, over the sites that have scored both. A round must not win only because a site
-    /// with hard data was late for its evaluation.
+    /// with hard data was late for its evaluation. If no site has, all that there is to go by is each one's own mean.
     pub(super) fn means_in_common(&self, other: &Self) -> [f64; 2] {
-        if self.by_site.is_empty() {
+        if !self
+            .by_site
+            .keys()
+            .any(|site| other.by_site.contains_key(site))
+        {
             return [self.value, other.value];
         }
         [(self, other), (other, self)].map(|(own, other)| {
@@ -244,6 +248,22 @@ mod tests {
         assert_eq!(
             whole.means_in_common(&best(&[("easy", 0.75), ("hard", 0.5)])),
             [0.5625, 0.625]
+        );
+    }
+
+    #[test]
+    fn rounds_with_no_site_in_common_are_compared_by_their_own_means() {
+        let scored_by = |site: &str, value| Best {
+            round: 0,
+            metric: "accuracy".into(),
+            mode: "max".into(),
+            value,
+            by_site: [(site.into(), SiteScore { value, weight: 1.0 })].into(),
+            checkpoint: None,
+        };
+        assert_eq!(
+            scored_by("a", 0.5).means_in_common(&scored_by("b", 0.75)),
+            [0.5, 0.75]
         );
     }
 }

@@ -87,4 +87,6 @@ pub(crate) struct Refusal {
     pub(crate) reason: String,
     /// Whether asking again later may help.
     pub(crate) is_temporary: bool,
+    /// Whether other jobs hold the resources that it would need.
+    pub(crate) is_busy: bool,
 }

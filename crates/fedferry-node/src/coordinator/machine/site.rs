@@ -56,6 +56,8 @@ pub(super) struct Absence {
     pub(super) invitation: Invitation,
     /// Before the next invitation. It doubles with each that fails.
     pause: Duration,
+    /// Whether `cause` is that its resources are in use.
+    was_busy: bool,
 }
 
 /// How far an absent site has come on its way into the job.
@@ -85,6 +87,14 @@ impl Absence {
         }
     }
 
+    /// Whether that refusal is for lack of free resources.
+    pub(super) fn is_busy(&self) -> bool {
+        match &self.invitation {
+            Invitation::Refused(refusal) => refusal.is_busy,
+            _ => self.was_busy,
+        }
+    }
+
     fn new(cause: String) -> Self {
         Self {
             cause,
@@ -94,6 +104,7 @@ impl Absence {
             is_restart: false,
             invitation: Invitation::NotSent,
             pause: FIRST_PAUSE,
+            was_busy: false,
         }
     }
 }
@@ -323,6 +334,7 @@ impl Site {
                 Reply::Refused(Refusal {
                     reason,
                     is_temporary,
+                    ..
                 }),
             ) => {
                 if is_temporary {
@@ -472,6 +484,7 @@ impl Site {
         match &absence.invitation {
             Invitation::Refused(refusal) => {
                 absence.cause.clone_from(&refusal.reason);
+                absence.was_busy = refusal.is_busy;
                 absence.pause = (2 * absence.pause).min(LONGEST_PAUSE);
                 context.say(Notice::CannotJoinYet {
                     site: self.name.clone(),

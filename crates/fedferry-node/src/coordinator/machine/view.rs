@@ -75,7 +75,10 @@ impl Machine {
             Membership::Absent(_) if !site.is_present => (SiteState::Away, cause),
             Membership::Absent(absence) => match absence.refusal() {
                 _ if site.is_on_its_way_in() => (SiteState::Starting, None),
-                Some(refusal) => (SiteState::WaitingForResources, Some(refusal.into())),
+                Some(refusal) if absence.is_busy() => {
+                    (SiteState::WaitingForResources, Some(refusal.into()))
+                }
+                Some(refusal) => (SiteState::Away, Some(refusal.into())),
                 None if self.phase() == Phase::Starting => (SiteState::Ready, None),
                 None => (SiteState::Starting, None),
             },

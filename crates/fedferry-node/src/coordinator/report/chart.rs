@@ -132,7 +132,7 @@ impl Chart {
     pub(super) fn draw(&self) -> Markup {
         let points = self.lines.iter().flat_map(|line| &line.points);
         if points.clone().next().is_none() {
-            return html! {};
+            return html! { figure { figcaption { (text(&self.title)) small { "There is nothing to draw: its values are NaN, infinite or images." } } } };
         }
         let x = Axis::over(points.clone().map(|point| point.x), 1.0);
         let y = Axis::over(points.map(|point| point.y), 0.0);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use maud::{Markup, html};
 
 use super::chart::{Chart, Line, Style};
-use super::curve::Point;
+use super::curve::{CurveSet, Point};
 use super::document::{self, table, text};
 use super::page::score;
 use super::run::Run;
@@ -38,8 +38,8 @@ pub(super) fn page(runs: &[Run]) -> String {
     let logged = runs.iter().flat_map(|run| run.logged.curves.by_tag.keys());
     let sections = html! {
         section { h1 { (title) } (comparison.results()) }
-        (comparison.charts("Evaluation", "round", evaluated.collect(), |run, tag| Some(run.scores.means.get(tag)?.points())))
-        (comparison.charts("Logged metrics", "step", logged.collect(), Run::logged_mean))
+        (comparison.charts("Evaluation", "round", evaluated.collect(), |run| &run.scores.of_sites, |run, tag| Some(run.scores.means.get(tag)?.points())))
+        (comparison.charts("Logged metrics", "step", logged.collect(), |run| &run.logged.curves, Run::logged_mean))
         (comparison.differences())
     };
     document::whole(&title, html! {}, sections)
@@ -95,7 +95,7 @@ impl<'a> Comparison<'a> {
                 .filter_map(|key| Some(format!("{key} = {:.30}", settings.get(*key)?)));
             match own.take(KEYS_IN_LABEL).collect::<Vec<_>>().join(", ") {
                 own if own.is_empty() => name_of(run, runs),
-                own => format!("{}: {own}", name_of(run, runs)),
+                own => format!("{}: {own}{}", name_of(run, runs), since(run)),
             }
         };
         let labels = runs.iter().zip(&settings).map(label).collect();
@@ -113,12 +113,7 @@ impl<'a> Comparison<'a> {
                 @let best = run.stored.best();
                 @let last = run.scores.latest.last().zip(best).map(|(mean, best)| score(mean.metrics.get(&best.metric)));
                 tr {
-                    th scope="row" {
-                        (text(label))
-                        @if let Some(period) = run.stored.periods.last().filter(|period| period.from_round > 0) {
-                            span.note { " (these settings from round " (period.from_round) " on)" }
-                        }
-                    }
+                    th scope="row" { (text(label)) }
                     td { (ending(run.stored.outcome())) }
                     td { (run.rounds.list.len()) }
                     td { @if let Some(best) = best { (text(&best.metric)) " " strong { (rounded(best.value)) } " in round " (best.round) } @else { "–" } }
@@ -145,6 +140,7 @@ impl<'a> Comparison<'a> {
         heading: &str,
         x_label: &'static str,
         tags: BTreeSet<&String>,
+        set: fn(&Run) -> &CurveSet,
         mean: impl Fn(&Run, &str) -> Option<Vec<Point>>,
     ) -> Markup {
         let chart = |tag: &String| {
@@ -156,9 +152,21 @@ impl<'a> Comparison<'a> {
                     points: mean(run, tag)?,
                 })
             };
+            let has_gaps = |run: &&Run| {
+                set(run)
+                    .by_tag
+                    .get(tag)
+                    .is_some_and(|curves| curves.not_finite > 0)
+            };
+            let note = |run| {
+                format!(
+                    "{} has values that are NaN or infinite, and not drawn.",
+                    name_of(run, self.runs)
+                )
+            };
             Chart {
                 title: tag.clone(),
-                notes: Vec::new(),
+                notes: self.runs.iter().filter(has_gaps).map(note).collect(),
                 x_label,
                 lines: runs.filter_map(line).collect(),
                 best: None,
@@ -197,6 +205,19 @@ impl<'a> Comparison<'a> {
                 }
             }
         }
+    }
+}
+
+/// From when its latest settings hold, unless that is from the start.
+fn since(run: &Run) -> String {
+    match run
+        .stored
+        .periods
+        .last()
+        .filter(|period| period.from_round > 0)
+    {
+        Some(period) => format!(" (these settings from round {} on)", period.from_round),
+        None => String::new(),
     }
 }
 

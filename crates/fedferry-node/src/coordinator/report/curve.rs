@@ -31,6 +31,8 @@ pub(super) struct Curve {
 #[derive(Clone, Copy)]
 struct Stretch {
     first_x: u64,
+    last_x: u64,
+    first_round: Option<u64>,
     least: Point,
     greatest: Point,
     sum: Point,
@@ -49,6 +51,7 @@ impl Stretch {
         self.sum.x += later.sum.x;
         self.sum.y += later.sum.y;
         self.count += later.count;
+        self.last_x = later.last_x;
         self.round = later.round;
     }
 
@@ -85,6 +88,8 @@ impl Curve {
         let point = Point { x: x as f64, y };
         self.push(Stretch {
             first_x: x,
+            last_x: x,
+            first_round: round,
             least: point,
             greatest: point,
             sum: point,
@@ -131,23 +136,27 @@ impl Curve {
         points
     }
 
-    /// Its value at `x` and the round that this is in, if it reaches that far.
+    /// Its value at `x` and the round that this is in, if it reaches that far. It has none in rounds that the site
+    /// took no part in.
     fn at(&self, x: f64) -> Option<(f64, Option<u64>)> {
         let after = self
             .stretches
-            .partition_point(|stretch| stretch.mean().x < x);
+            .partition_point(|stretch| (stretch.last_x as f64) < x);
         let next = self.stretches.get(after)?;
-        let to = next.mean();
-        let y = match after
-            .checked_sub(1)
-            .map(|before| self.stretches[before].mean())
-        {
-            _ if to.x == x => to.y,
-            Some(from) => from.y + (to.y - from.y) * (x - from.x) / (to.x - from.x),
-            None if next.first_x as f64 <= x => to.y,
-            None => return None,
-        };
-        Some((y, next.round))
+        if next.first_x as f64 <= x {
+            let extreme = [next.least, next.greatest]
+                .into_iter()
+                .find(|point| point.x == x);
+            return Some((extreme.unwrap_or(next.mean()).y, next.round));
+        }
+        let before = self.stretches.get(after.checked_sub(1)?)?;
+        let skips_a_round = before
+            .round
+            .zip(next.first_round)
+            .is_some_and(|(from, to)| to.saturating_sub(from) > 1);
+        let (from, to) = (before.mean(), next.mean());
+        let y = from.y + (to.y - from.y) * (x - from.x) / (to.x - from.x);
+        (!skips_a_round).then_some((y, next.first_round))
     }
 }
 
@@ -160,12 +169,8 @@ pub(super) struct Curves {
 }
 
 impl Curves {
-    /// At the steps of the longest curve, over the sites that reach each. They count alike unless all have a `weight`.
+    /// At the points of all the curves, over the sites that reach each. They count alike unless all have a `weight`.
     pub(super) fn mean(&self, weight: impl Fn(&str, u64) -> Option<f64>) -> Vec<Point> {
-        let longest = self
-            .by_site
-            .values()
-            .max_by_key(|curve| curve.stretches.last().map(|last| last.first_x));
         let mean_at = |x: f64| {
             let value_of = |(site, curve): (&String, &Curve)| {
                 let (y, round) = curve.at(x)?;
@@ -182,11 +187,16 @@ impl Curves {
                 y: weighted.map(|(y, weight)| y * (weight / total)).sum(),
             }
         };
-        let stretches = longest.into_iter().flat_map(|curve| &curve.stretches);
-        stretches
-            .map(|stretch| mean_at(stretch.mean().x))
-            .filter(|point| point.y.is_finite())
-            .collect()
+        let points = self.by_site.values().flat_map(Curve::points);
+        let steps: BTreeSet<_> = points.map(|point| point.x as u64).collect();
+        let mut mean = Curve::new(MOST_STRETCHES);
+        for step in steps {
+            let Point { y, .. } = mean_at(step as f64);
+            if y.is_finite() {
+                mean.add(step, None, y);
+            }
+        }
+        mean.points()
     }
 }
 
@@ -214,6 +224,32 @@ impl CurveSet {
 
     /// The site's curve of a tag, if there is room for it.
     pub(super) fn curve(&mut self, tag: &str, site: &str) -> Option<&mut Curve> {
+        let stretches = self.stretches_per_site;
+        let by_site = &mut self.curves(tag)?.by_site;
+        if !by_site.contains_key(site) && by_site.len() < MAX_SITES {
+            by_site.insert(site.into(), Curve::new(stretches));
+        }
+        by_site.get_mut(site)
+    }
+
+    /// Whether the site's curve of a tag has gone past `step` within this very round.
+    pub(super) fn is_past(
+        &self,
+        tag: &str,
+        site: &str,
+        step: Option<u64>,
+        round: Option<u64>,
+    ) -> bool {
+        let latest = self
+            .by_tag
+            .get(tag)
+            .and_then(|curves| curves.by_site.get(site)?.latest);
+        latest.is_some_and(|(latest_step, latest_round)| {
+            latest_round == round && Some(latest_step) > step
+        })
+    }
+
+    fn curves(&mut self, tag: &str) -> Option<&mut Curves> {
         if !self.by_tag.contains_key(tag) {
             if self.by_tag.len() < self.most_charts {
                 self.by_tag.insert(tag.into(), Curves::default());
@@ -221,16 +257,12 @@ impl CurveSet {
                 self.uncharted.insert(tag.into());
             }
         }
-        let by_site = &mut self.by_tag.get_mut(tag)?.by_site;
-        if !by_site.contains_key(site) && by_site.len() < MAX_SITES {
-            by_site.insert(site.into(), Curve::new(self.stretches_per_site));
-        }
-        by_site.get_mut(site)
+        self.by_tag.get_mut(tag)
     }
 
-    /// A null in JSON stands for a NaN or an infinity, if the tag is one of numbers.
+    /// A null in JSON stands for a NaN, an infinity or an image.
     pub(super) fn count_null(&mut self, tag: &str) {
-        if let Some(curves) = self.by_tag.get_mut(tag) {
+        if let Some(curves) = self.curves(tag) {
             curves.not_finite += 1;
         }
     }
@@ -291,11 +323,46 @@ mod tests {
         };
         assert_eq!(
             mean(&|site, _| Some(if site == "a" { 3.0 } else { 1.0 })),
-            [2.0, 2.0, 1.0]
+            [2.0, 2.0, 2.0, 2.0, 1.0]
         );
         assert_eq!(
             mean(&|site, _| (site == "a").then_some(3.0)),
-            [3.0, 3.0, 1.0]
+            [3.0, 3.0, 3.0, 3.0, 1.0]
         );
+    }
+
+    #[test]
+    fn the_mean_covers_every_round_and_only_the_sites_that_took_part() {
+        let mut set = CurveSet::for_sites(2);
+        for (site, rounds, y) in [("a", vec![0, 1, 2, 3], 1.0), ("b", vec![1, 3], 5.0)] {
+            for round in rounds {
+                set.curve("loss", site).unwrap().add(round, Some(round), y);
+            }
+        }
+        let mean: Vec<_> = set.by_tag["loss"]
+            .mean(|_, _| None)
+            .iter()
+            .map(|it| it.y)
+            .collect();
+        assert_eq!(mean, [1.0, 3.0, 1.0, 3.0]);
+    }
+
+    #[test]
+    fn a_spike_stays_in_the_mean_and_an_early_nan_is_counted() {
+        let mut set = CurveSet::for_sites(2);
+        set.count_null("loss");
+        for step in 0..100_000 {
+            set.curve("loss", "a")
+                .unwrap()
+                .add(step, None, if step == 777 { 9.0 } else { 1.0 });
+            set.curve("loss", "b").unwrap().add(step, None, 1.0);
+        }
+        let curves = &set.by_tag["loss"];
+        assert!(
+            curves
+                .mean(|_, _| None)
+                .contains(&Point { x: 777.0, y: 5.0 })
+        );
+        assert_eq!(curves.not_finite, 1);
     }
 }

@@ -12,7 +12,7 @@ use time::OffsetDateTime;
 use super::document::{self, table, text};
 use super::run::Run;
 use super::{comparison, page, scores_table};
-use crate::coordinator::checkpoint::{Outcome, OutputFiles};
+use crate::coordinator::checkpoint::{Outcome, OutputFiles, is_output};
 use crate::support::{counted, files, hashes, span};
 use crate::ui::{Summary, printable};
 
@@ -57,6 +57,22 @@ fn check_is_free_or_ours(path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// A page or a table must not take the place of a job's models, scores or checkpoint.
+fn check_is_no_record(path: &Path) -> Result<()> {
+    let Ok(existing) = path.canonicalize() else {
+        return Ok(());
+    };
+    let is_page_or_table = existing
+        .extension()
+        .is_some_and(|ending| ending == "html" || ending == "csv");
+    ensure!(
+        is_page_or_table || !existing.ancestors().any(is_output),
+        "{} is part of a job's results, which would be lost; name another file",
+        path.display()
+    );
+    Ok(())
+}
+
 /// Writes the report of one output folder or the comparison of several, and with `csv` their evaluations as a table.
 pub(crate) fn write_reports(
     folders: &[PathBuf],
@@ -72,6 +88,9 @@ pub(crate) fn write_reports(
         out.is_none() || out != csv,
         "--out and --csv name the same file; give each its own"
     );
+    for path in out.iter().chain(&csv) {
+        check_is_no_record(path)?;
+    }
     let runs = folders
         .iter()
         .map(|folder| Run::read(folder))

@@ -88,6 +88,15 @@ impl LoggedMetrics {
     }
 
     fn add_value(&mut self, line: &Line<'_>, tag: &str, value: &Json) {
+        // A score that came with a result has its round for a step. Amid a curve of other steps it would look like a recount.
+        let is_a_score = line.step.is_some()
+            && line.step == line.round
+            && self.curves.is_past(tag, &line.site, line.step, line.round);
+        let tag = &if is_a_score {
+            Cow::from(format!("{tag} (score)"))
+        } else {
+            tag.into()
+        };
         if value.is_null() {
             self.curves.count_null(tag);
         } else if let Some(number) = value.as_f64()
@@ -95,5 +104,34 @@ impl LoggedMetrics {
         {
             curve.add(line.step.or(line.round).unwrap_or(0), line.round, number);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_score_with_the_tag_of_a_logged_curve_has_a_curve_of_its_own() {
+        let mut logged = LoggedMetrics::for_sites(1);
+        for round in 0..3 {
+            for step in (100 * round..100 * (round + 1)).chain([round]) {
+                logged.add(&Line {
+                    site: "a".into(),
+                    tag: "loss".into(),
+                    value: 1.into(),
+                    step: Some(step),
+                    round: Some(round),
+                });
+            }
+        }
+        let last_step = |tag: &str| {
+            logged.curves.by_tag[tag].by_site["a"]
+                .points()
+                .last()
+                .unwrap()
+                .x
+        };
+        assert_eq!([last_step("loss"), last_step("loss (score)")], [299.0, 2.0]);
     }
 }

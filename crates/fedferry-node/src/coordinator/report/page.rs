@@ -87,7 +87,7 @@ fn scores_by_site(run: &Run, lines: &[EvaluationLine]) -> Markup {
                 tr .mean[line.site.is_none()] {
                     th scope="row" { (text(line.site.as_deref().unwrap_or("Weighted mean"))) }
                     @for tag in &tags { td { (score(line.metrics.get(*tag))) } }
-                    td { (rounded(line.weight).trim_end_matches(".0")) }
+                    td { @if line.weight.fract() == 0.0 { (line.weight) } @else { (rounded(line.weight)) } }
                 }
             }
         }))

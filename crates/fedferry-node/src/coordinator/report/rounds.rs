@@ -173,13 +173,15 @@ pub(super) fn attendance(rounds: &Rounds) -> Markup {
         return html! {};
     }
     let sites = rounds.weights.len().max(1);
+    // Earlier releases recorded neither this nor who was left out.
+    let is_recorded = rounds.list.iter().any(|round| round.spent.is_some());
     let rows = html! {
         @for (site, weights) in &rounds.weights {
             @let attendance = rounds.tally.sites.get(site);
             tr {
                 th scope="row" { (text(site)) }
                 td { (attendance.map_or(0, |it| it.counted)) " of " (count) }
-                td { (attendance.map_or(0, |it| it.left_out)) }
+                td { @if is_recorded { (attendance.map_or(0, |it| it.left_out)) } @else { "not recorded" } }
                 td { (rounds.tally.share_of_weight(site).map_or("–".into(), |share| format!("{:.0}%", 100.0 * share))) }
                 td.words { (strip(weights, count, (BARS / sites).clamp(1, 200))) br; (ranges(weights, (RANGES / sites).clamp(1, 100))) }
             }

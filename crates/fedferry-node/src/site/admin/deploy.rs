@@ -7,13 +7,12 @@ use std::{fs, io};
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person};
 use fedferry_resource::Manager;
-use tokio::runtime::Handle;
 
-use crate::app::{self, Native};
-use crate::kit::{Kit, Local, Scope};
+use super::way::{Chooser, Way};
+use crate::app;
+use crate::kit::{Kit, Local};
 use crate::proto::admin::{self, Deploy, JobMeta};
 use crate::site::jobs::{self, FINAL_MODEL, JobFolders, MARKER, STAMP};
-use crate::site::stock;
 use crate::site::workspace::Workspace;
 use crate::support::files;
 
@@ -22,7 +21,7 @@ const META: &str = "meta.json";
 pub(in crate::site) struct Deployer {
     pub(in crate::site) kit: Arc<Kit>,
     pub(in crate::site) local: Arc<Local>,
-    pub(in crate::site) python: PathBuf,
+    pub(in crate::site) chooser: Chooser,
     pub(in crate::site) workspace: Workspace,
     pub(in crate::site) folders: JobFolders,
     pub(in crate::site) resources: Manager,
@@ -32,6 +31,7 @@ pub(in crate::site) struct Deployer {
 pub(super) struct Deployed {
     pub(super) app: PathBuf,
     pub(super) app_name: String,
+    pub(super) way: Way,
 }
 
 impl Deployer {
@@ -58,7 +58,7 @@ impl Deployer {
         let app = self.app_in(&staged);
         files::create_folder(&app)?;
         app::unpack(zip, &app)?;
-        let byoc = self.check(&app, &meta)?;
+        let byoc = self.check(job, &app, &meta)?;
 
         files::write(&staged.join(MARKER), app_name)?;
         files::write(&staged.join(STAMP), "")?;
@@ -78,29 +78,26 @@ impl Deployer {
     }
 
     /// Checks the signatures, the signers' rights and the privacy scope, and says whether the app brings its own code.
-    fn check(&self, app: &Path, meta: &JobMeta) -> Result<bool> {
+    fn check(&self, job: &str, app: &Path, meta: &JobMeta) -> Result<bool> {
         let people = self.responsible_for(app, meta)?;
-        let scope = match &self.local.privacy {
-            Some(privacy) => privacy.scope(meta.scope())?,
-            None => None,
-        };
-        let is_native = Native::read(app)?.is_some();
-        // A native app runs a command of the submitter's choice, with or without files of its own.
-        let byoc = is_native
-            || app.join(app::CUSTOM).exists()
-            || meta.names_its_own_program(&self.kit.name);
-        if byoc {
+        let has_code = app.join(app::CUSTOM).exists() || meta.names_its_own_program(&self.kit.name);
+        if has_code {
             self.check_right("byoc", &people)?;
         }
         if meta.uses_predeployed_flower() {
             self.check_right("server-predeployed-flwr", &people)?;
         }
-        if is_native {
-            self.check_native(scope)?;
-        } else {
-            Handle::current().block_on(stock::check_python(&self.kit, &self.python))?;
-        }
-        Ok(byoc)
+        // A native app runs a command of the submitter's choice, with or without files of its own.
+        let way = self.choose_way(job, app, meta, self.check_right("byoc", &people))?;
+        Ok(has_code || way.native.is_some())
+    }
+
+    fn choose_way(&self, job: &str, app: &Path, meta: &JobMeta, right: Result<()>) -> Result<Way> {
+        let scope = match &self.local.privacy {
+            Some(privacy) => privacy.scope(meta.scope())?,
+            None => None,
+        };
+        self.chooser.choose(job, app, scope, right)
     }
 
     /// Those who signed the app, or else whom the server names as its submitter.
@@ -124,29 +121,6 @@ impl Deployer {
         Ok(())
     }
 
-    /// Refuses a native app where the site counts on something that only NVFlare's worker does.
-    fn check_native(&self, scope: Option<&Scope>) -> Result<()> {
-        if let Some(scope) = scope {
-            Native::refuse_filters(
-                scope
-                    .task_data_filters
-                    .iter()
-                    .chain(&scope.task_result_filters),
-            )
-            .with_context(|| format!("this site's privacy scope {:?} has filters", scope.name))?;
-        }
-        let components = self.local.job_components.join(", ");
-        ensure!(
-            components.is_empty(),
-            "a native app cannot run {components}, which this site adds to every job"
-        );
-        ensure!(
-            self.kit.is_top_leaf(),
-            "a native app cannot run on a site that is part of a hierarchy of sites"
-        );
-        Ok(())
-    }
-
     /// Checks that a start is for the job as it was deployed, and stores its meta, which only now lists the job's sites.
     pub(super) fn confirm(&self, job: &str, meta: JobMeta) -> Result<Deployed> {
         let _paused = self.folders.pause_deploys();
@@ -159,9 +133,17 @@ impl Deployer {
         if let Some(key) = meta.changed_since(&deployed) {
             bail!("the job's {key} has changed since it was deployed");
         }
+        let app = self.app_in(&folder);
+        // Chosen again, since the site may have been started anew, or its Python changed, since the deploy.
+        let right = deployed
+            .is_byoc()
+            .then_some(())
+            .context("it was deployed for NVFlare's worker");
+        let way = self.choose_way(job, &app, &deployed, right)?;
         files::write(&folder.join(META), meta.into_stored(deployed.is_byoc()))?;
         Ok(Deployed {
-            app: self.app_in(&folder),
+            app,
+            way,
             app_name: files::read_text(&folder.join(MARKER))?,
         })
     }

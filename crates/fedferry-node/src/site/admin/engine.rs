@@ -9,7 +9,6 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::deploy::{Deployed, Deployer};
-use crate::app::Native;
 use crate::proto::admin::JobMeta;
 use crate::site::jobs::{Job, Supervisor};
 use crate::site::native::NativeRunner;
@@ -40,9 +39,16 @@ impl Engine {
     fn start(&self, order: Start<'_>) -> Result<()> {
         let meta = JobMeta::decode(order.job_meta);
         let name = meta.name().unwrap_or(order.job_id).to_owned();
-        let Deployed { app, app_name } = self.deployer.confirm(order.job_id, meta)?;
+        let Deployed { app, app_name, way } = self.deployer.confirm(order.job_id, meta)?;
         let mut job = Job::new(order.job_id, &name, &app_name);
-        if let Some(native) = Native::read(&app)? {
+        let how = if way.native.is_some() {
+            "natively"
+        } else {
+            "in NVFlare's worker"
+        };
+        tracing::info!("{job} runs {how}: {}", way.why);
+        job.why = Some(way.why);
+        if let Some(native) = way.native {
             let job = Arc::new(job);
             self.supervisor.start(&job, order, |order| {
                 self.native.start(&job, &app, native, order)

@@ -5,6 +5,7 @@ mod deploy;
 mod engine;
 mod info;
 mod shell;
+mod way;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ use serde_json::Value as Json;
 
 pub(super) use deploy::Deployer;
 pub(super) use engine::Engine;
+pub(super) use way::Chooser;
 
 use super::jobs::JobTable;
 use super::stock::Workers;

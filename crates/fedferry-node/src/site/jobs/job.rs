@@ -16,6 +16,8 @@ pub(in crate::site) struct Job {
     pub(in crate::site) id: String,
     pub(in crate::site) name: String,
     pub(in crate::site) app_name: String,
+    /// Why it runs the way that it does. A job from before the site's start has none.
+    pub(in crate::site) why: Option<String>,
     pub(in crate::site) progress: Mutex<Progress>,
     /// The stage that its NVFlare worker has reported. A native job has none.
     pub(in crate::site) worker: Option<watch::Sender<Stage>>,
@@ -70,6 +72,12 @@ impl Job {
 
     pub(in crate::site) fn is_stock(&self) -> bool {
         self.worker.is_some()
+    }
+
+    /// How `status` names the way that it runs.
+    pub(in crate::site) fn way(&self) -> Option<&'static str> {
+        let way = if self.is_stock() { "stock" } else { "native" };
+        self.why.as_ref().map(|_| way)
     }
 
     pub(in crate::site) fn stage(&self) -> Stage {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use fedferry_admin::Start;
 use fedferry_resource::{Manager, Token};
+use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use super::folders::JobFolders;
@@ -22,7 +23,8 @@ use crate::site::server::Server;
 
 /// A job whose processes have been started.
 pub(in crate::site) struct Started {
-    pub(in crate::site) processes: ProcessGroup,
+    /// The latest, where a job starts one group after another.
+    pub(in crate::site) processes: watch::Receiver<ProcessGroup>,
     /// Runs the job, and says how it ended.
     pub(in crate::site) work: Pin<Box<dyn Future<Output = Ending> + Send>>,
     /// A file that the server is to get afterwards.
@@ -89,7 +91,7 @@ impl Supervisor {
     async fn supervise(
         self,
         job: Arc<Job>,
-        processes: ProcessGroup,
+        processes: watch::Receiver<ProcessGroup>,
         lease: Token,
         work: JoinHandle<Option<Ending>>,
         log_to_send: Option<PathBuf>,
@@ -99,6 +101,7 @@ impl Supervisor {
             Ok(None) => return, // the site has stopped
             Err(panic) => Ending::failed(code::EXCEPTION, panic),
         };
+        let processes = processes.borrow().clone();
         processes.terminate().await;
         self.free(&lease); // only now, with nothing left that could be using a GPU
         let printed = if job.is_aborted() {

@@ -42,6 +42,8 @@ struct State {
 pub(in crate::site) struct EndedJob {
     id: String,
     name: String,
+    way: Option<&'static str>,
+    why: Option<String>,
     /// `None` if it has ended well.
     error: Option<String>,
 }
@@ -93,6 +95,8 @@ impl JobTable {
         state.ended.push_front(EndedJob {
             id: job.id.clone(),
             name: job.name.clone(),
+            way: job.way(),
+            why: job.why.clone(),
             error: error
                 .and_then(|error| error.lines().next())
                 .map(String::from),

@@ -36,6 +36,10 @@ impl Exit {
         self.0.is_some_and(|status| status.signal().is_some())
     }
 
+    pub(in crate::site) fn code(self) -> Option<i32> {
+        self.0?.code()
+    }
+
     pub(in crate::site) fn is_success(self) -> bool {
         self.0.is_some_and(|status| status.success())
     }
@@ -57,6 +61,7 @@ impl fmt::Display for Exit {
 /// A command and all that it starts. When the command itself ends, the rest is ended too.
 #[derive(Clone)]
 pub(in crate::site) struct ProcessGroup {
+    group: Pid,
     printed: Printed,
     terminating: CancellationToken,
     exit: watch::Receiver<Option<Exit>>,
@@ -97,6 +102,7 @@ impl ProcessGroup {
             exited.send_replace(Some(exit));
         });
         Ok(Self {
+            group,
             printed,
             terminating,
             exit,
@@ -129,6 +135,17 @@ impl ProcessGroup {
             .ok()
             .and_then(|exit| *exit)
             .unwrap_or(Exit(None))
+    }
+
+    /// As [`terminate`](Self::terminate), with `grace` for the command itself between SIGTERM and SIGKILL.
+    pub(in crate::site) async fn terminate_within(&self, grace: Duration) -> Exit {
+        for (signal, wait) in [(Signal::TERM, grace), (Signal::KILL, GRACE)] {
+            if self.exit.borrow().is_none() {
+                _ = kill_process_group(self.group, signal); // fails if the group has just emptied
+            }
+            _ = timeout(wait, self.gone()).await;
+        }
+        self.terminate().await
     }
 
     /// Ends the group, by force if it must.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::sync::Once;
 
 use bytes::Bytes;
 use fedferry_core::{Limits, Value, msgpack};
@@ -24,6 +25,8 @@ const BATCH: usize = 4096;
 
 pub(super) struct MetricsQueue {
     egress: Egress,
+    /// Only if the app lets no metrics leave the site. It sees to one warning of that.
+    withheld: Option<Once>,
     waiting: Mutex<Waiting>,
     added: Notify,
     outgoing: tokio::sync::Mutex<Outgoing>,
@@ -51,9 +54,10 @@ struct Outgoing {
 }
 
 impl MetricsQueue {
-    pub(super) fn new(egress: Egress) -> Self {
+    pub(super) fn new(egress: Egress, sends: bool) -> Self {
         Self {
             egress,
+            withheld: (!sends).then(Once::new),
             waiting: Mutex::default(),
             added: Notify::new(),
             outgoing: tokio::sync::Mutex::default(),
@@ -62,6 +66,11 @@ impl MetricsQueue {
 
     /// Takes a batch from the trainer's pipe. It never waits, so that a slow server cannot stall that pipe.
     pub(super) fn add(&self, batch: &Value) {
+        if let Some(warning) = &self.withheld {
+            return warning.call_once(|| {
+                tracing::warn!("the script's metrics stay here, as under NVFlare, since the app has no ConvertToFedEvent for them");
+            });
+        }
         let count = batch
             .as_map()
             .map_or(0, |batch| batch.list("metrics").len());

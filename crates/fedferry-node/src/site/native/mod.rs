@@ -5,10 +5,11 @@ mod job_cell;
 mod meter;
 mod metrics;
 mod pipe;
+mod program;
+mod script;
 mod task_loop;
 mod trainer;
 mod upstream;
-mod variables;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -23,18 +24,19 @@ use tokio::time::timeout;
 
 use super::egress::Egress;
 use super::jobs::{FINAL_MODEL, Job, Stage, Started};
+use super::launch::{gpus_as_in_nvflare, job_path};
 use super::workspace::Workspace;
-use crate::app::{CUSTOM, Native};
+use crate::app::{CUSTOM, Native, Variables};
 use crate::proto::admin::{JobMeta, StartDetails};
 use crate::proto::job::Hello;
 use crate::proto::outcome::{Ending, code};
 use crate::support::names;
 use job_cell::JobCell;
 use metrics::MetricsQueue;
+use program::Program;
 use task_loop::{OwnFiles, TaskLoop};
-use trainer::{Trainer, TrainerSettings};
+use trainer::{Launcher, Trainer};
 use upstream::{Fedferry, Nvflare, Upstream};
-use variables::Variables;
 
 /// In the job's folder: what its processes printed.
 const LOG: &str = "log.txt";
@@ -62,15 +64,6 @@ impl NativeRunner {
         native: Native,
         order: &Start<'_>,
     ) -> Result<Started> {
-        if self.has_gpus
-            && !order
-                .allocation
-                .shares()
-                .iter()
-                .any(|share| share.kind == GPU)
-        {
-            tracing::warn!("{job} asks for no GPUs, so its trainer sees none of this site's");
-        }
         let scratch = tempfile::tempdir_in(self.workspace.scratch())
             .context("cannot make the job's scratch folder")?;
         let details = StartDetails::decode(order.job_meta);
@@ -78,21 +71,16 @@ impl NativeRunner {
         let config = scratch.path().join("config.msgpack");
         config::write(&config, details.config, &self.kit)?;
         let cell = JobCell::open(&self.cell, &self.site, &job.id)?;
-        let metrics = Arc::new(MetricsQueue::new(self.egress));
-        let settings = TrainerSettings {
-            site: &self.site,
-            native: &native,
-            command: self.command(&native, app, order)?,
-            folder: app.join(CUSTOM),
-            config,
-            socket: scratch.path().join("pipe.sock"),
-            log: self
-                .trainer_log
-                .clone()
-                .unwrap_or_else(|| self.workspace.job(&job.id).join(LOG)),
-            python: &self.python,
-        };
-        let trainer = Trainer::spawn(&settings, order, metrics.clone())?;
+        let sends_metrics = native
+            .client_api
+            .as_ref()
+            .is_none_or(|api| api.sends_metrics);
+        let metrics = Arc::new(MetricsQueue::new(self.egress, sends_metrics));
+        let trainer = Trainer::spawn(Arc::new(Launcher {
+            program: self.program(job, app, &native, order, scratch.path(), config)?,
+            client_api: native.client_api.clone(),
+            metrics: metrics.clone(),
+        }))?;
         let processes = trainer.processes();
         let run = NativeJob {
             job: job.clone(),
@@ -126,22 +114,75 @@ impl NativeRunner {
         })
     }
 
-    /// The command of a job file is run as it is written.
-    fn command(&self, native: &Native, app: &Path, order: &Start<'_>) -> Result<Vec<String>> {
-        if !JobMeta::decode(order.job_meta).is_from_nvflare() {
-            return Ok(native.command.clone());
-        }
-        let variables = Variables {
-            site: &self.site,
-            job: order.job_id,
-            kit: &self.kit,
-            app,
+    fn program(
+        &self,
+        job: &Job,
+        app: &Path,
+        native: &Native,
+        order: &Start<'_>,
+        scratch: &Path,
+        config: PathBuf,
+    ) -> Result<Program> {
+        use fedferry_pipe::Trainer as Names;
+        let log = self.workspace.job(&job.id).join(LOG);
+        let mut program = Program {
+            command: native.command.clone(),
+            folder: app.join(CUSTOM),
+            app: app.join(CUSTOM),
+            environment: vec![
+                (Names::CONFIG_VARIABLE, config.into()),
+                (Names::SITE_VARIABLE, self.site.clone().into()),
+                (Names::JOB_VARIABLE, job.id.clone().into()),
+                (Names::FORMAT_VARIABLE, native.format.name().into()),
+                (
+                    Names::SILENCE_VARIABLE,
+                    pipe::silence_limit().as_secs().to_string().into(),
+                ),
+                ("PATH", job_path(&self.python)?),
+                ("PYTHONUNBUFFERED", "1".into()), // or its log would lag, and lose its end in a crash
+            ],
+            resources: order.environment.clone().into_iter().collect(),
+            lease: order.allocation.token().clone(),
+            scratch: scratch.into(),
+            log: self.trainer_log.clone().unwrap_or(log),
         };
-        native
-            .command
-            .iter()
-            .map(|word| variables.fill(word))
-            .collect()
+        if let Some(api) = &native.client_api {
+            program.resources = gpus_as_in_nvflare(job, &self.site, self.has_gpus, order);
+            script::adapt(&mut program, api, app, &self.kit, &self.python)?;
+            return Ok(program);
+        }
+
+        if self.has_gpus
+            && !order
+                .allocation
+                .shares()
+                .iter()
+                .any(|share| share.kind == GPU)
+        {
+            tracing::warn!("{job} asks for no GPUs, so its trainer sees none of this site's");
+        }
+        // A folder with a colon in its name cannot be on PYTHONPATH, and most of these trainers do without the hook.
+        match script::hooked_path(scratch, &[]) {
+            Ok(path) => program.environment.push(("PYTHONPATH", path)),
+            Err(error) => {
+                tracing::warn!("the trainer of {job} cannot import nvflare.client: {error:#}")
+            }
+        }
+        // The command of a job file is run as it is written.
+        if JobMeta::decode(order.job_meta).is_from_nvflare() {
+            let variables = Variables {
+                site: &self.site,
+                job: &job.id,
+                kit: Some(&self.kit),
+                app,
+            };
+            program.command = native
+                .command
+                .iter()
+                .map(|word| variables.fill(word))
+                .collect::<Result<_>>()?;
+        }
+        Ok(program)
     }
 }
 
@@ -176,7 +217,7 @@ impl NativeJob {
                 self.run_with(upstream, trainer).await
             }
             Ok(_) => {
-                let upstream = Nvflare::new(&self.cell, &self.job, folder, self.native.format);
+                let upstream = Nvflare::new(&self.cell, &self.job, folder, &self.native);
                 self.run_with(upstream, trainer).await
             }
             Err(ending) => {
@@ -231,7 +272,9 @@ impl NativeJob {
             );
         }
         if is_declining {
-            let ending = self.decline_tasks(&tasks, ending).await;
+            let ending = self
+                .decline_tasks(&tasks, ending, trainer.has_raised().await)
+                .await;
             upstream.close(false).await;
             return ending;
         }
@@ -239,7 +282,12 @@ impl NativeJob {
     }
 
     /// Answers each task with the failure until the job is over, and leaves the job's fate to the server.
-    async fn decline_tasks(&self, tasks: &TaskLoop<'_, impl Upstream>, failure: Ending) -> Ending {
+    async fn decline_tasks(
+        &self,
+        tasks: &TaskLoop<'_, impl Upstream>,
+        failure: Ending,
+        has_raised: bool,
+    ) -> Ending {
         let cause = failure.reason.as_deref().unwrap_or_default();
         tracing::warn!(
             "job {} cannot go on here, and its tasks are answered with that: {cause}",
@@ -248,7 +296,7 @@ impl NativeJob {
         let code = tokio::select! {
             abort = self.job.aborted() => abort.code,
             () = self.cell.ended().cancelled() => code::LATE_FAILURE,
-            declined = tasks.decline_all(cause) => match declined {
+            declined = tasks.decline_all(cause, has_raised) => match declined {
                 Ok(()) => code::LATE_FAILURE,
                 Err(error) => { tracing::warn!("cannot answer the server: {error:#}"); failure.code }
             },

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use fedferry_pipe::Task as Work;
+use fedferry_pipe::{Outcome, Task as Work};
 use tokio::time::sleep;
 
 use super::job_cell::JobCell;
@@ -16,7 +16,7 @@ use crate::job::Role;
 use crate::proto::outcome::{Ending, code};
 use crate::proto::task::{DELIVER, NextTask, Task};
 use crate::site::counters::COUNTERS;
-use crate::site::egress::{Cleared, Egress, OutgoingResult};
+use crate::site::egress::{Cleared, Egress, Failure, OutgoingResult};
 use crate::site::jobs::Job;
 use crate::site::parts::{FixedParts, TaskModel};
 use crate::site::workspace::file_for;
@@ -108,10 +108,18 @@ impl<U: Upstream> TaskLoop<'_, U> {
             task.round,
             task.name
         );
-        self.job.note_wait(CONNECTING);
-        trainer.wait_until_connected().await?;
-        self.job.note_wait("its trainer to answer the task");
-        let outcome = trainer.run(&work).await?;
+        let outcome = match self.ask_trainer(trainer, &work).await {
+            // The next task has a new process, and may fare better.
+            Err(error) if trainer.is_for_one_task() => {
+                tracing::warn!("round {}: {error:#}", task.round);
+                trainer.retire(false).await;
+                let failure = self
+                    .egress
+                    .failure(task, Failure::new(format!("{error:#}")));
+                return self.return_result(failure, work.round).await;
+            }
+            outcome => outcome?,
+        };
         self.job.note_wait("the server to take the result");
         self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
         let outgoing = self
@@ -125,7 +133,18 @@ impl<U: Upstream> TaskLoop<'_, U> {
             )
             .await;
         self.return_result(outgoing, work.round).await?;
+        if trainer.is_for_one_task() {
+            self.job.note_wait("its trainer to end");
+            trainer.retire(true).await;
+        }
         discard(work.result).await
+    }
+
+    async fn ask_trainer(&self, trainer: &mut Trainer, work: &Work) -> Result<Outcome> {
+        self.job.note_wait(CONNECTING);
+        trainer.wait_until_connected().await?;
+        self.job.note_wait("its trainer to answer the task");
+        trainer.run(work).await
     }
 
     async fn receive_fixed_parts(&self) -> Result<FixedParts> {
@@ -209,14 +228,23 @@ impl<U: Upstream> TaskLoop<'_, U> {
     }
 
     /// Answers every task with a failure, until the server has no more. It gives the open task again.
-    pub(super) async fn decline_all(&self, cause: &str) -> Result<()> {
+    pub(super) async fn decline_all(&self, cause: &str, mut has_raised: bool) -> Result<()> {
         while let Some((task, reply)) = self.ask_for_task().await? {
-            self.decline(task, reply, cause.into()).await?;
+            self.decline(
+                task,
+                reply,
+                Failure {
+                    cause: cause.into(),
+                    has_raised,
+                },
+            )
+            .await?;
+            has_raised = false;
         }
         Ok(())
     }
 
-    async fn decline(&self, task: Task, reply: U::Reply, cause: String) -> Result<()> {
+    async fn decline(&self, task: Task, reply: U::Reply, failure: Failure) -> Result<()> {
         // Taken and thrown away, since the server holds on to a model until then.
         let file = self.model_file(&task);
         if let Err(error) = self.upstream.receive_model(reply, &task, &file).await {
@@ -224,7 +252,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         }
         discard(file).await?;
         let round = task.round;
-        self.return_result(self.egress.failure(task, cause), round)
+        self.return_result(self.egress.failure(task, failure), round)
             .await
     }
 
@@ -241,7 +269,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 other => other.context("cannot get a task")?,
             };
             match NextTask::decode(U::message(&reply))? {
-                NextTask::Ready(task) => return Ok(Some((task, reply))),
+                NextTask::Ready(task) => return Ok(Some((*task, reply))),
                 NextTask::Over => return Ok(None),
                 NextTask::TryAgain(advice) => {
                     sleep(advice.unwrap_or(LONGEST_PAUSE).min(LONGEST_PAUSE)).await
@@ -264,8 +292,11 @@ impl<U: Upstream> TaskLoop<'_, U> {
                     self.native.tasks
                 );
                 tracing::warn!("{cause}");
-                self.decline(task, reply, cause).await?;
+                self.decline(task, reply, Failure::new(cause)).await?;
                 continue;
+            }
+            if self.native.client_api.is_none() {
+                task.check_brings_weights()?;
             }
             self.job.progress.lock().round = Some(*round);
             self.job.note_wait("the task's model to arrive");
@@ -275,6 +306,13 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 .await
             {
                 Ok(Arrival::Whole) => return Ok(Some(task)),
+                Ok(Arrival::Outlined { outline, meta }) => {
+                    return Ok(Some(Task {
+                        outline: Some(outline),
+                        meta,
+                        ..task
+                    }));
+                }
                 Ok(Arrival::Withdrawn) => {
                     tracing::warn!("round {round}: it has closed before its model had arrived");
                     discard(self.model_file(&task)).await?; // in case its last block came just then
@@ -301,6 +339,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         work.round = task.round;
         work.total_rounds = task.total_rounds;
         work.meta = task.meta.clone();
+        work.outline = task.outline.clone();
         work.model = self.model_file(task);
         work.result = file_for(self.folder, "result", &task.id);
         work

@@ -1,26 +1,24 @@
 //! The trainer's process: its start, its tasks, and why it has failed.
 
-use std::io::{self, ErrorKind};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use fedferry_admin::Start;
 use fedferry_pipe::{Event, Handler, Outcome, Task};
-use tokio::process::Command;
-
-use tokio::time::timeout;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::metrics::MetricsQueue;
-use super::pipe::{Pipe, silence_limit};
-use crate::app::Native;
+use super::pipe::Pipe;
+use super::program::Program;
+use super::script::RAISED;
+use crate::app::{ClientApi, Waits};
 use crate::proto::outcome::{Ending, code};
-use crate::site::launch::{Exception, Exit, ProcessGroup, job_path};
-use crate::support::files;
+use crate::site::launch::{Exception, Exit, ProcessGroup};
 use crate::support::socket::Listener;
+use crate::support::{files, span};
 
 /// How long a trainer may go on after its last task, to save its own state for instance.
 const WIND_DOWN: Duration = Duration::from_secs(60);
@@ -29,111 +27,120 @@ const EXIT_GRACE: Duration = Duration::from_secs(8);
 /// How long after connecting a trainer may take to say what it accepts. A later word counts from the next task on.
 const FIRST_WORDS: Duration = Duration::from_millis(200);
 
-pub(super) struct TrainerSettings<'a> {
-    pub(super) site: &'a str,
-    pub(super) native: &'a Native,
-    /// That of the app, with any variables filled in.
-    pub(super) command: Vec<String>,
-    /// Where it runs.
-    pub(super) folder: PathBuf,
-    /// The file of its settings.
-    pub(super) config: PathBuf,
-    pub(super) socket: PathBuf,
-    pub(super) log: PathBuf,
-    pub(super) python: &'a Path,
+/// What is needed to start a job's trainer, once or for each task.
+pub(super) struct Launcher {
+    pub(super) program: Program,
+    pub(super) client_api: Option<ClientApi>,
+    pub(super) metrics: Arc<MetricsQueue>,
 }
 
 pub(super) struct Trainer {
+    launcher: Arc<Launcher>,
+    /// Tells the job's supervisor of each start.
+    latest: watch::Sender<ProcessGroup>,
+    /// How many were started before it.
+    number: u64,
+    started: Instant,
     processes: ProcessGroup,
     /// A task of its own, since a trainer needs heartbeats however long its first task takes to come.
     opening: Option<AbortOnDropHandle<Result<Option<Pipe>>>>,
     pipe: Option<Pipe>,
-    /// Where its app is.
-    folder: PathBuf,
     /// Why it may not answer the open task, in the library's words.
     cause: Option<String>,
     /// Cancelled once a second process has connected.
     contested: CancellationToken,
+    /// Whether it was for one task only, and has been ended.
+    is_retired: bool,
 }
 
 impl Trainer {
-    pub(super) fn spawn(
-        settings: &TrainerSettings<'_>,
-        order: &Start<'_>,
-        metrics: Arc<MetricsQueue>,
-    ) -> Result<Self> {
-        let TrainerSettings {
-            site,
-            native,
-            command,
-            folder,
-            config,
-            socket,
-            log,
-            python,
-        } = settings;
-        files::create_folder(folder)?;
-        let listener = Listener::bind(socket)?;
-        let (program, arguments) = command
-            .split_first()
-            .context("the trainer's command is empty")?;
-        // As a shell would have it: a bare name is looked up on PATH, and a path starts in the trainer's folder.
-        let mut command = Command::new(if program.contains('/') {
-            folder.join(program)
-        } else {
-            program.into()
-        });
-        command
-            .args(arguments)
-            .current_dir(folder)
-            .env(fedferry_pipe::Trainer::PIPE_VARIABLE, socket)
-            .env(fedferry_pipe::Trainer::CONFIG_VARIABLE, config)
-            .env(fedferry_pipe::Trainer::SITE_VARIABLE, site)
-            .env(fedferry_pipe::Trainer::JOB_VARIABLE, order.job_id)
-            .env(
-                fedferry_pipe::Trainer::FORMAT_VARIABLE,
-                native.format.name(),
-            )
-            .env("PATH", job_path(python)?)
-            .env("PYTHONUNBUFFERED", "1") // or its log would lag, and lose its end in a crash
-            .env(
-                fedferry_pipe::Trainer::SILENCE_VARIABLE,
-                silence_limit().as_secs().to_string(),
-            )
-            .envs(order.environment.clone());
-        reset_rank(&mut command);
-        let processes =
-            ProcessGroup::spawn(&mut command, order.allocation.token(), log).map_err(|error| {
-                anyhow!(
-                    "cannot start the trainer {program:?}: {error}; {}",
-                    remedy(program, folder, &error)
-                )
-            })?;
+    pub(super) fn spawn(launcher: Arc<Launcher>) -> Result<Self> {
+        Self::spawn_numbered(launcher, 0)
+    }
+
+    fn spawn_numbered(launcher: Arc<Launcher>, number: u64) -> Result<Self> {
+        let socket = launcher.program.scratch.join(format!("p{number}.sock"));
+        let listener = Listener::bind(&socket)?;
+        let processes = launcher.program.spawn(&socket)?;
         let contested = CancellationToken::new();
-        let opening = AbortOnDropHandle::new(tokio::spawn(Pipe::open(
+        let opening = Pipe::open(
             listener,
             processes.clone(),
-            metrics,
+            launcher.metrics.clone(),
             contested.clone(),
-        )));
+        );
         Ok(Self {
+            launcher,
+            latest: watch::Sender::new(processes.clone()),
+            number,
+            started: Instant::now(),
             processes,
-            opening: Some(opening),
+            opening: Some(AbortOnDropHandle::new(tokio::spawn(opening))),
             pipe: None,
-            folder: folder.clone(),
             cause: None,
             contested,
+            is_retired: false,
         })
     }
 
-    pub(super) fn processes(&self) -> ProcessGroup {
-        self.processes.clone()
+    pub(super) fn processes(&self) -> watch::Receiver<ProcessGroup> {
+        self.latest.subscribe()
+    }
+
+    fn waits(&self) -> Option<Waits> {
+        self.launcher.client_api.as_ref().map(|api| api.waits)
+    }
+
+    pub(super) fn is_for_one_task(&self) -> bool {
+        self.launcher
+            .client_api
+            .as_ref()
+            .is_some_and(|api| !api.exchange.launch_once)
+    }
+
+    /// Ends a trainer that was for one task. Its answer stands, however it ends.
+    pub(super) async fn retire(&mut self, has_answered: bool) {
+        if has_answered && let Some(cause) = self.finish().await.reason {
+            tracing::warn!("{cause}");
+        }
+        self.end_processes().await;
+        files::discard(
+            &self
+                .launcher
+                .program
+                .scratch
+                .join(format!("p{}.sock", self.number)),
+        );
+        self.is_retired = true;
+    }
+
+    /// Starts another in the place of one that has been retired.
+    fn renew(&mut self) -> Result<()> {
+        if self.is_retired {
+            let next = Self::spawn_numbered(self.launcher.clone(), self.number + 1)?;
+            self.latest.send_replace(next.processes.clone());
+            *self = Self {
+                latest: self.latest.clone(),
+                ..next
+            };
+        }
+        Ok(())
+    }
+
+    /// Whether it is an in-process script that an exception has ended. It must have been stopped.
+    pub(super) async fn has_raised(&self) -> bool {
+        let is_in_process = self
+            .launcher
+            .client_api
+            .as_ref()
+            .is_some_and(|api| api.is_in_process);
+        is_in_process && self.processes.gone().await.code() == Some(RAISED)
     }
 
     /// Waits until the trainer has failed. One that ends well has not, unless a task is left for it.
     pub(super) async fn failed(&self) -> anyhow::Error {
         let exit = self.processes.gone().await;
-        if self.has_ended_well(exit) {
+        if self.has_ended_well(exit) || self.is_for_one_task() {
             return std::future::pending().await;
         }
         self.failure(exit, "")
@@ -152,8 +159,9 @@ impl Trainer {
         }
         let mut text = format!("the trainer {exit}{when}");
         // A traceback before any other end may be of an exception that was handled.
-        let exception = Exception::last_in(&self.processes.printed_end(), &self.folder)
-            .filter(|_| !exit.is_success() && !exit.is_by_signal());
+        let exception =
+            Exception::last_in(&self.processes.printed_end(), &self.launcher.program.app)
+                .filter(|_| !exit.is_success() && !exit.is_by_signal());
         if let Some(cause) = self
             .cause
             .clone()
@@ -169,7 +177,22 @@ impl Trainer {
 
     /// Also returns if it has ended without connecting.
     pub(super) async fn wait_until_connected(&mut self) -> Result<()> {
-        self.connected().await.map(drop)
+        self.renew()?;
+        let Some(limit) = self.waits().and_then(|waits| waits.launch) else {
+            return self.connected().await.map(drop);
+        };
+        match timeout(
+            limit.saturating_sub(self.started.elapsed()),
+            self.connected(),
+        )
+        .await
+        {
+            Ok(connected) => connected.map(drop),
+            Err(_) => bail!(
+                "the trainer did not call init() within {}, the app's launch_timeout",
+                span(limit.as_secs_f64())
+            ),
+        }
     }
 
     /// Whether it reads a task's frozen tensors from a file of their own. It waits for the trainer to connect.
@@ -187,8 +210,21 @@ impl Trainer {
             .is_ok())
     }
 
-    /// Has the trainer do one task, however long that takes.
+    /// Has the trainer do one task, however long that takes unless the app has a limit.
     pub(super) async fn run(&mut self, task: &Task) -> Result<Outcome> {
+        let Some(limit) = self.waits().and_then(|waits| waits.result) else {
+            return self.ask(task).await;
+        };
+        timeout(limit, self.ask(task)).await.map_err(|_| {
+            anyhow!(
+                "the trainer did not answer round {} within {}, the app's result_wait_timeout",
+                task.round,
+                span(limit.as_secs_f64())
+            )
+        })?
+    }
+
+    async fn ask(&mut self, task: &Task) -> Result<Outcome> {
         let mut broken = None;
         let mut cause = None;
         if let Some(pipe) = self.connected().await? {
@@ -242,13 +278,26 @@ impl Trainer {
 
     /// Tells the trainer that the job is over, lets it end by itself, and says how that ends the job.
     pub(super) async fn finish(&mut self) -> Ending {
+        if self.is_retired {
+            return Ending::DONE;
+        }
+        let waits = self.waits();
         let wind_down = async {
             if let Some(pipe) = self.connected().await? {
                 pipe.tell(Handler::end).await;
             }
             anyhow::Ok(self.processes.gone().await)
         };
-        let ended = timeout(WIND_DOWN, wind_down).await;
+        let ended = timeout(waits.map_or(WIND_DOWN, |waits| waits.shutdown), wind_down).await;
+        // NVFlare ends such a script too, and does not count that as a failure.
+        if let (Err(_), Some(waits)) = (&ended, waits) {
+            tracing::warn!(
+                "ending the trainer, which still runs {} after its last task; the app's shutdown_timeout can give it longer",
+                span(waits.shutdown.as_secs_f64())
+            );
+            self.processes.terminate_within(waits.stop).await;
+            return Ending::DONE;
+        }
         let failure = match ended {
             Ok(Ok(exit)) if self.has_ended_well(exit) => return Ending::DONE,
             Ok(Ok(exit)) => self.failure(exit, " after its last task"),
@@ -259,7 +308,7 @@ impl Trainer {
     }
 
     /// Ends whatever is left of the trainer, and reads its last metrics.
-    pub(super) async fn stop(mut self, ending: &Ending) {
+    pub(super) async fn stop(&mut self, ending: &Ending) {
         if self
             .opening
             .as_ref()
@@ -272,6 +321,10 @@ impl Trainer {
             let reason = ending.reason.clone().unwrap_or_default();
             tokio::task::spawn_blocking(move || handler.abort(&reason));
         }
+        self.end_processes().await;
+    }
+
+    async fn end_processes(&mut self) {
         self.processes.terminate().await;
         if let Some(pipe) = &mut self.pipe {
             let read_to_end = async { while pipe.events.recv().await.is_some() {} };
@@ -279,30 +332,5 @@ impl Trainer {
                 tracing::debug!("the trainer's pipe is still open after its processes have ended");
             }
         }
-    }
-}
-
-/// A site that runs under `srun` or `mpirun` has a rank of its own, which says nothing of its trainer.
-fn reset_rank(command: &mut Command) {
-    // Removed, since it would overrule the rank that the trainer's own launcher gives.
-    command.env_remove("RANK");
-    let inherited = fedferry_pipe::Trainer::RANK_VARIABLES
-        .iter()
-        .filter(|name| std::env::var_os(name).is_some());
-    command.envs(inherited.map(|name| (name, "0")));
-}
-
-/// What to do about a program that could not be started in `folder`.
-fn remedy(program: &str, folder: &Path, error: &io::Error) -> String {
-    if error.kind() != ErrorKind::NotFound {
-        "make it executable, or put its interpreter first in the command".into()
-    } else if program.contains(' ') {
-        "give each word of the command as an item of its own".into()
-    } else if !folder.join(program).exists() {
-        "name a program on the site's PATH, or ./FILE in the app".into()
-    } else if !program.contains('/') {
-        format!("for the file in the app, write ./{program}")
-    } else {
-        "check its #! line, and that it has no Windows line ends".into()
     }
 }

@@ -66,7 +66,7 @@ fn describe(site: &Observer) -> Json {
             transfer,
             ..
         } = *job.progress.lock();
-        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer, "waiting": job.waiting()})
+        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer, "waiting": job.waiting(), "way": job.way(), "why": job.why})
     };
     let report = site.resources.report();
     json!({

@@ -10,15 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fedferry_admin::Start;
 use fedferry_net::Url;
-use fedferry_resource::GPU;
 use tokio::process::Command;
+use tokio::sync::watch;
 use tokio::time::timeout;
 
-pub(super) use python::check_python;
+pub(super) use python::{check_python, probe_python};
 pub(super) use workers::{Workers, admit_workers};
 
 use super::jobs::{Job, Stage, Started};
-use super::launch::{Exception, Exit, ProcessGroup, job_path, search_path};
+use super::launch::{Exception, Exit, ProcessGroup, gpus_as_in_nvflare, job_path, search_path};
 use super::server::Server;
 use super::workspace::Workspace;
 use crate::app::CUSTOM;
@@ -76,16 +76,12 @@ impl StockRunner {
         );
         // An external trainer is started as `python3`, and needs the same NVFlare.
         command.env("PATH", job_path(&self.python)?);
-        // NVFlare's resource consumers set this for every job.
-        command.env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
-        // Under NVFlare a job that asks for no GPUs sees all that its site does, and jobs count on that.
-        if self.has_gpus && self.asks_for_gpus(order) {
-            command.envs(order.environment.clone());
-        } else if self.has_gpus {
-            tracing::warn!(
-                "{job} asks for no GPUs in its resource_spec, so it can use any of them with no lease"
-            );
-        }
+        command.envs(gpus_as_in_nvflare(
+            job,
+            &self.kit.name,
+            self.has_gpus,
+            order,
+        ));
         files::discard(&folder.join(CODE_FILE)); // an earlier start's
         let processes = ProcessGroup::spawn(
             &mut command,
@@ -112,24 +108,10 @@ impl StockRunner {
             workers: self.workers.clone(),
         };
         Ok(Started {
-            processes,
+            processes: watch::channel(processes).1,
             work: Box::pin(worker.watch(self.start_within)),
             log_to_send,
         })
-    }
-
-    /// A list of units may be asked for none of its GPUs, which hides them all.
-    fn asks_for_gpus(&self, order: &Start<'_>) -> bool {
-        let wanted = order
-            .job_meta
-            .map("resource_spec")
-            .and_then(|sites| sites.map(&self.kit.name));
-        order
-            .allocation
-            .shares()
-            .iter()
-            .any(|share| share.kind == GPU)
-            || wanted.is_some_and(|wanted| wanted.get(GPU).is_some())
     }
 
     fn command(&self, job: &str, parent: &Url) -> Command {

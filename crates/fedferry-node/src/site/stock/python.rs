@@ -1,10 +1,10 @@
-//! The Python in which NVFlare's worker runs.
+//! What a site's Python has: NVFlare for its worker, and our package for a native trainer.
 
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -12,16 +12,24 @@ use crate::kit::Kit;
 use crate::proto::NVFLARE_RELEASE;
 use crate::site::launch::job_path;
 
-/// Prints NVFlare's version, without the seconds that importing it takes.
+/// Prints NVFlare's version, and then whether our package can stand in for its client. It imports neither.
 const PROBE: &str = "
-import importlib.metadata as m, importlib.util as u
-print(next((d.version for d in m.distributions(name='nvflare')), 'unknown') if u.find_spec('nvflare') else 'missing')";
+import importlib.metadata as m, importlib.util as u, os
+print(next((d.version for d in m.distributions(name='nvflare')), 'unknown') if u.find_spec('nvflare') else 'missing')
+ours = getattr(u.find_spec('fedferry'), 'origin', None)
+print(bool(ours) and os.path.isdir(os.path.dirname(ours) + '/_nvflare'))";
+/// The server waits 10 s for a deploy. A Python that is merely slow shows what it has when the job starts.
+const PROBE_WITHIN: Duration = Duration::from_secs(5);
 
-/// Checks that the site's Python has an NVFlare whose worker we can start.
-pub(in crate::site) async fn check_python(kit: &Kit, program: &Path) -> Result<()> {
+/// What one Python lacks, each as a cause with its remedy.
+#[derive(Default)]
+pub(in crate::site) struct Lacks {
+    pub(in crate::site) for_worker: Option<String>,
+    pub(in crate::site) for_client_api: Option<String>,
+}
+
+pub(in crate::site) async fn probe_python(kit: &Kit, program: &Path) -> Result<Lacks> {
     let python = program.display();
-    let remedy =
-        format!("install nvflare {NVFLARE_RELEASE} there, or start the site with --python PATH");
     let mut probe = Command::new(program);
     probe.env("PATH", job_path(program)?);
     let probe = probe
@@ -30,23 +38,56 @@ pub(in crate::site) async fn check_python(kit: &Kit, program: &Path) -> Result<(
         .stdin(Stdio::null())
         .kill_on_drop(true)
         .output();
-    // The server waits 10 s for a deploy. A Python that is merely slow shows what it has when the worker starts.
-    let Ok(output) = timeout(Duration::from_secs(5), probe).await else {
+    let Ok(output) = timeout(PROBE_WITHIN, probe).await else {
+        return Ok(Lacks::default());
+    };
+    let said = output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
+    let has_package = said
+        .as_ref()
+        .is_ok_and(|said| said.lines().last() == Some("True"));
+    let cause = match said
+        .as_ref()
+        .map(|said| said.lines().next().unwrap_or_default())
+    {
+        Err(error) => Some(format!(
+            "NVFlare is not installed, since {python} cannot be started: {error}"
+        )),
+        Ok("missing") => Some(format!("NVFlare is not installed for {python}")),
+        Ok(version)
+            if version.starts_with("2.")
+                && !version.starts_with(&format!("{NVFLARE_RELEASE}.")) =>
+        {
+            Some(format!(
+                "{python} has NVFlare {version}, whose worker fedferry cannot start"
+            ))
+        }
+        Ok(_) => None,
+    };
+    let remedy =
+        format!("install nvflare {NVFLARE_RELEASE} there, or start the site with --python PATH");
+    let no_package =
+        format!("{python} lacks this release of the fedferry package; install it there");
+    Ok(Lacks {
+        for_worker: cause.map(|cause| format!("{cause}; {remedy}")),
+        for_client_api: (!has_package).then_some(no_package),
+    })
+}
+
+/// Checks that the site's Python has an NVFlare whose worker we can start.
+pub(in crate::site) async fn check_python(kit: &Kit, program: &Path) -> Result<()> {
+    let Lacks {
+        for_worker,
+        for_client_api,
+    } = probe_python(kit, program).await?;
+    let Some(cause) = for_worker else {
         return Ok(());
     };
-    let cause = match output.map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned())
-    {
-        Err(error) => {
-            format!("NVFlare is not installed, since {python} cannot be started: {error}")
-        }
-        Ok(said) if said == "missing" => format!("NVFlare is not installed for {python}"),
-        Ok(said) if said.starts_with("2.") && !said.starts_with(&format!("{NVFLARE_RELEASE}.")) => {
-            format!("{python} has NVFlare {said}, whose worker fedferry cannot start")
-        }
-        Ok(_) => return Ok(()),
+    let executors = match for_client_api {
+        Some(_) => "fedferry.Trainer",
+        None => "ClientAPIExecutor or fedferry.Trainer",
     };
-    bail!(
-        "{} can run only apps whose executor is fedferry.Trainer: {cause}; {remedy}",
+    Err(anyhow!(
+        "{} can run only apps whose executor is {executors}: {cause}",
         kit.name
-    )
+    ))
 }

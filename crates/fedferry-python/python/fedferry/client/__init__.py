@@ -7,18 +7,26 @@ gives None, and sending and logging do nothing.
 from __future__ import annotations
 
 import atexit
+import functools
+import inspect
 import os
+from collections.abc import Callable
 from typing import Any
 
 from fedferry._native import Error
 from fedferry._native import Link as _Link
+from fedferry.client import _exchange
 from fedferry.client._model import AnalyticsDataType, FLModel, ParamsType
 from fedferry.client._session import Session as _Session
+from fedferry.client._session import is_model as _is_model
 
 __all__ = [
     "AnalyticsDataType",
     "FLModel",
     "ParamsType",
+    "clear",
+    "evaluate",
+    "get_config",
     "get_job_id",
     "get_site_name",
     "get_task_name",
@@ -33,6 +41,7 @@ __all__ = [
     "send",
     "shutdown",
     "system_info",
+    "train",
 ]
 
 # Pickles then name the public module.
@@ -67,8 +76,17 @@ def receive(timeout: float | None = None) -> FLModel | None:
 
 
 def send(model: FLModel, clear_cache: bool = True) -> None:
-    """Answers the task. Its tensors may be changed again on return. `clear_cache` has no effect."""
-    _current().send(model)
+    """Answers the task. Its tensors may be changed again on return.
+
+    In a script of NVFlare's Client API, `clear_cache` drops the params of this model and of the received one.
+    Without it, `receive()` gives the same model until `clear()`.
+    """
+    _current().send(model, clear_cache)
+
+
+def clear() -> None:
+    """Lets go of a task that has been answered, so that `receive()` waits for the next."""
+    _current().clear()
 
 
 def log(key: str, value: Any, data_type: AnalyticsDataType | str = AnalyticsDataType.SCALAR, **options: Any) -> None:
@@ -90,6 +108,11 @@ def job_config() -> dict[str, Any]:
     return _Link.job_config()
 
 
+def get_config() -> dict[str, Any]:
+    """Where it runs, and under `TASK_EXCHANGE` the formats, the transfer type and the names of the tasks."""
+    return {**system_info(), "TASK_EXCHANGE": _exchange.settings()}
+
+
 def get_site_name() -> str:
     return _current().site
 
@@ -107,13 +130,57 @@ def get_task_name() -> str:
     return _current().task_name
 
 
+def _is_task(key: str) -> bool:
+    return bool(get_task_name() == _exchange.settings()[key])
+
+
 def is_train() -> bool:
-    return get_task_name() == "train"
+    return _is_task("train_task_name")
 
 
 def is_evaluate() -> bool:
-    return get_task_name() == "validate"
+    return _is_task("eval_task_name")
 
 
 def is_submit_model() -> bool:
-    return get_task_name() == "submit_model"
+    return _is_task("submit_model_task_name")
+
+
+def train(function: Callable[..., FLModel] | None = None, **_: Any) -> Any:
+    """Decorates a function whose first argument is to be the task's model, and sends the FLModel that it returns."""
+
+    def answer(model: FLModel) -> None:
+        session = _current()
+        if session.scores is not None and _is_model(model):
+            model.metrics, session.scores = session.scores, None
+        send(model)
+
+    return _decorated(function, answer) if function else train
+
+
+def evaluate(function: Callable[..., Any] | None = None, **_: Any) -> Any:
+    """As `train`, for a function that returns a dict of scores. In a training task they go with the trained model."""
+
+    def answer(scores: Any) -> None:
+        if is_train():
+            _current().scores = scores
+        else:
+            send(FLModel(metrics=scores))
+
+    return _decorated(function, answer) if function else evaluate
+
+
+def _decorated(function: Callable[..., Any], answer: Callable[[Any], None]) -> Callable[..., Any]:
+    first = next(iter(inspect.signature(function).parameters))
+
+    @functools.wraps(function)
+    def on_task(*arguments: Any, **named: Any) -> Any:
+        # The task's model takes the place of whatever the caller has passed first.
+        named.pop(first, None)
+        returned = function(receive(), *arguments[1:], **named)
+        if returned is None:
+            raise TypeError(f"{function.__name__}() has returned None, so there is nothing to send")
+        answer(returned)
+        return returned
+
+    return on_task

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from fedferry import _native, _tensors
+from fedferry import _native
+from fedferry.client._exchange import EXCHANGE, ClientApiExchange, Task, TrainerExchange
 from fedferry.client._model import FLModel, ParamsType
 
 # Set once a process speaks for the site. Its children inherit it, and so know that they do not.
@@ -19,21 +19,23 @@ NOT_IN_JOB = (
 )
 
 
-@dataclass
-class Task:
-    id: str
-    result: Path
-    model: FLModel
-    layout: _tensors.Layout
-
-
 class Session:
     def __init__(self, rank: int | str | None) -> None:
         if "FEDFERRY_PIPE" not in os.environ:
             raise _native.Error(NOT_IN_JOB)
         self.site, self.job = os.environ["FEDFERRY_SITE"], os.environ["FEDFERRY_JOB"]
+        self.exchange = ClientApiExchange() if EXCHANGE in os.environ else TrainerExchange()
+        # Whether `send` treats `clear_cache` as NVFlare does. Scripts written for fedferry do not expect that.
+        self.follows_nvflare = EXCHANGE in os.environ
+        # NVFlare's helpers want its own class.
+        self.make_model: Callable[..., FLModel] = FLModel
+        # The task that has yet to be answered.
         self.task: Task | None = None
+        # What `receive` gives. It outlasts its task if the script asks for that.
+        self.model: FLModel | None = None
         self.task_name = ""
+        # What a function under `@evaluate` has returned, for the one under `@train` to send.
+        self.scores: dict[str, Any] | None = None
         # None in a process that does not speak for the site, or no longer does.
         self.link: _native.Link | None = None
         is_first = _native.Link.is_first_rank() if rank is None else str(rank) == "0"
@@ -41,48 +43,69 @@ class Session:
             self.link, os.environ[SPEAKER] = _native.Link(), str(os.getpid())
 
     def receive(self, timeout: float | None) -> FLModel | None:
-        if self.link and not self.task:
+        if self.link and self.model is None:
             try:
                 given = self.link.next_task(timeout)
             except TimeoutError:
                 return None
             if given:
-                task_id, self.task_name, number, total, path, frozen, result, meta = given
-                params, layout = _tensors.load(path, frozen, os.environ.get("FEDFERRY_FORMAT") == "pytorch")
-                model = FLModel(params=params or None, current_round=number, total_rounds=total, meta=meta)
-                model.metrics = meta.get("initial_metrics")
-                model.start_round = meta.get("start_round", 0)
-                model.meta |= {"job_id": self.job, "site_name": self.site}
-                self.task = Task(task_id, result, model, layout)
-        return self.task.model if self.task else None
+                self.task = Task(*given)
+                self.task_name = self.task.name
+                self.model = self._model_of(self.task)
+        return self.model
 
-    def send(self, model: FLModel) -> None:
+    def _model_of(self, task: Task) -> FLModel:
+        model = self.make_model(**self.exchange.read(task))
+        if model.metrics is None:
+            model.metrics = model.meta.get("initial_metrics")
+        model.meta |= {"job_id": self.job, "site_name": self.site}
+        return model
+
+    def send(self, model: FLModel, clear_cache: bool) -> None:
         if not self.link:
             return
         if not self.task:
-            raise _native.Error("there is no task to answer: call receive() before each send()")
-        if not isinstance(model, FLModel):
-            raise TypeError(f"send() takes an FLModel, not a {type(model).__name__}; pass FLModel(params=...)")
-        if model.params is None and model.metrics is None:
-            raise ValueError("the FLModel has neither params nor metrics")
-        is_difference = None
-        if model.params is not None:
-            if not isinstance(model.params, Mapping):
-                raise TypeError(f"params is a {type(model.params).__name__}; pass a dict, such as a state_dict()")
-            try:
-                _tensors.save(self.task.result, model.params, self.task.layout)
-            except _native.Error as error:
-                self.link.explain(str(error))  # in our own words, such as that the disk is full
-                raise
-            is_difference = model.params_type == ParamsType.DIFF
-        self.link.submit(self.task.id, is_difference, dict(model.metrics or {}), dict(model.meta or {}))
+            advice = "receive()" if self.model is None else "clear() and receive()"
+            raise _native.Error(f"there is no task to answer: call {advice} before each send()")
+        _check(model)
+        is_difference = model.params_type == ParamsType.DIFF
+        try:
+            answer = self.exchange.write(self.task, model.params, is_difference, dict(model.meta or {}))
+        except _native.Error as error:
+            self.link.explain(str(error))  # in our own words, such as that the disk is full
+            raise
+        self.link.submit(self.task.id, answer.is_difference, dict(model.metrics or {}), answer.meta, answer.outline)
         self.task = None
+        if self.follows_nvflare and clear_cache:
+            for each in filter(None, (model, self.model)):
+                each.params = each.optimizer_params = None
+        if clear_cache or not self.follows_nvflare:
+            self.clear()
+
+    def clear(self) -> None:
+        if not self.task:
+            self.model = None
 
     def close(self) -> None:
-        link, self.link, self.task = self.link, None, None
+        link, self.link, self.task, self.model = self.link, None, None, None
         is_flushed, dropped = link.flush() if link else (True, 0)
         if dropped or not is_flushed:
             print(f"fedferry: metrics that were dropped: {dropped}{'' if is_flushed else ' or more'}", file=sys.stderr)
 
     def leave_to_parent(self) -> None:
-        self.link, self.task = None, None
+        self.link, self.task, self.model = None, None, None
+
+
+def is_model(value: Any) -> bool:
+    """Whether it is an FLModel of ours or of NVFlare's."""
+    theirs = getattr(sys.modules.get("nvflare.app_common.abstract.fl_model"), "FLModel", FLModel)
+    return isinstance(value, (FLModel, theirs))
+
+
+def _check(model: FLModel) -> None:
+    if not is_model(model):
+        raise TypeError(f"send() takes an FLModel, not a {type(model).__name__}; pass FLModel(params=...)")
+    if model.params is None and model.metrics is None:
+        raise ValueError("the FLModel has neither params nor metrics")
+    if model.params is not None and not isinstance(model.params, Mapping):
+        raise TypeError(f"params is a {type(model.params).__name__}; pass a dict, such as a state_dict()")

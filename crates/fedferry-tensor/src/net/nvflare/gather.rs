@@ -6,6 +6,7 @@ use fedferry_core::{Dxo, Map, Shareable, Value};
 
 use super::form::Group;
 use super::item::{self, Stored};
+use super::outline::{self, META, Outlined, Type};
 use super::{Flavor, Form, Params, Spool};
 use crate::layout::MAX_HEADER;
 use crate::{Dtype, Error, Model, TensorInfo};
@@ -18,8 +19,16 @@ pub(in crate::net) struct Found {
     form: Form,
     /// By flat name.
     pub(in crate::net) tensors: HashMap<String, Stored>,
+    /// The flat names of the tensors that have a stand-in, and so no place in the form.
+    outlined: Vec<String>,
     nested_maps: usize,
     name_bytes: usize,
+}
+
+/// A DXO's data and meta, with stand-ins. Data whose tensors came by stream is outlined once those are known.
+pub(in crate::net) struct Outline {
+    data: Option<Map>,
+    meta: Map,
 }
 
 /// The tensors of a message, by flat name, that have yet to be stored.
@@ -82,27 +91,85 @@ impl Found {
     }
 
     /// Notes what a message's DXO holds, and returns those of its tensors that are not here yet.
-    pub(in crate::net) fn describe(&mut self, mut shareable: Shareable) -> Result<Wanted, Error> {
+    pub(in crate::net) fn describe(&mut self, shareable: Shareable) -> Result<Wanted, Error> {
         let mut wanted = Wanted::default();
-        let dxo = shareable
-            .fields
-            .remove("DXO")
-            .map(Dxo::try_from)
-            .transpose()
-            .map_err(fedferry_net::Error::from)?;
-        let Dxo { data, meta, .. } = dxo.unwrap_or_else(|| Dxo::new("", Map::new()));
-        let mut beside = meta
-            .iter()
-            .chain(shareable.headers.iter())
-            .chain(shareable.fields.iter());
-        if let Some((key, _)) = beside.find(|(_, value)| holds_tensor(value)) {
-            return Err(Error::Invalid(format!(
-                "it has tensors beside its model, under {:?}",
-                key.to_key()
-            )));
+        let Dxo { data, meta, .. } = dxo_of(shareable)?;
+        refuse_tensors(&meta)?;
+        self.walk(&mut Vec::new(), data, &mut wanted)?;
+        Ok(wanted)
+    }
+
+    /// As [`describe`](Self::describe), for a message that is to be kept as it is.
+    pub(in crate::net) fn outline(
+        &mut self,
+        shareable: Shareable,
+    ) -> Result<(Outline, Wanted), Error> {
+        let mut wanted = Wanted::default();
+        let Dxo { data, meta, .. } = dxo_of(shareable)?;
+        let data = if self.form.streamed {
+            self.walk(&mut Vec::new(), data, &mut wanted)?;
+            None
+        } else {
+            Some(self.outline_map(&mut Vec::new(), data, &mut wanted)?)
+        };
+        let meta = self.outline_map(&mut vec![META.into()], meta, &mut wanted)?;
+        Ok((Outline { data, meta }, wanted))
+    }
+
+    fn outline_map(
+        &mut self,
+        parents: &mut Vec<Value>,
+        map: Map,
+        wanted: &mut Wanted,
+    ) -> Result<Map, Error> {
+        let entries = map.into_iter().map(|(key, value)| {
+            let value = self.outline_value(parents, &key, value, wanted)?;
+            Ok((key, value))
+        });
+        entries.collect()
+    }
+
+    fn outline_value(
+        &mut self,
+        parents: &mut Vec<Value>,
+        key: &Value,
+        value: Value,
+        wanted: &mut Wanted,
+    ) -> Result<Value, Error> {
+        if let Some(origin) = origin(&value) {
+            let name = self.flat_name(parents, key)?;
+            let of = match &origin {
+                Origin::Reference(flavor, _) | Origin::Inline(flavor, _) => Type::Tensor(*flavor),
+                Origin::Scalar(..) => Type::Scalar,
+            };
+            let stand_in = outline::stand_in(&name, of);
+            self.outlined.push(name.clone());
+            wanted.0.push((name, origin));
+            return Ok(stand_in);
         }
-        self.walk(&mut Vec::new(), data, &mut wanted)
-            .map(|()| wanted)
+        if !holds_tensor(&value) {
+            return Ok(value);
+        }
+        let name = self.flat_name(parents, key)?;
+        parents.push(key.clone());
+        let outlined = if let Some(items) = value.as_list() {
+            let items = items.iter().enumerate();
+            items
+                .map(|(index, item)| {
+                    self.outline_value(parents, &index.into(), item.clone(), wanted)
+                })
+                .collect::<Result<_, _>>()?
+        } else {
+            let unknown = || {
+                Error::Invalid(format!(
+                    "the tensors under {name:?} are in neither a map nor a list"
+                ))
+            };
+            self.outline_map(parents, value.into_map().ok_or_else(unknown)?, wanted)?
+                .into()
+        };
+        parents.pop();
+        Ok(outlined)
     }
 
     fn walk(
@@ -192,7 +259,8 @@ impl Found {
             .groups
             .iter()
             .flat_map(|group| &group.tensors)
-            .map(|(_, name, _)| name.as_str());
+            .map(|(_, name, _)| name.as_str())
+            .chain(self.outlined.iter().map(String::as_str));
         let tensors = names.map(|name| {
             let found = self
                 .tensors
@@ -204,6 +272,55 @@ impl Found {
             model: Model::gather(tensors.collect::<Result<Vec<_>, _>>()?, None)?,
             form: self.form,
         })
+    }
+}
+
+impl Outline {
+    /// `gathered` has all of its tensors.
+    pub(in crate::net) fn with_tensors(self, gathered: Params) -> Result<Outlined, Error> {
+        let Params {
+            model: tensors,
+            form,
+        } = gathered;
+        let model = outline::without_meta(&tensors)?;
+        let data = match self.data {
+            Some(data) => data,
+            None => form.nest(model.layout(), true, |info, flavor| {
+                Ok(Some(outline::stand_in(
+                    &info.name,
+                    flavor.map_or(Type::Unknown, Type::Tensor),
+                )))
+            })?,
+        };
+        Ok(Outlined {
+            data,
+            meta: self.meta,
+            tensors,
+            params: Params { model, form },
+        })
+    }
+}
+
+/// A task such as `submit_model` has none, which counts as an empty one.
+fn dxo_of(mut shareable: Shareable) -> Result<Dxo, Error> {
+    let dxo = shareable
+        .fields
+        .remove("DXO")
+        .map(Dxo::try_from)
+        .transpose()
+        .map_err(fedferry_net::Error::from)?;
+    refuse_tensors(&shareable.headers)?;
+    refuse_tensors(&shareable.fields)?;
+    Ok(dxo.unwrap_or_else(|| Dxo::new("", Map::new())))
+}
+
+fn refuse_tensors(beside: &Map) -> Result<(), Error> {
+    match beside.iter().find(|(_, value)| holds_tensor(value)) {
+        Some((key, _)) => Err(Error::Invalid(format!(
+            "it has tensors beside its model, under {:?}",
+            key.to_key()
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -11,10 +11,11 @@ use fedferry_core::fobs::{Datum, Document};
 use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_net::{Body, Cell, Message};
 
+use super::nvflare::gather::{Found, Wanted};
 use super::nvflare::stream::{SKIPPED, check_whole};
-use super::nvflare::{Flavor, Params, Spool, item};
+use super::nvflare::{Flavor, Outlined, Params, Spool, item, outline};
 use super::receiver::{self, Intake, TensorReceiver};
-use crate::{Error, Layout};
+use crate::{Error, Layout, Model};
 
 /// How long NVFlare may show no sign of life. It shows none while it copies a large tensor, or waits for other sites.
 const SILENCE: Duration = Duration::from_secs(600);
@@ -45,6 +46,8 @@ pub struct Submission<'a> {
     result: Shareable,
     dxo: Dxo,
     tensors: Option<(Params, Way<'a>)>,
+    /// What the stand-ins in the DXO stand for, if it has any.
+    outlined: Option<Model>,
 }
 
 #[derive(Debug)]
@@ -60,6 +63,16 @@ impl<'a> Submission<'a> {
             result,
             dxo,
             tensors: None,
+            outlined: None,
+        }
+    }
+
+    /// With the stand-ins in its DXO, as [`Outlined`] describes them, replaced by `tensors` for NVFlare to download.
+    /// Together with [`by_stream`](Self::by_stream), those of the DXO's data go by stream.
+    pub fn outlining(self, tensors: Model) -> Self {
+        Self {
+            outlined: Some(tensors),
+            ..self
         }
     }
 
@@ -142,12 +155,40 @@ impl NvflarePeer {
     ) -> Result<Params, Error> {
         let Incoming {
             shareable,
-            mut spool,
+            spool,
             datums,
         } = incoming;
         let mut found = receiver::stream::take(&self.intake, &self.name, task).await?;
         let wanted = found.describe(shareable)?;
-        for (flavor, source) in download::sources(&datums)? {
+        self.gather(found, wanted, spool, &datums, expected).await
+    }
+
+    /// As [`params`](Self::params), but keeps the DXO's order, its other values, and tensors in its lists and its meta.
+    pub async fn outlined(
+        &self,
+        incoming: Incoming,
+        task: &str,
+        expected: Option<&Layout>,
+    ) -> Result<Outlined, Error> {
+        let Incoming {
+            shareable,
+            spool,
+            datums,
+        } = incoming;
+        let mut found = receiver::stream::take(&self.intake, &self.name, task).await?;
+        let (outline, wanted) = found.outline(shareable)?;
+        outline.with_tensors(self.gather(found, wanted, spool, &datums, expected).await?)
+    }
+
+    async fn gather(
+        &self,
+        mut found: Found,
+        wanted: Wanted,
+        mut spool: Spool,
+        datums: &[Datum],
+        expected: Option<&Layout>,
+    ) -> Result<Params, Error> {
+        for (flavor, source) in download::sources(datums)? {
             let references = wanted.references(flavor);
             if references.is_empty() {
                 download::cancel(self, &source).await; // they came by stream already
@@ -180,11 +221,19 @@ impl NvflarePeer {
             result,
             mut dxo,
             tensors,
+            outlined,
         } = submission;
         let mut offered = self.offers.begin();
         // A difference has nothing to say of the values that are not tensors.
         let with_others = dxo.kind != Dxo::WEIGHT_DIFF;
         match &tensors {
+            Some((params, Way::Stream { task, expected })) if outlined.is_some() => {
+                let params =
+                    Params::new(outline::without_meta(&params.model)?, params.form.clone());
+                check_whole(params.model.layout(), expected)?;
+                dxo.data = outline::fill(dxo.data, &params.model, &mut |_, _| Ok(None))?;
+                stream::send(self, task, &params).await?;
+            }
             Some((params, Way::Stream { task, expected })) => {
                 check_whole(params.model.layout(), expected)?;
                 stream::send(self, task, params).await?;
@@ -201,6 +250,11 @@ impl NvflarePeer {
                 })?;
             }
             None => {}
+        }
+        if let Some(model) = &outlined {
+            let mut refer = |info: &_, flavor| offered.add(model, info, flavor).map(Some);
+            dxo.data = outline::fill(dxo.data, model, &mut refer)?;
+            dxo.meta = outline::fill(dxo.meta, model, &mut refer)?;
         }
         // Without this, a server that streams would wait for a stream.
         let result = result

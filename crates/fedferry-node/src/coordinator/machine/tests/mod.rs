@@ -78,6 +78,7 @@ fn refused(reason: &str, is_temporary: bool) -> Reply {
     Reply::Refused(Refusal {
         reason: reason.into(),
         is_temporary,
+        is_busy: is_temporary,
     })
 }
 

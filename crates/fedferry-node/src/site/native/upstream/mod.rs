@@ -5,7 +5,7 @@ mod nvflare;
 
 use std::path::{Path, PathBuf};
 
-use fedferry_core::Shareable;
+use fedferry_core::{Map, Shareable};
 use fedferry_tensor::Error;
 
 pub(super) use fedferry::Fedferry;
@@ -61,6 +61,11 @@ pub(super) trait Upstream: Sync {
 /// How the wait for a task's model has ended.
 pub(super) enum Arrival {
     Whole,
+    /// It is whole, and the task is for an app of NVFlare's Client API.
+    Outlined {
+        outline: Map,
+        meta: Map,
+    },
     /// The task's round has closed meanwhile.
     Withdrawn,
 }

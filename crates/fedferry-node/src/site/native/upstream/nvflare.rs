@@ -6,18 +6,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use fedferry_core::Shareable;
+use fedferry_core::{Map, Shareable};
 use fedferry_pipe::{DataType, Metric};
 use fedferry_tensor::net::{
-    Flavor, Form, Incoming, NvflarePeer, Params, Submission, TensorReceiver, Topic,
+    Flavor, Form, Incoming, NvflarePeer, Outlined, Params, Submission, TensorReceiver, Topic,
 };
-use fedferry_tensor::{Error, Layout};
+use fedferry_tensor::{Error, Layout, Model};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::{Arrival, Upstream};
+use crate::app::Native;
 use crate::job::{Format, Role};
 use crate::proto::job::{Call, NumberedBatch, SUBMIT, TASK_CHANNEL};
 use crate::proto::outcome::Ending;
@@ -32,12 +33,21 @@ const TAGS_AT_ONCE: usize = 16;
 const METER_EVERY: Duration = Duration::from_millis(200);
 /// NVFlare does not say how large a model is.
 const UNKNOWN_SIZE: u64 = 0;
+/// The headers of a task from which the Client API makes its `FLModel`.
+const FOR_THE_SCRIPT: [&str; 5] = [
+    "start_round",
+    "current_round",
+    "num_rounds",
+    "submit_model_name",
+    "_validate_type",
+];
 
 pub(in crate::site::native) struct Nvflare<'a> {
     cell: &'a JobCell,
     job: Arc<Job>,
     receiver: TensorReceiver,
     peer: NvflarePeer,
+    is_client_api: bool,
     /// For tensors of a job in which the server has yet to show which type it wants.
     default_flavor: Flavor,
     /// How the latest model came. A task that brings none, such as `submit_model`, is answered in that form too.
@@ -51,7 +61,7 @@ impl<'a> Nvflare<'a> {
         cell: &'a JobCell,
         job: &Arc<Job>,
         folder: &Path,
-        format: Format,
+        native: &Native,
     ) -> Self {
         let server = cell.peer.clone();
         let receiver = TensorReceiver::builder(Topic::TaskData)
@@ -68,7 +78,8 @@ impl<'a> Nvflare<'a> {
                 cell.context.properties(),
             ),
             receiver,
-            default_flavor: match format {
+            is_client_api: native.client_api.is_some(),
+            default_flavor: match native.format {
                 Format::Numpy => Flavor::Numpy,
                 Format::Pytorch => Flavor::Torch,
             },
@@ -91,7 +102,7 @@ impl<'a> Nvflare<'a> {
             self.streamed.lock().remove(task_name);
         }
         let others = form.other_names();
-        if !others.is_empty() && others != self.form.lock().other_names() {
+        if !self.is_client_api && !others.is_empty() && others != self.form.lock().other_names() {
             tracing::warn!(
                 "the trainer does not get these params, which are not tensors: {}; send them in meta",
                 others.join(", ")
@@ -100,6 +111,41 @@ impl<'a> Nvflare<'a> {
         if !layout.tensors().is_empty() {
             *self.form.lock() = form;
         }
+    }
+
+    async fn receive_outlined(
+        &self,
+        reply: Incoming,
+        task: &Task,
+        file: &Path,
+    ) -> Result<Arrival, Error> {
+        let is_for_the_script = |key: &str| FOR_THE_SCRIPT.contains(&key);
+        let headers = reply
+            .shareable
+            .headers
+            .iter()
+            .filter(|(key, _)| key.as_str().is_some_and(is_for_the_script));
+        let headers: Map = headers
+            .map(|(key, value)| (key.clone(), value.clone()))
+            .collect();
+        let expected = self.streamed_layout(&task.name);
+        let gathering = self.peer.outlined(reply, &task.id, expected.as_ref());
+        let Outlined {
+            data,
+            meta,
+            tensors,
+            params,
+            ..
+        } = self
+            .metered(Direction::Receiving, UNKNOWN_SIZE, gathering)
+            .await?;
+        self.remember(&task.name, params.model.layout(), params.form);
+        save(tensors, file).await?;
+        let outline = Map::new()
+            .with("kind", task.kind.clone())
+            .with("headers", headers)
+            .with("data", data);
+        Ok(Arrival::Outlined { outline, meta })
     }
 
     /// Shows the bytes that move while `work` runs.
@@ -161,15 +207,16 @@ impl Upstream for Nvflare<'_> {
         task: &Task,
         file: &Path,
     ) -> Result<Arrival, Error> {
+        if self.is_client_api {
+            return self.receive_outlined(reply, task, file).await;
+        }
         let expected = self.streamed_layout(&task.name);
         let gathering = self.peer.params(reply, &task.id, expected.as_ref());
         let Params { model, form, .. } = self
             .metered(Direction::Receiving, UNKNOWN_SIZE, gathering)
             .await?;
         self.remember(&task.name, model.layout(), form);
-        let file = file.to_owned();
-        let saved = spawn_blocking(move || model.save_unsynced(&file)).await;
-        saved.unwrap_or(Err(Error::Cancelled))?;
+        save(model, file).await?;
         Ok(Arrival::Whole)
     }
 
@@ -180,16 +227,30 @@ impl Upstream for Nvflare<'_> {
     }
 
     async fn send_result(&self, outgoing: &Cleared<OutgoingResult>) -> Result<(), Error> {
-        let OutgoingResult { result, model } = &**outgoing;
-        let EncodedResult { envelope, dxo } = result.encode(&self.cell.context);
-        let streamed = self.streamed_layout(&result.task_name);
+        let OutgoingResult {
+            result,
+            model,
+            outline,
+        } = &**outgoing;
+        let EncodedResult { envelope, mut dxo } = result.encode(&self.cell.context);
+        let has_params = result.params.is_some();
+        if let Some(outline) = outline.as_ref().filter(|_| has_params) {
+            dxo.data = outline.clone();
+        }
+        let streamed = self
+            .streamed_layout(&result.task_name)
+            .filter(|_| has_params);
         let mut submission = Submission::new(envelope, dxo);
         if let Some(model) = model {
             let params = Params::new(model.clone(), self.form.lock().clone());
-            submission = match &streamed {
-                Some(expected) => submission.by_stream(params, &result.task_id, expected),
-                None => submission.by_download(params, self.default_flavor),
-            };
+            if let Some(expected) = &streamed {
+                submission = submission.by_stream(params, &result.task_id, expected);
+            } else if outline.is_none() {
+                submission = submission.by_download(params, self.default_flavor);
+            }
+            if outline.is_some() {
+                submission = submission.outlining(model.clone());
+            }
         }
         let size = model.as_ref().map_or(0, |model| model.layout().data_len());
         self.metered(
@@ -226,6 +287,12 @@ impl Upstream for Nvflare<'_> {
     async fn close(&self, _: bool) {
         self.receiver.clear().await;
     }
+}
+
+async fn save(model: Model, file: &Path) -> Result<(), Error> {
+    let file = file.to_owned();
+    let saved = spawn_blocking(move || model.save_unsynced(&file)).await;
+    saved.unwrap_or(Err(Error::Cancelled)).map(drop)
 }
 
 /// NVFlare's receivers take an image only as an array. One that is a file becomes a note under the same tag.

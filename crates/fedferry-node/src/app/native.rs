@@ -1,0 +1,65 @@
+//! An app that a site runs itself, with no NVFlare worker.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+use super::client_api::ClientApi;
+use crate::job::{Format, TensorRules};
+
+pub(super) const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
+
+/// An app whose tasks the site fetches itself, and hands to a command.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Native {
+    pub(crate) command: Vec<String>,
+    #[serde(default)]
+    pub(crate) format: Format,
+    #[serde(default, skip_serializing_if = "TransferType::is_full")]
+    pub(crate) params_transfer_type: TransferType,
+    /// Sites of earlier releases refuse this argument too.
+    #[serde(default, skip_serializing_if = "TensorRules::is_whole_model")]
+    pub(crate) tensors: TensorRules,
+    /// The names of the tasks that it takes. A `*` stands for any text.
+    #[serde(skip)]
+    pub(crate) tasks: Vec<String>,
+    /// What more there is to an app that was written for NVFlare's Client API.
+    #[serde(skip)]
+    pub(crate) client_api: Option<ClientApi>,
+}
+
+/// What the server expects of a trainer that sends whole weights.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum TransferType {
+    #[default]
+    #[serde(rename = "FULL")]
+    Full,
+    /// Their difference from the task's model.
+    #[serde(rename = "DIFF")]
+    Difference,
+}
+
+impl TransferType {
+    /// Sites of earlier releases refuse the argument, so it is left out where it says nothing.
+    fn is_full(&self) -> bool {
+        *self == Self::Full
+    }
+}
+
+pub(crate) fn native_config(native: &Native) -> Json {
+    let executor = json!({"path": NATIVE_EXECUTOR, "args": native});
+    json!({"format_version": 2, "executors": [{"tasks": native.tasks, "executor": executor}]})
+}
+
+impl Native {
+    pub(crate) fn takes(&self, task: &str) -> bool {
+        self.tasks
+            .iter()
+            .any(|pattern| match pattern.split_once('*') {
+                Some((start, end)) => task
+                    .strip_prefix(start)
+                    .is_some_and(|rest| rest.ends_with(end)),
+                None => pattern == task,
+            })
+    }
+}

@@ -1,0 +1,122 @@
+//! Which way a job runs at this site: natively, or in NVFlare's worker.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::runtime::Handle;
+
+use crate::app::{self, Native, Runs, Variables};
+use crate::kit::{Kit, Local, Scope};
+use crate::site::stock::probe_python;
+
+pub(super) struct Way {
+    /// `None` for NVFlare's worker.
+    pub(super) native: Option<Native>,
+    pub(super) why: String,
+}
+
+pub(in crate::site) struct Chooser {
+    pub(in crate::site) kit: Arc<Kit>,
+    pub(in crate::site) local: Arc<Local>,
+    pub(in crate::site) python: PathBuf,
+    pub(in crate::site) prefers_native: bool,
+}
+
+impl Chooser {
+    /// Fails, naming the obstacles, if neither way is open. It blocks while it asks the site's Python what that has.
+    /// `right` says whether the job's submitter may run code of their own here.
+    pub(super) fn choose(
+        &self,
+        job: &str,
+        app: &Path,
+        scope: Option<&Scope>,
+        right: Result<()>,
+    ) -> Result<Way> {
+        let variables = Variables {
+            site: &self.kit.name,
+            job,
+            kit: Some(&self.kit.folder),
+            app,
+        };
+        let native = match Runs::read(&variables)? {
+            Runs::OnlyNatively(native) => {
+                self.check_native(scope, right)?;
+                return Ok(Way {
+                    native: Some(native),
+                    why: "its executor is fedferry.Trainer".into(),
+                });
+            }
+            Runs::EitherWay(native) => self.check_native(scope, right).map(|()| native),
+            Runs::OnlyInWorker(obstacle) => Err(anyhow!(obstacle)),
+        };
+        let named = native.as_ref().ok().and_then(python_named_by);
+        let (site, named) = Handle::current().block_on(async {
+            let of_named = async { Some(probe_python(&self.kit, named?).await) };
+            tokio::join!(probe_python(&self.kit, &self.python), of_named)
+        });
+        let site = site?;
+        let lack = named
+            .transpose()?
+            .map_or(site.for_client_api, |named| named.for_client_api);
+        let native = native.and_then(|native| lack.map_or(Ok(native), |lack| Err(anyhow!(lack))));
+
+        let (native, why) = match (native, site.for_worker) {
+            (Ok(native), Some(_)) => (
+                Some(native),
+                "the site has no NVFlare worker to run it".into(),
+            ),
+            (Ok(native), None) if self.prefers_native => (
+                Some(native),
+                "the site was started with --prefer-native".into(),
+            ),
+            (Ok(_), None) => (
+                None,
+                "the site has NVFlare, and was not started with --prefer-native".into(),
+            ),
+            (Err(obstacle), None) => (None, format!("{obstacle:#}")),
+            (Err(obstacle), Some(lack)) => {
+                bail!(
+                    "{} cannot run the app natively: {obstacle:#}. Nor can it in NVFlare's worker: {lack}",
+                    self.kit.name
+                )
+            }
+        };
+        Ok(Way { native, why })
+    }
+
+    /// Refuses a native app where the site counts on something that only NVFlare's worker does.
+    fn check_native(&self, scope: Option<&Scope>, right: Result<()>) -> Result<()> {
+        right?;
+        if let Some(scope) = scope {
+            app::refuse_filters(
+                scope
+                    .task_data_filters
+                    .iter()
+                    .chain(&scope.task_result_filters),
+            )
+            .with_context(|| format!("this site's privacy scope {:?} has filters", scope.name))?;
+        }
+        let components = self.local.job_components.join(", ");
+        ensure!(
+            components.is_empty(),
+            "a native app cannot run {components}, which this site adds to every job"
+        );
+        ensure!(
+            self.kit.is_top_leaf(),
+            "a native app cannot run on a site that is part of a hierarchy of sites"
+        );
+        Ok(())
+    }
+}
+
+/// The Python of an external command, if that plainly names one in place of the site's.
+fn python_named_by(native: &Native) -> Option<&Path> {
+    let program = Path::new(native.command.first()?);
+    let is_python = program.file_name()?.to_str()?.starts_with("python");
+    let is_external = native
+        .client_api
+        .as_ref()
+        .is_some_and(|api| !api.is_in_process);
+    (is_external && is_python && program.is_absolute()).then_some(program)
+}
