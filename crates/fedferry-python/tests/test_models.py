@@ -119,7 +119,7 @@ def test_a_cached_repository_stands_for_its_main_snapshot(place):
 
 
 def test_received_arrays_are_mapped_writable_and_in_layer_order(place):
-    np.savez(place.path / "layers.npz", *[np.full((2, 3), n, "f4") for n in range(12)], big=np.zeros(50_000_000, "u1"))
+    np.savez(place.path / "layers.npz", *[np.full((2, 3), n, "f4") for n in range(12)], big=np.zeros(5_000_000, "f8"))
     script = """
     import resource
     peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -175,14 +175,14 @@ def test_a_state_dict_is_sent_as_it_is(place):
 
 @pytest.mark.parametrize("tensors", ["numpy", "pytorch"])
 def test_sending_adds_no_more_than_the_largest_tensor(place, tensors):
-    save_file({str(n): np.zeros((2000, 4000), "f4") for n in range(5)}, place.path / "start.safetensors")
+    save_file({str(n): np.zeros((1000, 4000), "f8") for n in range(4)}, place.path / "start.safetensors")
     script = f"""
     import resource, {tensors.removeprefix("py")} as library
     peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     flare.init()
-    params = {{name: library.ones((4000, 2000), dtype=library.float32).T for name in flare.receive().params}}
+    params = {{name: library.ones((4000, 1000), dtype=library.float64).T for name in flare.receive().params}}
     before = peak()
     flare.send(flare.FLModel(params=params))
     assert peak() - before < 1.25 * 32e6, peak() - before
     """
-    assert (load_file(place.run(script, format=tensors)["model"])["4"] == 1).all()
+    assert (load_file(place.run(script, format=tensors)["model"])["3"] == 1).all()

@@ -6,6 +6,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 DECORATED = """
+import warnings
 import nvflare.client as flare
 from nvflare.apis.fl_constant import FLMetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
@@ -20,6 +21,9 @@ def fit(model=None, add=0):
     assert model.params_type == ParamsType.FULL and model.meta[FLMetaKey.SITE_NAME] == "site-1"
     MLflowWriter().log_metric("by mlflow", 1.0, model.current_round)
     WandBWriter().log({"by wandb": 2.0}, model.current_round)
+    with warnings.catch_warnings(record=True) as caught:
+        MLflowWriter().log_metric("no number", None)
+    assert "is not logged" in str(caught[0].message)
     return FLModel(params={"w": model.params["w"] + add})
 
 with flare.init() as context:

@@ -12,6 +12,7 @@ USUAL = {
     "small": transfers.small,
     "huge": transfers.huge,
     "rounds": rounds.rounds,
+    "native": rounds.native,
     "sites": rounds.sites,
     "studies": studies.studies,
     "reports": reports.reports,

@@ -95,6 +95,18 @@ class Peak:
         self._watcher.join()
 
 
+class Unreclaimable(Peak):
+    """The most memory of a process and its descendants together that is no file's, so that only swap could free it."""
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.1):
+            with contextlib.suppress(psutil.Error, OSError):
+                family = [self._process, *self._process.children(True)]
+                lines = [line for each in family for line in Path(f"/proc/{each.pid}/status").read_text().splitlines()]
+                kib = sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon:", "RssShmem:")))
+                self.mib = max(self.mib, kib / 1024)
+
+
 class Relay(contextlib.AbstractContextManager["Relay"]):
     """A link of 200 Mbit/s to a loopback port."""
 

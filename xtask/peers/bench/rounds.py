@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import jobs
-from bench.common import FEDFERRY, RAM, TARGET, Peak, Relay, finish, folder, gpt2, many_tensors, start
+from bench.common import FEDFERRY, RAM, TARGET, Peak, Relay, Unreclaimable, finish, folder, gpt2, many_tensors, start
 from bench.table import Row
 from federation import SERVER, Federation, Json
 
@@ -66,9 +66,11 @@ def ours(model: Path, sites: int, within: Path = RAM, rounds: int = ROUNDS) -> J
         return {"seconds": intervals(root), "server": result["mib"]}
 
 
-def on_nvflare(model: Path, native: bool = False, script: str = ADDER, sites: int = 2, slow: bool = False) -> Json:
+def on_nvflare(
+    model: Path, native: bool = False, script: str = ADDER, sites: int = 2, slow: bool = False, within: Path = RAM
+) -> Json:
     """With its default, NumPy, on the wire; over the `slow` relay with torch, since NumPy has no bf16."""
-    with folder() as root, contextlib.ExitStack() as stack:
+    with folder(within) as root, contextlib.ExitStack() as stack:
         federation, names, tensors = Federation(root), ["site-1", "site-2"][:sites], "pytorch" if slow else "numpy"
         if slow:
             config, relay = (
@@ -86,25 +88,23 @@ def on_nvflare(model: Path, native: bool = False, script: str = ADDER, sites: in
         }
         app = jobs.stock(tensors, script)
         app.config["executors"][0]["executor"]["args"]["task_script_args"] = str(root)
-        if native:
-            app = jobs.native(tensors, [str(FEDFERRY.with_name("python")), "train.py", str(root)])
-            app.files["train.py"] = script.replace("nvflare", "fedferry")
         federation.start(SERVER)
         for name in names:
-            (federation.start_fedferry if native else federation.start)(name)
-        with Peak(federation.processes[SERVER], True) as peak, Peak(federation.processes["site-1"], not native) as site:
+            if native:
+                federation.start_fedferry(name, python=str(FEDFERRY.with_name("python")))
+            else:
+                federation.start(name)
+        first = federation.processes["site-1"]
+        with Peak(federation.processes[SERVER], True) as peak, Peak(first) as site, Unreclaimable(first) as whole:
             result = federation.complete(jobs.write_job(root, server, *[app] * sites))
         final = torch.load(next(result.rglob("FL_global_model.pt")), weights_only=True)["model"]
-        return {"seconds": intervals(root), "server": peak.mib, "site": site.mib, "model": final}
+        return {"seconds": intervals(root), "server": peak.mib, "site": site.mib, "whole": whole.mib, "model": final}
 
 
 def rounds() -> Iterator[Row]:
-    model, runs = gpt2(), {}
-    before = ours(model, 2)
-    for name in ["stock", "native"]:
-        runs[name] = on_nvflare(model, native=name == "native")
-        check_sum(runs[name].pop("model"), model, 2)
-    after, (stock, native) = ours(model, 2), runs.values()
+    model = gpt2()
+    before, stock, after = ours(model, 2), on_nvflare(model), ours(model, 2)
+    check_sum(stock.pop("model"), model, 2)
     yield Row("A round of GPT-2, two sites", before["seconds"] + after["seconds"], "s", "NVFlare", stock["seconds"], 4)
     yield Row("The same with every file on a disk", ours(model, 2, TARGET)["seconds"], "s")
     peaks = [before["server"], after["server"]]
@@ -112,15 +112,18 @@ def rounds() -> Iterator[Row]:
     yield Row(
         "More for each further site, up to 8", [(ours(model, 8, rounds=2)["server"] - max(peaks)) / 6], "MiB", at_most=4
     )
-    yield Row("A round with native sites on NVFlare", native["seconds"], "s", "stock sites", stock["seconds"], 1)
-    yield Row(
-        "Such a site's peak memory",
-        [native["site"]],
-        "MiB",
-        "a stock site and its worker",
-        [stock["site"]],
-        at_most=128,
-    )
+
+
+def native() -> Iterator[Row]:
+    """One job of NVFlare's Client API, with stock sites and with native ones whose Python has no NVFlare."""
+    model, runs = gpt2(), []
+    for is_native in [False, True]:
+        runs.append(on_nvflare(model, is_native, within=TARGET))
+        check_sum(runs[-1].pop("model"), model, 2)
+    stock, ours = runs
+    yield Row("A round of an unchanged NVFlare job, native", ours["seconds"], "s", "stock sites", stock["seconds"], 1)
+    yield Row("Such a site's peak memory, without its trainer", [ours["site"]], "MiB", at_most=128)
+    yield Row("With its trainer, what cannot be reclaimed", [ours["whole"]], "MiB", "a stock site", [stock["whole"]], 2)
 
 
 def sites() -> Iterator[Row]:

@@ -1,5 +1,7 @@
 """A server workflow that sends one site what only the Client API's own executor can take, and checks the answers."""
 
+from collections import OrderedDict
+
 import numpy as np
 from nvflare.apis.controller_spec import Task
 from nvflare.apis.dxo import DXO, DataKind, from_shareable
@@ -24,7 +26,7 @@ class Probe(Controller):
         control = np.arange(1_000_000, dtype="f4")
         for number, code in enumerate(self.codes):
             params = {"z": np.array([5, 7], "f4"), "trees": 3, "a": [np.ones(2, "i2"), {"b": np.zeros(1)}]}
-            data = DXO(DataKind.WEIGHTS, params, {"control": {"z": control}, "number": number}).to_shareable()
+            data = DXO(DataKind.WEIGHTS, params, {"control": OrderedDict(z=control), "number": number}).to_shareable()
             answers = []
             task = Task(
                 "fit",

@@ -14,7 +14,7 @@ SCRIPT = """\
 import sys, time
 import nvflare.client as flare
 
-assert sys.argv[1:] == ["site-1", "hush"], sys.argv
+assert sys.argv[1:] == ["site-1", "hush"] and ("shadow" not in __file__ or __import__("statistics").mean)
 time.sleep(600 * ("slow" in __file__))
 flare.init()
 while flare.is_running():
@@ -40,14 +40,14 @@ def app(**args):
     common = {"params_transfer_type": "DIFF", "train_task_name": "fit"}
     executor = component("app_common.executors.client_api_executor.ClientAPIExecutor", **common, **args)
     config = {"executors": [{"tasks": ["*"], "executor": executor}], "extra": "{SITE_NAME} ${secret:WORD}"}
-    return App(config, {"train.py": SCRIPT, "slow.py": SCRIPT})
+    return App(config, {"train.py": SCRIPT, "slow.py": SCRIPT, "shadow.py": SCRIPT, "statistics.py": ""})
 
 
 def test_values_keep_their_form_and_failures_and_limits_answer_as_nvflare_s(federate):
     federation = federate()
     federation.start(SERVER)
     federation.start_fedferry("site-1", python=f"{os.environ['FEDFERRY_VENV']}/bin/python", WORD="hush")
-    inside = {"execution_mode": "in_process", "task_script_path": "train.py", "task_script_args": "{extra}"}
+    inside = {"execution_mode": "in_process", "task_script_path": "shadow.py", "task_script_args": "{extra}"}
     outside = {"execution_mode": "external_process", "launch_once": False}
     for site, codes in [
         (app(**inside), ["OK", "TASK_ABORTED", FAILED]),
@@ -89,6 +89,7 @@ def inspect(folder):
         ({"args": {"new_idea": 1}}, "stock", "new_idea"),
         ({"args": {"task_script_path": "gone.py"}}, "stock", 'no script "gone.py"'),
         ({"args": {"result_wait_timeout": -1}}, "stock", "result_wait_timeout"),
+        ({"args": {"task_script_args": "'${secret:A}'"}}, "stock", "quotes and a secret"),
         ({"path": "own.Learner"}, "stock", "own.Learner"),
         (
             {"path": "nvflare.app_opt.pt.in_process_client_api_executor.PTInProcessClientAPIExecutor"},

@@ -14,6 +14,7 @@ SCRIPTS = Path(__file__).parent / "conformance"
 PACKAGES = Path(sysconfig.get_path("purelib"))
 USUAL = {"name": "job", "min_clients": 2, "num_rounds": 3}
 EXTERNAL = {"launch_external_process": True}
+MOMENTUM = {"path": "torch.optim.SGD", "args": {"lr": 0.8, "momentum": 0.6}}
 TORCHRUN = "python3 -m torch.distributed.run --standalone --nproc_per_node=2 --local-addr=127.0.0.1"
 
 
@@ -40,12 +41,9 @@ def cross_site():
 
 
 def streamed():
-    from nvflare.app_opt.tensor_stream.client import TensorClientStreamer
-    from nvflare.app_opt.tensor_stream.server import TensorServerStreamer
-
-    recipe = with_torch(server_expected_format="pytorch")
-    recipe.job.to_server(TensorServerStreamer())
-    recipe.job.to_clients(TensorClientStreamer())
+    # A stream does not keep the order of its tensors, under NVFlare either.
+    recipe = with_torch(server_expected_format="pytorch", train_args="--by-name")
+    recipe.enable_tensor_streaming()
     return recipe
 
 
@@ -65,7 +63,7 @@ CASES = {
     "torch": with_torch,
     "torch-difference": lambda: with_torch(params_transfer_type="DIFF", server_expected_format="pytorch"),
     "torch-streamed": streamed,
-    "fedopt": lambda: with_torch("FedOpt"),
+    "fedopt": lambda: with_torch("FedOpt", optimizer_args=MOMENTUM),
     "cyclic": lambda: with_torch("Cyclic"),
     "cross-site": cross_site,
     "torchrun": lambda: with_torch(train_script="torchrun_client.py", command=TORCHRUN, **EXTERNAL),
@@ -115,7 +113,7 @@ def federation_of(tmp_path_factory):
 
 def models(result):
     found = {path.name: np.load(path) for path in result.rglob("server.npy")}
-    for path in result.rglob("*global_model.pt"):
+    for path in result.rglob("app_server/*global_model.pt"):
         import torch
 
         found |= {
@@ -139,7 +137,9 @@ def scores(result):
     for path in result.rglob("round_metrics.jsonl"):
         for line in map(json.loads, path.read_text().splitlines()):
             for site in line["sites"]:
-                found |= dict(numbers_in(site, f"round {line['round']} at {site['name']}"))
+                # Hugging Face's scores include how long they took.
+                metrics = [it for it in site["metrics"] if not it["name"].endswith(("runtime", "second", "_time"))]
+                found |= {f"{it['name']} in round {line['round']} at {site['name']}": it["value"] for it in metrics}
     return found
 
 

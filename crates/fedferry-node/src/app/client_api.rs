@@ -30,7 +30,7 @@ pub(crate) struct ClientApi {
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct Exchange {
     exchange_format: String,
-    server_expected_format: String,
+    pub(super) server_expected_format: String,
     transfer_type: String,
     train_with_eval: bool,
     train_task_name: String,
@@ -161,11 +161,13 @@ impl Arguments {
             find(&app.join(CUSTOM), named)
                 .with_context(|| format!("the app's {CUSTOM} folder has no script {named:?}"))?
         };
-        // As in NVFlare, quotes do not group.
-        let arguments = self
-            .task_script_args
-            .iter()
-            .flat_map(|line| line.split_whitespace());
+        // As in NVFlare, quotes do not group. There they do around a secret.
+        let line = self.task_script_args.as_deref().unwrap_or_default();
+        ensure!(
+            !(line.contains("${secret:") && line.contains(['"', '\''])),
+            "a native app cannot have both quotes and a secret in task_script_args"
+        );
+        let arguments = line.split_whitespace();
         Ok([script.display().to_string()]
             .into_iter()
             .chain(arguments.map(String::from))

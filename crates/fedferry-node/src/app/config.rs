@@ -15,11 +15,9 @@ use crate::job::{Format, TensorRules};
 use crate::support::files;
 
 const TO_FED_EVENT: &str = "nvflare.app_common.widgets.convert_to_fed_event.ConvertToFedEvent";
+const STREAMER: &str = "nvflare.app_opt.tensor_stream.client.TensorClientStreamer";
 /// Components whose work the site does for every native job.
-const BUILT_IN: [&str; 2] = [
-    TO_FED_EVENT,
-    "nvflare.app_opt.tensor_stream.client.TensorClientStreamer",
-];
+const BUILT_IN: [&str; 2] = [TO_FED_EVENT, STREAMER];
 const METRICS_EVENT: &str = "analytix_log_stats";
 /// How the names of the executors end that NVFlare 2.9 has dropped.
 const DROPPED: [&str; 2] = ["InProcessClientAPIExecutor", "ClientAPILauncherExecutor"];
@@ -191,6 +189,17 @@ impl Config {
             variables.app,
             self.converts_metrics()?,
         )?;
+        for streamer in self
+            .components
+            .iter()
+            .filter(|component| class_name(component) == STREAMER)
+        {
+            let format = streamer["args"]["format"].as_str().unwrap_or("pytorch");
+            ensure!(
+                format == client_api.exchange.server_expected_format,
+                "its TensorClientStreamer has the format {format:?}, which is not the executor's server_expected_format"
+            );
+        }
         Ok(Native {
             command,
             // The trainer's package sees to formats and differences, since only it knows each value's type.

@@ -206,6 +206,7 @@ impl Site {
                 local: self.local.clone(),
                 python: self.options.python.clone(),
                 prefers_native: self.options.prefers_native,
+                latest: Default::default(),
             },
             workspace: self.workspace.clone(),
             folders: self.folders.clone(),

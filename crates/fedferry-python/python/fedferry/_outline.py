@@ -71,7 +71,9 @@ def difference(new: Any, old: Any, name: str = "params") -> Any:
         return [difference(*pair, name) for pair in zip(new, old, strict=True)]
     if not is_tensor(new) and not is_tensor(old):
         return new - old
-    new = _tensors.as_tensor(name, new, None) if is_tensor(new) else np.asarray(new)
+    new = (
+        _tensors.as_tensor(name, new, None) if is_tensor(new) else np.asarray(new, np.result_type(np.asarray(old), new))
+    )
     old = sys.modules["torch"].as_tensor(old) if is_torch(new) else np.asarray(old)
     if tuple(new.shape) != tuple(old.shape):
         shapes = f"{name} has the shape {tuple(new.shape)}, and the task's has {tuple(old.shape)}"
@@ -102,6 +104,8 @@ class Result:
             return {key: self._outline(item, f"{name}/{key}") for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._outline(item, f"{name}/{index}") for index, item in enumerate(value)]
+        if isinstance(value, np.generic) and name.startswith(f"{META}/"):
+            return value
         if isinstance(value, Difference):
             sample, shape = value.sample(), value.new.shape
         elif is_torch(value) or (is_tensor(value) and value.dtype.kind not in "OSU"):

@@ -24,7 +24,8 @@ while flare.is_running():
         assert model.params is None and model.meta["submit_model_name"] == ModelName.BEST_MODEL
         flare.send(flare.FLModel(params=trained))
         continue
-    net.load_state_dict(dict(zip(net.state_dict(), model.params.values(), strict=True)))
+    names = model.params if "--by-name" in sys.argv else net.state_dict()
+    net.load_state_dict(dict(zip(names, model.params.values(), strict=True)))
     with torch.no_grad():
         scores = {"accuracy": -(net.eval()(x) - y).square().mean().item()}
     if flare.is_evaluate():

@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use crate::app::{self, Native, Runs, Variables};
 use crate::kit::{Kit, Local, Scope};
-use crate::site::stock::probe_python;
+use crate::site::stock::{Lacks, probe_python};
 
 pub(super) struct Way {
     /// `None` for NVFlare's worker.
@@ -21,6 +22,8 @@ pub(in crate::site) struct Chooser {
     pub(in crate::site) local: Arc<Local>,
     pub(in crate::site) python: PathBuf,
     pub(in crate::site) prefers_native: bool,
+    /// What that Python said last. It stands in for an answer that is late, so that a start goes the way of its deploy.
+    pub(in crate::site) latest: Mutex<Lacks>,
 }
 
 impl Chooser {
@@ -55,7 +58,7 @@ impl Chooser {
             let of_named = async { Some(probe_python(&self.kit, named?).await) };
             tokio::join!(probe_python(&self.kit, &self.python), of_named)
         });
-        let site = site?;
+        let site = self.or_latest(site?);
         let lack = named
             .transpose()?
             .map_or(site.for_client_api, |named| named.for_client_api);
@@ -83,6 +86,14 @@ impl Chooser {
             }
         };
         Ok(Way { native, why })
+    }
+
+    fn or_latest(&self, lacks: Lacks) -> Lacks {
+        let mut latest = self.latest.lock();
+        if lacks.is_known {
+            *latest = lacks;
+        }
+        latest.clone()
     }
 
     /// Refuses a native app where the site counts on something that only NVFlare's worker does.

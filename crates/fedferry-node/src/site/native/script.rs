@@ -13,7 +13,8 @@ use crate::support::files;
 const HOOK: &str = include_str!("sitecustomize.py");
 /// Holds what `get_config()` says of the task exchange, as JSON.
 const EXCHANGE_VARIABLE: &str = "FEDFERRY_EXCHANGE";
-/// Holds an in-process script and its arguments, as JSON. On a command line, other users could read their secrets.
+/// Holds an in-process script's arguments and its folders of modules, as JSON.
+/// On a command line, other users could read their secrets.
 const SCRIPT_VARIABLE: &str = "FEDFERRY_SCRIPT";
 /// How `fedferry._nvflare` exits after an exception that NVFlare would answer with `TASK_ABORTED`.
 pub(super) const RAISED: i32 = 70;
@@ -42,18 +43,19 @@ pub(super) fn adapt(
         .map(|word| with_secrets(word))
         .collect::<Result<Vec<_>>>()?;
     let custom = [app.join(CUSTOM), kit.join("local").join(CUSTOM)];
+    // In process they come after even the standard library, so the script's runner adds them.
+    let on_path = if api.is_in_process { &[] } else { &custom[..1] };
     program
         .environment
-        .push(("PYTHONPATH", hooked_path(&program.scratch, &custom)?));
+        .push(("PYTHONPATH", hooked_path(&program.scratch, on_path)?));
     program.environment.push((
         EXCHANGE_VARIABLE,
         serde_json::to_string(&api.exchange)?.into(),
     ));
     program.app = app.into();
     if api.is_in_process {
-        program
-            .environment
-            .push((SCRIPT_VARIABLE, serde_json::to_string(&command)?.into()));
+        let script = serde_json::to_string(&(command, custom))?;
+        program.environment.push((SCRIPT_VARIABLE, script.into()));
         program.command = vec![
             python.display().to_string(),
             "-m".into(),

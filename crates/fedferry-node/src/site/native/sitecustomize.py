@@ -14,8 +14,8 @@ class NvflareFinder:
         if name.partition(".")[0] != "nvflare":
             return None
         if importlib.util.find_spec("fedferry") and importlib.util.find_spec("fedferry._nvflare"):
-            spec: importlib.machinery.ModuleSpec | None
-            spec = importlib.import_module("fedferry._nvflare").find_spec(name, self)
+            served = importlib.import_module("fedferry._nvflare")
+            spec: importlib.machinery.ModuleSpec | None = served.find_spec(name, self)
             return spec
         is_needed = "FEDFERRY_EXCHANGE" in os.environ or not importlib.machinery.PathFinder.find_spec("nvflare")
         if name == "nvflare" and is_needed:

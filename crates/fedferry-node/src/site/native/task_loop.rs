@@ -56,6 +56,9 @@ impl<U: Upstream> TaskLoop<'_, U> {
             Some(Err(error)) => Ending::failed(code::EXCEPTION, error),
             Some(Ok(())) | None => {
                 self.job.note_wait("its trainer to end");
+                if trainer.is_for_one_task() {
+                    trainer.retire(true).await;
+                }
                 trainer.finish().await
             }
         }

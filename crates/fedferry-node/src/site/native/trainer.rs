@@ -99,8 +99,8 @@ impl Trainer {
     }
 
     /// Ends a trainer that was for one task. Its answer stands, however it ends.
-    pub(super) async fn retire(&mut self, has_answered: bool) {
-        if has_answered && let Some(cause) = self.finish().await.reason {
+    pub(super) async fn retire(&mut self, may_wind_down: bool) {
+        if may_wind_down && let Some(cause) = self.finish().await.reason {
             tracing::warn!("{cause}");
         }
         self.end_processes().await;

@@ -113,13 +113,7 @@ async fn check_all(
     found.note("gpus", gpus(resources))?;
     found.note("disk", disk(&kit))?;
     match python.or(is_nvflare.then_some("python3".as_ref())) {
-        Some(python) => {
-            let fine = format!("{} has NVFlare {NVFLARE_RELEASE}", python.display());
-            found.note(
-                "python",
-                stock::check_python(&kit, python).await.map(|()| fine),
-            )
-        }
+        Some(python) => found.note("python", what_python_runs(&kit, python).await),
         None => {
             found.skip(
                 "python",
@@ -279,4 +273,16 @@ fn disk(kit: &Kit) -> Result<String> {
         "{room}; make room, or move the kit"
     );
     Ok(room)
+}
+
+async fn what_python_runs(kit: &Kit, program: &Path) -> Result<String> {
+    let python = program.display();
+    let lacks = stock::probe_python(kit, program).await?;
+    Ok(match (&lacks.for_worker, &lacks.for_client_api) {
+        (None, _) => format!("{python} has NVFlare {NVFLARE_RELEASE}"),
+        (Some(_), None) => format!(
+            "{python} has the fedferry package and no NVFlare {NVFLARE_RELEASE}, so it runs only native jobs"
+        ),
+        (Some(_), Some(_)) => return Err(lacks.into_error(kit)),
+    })
 }

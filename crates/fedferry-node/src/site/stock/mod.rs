@@ -14,7 +14,7 @@ use tokio::process::Command;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-pub(super) use python::{check_python, probe_python};
+pub(super) use python::{Lacks, check_python, probe_python};
 pub(super) use workers::{Workers, admit_workers};
 
 use super::jobs::{Job, Stage, Started};

@@ -22,8 +22,10 @@ print(bool(ours) and os.path.isdir(os.path.dirname(ours) + '/_nvflare'))";
 const PROBE_WITHIN: Duration = Duration::from_secs(5);
 
 /// What one Python lacks, each as a cause with its remedy.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(in crate::site) struct Lacks {
+    /// Whether it has answered in time. If not, it counts as lacking nothing.
+    pub(in crate::site) is_known: bool,
     pub(in crate::site) for_worker: Option<String>,
     pub(in crate::site) for_client_api: Option<String>,
 }
@@ -68,26 +70,32 @@ pub(in crate::site) async fn probe_python(kit: &Kit, program: &Path) -> Result<L
     let no_package =
         format!("{python} lacks this release of the fedferry package; install it there");
     Ok(Lacks {
+        is_known: true,
         for_worker: cause.map(|cause| format!("{cause}; {remedy}")),
         for_client_api: (!has_package).then_some(no_package),
     })
 }
 
+impl Lacks {
+    /// What a site can still run that has no worker.
+    pub(in crate::site) fn into_error(self, kit: &Kit) -> anyhow::Error {
+        let executors = match self.for_client_api {
+            Some(_) => "fedferry.Trainer",
+            None => "ClientAPIExecutor or fedferry.Trainer",
+        };
+        anyhow!(
+            "{} can run only apps whose executor is {executors}: {}",
+            kit.name,
+            self.for_worker.unwrap_or_default()
+        )
+    }
+}
+
 /// Checks that the site's Python has an NVFlare whose worker we can start.
 pub(in crate::site) async fn check_python(kit: &Kit, program: &Path) -> Result<()> {
-    let Lacks {
-        for_worker,
-        for_client_api,
-    } = probe_python(kit, program).await?;
-    let Some(cause) = for_worker else {
-        return Ok(());
-    };
-    let executors = match for_client_api {
-        Some(_) => "fedferry.Trainer",
-        None => "ClientAPIExecutor or fedferry.Trainer",
-    };
-    Err(anyhow!(
-        "{} can run only apps whose executor is {executors}: {cause}",
-        kit.name
-    ))
+    let lacks = probe_python(kit, program).await?;
+    match lacks.for_worker {
+        Some(_) => Err(lacks.into_error(kit)),
+        None => Ok(()),
+    }
 }

@@ -12,7 +12,10 @@ RAISED = 70
 
 
 def main() -> None:
-    sys.argv = json.loads(os.environ.pop("FEDFERRY_SCRIPT"))
+    sys.argv, folders = json.loads(os.environ.pop("FEDFERRY_SCRIPT"))
+    sys.path += folders
+    # For any Python that the script starts, as in the worker.
+    os.environ["PYTHONPATH"] += os.pathsep + folders[0]
     # Such scripts count on the worker having set up logging.
     logging.basicConfig(level=logging.INFO, format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
     try:

@@ -10,6 +10,7 @@ import atexit
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -91,10 +92,18 @@ def clear() -> None:
 
 def log(key: str, value: Any, data_type: AnalyticsDataType | str = AnalyticsDataType.SCALAR, **options: Any) -> None:
     """Queues a value for the site. The options are `global_step`, `writer`, `path` and any that a tracker takes."""
-    if link := _current().link:
-        step, writer, path = (options.pop(name, None) for name in ("global_step", "writer", "path"))
-        writer = getattr(writer, "name", writer) or "TORCH_TB"
-        link.log(key, value, getattr(data_type, "name", data_type), step, (writer, path, options))
+    session = _current()
+    if not session.link:
+        return
+    step, writer, path = (options.pop(name, None) for name in ("global_step", "writer", "path"))
+    writer = getattr(writer, "name", writer) or "TORCH_TB"
+    try:
+        session.link.log(key, value, getattr(data_type, "name", data_type), step, (writer, path, options))
+    except (TypeError, ValueError) as error:
+        # Under NVFlare a value that cannot be logged costs no training.
+        if not session.follows_nvflare:
+            raise
+        warnings.warn(f"{key!r} is not logged: {error}", stacklevel=2)
 
 
 def shutdown() -> None:

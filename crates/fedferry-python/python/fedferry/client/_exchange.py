@@ -123,18 +123,22 @@ class ClientApiExchange:
         result = _outline.Result()
         answer = Answer(None, result.of_meta(meta), {})
         if params is not None:
-            if self._in_script == "torch":
-                self._kept = {key: value for key, value in params.items() if not _outline.is_torch(value)}
-                params = {key: value for key, value in params.items() if key not in self._kept}
-            if self._kept:
-                warnings.warn(f"these params are not tensors, and stay at the site: {list(self._kept)}", stacklevel=1)
             # Mapped afresh, since the script may have trained the tensors that it received in place.
             if self._sends_difference and not is_difference:
                 if given := self._params(task, _tensors.ModelFile(task.model)):
                     params, is_difference = _outline.difference(params, given), True
+            if self._in_script == "torch":
+                self._kept = {key: value for key, value in params.items() if not _travels_as_numpy(value)}
+                params = {key: value for key, value in params.items() if key not in self._kept}
+            if self._kept:
+                warnings.warn(f"these params are not tensors, and stay at the site: {list(self._kept)}", stacklevel=1)
             answer.is_difference, answer.outline = is_difference, result.of_params(params, self._on_wire)
         result.write(task.result)
         return answer
+
+
+def _travels_as_numpy(value: Any) -> bool:
+    return _outline.is_torch(value) or isinstance(value, _outline.Difference)
 
 
 def _as_torch(value: Any) -> Any:

@@ -19,9 +19,10 @@ class SummaryWriter(_Writer):
     """Sends values to the job's server. Numbers may be Python's, NumPy's or torch's. Only `flush` ever waits."""
 
     def add_scalar(self, tag: str, scalar: Any, global_step: int | None = None, **options: Any) -> None:
-        if options:
+        session = client._current()
+        if options or session.follows_nvflare:
             client.log(tag, scalar, "SCALAR", global_step=global_step, **options)
-        elif link := client._current().link:  # the call of a training loop, so it takes the short way
+        elif link := session.link:  # the call of a training loop, so it takes the short way
             link.log(tag, scalar, "SCALAR", global_step)
 
     def add_scalars(self, tag: str, scalars: Mapping[str, Any], global_step: int | None = None, **options: Any) -> None:

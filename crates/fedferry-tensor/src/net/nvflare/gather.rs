@@ -152,21 +152,21 @@ impl Found {
         }
         let name = self.flat_name(parents, key)?;
         parents.push(key.clone());
-        let outlined = if let Some(items) = value.as_list() {
-            let items = items.iter().enumerate();
-            items
-                .map(|(index, item)| {
-                    self.outline_value(parents, &index.into(), item.clone(), wanted)
-                })
-                .collect::<Result<_, _>>()?
+        // A map first, since an `OrderedDict` travels as a list of pairs.
+        let outlined = if let Some(map) = value.clone().into_map() {
+            self.outline_map(parents, map, wanted)?.into()
         } else {
             let unknown = || {
                 Error::Invalid(format!(
                     "the tensors under {name:?} are in neither a map nor a list"
                 ))
             };
-            self.outline_map(parents, value.into_map().ok_or_else(unknown)?, wanted)?
-                .into()
+            let items = value.as_list().ok_or_else(unknown)?.iter().enumerate();
+            items
+                .map(|(index, item)| {
+                    self.outline_value(parents, &index.into(), item.clone(), wanted)
+                })
+                .collect::<Result<_, _>>()?
         };
         parents.pop();
         Ok(outlined)

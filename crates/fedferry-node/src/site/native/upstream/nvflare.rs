@@ -11,7 +11,7 @@ use fedferry_pipe::{DataType, Metric};
 use fedferry_tensor::net::{
     Flavor, Form, Incoming, NvflarePeer, Outlined, Params, Submission, TensorReceiver, Topic,
 };
-use fedferry_tensor::{Error, Layout, Model};
+use fedferry_tensor::{Error, Layout, Model, TensorInfo};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -237,9 +237,16 @@ impl Upstream for Nvflare<'_> {
         if let Some(outline) = outline.as_ref().filter(|_| has_params) {
             dxo.data = outline.clone();
         }
-        let streamed = self
-            .streamed_layout(&result.task_name)
-            .filter(|_| has_params);
+        // A stream must have every tensor of its task. A Client API script may send fewer, which then go by download.
+        let may_stream = |expected: &Layout| {
+            let is_sent = |info: &TensorInfo| {
+                model
+                    .as_ref()
+                    .is_some_and(|model| model.layout().tensor(&info.name).is_some())
+            };
+            has_params && (outline.is_none() || expected.tensors().iter().all(is_sent))
+        };
+        let streamed = self.streamed_layout(&result.task_name).filter(may_stream);
         let mut submission = Submission::new(envelope, dxo);
         if let Some(model) = model {
             let params = Params::new(model.clone(), self.form.lock().clone());
