@@ -37,7 +37,7 @@ fn main() -> Result<()> {
     }
 }
 
-/// Runs the cases whose names hold any of these words, or all.
+/// Runs the tests with NVFlare that are too long for CI: those whose names hold any of these words, or all.
 fn conformance(cases: &[&str]) -> Result<()> {
     run(&mut cargo(
         "build --locked --package fedferry-node --bins --examples",
@@ -50,12 +50,11 @@ fn conformance(cases: &[&str]) -> Result<()> {
     let mut pytest = installed.pytest(&peers())?;
     // One at a time, since the cases share their federations.
     pytest.args([
-        "tests/test_conformance.py",
         "--numprocesses",
         "0",
         "--verbose",
         "-m",
-        "",
+        "conformance or long",
     ]);
     run(pytest.args(["-k", &cases.join(" or ")]))
 }

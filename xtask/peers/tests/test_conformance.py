@@ -154,8 +154,9 @@ def logged(result):
     return found
 
 
+@pytest.mark.conformance
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=[] if case in IN_CI else pytest.mark.conformance) for case in CASES]
+    "case", [pytest.param(case, marks=[] if case in IN_CI else pytest.mark.long) for case in CASES]
 )
 def test_native_sites_give_what_stock_ones_do(case, federation_of, tmp_path, monkeypatch):
     from nvflare.recipe.utils import add_experiment_tracking

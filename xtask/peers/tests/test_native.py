@@ -27,7 +27,8 @@ def assert_nothing_is_left(federation):
 
 
 @pytest.mark.parametrize(
-    ("tensors", "size", "streamed"), [("numpy", 4, False), ("pytorch", LARGE, False), ("pytorch", LARGE, True)]
+    ("tensors", "size", "streamed"),
+    [("numpy", 4, False), pytest.param("pytorch", LARGE, False, marks=pytest.mark.long), ("pytorch", LARGE, True)],
 )
 def test_the_known_answer_and_its_metrics(federate, tensors, size, streamed):
     federation = start(federate, "site-2")
@@ -41,6 +42,7 @@ def test_the_known_answer_and_its_metrics(federate, tensors, size, streamed):
     assert ("consumed blobs from peer 'site-1'" in federation.log(SERVER)) == streamed
 
 
+@pytest.mark.long
 def test_an_nvflare_script_runs_natively_with_only_its_imports_changed(federate):
     federation = start(federate, "site-2")
     app = native(command=[f"{os.environ['FEDFERRY_VENV']}/bin/python", "train.py"])
@@ -62,7 +64,7 @@ def errands(federation, tensors, streamed, tasks=("train", "validate", "submit_*
     return write_job(federation.root, *[app.streaming(tensors) if streamed else app for app in apps])
 
 
-@pytest.mark.parametrize("tensors", ["numpy", "pytorch"])
+@pytest.mark.parametrize("tensors", ["numpy", pytest.param("pytorch", marks=pytest.mark.long)])
 def test_every_task_and_nesting_by_each_way(federate, tensors):
     federation = start(federate)
     for streamed, inline in [(False, False), (False, True), (True, False)]:

@@ -30,7 +30,7 @@ time.sleep(600)
 """
 
 
-@pytest.mark.parametrize("scheme", ["http", "grpc", "tcp"])
+@pytest.mark.parametrize("scheme", ["http", "grpc", pytest.param("tcp", marks=pytest.mark.long)])
 def test_the_known_answer_on_each_scheme(federate, scheme):
     federation = federate(scheme=scheme)
     federation.start_fedferry("site-1")
@@ -40,6 +40,7 @@ def test_the_known_answer_on_each_scheme(federate, scheme):
     assert f"{scheme}://localhost:{federation.ports[0]}: the TCP connection failed" in log and "is done" in log
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings", [{"security": "tls"}, {"security": "clear", "scheme": "grpc"}, {"relay": True}], ids=str
 )

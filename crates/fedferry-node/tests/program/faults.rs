@@ -284,14 +284,13 @@ fn with_min_sites_rounds_go_on_without_a_site_and_take_it_back() {
     assert_idle(&place);
 
     // Each round with both sites has each one's metric, although their batches were numbered afresh.
-    let lines_of_site_3 = |name| {
-        place
-            .read(name)
-            .lines()
-            .filter(|line| line.contains("site-3"))
-            .count()
-    };
-    assert!(lines_of_site_3("out/metrics.jsonl") >= lines_of_site_3("out/checkpoint/rounds.jsonl"));
+    let metrics = place.lines("out/metrics.jsonl");
+    let rounds = place.lines("out/checkpoint/rounds.jsonl");
+    let of_site_3 = metrics.iter().filter(|line| line["site"] == "site-3");
+    let with_both = rounds
+        .iter()
+        .filter(|round| round["sites"] == json!(["site-1", "site-3"]));
+    assert!(of_site_3.count() >= with_both.count().max(3));
 }
 
 #[test]

@@ -173,6 +173,18 @@ fn a_last_evaluation_that_has_failed_may_have_its_code_mended_but_not_its_settin
 }
 
 #[test]
+fn an_evaluation_that_was_added_to_a_finished_job_may_have_its_code_mended_too() {
+    let place = Place::new();
+    place.study(1, "", "");
+    place.edit("job.toml", "$STUDY", "$ADD");
+    place.ok(RUN);
+    let evaluating = format!("{RUN} --set evaluate.every=1");
+    place.fails(&evaluating, &["the evaluation of round 0 failed"]);
+    place.edit("job.toml", "$ADD", "$STUDY");
+    place.says(&evaluating, &["round 0 evaluated at 2 sites"]);
+}
+
+#[test]
 fn a_job_file_within_the_app_does_not_take_one_site_s_settings_to_another() {
     let place = Place::new();
     place.study(1, "app = '.'", "");

@@ -51,7 +51,8 @@ impl Chooser {
                 });
             }
             Runs::EitherWay(native) => self.check_native(scope, right).map(|()| native),
-            Runs::OnlyInWorker(obstacle) => Err(anyhow!(obstacle)),
+            // An obstacle may quote the site's environment, which only one who may run code here could read anyway.
+            Runs::OnlyInWorker(obstacle) => right.and(Err(anyhow!(obstacle))),
         };
         let named = native.as_ref().ok().and_then(python_named_by);
         let (site, named) = Handle::current().block_on(async {
