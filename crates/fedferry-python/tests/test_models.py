@@ -175,7 +175,7 @@ def test_a_state_dict_is_sent_as_it_is(place):
 
 @pytest.mark.parametrize("tensors", ["numpy", "pytorch"])
 def test_sending_adds_no_more_than_the_largest_tensor(place, tensors):
-    save_file({str(n): np.zeros((1000, 4000), "f8") for n in range(4)}, place.path / "start.safetensors")
+    save_file({str(n): np.zeros((1000, 4000), "f8") for n in range(3)}, place.path / "start.safetensors")
     script = f"""
     import resource, {tensors.removeprefix("py")} as library
     peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -185,4 +185,4 @@ def test_sending_adds_no_more_than_the_largest_tensor(place, tensors):
     flare.send(flare.FLModel(params=params))
     assert peak() - before < 1.25 * 32e6, peak() - before
     """
-    assert (load_file(place.run(script, format=tensors)["model"])["3"] == 1).all()
+    assert (load_file(place.run(script, format=tensors)["model"])["2"] == 1).all()

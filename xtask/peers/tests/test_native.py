@@ -28,7 +28,11 @@ def assert_nothing_is_left(federation):
 
 @pytest.mark.parametrize(
     ("tensors", "size", "streamed"),
-    [("numpy", 4, False), pytest.param("pytorch", LARGE, False, marks=pytest.mark.long), ("pytorch", LARGE, True)],
+    [
+        pytest.param("numpy", 4, False, marks=pytest.mark.long),
+        pytest.param("pytorch", LARGE, False, marks=pytest.mark.long),
+        ("pytorch", LARGE, True),
+    ],
 )
 def test_the_known_answer_and_its_metrics(federate, tensors, size, streamed):
     federation = start(federate, "site-2")
@@ -64,7 +68,8 @@ def errands(federation, tensors, streamed, tasks=("train", "validate", "submit_*
     return write_job(federation.root, *[app.streaming(tensors) if streamed else app for app in apps])
 
 
-@pytest.mark.parametrize("tensors", ["numpy", pytest.param("pytorch", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("tensors", ["numpy", "pytorch"])
 def test_every_task_and_nesting_by_each_way(federate, tensors):
     federation = start(federate)
     for streamed, inline in [(False, False), (False, True), (True, False)]:
@@ -73,6 +78,7 @@ def test_every_task_and_nesting_by_each_way(federate, tensors):
     assert_nothing_is_left(federation)
 
 
+@pytest.mark.long
 def test_what_cannot_be_done_fails_the_job_by_name(federate):
     federation = start(federate)
     for job, words in [

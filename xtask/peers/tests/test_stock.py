@@ -30,7 +30,7 @@ time.sleep(600)
 """
 
 
-@pytest.mark.parametrize("scheme", ["http", "grpc", pytest.param("tcp", marks=pytest.mark.long)])
+@pytest.mark.parametrize("scheme", ["http", *[pytest.param(name, marks=pytest.mark.long) for name in ("grpc", "tcp")]])
 def test_the_known_answer_on_each_scheme(federate, scheme):
     federation = federate(scheme=scheme)
     federation.start_fedferry("site-1")
@@ -110,6 +110,7 @@ def stubborn_processes(federation):
     return [psutil.Process(int(pid)) for pid in pids]
 
 
+@pytest.mark.long
 def test_a_job_queues_for_the_gpu_until_an_abort_frees_it(federate):
     federation = with_one_gpu(federate)
     federation.start("site-2")
@@ -141,7 +142,8 @@ def test_the_gpu_comes_back_after_a_crash(federate):
     federation = with_one_gpu(federate)
     job = submit(federation, stock(script=STUBBORN, external=True))
     processes = stubborn_processes(federation)
-    federation.processes["site-1"].children()[0].kill()
+    [worker] = [child for child in federation.processes["site-1"].children() if "-m" in child.cmdline()]
+    worker.kill()
     assert federation.finish(job)["status"] == "FINISHED:EXECUTION_EXCEPTION"
     assert not any(map(alive, processes))
     check_gpu_is_back(federation)

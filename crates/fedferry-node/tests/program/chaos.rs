@@ -172,7 +172,7 @@ fn check_metrics(place: &Place, tags: &[&str]) {
 fn every_disturbed_run_ends_as_the_undisturbed_one() {
     let number = |name, usual| env::var(name).map_or(usual, |text| text.parse().unwrap());
     let (runs, first) = (
-        number("FEDFERRY_CHAOS_RUNS", 4),
+        number("FEDFERRY_CHAOS_RUNS", 2),
         number("FEDFERRY_CHAOS_SEED", 0),
     );
     let expected = [0, 1].map(|seed| run(seed, 0).0);

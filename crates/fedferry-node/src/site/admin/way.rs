@@ -63,6 +63,8 @@ impl Chooser {
         let lack = named
             .transpose()?
             .map_or(site.for_client_api, |named| named.for_client_api);
+        // An operator who has not asked for native jobs has no need of the package.
+        let lack = lack.filter(|_| self.prefers_native || site.for_worker.is_some());
         let native = native.and_then(|native| lack.map_or(Ok(native), |lack| Err(anyhow!(lack))));
 
         let (native, why) = match (native, site.for_worker) {
