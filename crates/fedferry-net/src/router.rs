@@ -31,7 +31,7 @@ const CROWDED: usize = 16 << 20;
 /// With this much they wait for a part of the idle limit, since a disk that many peers write to stalls for seconds.
 const OVERCROWDED: usize = 48 << 20;
 const LONG_PAUSES_IN_IDLE: u32 = 4;
-/// Less than a site waits for the answer to a heartbeat.
+/// A pause holds up heartbeats too, so it stays well below the time between two.
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 type Admit = Box<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
