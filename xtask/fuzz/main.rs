@@ -13,6 +13,7 @@ mod kit;
 #[path = "../../crates/fedferry-node/src/support"]
 mod support {
     pub(crate) mod files;
+    pub(crate) mod hashes;
     pub(crate) mod names;
 }
 

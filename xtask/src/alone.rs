@@ -19,7 +19,7 @@ pub(crate) const LIBRARIES: [&str; 7] = [
 ];
 
 /// Each example, and what a user's project needs for it: one crate of ours with any feature, and other crates.
-const EXAMPLES: [(&str, &str, &str); 9] = [
+const EXAMPLES: [(&str, &str, &str); 10] = [
     ("fedferry-core/examples/stream.rs", "fedferry-core", ""),
     (
         "fedferry-resource/examples/seats.rs",
@@ -28,6 +28,7 @@ const EXAMPLES: [(&str, &str, &str); 9] = [
     ),
     ("fedferry-pipe/examples/curves.rs", "fedferry-pipe", ""),
     ("fedferry-admin/examples/site.rs", "fedferry-admin", ""),
+    ("fedferry-admin/examples/review.rs", "fedferry-admin", ""),
     ("fedferry-tensor/examples/mean.rs", "fedferry-tensor", ""),
     (
         "fedferry-tensor/examples/optimize.rs",

@@ -16,8 +16,8 @@ use crate::route::Route;
 use crate::router::{Policy, Router};
 use crate::serve::{Handler, Handlers};
 use crate::{
-    Arrival, Error, Fault, Message, Proxy, Request, Scheme, Security, Settings, Trust, Url,
-    Workers, header, name, transport,
+    Arrival, Certificate, Error, Fault, Message, Proxy, Request, Scheme, Security, Settings, Trust,
+    Url, Workers, header, name, transport,
 };
 
 /// How long a neighbour gets to answer a goodbye.
@@ -57,6 +57,16 @@ impl Builder {
         admit: impl Fn(&str) -> Result<(), String> + Send + Sync + 'static,
     ) -> Self {
         self.policy.admit = Some(Box::new(admit));
+        self
+    }
+
+    /// Decides which certificates may dial in over mutual TLS, as by a list of [`Revocations`](crate::Revocations).
+    /// A refused cell is told the reason. [`Cell::cut_unadmitted`] asks again for the links that are up.
+    pub fn admit_certificates(
+        mut self,
+        admit: impl Fn(&Certificate) -> Result<(), String> + Send + Sync + 'static,
+    ) -> Self {
+        self.policy.admit_certificate = Some(Box::new(admit));
         self
     }
 
@@ -253,6 +263,18 @@ impl Cell {
             Dialer::new(&self.0.router, url, security, Some(peer))?.keep_connected(),
         );
         Ok(())
+    }
+
+    /// Cuts the links of the cells that have dialed in with a certificate that is
+    /// [no longer admitted](Builder::admit_certificates).
+    pub fn cut_unadmitted(&self) {
+        let router = &self.0.router;
+        let links: Vec<_> = router.links.iter().map(|link| link.clone()).collect();
+        for link in links.iter().filter(|link| !link.dialed) {
+            if let Err(reason) = router.admits_certificate(link.certificate.as_ref()) {
+                link.close(&reason);
+            }
+        }
     }
 
     /// Whether some link leads towards the cell `peer`.

@@ -84,7 +84,7 @@ impl Roots {
 }
 
 /// The certificates in `pem`: at least one.
-fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
+pub(crate) fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
     let chain = CertificateDer::pem_slice_iter(without_bom(pem))
         .collect::<Result<Vec<_>, _>>()
         .unwrap_or_default();
@@ -95,7 +95,7 @@ fn chain(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
     }
 }
 
-fn without_bom(pem: &[u8]) -> &[u8] {
+pub(crate) fn without_bom(pem: &[u8]) -> &[u8] {
     pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }
 
@@ -114,6 +114,9 @@ pub struct Certificate {
     public_key: Vec<u8>,
     /// The same key, with the name of its algorithm.
     key_info: Vec<u8>,
+    /// These two tell it from every other certificate.
+    pub(crate) issuer: Vec<u8>,
+    pub(crate) serial: Vec<u8>,
 }
 
 impl Certificate {
@@ -135,7 +138,14 @@ impl Certificate {
             expires: parsed.validity().not_after.to_datetime().into(),
             public_key: parsed.public_key().subject_public_key.data.to_vec(),
             key_info: parsed.public_key().raw.to_vec(),
+            issuer: parsed.issuer().as_raw().to_vec(),
+            serial: parsed.serial.to_bytes_be(),
         })
+    }
+
+    /// The holder's public key, as a DER `SubjectPublicKeyInfo`.
+    pub fn public_key(&self) -> &[u8] {
+        &self.key_info
     }
 
     /// Encrypts a key so that only this certificate's holder can read it.

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::greeting::Greeting;
 use crate::transport::{Connection, Reader, Writer};
-use crate::{Error, Settings, tls};
+use crate::{Certificate, Error, Settings, tls};
 
 /// Payloads of this size or more take the slow lane.
 const BULK_FROM: usize = 64 << 10;
@@ -43,6 +43,7 @@ pub(crate) struct Link {
     pub(crate) peer: String,
     /// Where it has dialed in from.
     pub(crate) address: OnceLock<SocketAddr>,
+    pub(crate) certificate: Option<Certificate>,
     peer_max_frame: Option<u64>,
     /// Whether this end dialed. The other end is then upstream, and may speak for any cell.
     pub(crate) dialed: bool,
@@ -145,6 +146,10 @@ impl Link {
             |permits: usize| Arc::new(Semaphore::new(permits.min(Semaphore::MAX_PERMITS)));
         let link = Arc::new(Self {
             peer: peer.name,
+            certificate: connection
+                .certificate
+                .as_ref()
+                .and_then(|der| Certificate::parse(der).ok()),
             peer_max_frame: peer.max_frame,
             address: OnceLock::new(),
             dialed,

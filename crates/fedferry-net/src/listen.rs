@@ -18,7 +18,7 @@ use crate::greeting::{hear, introduce};
 use crate::link::Link;
 use crate::router::Router;
 use crate::transport::{self, Connection, Failed, Socket};
-use crate::{Error, Scheme, Security, Stage, Url};
+use crate::{Certificate, Error, Scheme, Security, Stage, Url};
 
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(250);
 const BACKLOG: u32 = 1024;
@@ -184,6 +184,8 @@ impl Listener {
         let Self { router, .. } = self;
         self.security
             .check_peer(&router.endpoint.name, name, certificate, None)?;
+        let shown = certificate.and_then(|der| Certificate::parse(der).ok());
+        router.admits_certificate(shown.as_ref())?;
         router.admits(name)?;
         if !has_place {
             let limit = router.endpoint.settings.max_connections;

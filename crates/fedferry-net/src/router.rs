@@ -22,7 +22,9 @@ use crate::link::{FrameSink, Link};
 use crate::route::{Endpoint, Route};
 use crate::serve::Server;
 use crate::transport::Connection;
-use crate::{Arrival, Body, Encoding, Error, Fault, Proxy, Settings, Workers, header, name};
+use crate::{
+    Arrival, Body, Certificate, Encoding, Error, Fault, Proxy, Settings, Workers, header, name,
+};
 
 /// A frame that waits for its sender's certificate counts as one request for each this many bytes.
 const BYTES_PER_REQUEST: usize = 256 << 10;
@@ -35,12 +37,14 @@ const LONG_PAUSES_IN_IDLE: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 
 type Admit = Box<dyn Fn(&str) -> Result<(), String> + Send + Sync>;
+type AdmitCertificate = Box<dyn Fn(&Certificate) -> Result<(), String> + Send + Sync>;
 type Guard = Box<dyn Fn(&Arrival<'_>) -> Result<(), String> + Send + Sync>;
 
 /// What a cell lets its neighbours do.
 #[derive(Default)]
 pub(crate) struct Policy {
     pub(crate) admit: Option<Admit>,
+    pub(crate) admit_certificate: Option<AdmitCertificate>,
     pub(crate) guard: Option<Guard>,
     pub(crate) forward: bool,
     pub(crate) exclusive_names: bool,
@@ -158,6 +162,13 @@ impl Router {
             .admit
             .as_ref()
             .map_or(Ok(()), |admit| admit(peer))
+    }
+
+    pub(crate) fn admits_certificate(&self, shown: Option<&Certificate>) -> Result<(), String> {
+        match (&self.policy.admit_certificate, shown) {
+            (Some(admit), Some(certificate)) => admit(certificate),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn attach(&self, link: &Arc<Link>) {

@@ -87,13 +87,27 @@ pub(crate) enum Command {
         /// The address at which sites reach the coordinator
         #[arg(long, value_name = "HOST:PORT", value_parser = target)]
         server: String,
-        /// The sites' names
-        #[arg(long, value_name = "A,B", value_delimiter = ',', required = true)]
+        /// The names of the sites whose kits and keys are to be made here
+        #[arg(
+            long,
+            value_name = "A,B",
+            value_delimiter = ',',
+            required_unless_present = "authority"
+        )]
         sites: Vec<String>,
+        /// Keep the root key in this folder, so that sites can join, renew and be revoked later
+        #[arg(long, value_name = "DIR")]
+        authority: Option<PathBuf>,
         /// How frames are carried: tcp, http or grpc
         #[arg(long, value_name = "S", default_value = "tcp")]
         scheme: Scheme,
     },
+    /// Add a site with a key of its own, renew a kit, or revoke a site
+    #[command(
+        subcommand,
+        after_help = "Example:\n  fedferry kit request my-kit --name site-3"
+    )]
+    Kit(KitCommand),
     /// Coordinate one job for sites that run elsewhere
     #[command(after_help = "Example:\n  fedferry serve kits/server my-job/job.toml --out results")]
     Serve {
@@ -153,6 +167,42 @@ pub(crate) enum Command {
         /// The Python that has NVFlare, as given to `fedferry site` [default: python3]
         #[arg(long, value_name = "PATH")]
         python: Option<PathBuf>,
+    },
+    /// List the apps that wait for this site's approval
+    #[command(after_help = "Example:\n  fedferry review kits/site-1")]
+    Review {
+        /// The site's kit
+        kit: PathBuf,
+    },
+    /// Let an app run at this site
+    #[command(after_help = "Example:\n  fedferry approve kits/site-1 9f2c41d07be3")]
+    Approve {
+        /// The site's kit
+        kit: PathBuf,
+        /// The app's hash from `review`, or at least its first 8 digits
+        hash: String,
+    },
+    /// Refuse an app, or withdraw its approval and end its job
+    #[command(
+        after_help = "Example:\n  fedferry reject kits/site-1 9f2c41d07be3 --reason unreviewed"
+    )]
+    Reject {
+        /// The site's kit
+        kit: PathBuf,
+        /// The app's hash from `review`, or at least its first 8 digits
+        hash: String,
+        /// What the server is told
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Verify a site's audit record, and sum up what has left the site
+    #[command(after_help = "Example:\n  fedferry audit kits/site-1")]
+    Audit {
+        /// The site's kit
+        kit: PathBuf,
+        /// Sum up only this job, with all of its attempts
+        #[arg(long, value_name = "ID")]
+        job: Option<String>,
     },
     /// Listen, take one model, and exit
     #[command(
@@ -220,6 +270,58 @@ pub(crate) enum Command {
     /// The demo's trainer, which its sites start
     #[command(hide = true)]
     DemoTrainer,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum KitCommand {
+    /// At the site: make its key, and write KIT/request.pem
+    #[command(after_help = "Example:\n  fedferry kit request my-kit --name site-3")]
+    Request {
+        /// A new folder, or the kit to renew
+        kit: PathBuf,
+        /// The site's name [default: that of the kit to renew]
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// At the authority: answer a request
+    #[command(after_help = "Example:\n  fedferry kit sign authority request.pem --out site-3.pem")]
+    Sign {
+        /// The folder from `provision --authority`
+        authority: PathBuf,
+        /// The request.pem of a kit
+        request: PathBuf,
+        /// The answer, which goes back to that kit
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// The request is from a site that has had a certificate before
+        #[arg(long)]
+        renew: bool,
+        /// The request is from the server's kit
+        #[arg(long)]
+        server: bool,
+    },
+    /// At the site: complete the kit with the answer
+    #[command(after_help = "Example:\n  fedferry kit accept my-kit site-3.pem")]
+    Accept {
+        /// The kit that has made the request
+        kit: PathBuf,
+        /// The answer from `kit sign`
+        file: PathBuf,
+    },
+    /// Show who has a certificate, and until when
+    #[command(after_help = "Example:\n  fedferry kit list authority")]
+    List {
+        /// The folder from `provision --authority`
+        authority: PathBuf,
+    },
+    /// Bar a site, by writing AUTHORITY/revoked.pem
+    #[command(after_help = "Example:\n  fedferry kit revoke authority site-3")]
+    Revoke {
+        /// The folder from `provision --authority`
+        authority: PathBuf,
+        /// The site's name
+        name: String,
+    },
 }
 
 /// What `run` and `serve` are to run.
@@ -326,11 +428,16 @@ mod tests {
     #[test]
     fn each_command_s_help_has_an_example_that_parses_and_the_manual_has_its_flags() {
         let manual = std::fs::read_to_string(xtask::root().join("docs/commands.md")).unwrap();
-        for command in Cli::command()
-            .get_subcommands()
-            .filter(|command| !command.is_hide_set())
-        {
-            let name = command.get_name();
+        let cli = Cli::command();
+        let shown = cli.get_subcommands().filter(|it| !it.is_hide_set());
+        let commands = shown.flat_map(|command| match command.get_name() {
+            "kit" => command
+                .get_subcommands()
+                .map(|it| (format!("kit {}", it.get_name()), it))
+                .collect(),
+            name => vec![(name.to_owned(), command)],
+        });
+        for (name, command) in commands {
             let help = command.get_after_help().unwrap().to_string();
             let words: Vec<_> = help
                 .split_whitespace()
@@ -338,13 +445,13 @@ mod tests {
                 .take_while(|word| *word != ">")
                 .collect();
             assert!(
-                words[1] == name && Cli::try_parse_from(&words).is_ok(),
+                words[1..].join(" ").starts_with(&name) && Cli::try_parse_from(&words).is_ok(),
                 "{help}"
             );
             let row = manual
                 .lines()
                 .find(|line| line.starts_with(&format!("| `{name} ")))
-                .expect(name);
+                .expect(&name);
             let mut flags = command
                 .get_arguments()
                 .filter(|it| !it.is_hide_set())

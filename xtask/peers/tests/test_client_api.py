@@ -6,9 +6,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from answers import check_model
 
-from federation import SERVER, write_json
-from jobs import App, component, stock, write_job
+from federation import ADMIN, SERVER, write_json
+from jobs import App, component, fedavg, stock, write_job
 
 SCRIPT = """\
 import sys, time
@@ -76,8 +77,29 @@ def test_values_keep_their_form_and_failures_and_limits_answer_as_nvflare_s(fede
     assert "cannot apply the filter own.Noise" in refusal and "NVFlare is not installed" in refusal
 
 
+def test_nvflare_s_job_waits_for_approval_and_then_runs_natively_under_a_policy(federate):
+    federation = federate()
+    kit = federation.kit("site-1")
+    (kit / "local/policy.toml").write_text('approve = true\nmetrics = ["accuracy"]')
+    federation.start(SERVER)
+    federation.start_fedferry("site-1", python=f"{os.environ['FEDFERRY_VENV']}/bin/python")
+    job = write_job(federation.root, fedavg(sites=1), stock())
+    assert "submit the job again once it is approved" in str(federation.finish(federation.submit(job)))
+    assert federation.status("site-1")["leases"] == []
+
+    [waiting] = fedferry("review", kit)["waiting"]
+    assert waiting["submitter"] == ADMIN and fedferry("approve", kit, waiting["hash"])["ok"]
+    check_model(federation.complete(job), gain=1)
+    ran = fedferry("audit", kit)["jobs"][1]
+    assert (ran["way"], ran["results_taken"], ran["tags"], ran["withheld"] >= 2) == ("native", 2, {}, True)
+
+
+def fedferry(*arguments):
+    return json.loads(subprocess.run([os.environ["FEDFERRY"], "--json", *arguments], capture_output=True).stdout)
+
+
 def inspect(folder):
-    return json.loads(subprocess.run([os.environ["FEDFERRY"], "--json", "inspect", folder], capture_output=True).stdout)
+    return fedferry("inspect", folder)
 
 
 @pytest.mark.parametrize(

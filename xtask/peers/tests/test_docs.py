@@ -65,8 +65,9 @@ def test_every_block_is_one_that_is_run_below():
         "crates/fedferry-python/README.md": "sh",
         "docs/architecture.md": "text",
         "docs/first-job.md": "sh sh sh",
+        "docs/hospital.md": "toml",
         "docs/jobs.md": "toml sh",
-        "docs/machines.md": "sh sh",
+        "docs/machines.md": "sh sh sh sh",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
         "docs/studies.md": "sh toml python sh",
@@ -159,7 +160,9 @@ def test_the_job_file_and_the_trainer_in_rust(shell, tmp_path):
 
 def test_several_machines_and_operating_a_site(shell, tmp_path):
     shell("".join(blocks("docs/machines.md")), {"fl.example.org:8002": f"127.0.0.1:{free_port()}"})
-    assert (tmp_path / "out/model.safetensors").exists()
+    assert (tmp_path / "out/model.safetensors").exists() and (tmp_path / "hub/server/startup/revoked.pem").exists()
+    (tmp_path / "my-kit/local/policy.toml").write_text(blocks("docs/hospital.md", "toml")[0])
+    assert "No app waits" in shell("fedferry review my-kit")
 
     serve, page = "behind fedferry serve kits/server my-job/job.toml\n", "docs/operating.md"
     printed = shell(serve + "".join(blocks(page)), {"KIT": "kits/site-1", "9464": free_port()}, HOME=str(tmp_path))

@@ -57,6 +57,14 @@ pub(crate) fn config_in(folder: &Path) -> Option<PathBuf> {
 }
 
 impl Runs {
+    /// That of its trainer, or nothing if only NVFlare's worker can run it.
+    pub(crate) fn command(&self) -> &[String] {
+        match self {
+            Self::OnlyNatively(native) | Self::EitherWay(native) => &native.command,
+            Self::OnlyInWorker(_) => &[],
+        }
+    }
+
     /// Fails for an app that nobody can run.
     pub(crate) fn read(variables: &Variables<'_>) -> Result<Self> {
         let path = config_in(variables.app)

@@ -17,6 +17,7 @@ use super::{
     CONFIG_FILE, CONFIG_FOLDER, CUSTOM, MAX_DEPTH, MAX_ENTRIES, Native, SIGNATURES, SIGNER,
     native_config,
 };
+use crate::kit::REGISTER;
 
 /// An app travels in one frame.
 const MAX_BYTES: u64 = 200 << 20;
@@ -99,6 +100,11 @@ impl Packer<'_> {
                     .iter()
                     .any(|path| path.extension() == Some("key".as_ref()))),
             "{} belongs to a kit, whose private key would go to every site; keep kits outside the app",
+            folder.display()
+        );
+        ensure!(
+            !(folder.join(REGISTER).exists() && folder.join("root.key").exists()),
+            "{} holds the federation's root key, which would go to every site; keep it outside the app",
             folder.display()
         );
         let mut signatures = BTreeMap::new();

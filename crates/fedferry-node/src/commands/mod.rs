@@ -1,7 +1,10 @@
 //! One function for each command.
 
+mod approval;
+mod audit;
 mod demo;
 mod inspect_job;
+mod kit;
 mod local_sites;
 mod models;
 mod new;
@@ -47,10 +50,21 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             dir,
             server,
             sites,
+            authority,
             scheme,
         } => {
-            blocking(move || provision::write(&dir, &Url::new(scheme, &server)?, &sites, &stop))
+            let server = Url::new(scheme, &server)?;
+            blocking(move || provision::write(&dir, &server, &sites, authority.as_deref(), &stop))
                 .await
+        }
+        Command::Kit(command) => blocking(move || kit::run(command)).await,
+        Command::Review { kit } => blocking(move || approval::review(&kit)).await,
+        Command::Approve { kit, hash } => blocking(move || approval::approve(&kit, &hash)).await,
+        Command::Reject { kit, hash, reason } => {
+            blocking(move || approval::reject(&kit, &hash, reason)).await
+        }
+        Command::Audit { kit, job } => {
+            unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
         }
         Command::Serve {
             kit,

@@ -14,10 +14,11 @@ pub(super) fn write(
     folder: &Path,
     server: &Url,
     sites: &[String],
+    authority: Option<&Path>,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let sites: Vec<_> = sites.iter().map(|site| site.trim().to_owned()).collect();
-    kit::provision(folder, server, &sites, stop)?;
+    kit::provision(folder, server, &sites, authority, stop)?;
     let kit = |name: &str| folder.join(name).to_string_lossy().into_owned();
     let mut text = format!(
         "Wrote the kits for {server}. Each holds a private key: give it only to its owner.\n"
@@ -26,6 +27,16 @@ pub(super) fn write(
     sites
         .iter()
         .try_for_each(|site| write!(text, "\n  fedferry site {}", kit(site)))?;
+    let mut root = None;
+    if let Some(authority) = authority {
+        let fingerprint = root.insert(kit::Register::open(authority)?.root_fingerprint()?);
+        write!(
+            text,
+            "\nThe root key is in {}. Back it up and give it to nobody: it can make a certificate for any name.\n\
+             A site joins with `fedferry kit request`. The root's fingerprint is\n  {fingerprint}",
+            authority.display()
+        )?;
+    }
     let kits: Json = sites
         .iter()
         .map(String::as_str)
@@ -34,6 +45,6 @@ pub(super) fn write(
         .collect();
     Ok(Summary {
         text,
-        json: json!({"ok": true, "kits": kits}),
+        json: json!({"ok": true, "kits": kits, "root_fingerprint": root}),
     })
 }

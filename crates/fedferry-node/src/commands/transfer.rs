@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::kit::Kit;
+use crate::proto::membership::check_not_revoked;
 use crate::support::{Unfinished, limits, open_model, proxy_for, unless_stopped};
 use crate::ui::{Meter, Summary};
 
@@ -37,17 +38,18 @@ fn cell(role: &str, url: &Url, kit: Option<&Path>) -> Result<(Cell, Security)> {
         kit.is_some() || url.is_loopback(),
         "{url} is not a loopback address, so it needs --kit; `fedferry provision` makes kits"
     );
-    let (owner, security, proxy) = match kit.map(Kit::open).transpose()? {
-        Some(kit) => (kit.name, Security::Mutual(kit.trust), proxy_for(url)),
-        None => ("local".into(), Security::Clear, None),
+    let kit = kit.map(Kit::open).transpose()?;
+    let owner = kit.as_ref().map_or("local", |kit| &kit.name);
+    let builder = Cell::builder(&format!("{owner}.{role}~{}", std::process::id()))
+        .settings(limits::of_cell());
+    let Some(kit) = kit else {
+        return Ok((builder.build()?, Security::Clear));
     };
-    Ok((
-        Cell::builder(&format!("{owner}.{role}~{}", std::process::id()))
-            .settings(limits::of_cell())
-            .proxy(proxy)
-            .build()?,
-        security,
-    ))
+    let revoked = kit.revocation_file().read()?;
+    let builder = builder
+        .proxy(proxy_for(url))
+        .admit_certificates(move |certificate| check_not_revoked(revoked.as_ref(), certificate));
+    Ok((builder.build()?, Security::Mutual(kit.trust)))
 }
 
 pub(super) async fn send(

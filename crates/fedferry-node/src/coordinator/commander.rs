@@ -10,9 +10,12 @@ use fedferry_net::{Cell, Error, Message};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::machine::{Command, Refusal, Reply};
+use super::machine::{Command, Obstacle, Refusal, Reply};
 use super::study::Study;
-use crate::proto::admin::{AbortReply, CHANNEL, CheckReply, JobCommands, SHUTTING_DOWN};
+use crate::proto::admin::{
+    AWAITS_APPROVAL, AbortReply, CHANNEL, CheckReply, JobCommands, REFUSED_BY_POLICY, SEND_THE_APP,
+    SHUTTING_DOWN,
+};
 use crate::support::limits;
 
 /// Time for a site whose link is back to send its heartbeat, which says whether it was restarted.
@@ -54,8 +57,7 @@ impl Commander {
                 "its fedferry is too old for the job's {}; update it there",
                 keys.join(" and ")
             ),
-            is_temporary: false,
-            is_busy: false,
+            obstacle: Obstacle::Lasting,
         })
     }
 
@@ -69,8 +71,7 @@ impl Commander {
         match command {
             Command::Reserve => self.reserve(site).await,
             Command::Deploy => {
-                self.check_release(site)?;
-                self.ask(site, self.commands.deploy()).await?;
+                self.deploy(site).await?;
                 // While the hold lives, asking again gives the same token.
                 self.reserve(site).await
             }
@@ -94,18 +95,36 @@ impl Commander {
         }
     }
 
+    async fn deploy(&self, site: &str) -> Result<(), Refusal> {
+        self.check_release(site)?;
+        let config = self.study.job.config_for(site);
+        self.ask(site, self.commands.deploy(config)).await.map(drop)
+    }
+
+    /// A site whose operator approves each app wants to see it before it holds anything.
     async fn reserve(&self, site: &str) -> Result<Reply, Refusal> {
+        match self.check_resources(site).await {
+            Err(refusal) if refusal.reason == SEND_THE_APP => {
+                self.deploy(site).await?;
+                self.check_resources(site).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn check_resources(&self, site: &str) -> Result<Reply, Refusal> {
         match CheckReply::decode(self.ask(site, self.commands.check_resources()).await?) {
             CheckReply::Held { token } => Ok(Reply::Held { token }),
-            CheckReply::Refused {
-                reason,
-                is_busy: true,
-            } => Err(Refusal {
-                reason,
-                is_temporary: true,
-                is_busy: true,
-            }),
-            CheckReply::Refused { reason, .. } => Err(refusal_by_site(&reason)),
+            CheckReply::Refused { reason, is_busy } => {
+                let usual = if is_busy {
+                    Obstacle::Busy
+                } else if reason.starts_with(REFUSED_BY_POLICY) {
+                    Obstacle::Lasting
+                } else {
+                    Obstacle::NoResources
+                };
+                Err(refusal_by_site(&reason, usual))
+            }
         }
     }
 
@@ -113,12 +132,14 @@ impl Commander {
         let reply = self.request(site, command.into()).await;
         let reply = reply.map_err(|error| Refusal {
             reason: error.to_string(),
-            // Such as an app that is past the site's limit for a frame.
-            is_temporary: !matches!(error, Error::Invalid(_)),
-            is_busy: false,
+            obstacle: match error {
+                // Such as an app that is past the site's limit for a frame.
+                Error::Invalid(_) => Obstacle::Lasting,
+                _ => Obstacle::Passing,
+            },
         })?;
         match reply.failure() {
-            Some(reason) => Err(refusal_by_site(reason)),
+            Some(reason) => Err(refusal_by_site(reason, Obstacle::Lasting)),
             None => Ok(reply),
         }
     }
@@ -148,10 +169,14 @@ impl Commander {
     }
 }
 
-fn refusal_by_site(reason: &str) -> Refusal {
+fn refusal_by_site(reason: &str, usual: Obstacle) -> Refusal {
+    let obstacle = match reason {
+        SHUTTING_DOWN | SEND_THE_APP => Obstacle::Passing,
+        _ if reason.starts_with(AWAITS_APPROVAL) => Obstacle::Approval,
+        _ => usual,
+    };
     Refusal {
         reason: reason.into(),
-        is_temporary: reason == SHUTTING_DOWN,
-        is_busy: false,
+        obstacle,
     }
 }

@@ -10,7 +10,7 @@ use fedferry_net::{Arrival, Builder, Identity, Message, Roots};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use crate::kit::Kit;
+use crate::kit::{Kit, expiry};
 use crate::proto::membership::{Admission, ChallengeReply, Proof, Registration, ShownToken};
 use crate::support::names::site_of;
 
@@ -144,6 +144,8 @@ impl Members {
             certificate.name == site && has_signed,
             "it did not prove that it is {site}"
         );
+
+        expiry::warn_if_near(&certificate);
 
         let token = member.token.insert(Uuid::new_v4().to_string());
         let signature = self.identity.sign(format!("{site}{token}").as_bytes())?;

@@ -13,6 +13,7 @@ mod metrics;
 mod plan;
 mod recorder;
 mod report;
+mod revocation;
 mod scores;
 mod senders;
 mod snapshot;
@@ -26,7 +27,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use fedferry_admin::Person;
-use fedferry_net::{Cell, Identity, Url};
+use fedferry_net::{Cell, Certificate, Identity, Url};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
@@ -34,7 +35,7 @@ pub(crate) use report::{Finished, Viewers, ask_status, write_reports};
 
 use crate::app::{self, Native, Packed, TransferType};
 use crate::job::Job;
-use crate::kit::Kit;
+use crate::kit::{Kit, expiry};
 use crate::proto::admin::JobCommands;
 use crate::proto::task::{TRAIN, VALIDATE};
 use crate::support::names::SERVER;
@@ -49,6 +50,7 @@ use machine::{Machine, Settings, SiteEvent};
 use members::Members;
 use metrics::MetricsLog;
 use recorder::Recorder;
+use revocation::Revoker;
 use senders::Senders;
 use study::Study;
 
@@ -58,6 +60,9 @@ pub(crate) struct Coordinator {
     study: Arc<Study>,
     url: Url,
     cell: Cell,
+    revoker: Arc<Revoker>,
+    /// The server's and the submitter's.
+    certificates: [Certificate; 2],
     commands: JobCommands,
     start: Checkpoint,
     output: Arc<OutputFolder>,
@@ -82,6 +87,8 @@ impl Coordinator {
         let signer = kit.submitter()?;
         let certificate = signer.certificate();
         let submitter = Person::new(&certificate.name, &certificate.org, &certificate.role);
+        let certificates = [kit.identity.certificate().clone(), certificate.clone()];
+        let revoker = Revoker::open(&kit, &job.sites)?;
         let study = Arc::new(blocking(move || Study::open(job)).await?);
         let job = &study.job;
         let app = {
@@ -94,7 +101,7 @@ impl Coordinator {
         let builder = Cell::builder(SERVER)
             .settings(limits::of_cell())
             .secure_messages(kit.trust.clone());
-        let cell = members.protect(builder).build()?;
+        let cell = revoker.protect(members.protect(builder)).build()?;
         let url = cell.listen(listen, &kit.security).await?;
         let (output, start) = {
             let study = study.clone();
@@ -118,6 +125,7 @@ impl Coordinator {
                 .iter()
                 .map(|(key, amount)| (key, *amount))
                 .collect(),
+            metric: study.metric().map(String::from),
             submitter,
             app: app.zip,
         };
@@ -125,6 +133,8 @@ impl Coordinator {
             study,
             url,
             cell,
+            revoker,
+            certificates,
             commands,
             start,
             output: Arc::new(output),
@@ -162,7 +172,13 @@ impl Coordinator {
             report::withdraw(output.files());
         }
         let watching = viewers.show(&self.inbox, output.files().folder());
+        let inbox = self.inbox.clone();
+        let revoker = self.revoker.clone();
+        let certificates = self.certificates.clone();
         let outcome = tokio::select! {
+            biased;
+            never = expiry::keep_warning(&certificates) => match never {},
+            never = revoker.keep_watching(&cell, &inbox) => match never {},
             outcome = self.drive(stop) => outcome,
             never = watching => match never {},
         };

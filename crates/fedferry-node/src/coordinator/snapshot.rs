@@ -67,6 +67,7 @@ pub(crate) enum SiteState {
     /// It has joined, and the job has yet to start.
     Ready,
     WaitingForResources,
+    WaitingForApproval,
     Starting,
     Receiving,
     Training,
@@ -87,6 +88,7 @@ impl SiteState {
             Self::Away => "away",
             Self::Ready => "ready",
             Self::WaitingForResources => "waiting for resources",
+            Self::WaitingForApproval => "waiting for approval",
             Self::Starting => "starting",
             Self::Receiving => "receiving",
             Self::Training => "training",

@@ -19,6 +19,32 @@ pub(crate) fn lay_over(config: &mut Map, over: Map) {
     }
 }
 
+/// Undoes [`to_map`]. `None` if `map` has anything that TOML cannot say.
+pub(crate) fn to_table(map: &Map) -> Option<Table> {
+    let mut table = Table::new();
+    for (key, value) in map.iter() {
+        let Value::Str(key) = key else { return None };
+        if table.insert(key.clone(), from_value(value)?).is_some() {
+            return None;
+        }
+    }
+    Some(table)
+}
+
+fn from_value(value: &Value) -> Option<toml::Value> {
+    Some(match value {
+        Value::Str(text) => text.as_str().into(),
+        Value::Int(number) => (*number).into(),
+        Value::Float(number) => (*number).into(),
+        Value::Bool(truth) => (*truth).into(),
+        Value::List(items) => {
+            toml::Value::Array(items.iter().map(from_value).collect::<Option<_>>()?)
+        }
+        Value::Map(map) => to_table(map)?.into(),
+        _ => return None,
+    })
+}
+
 /// Dates and times become text.
 pub(crate) fn to_map(table: &Table) -> Map {
     table

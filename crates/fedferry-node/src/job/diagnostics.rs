@@ -68,7 +68,7 @@ const ALIKE: f64 = 0.7;
 const HINTED: f64 = 0.6;
 
 /// The most similar of `known`, and how similar it is, from 0 to 1. Of equals it is the first.
-pub(super) fn nearest<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> (&'a str, f64) {
+pub(crate) fn nearest<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> (&'a str, f64) {
     let key = key.to_lowercase();
     let likeness = |name: &str| {
         let is_hinted = key.split(['_', '-', ' ']).any(|word| word == name)

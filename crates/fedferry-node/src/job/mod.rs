@@ -22,14 +22,15 @@ use serde::{Deserialize, Serialize};
 use toml::Table;
 use toml::de::Deserializer;
 
+pub(crate) use diagnostics::nearest;
 pub(crate) use evaluate::Evaluate;
 pub(crate) use overrides::Override;
-pub(crate) use settings::Settings;
+pub(crate) use patterns::Patterns;
+pub(crate) use settings::{Settings, add_table};
 pub(crate) use strategy::DEFAULT_TRIM;
 pub(crate) use tensors::{Role, TensorRules};
 
 use crate::support::files;
-use patterns::Patterns;
 use source::Source;
 use strategy::Strategy;
 

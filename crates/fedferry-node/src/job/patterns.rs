@@ -1,4 +1,4 @@
-//! Globs on the whole names of tensors.
+//! Globs on the whole names of tensors, settings and metrics.
 
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
@@ -36,11 +36,11 @@ impl From<Patterns> for Vec<String> {
 }
 
 impl Patterns {
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub(super) fn matches(&self, name: &str) -> bool {
+    pub(crate) fn matches(&self, name: &str) -> bool {
         self.0.iter().any(|pattern| pattern.matches(name))
     }
 

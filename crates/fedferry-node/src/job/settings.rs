@@ -62,7 +62,8 @@ impl Job {
     }
 }
 
-fn add_table(settings: &mut Settings, prefix: &str, table: &Table) {
+/// Adds each value within `table`, under its dotted key.
+pub(crate) fn add_table(settings: &mut Settings, prefix: &str, table: &Table) {
     for (key, value) in table {
         // In quotes if it could pass for two keys.
         let key = if key.contains(['.', '"']) {

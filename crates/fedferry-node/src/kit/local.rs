@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::config::read_own_config;
+use super::policy::SitePolicy;
 use super::privacy::Privacy;
 use super::resources::{self, Component, Inventory};
 use super::{Kit, Route};
@@ -17,7 +18,10 @@ use crate::support::files;
 use crate::support::names::SERVER;
 
 pub(crate) struct Local {
-    pub(crate) policy: Policy,
+    /// From `authorization.json`.
+    pub(crate) rights: Policy,
+    /// As it was when the site started.
+    pub(crate) first_policy: SitePolicy,
     pub(crate) privacy: Option<Privacy>,
     /// To the server, or to a relay.
     pub(crate) route: Route,
@@ -70,7 +74,10 @@ struct Relay {
 impl Local {
     pub(crate) fn read(kit: &Kit) -> Result<(Self, Resources)> {
         let context = |path: &Path| format!("cannot use {}", path.display());
-        read_own_config(&kit.folder)?; // each job reads it afresh, but a mistake should show now
+        // Each job reads these two afresh, but a mistake should show now.
+        read_own_config(&kit.folder)?;
+        let site_policy = SitePolicy::read(&kit.folder)?;
+        site_policy.warn_of_idle_keys();
         let paths = find(kit, "resources.json")
             .into_iter()
             .chain(ending_in(kit, &["__resources.json", "__p_resources.json"]));
@@ -91,7 +98,7 @@ impl Local {
                     .join(" and ")
             )
         };
-        let policy = find(kit, "authorization.json").map(|path| {
+        let rights = find(kit, "authorization.json").map(|path| {
             Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org)
                 .with_context(|| context(&path))
         });
@@ -103,7 +110,8 @@ impl Local {
         };
         let job_components = merged(&ending_in(kit, &["__j_resources.json"]))?.components;
         let local = Self {
-            policy: policy.transpose()?.unwrap_or_else(Policy::allow_all),
+            rights: rights.transpose()?.unwrap_or_else(Policy::allow_all),
+            first_policy: site_policy,
             privacy: find(kit, "privacy.json")
                 .map(|path| files::read_json(&path))
                 .transpose()?,

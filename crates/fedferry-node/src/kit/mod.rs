@@ -1,10 +1,18 @@
 //! Startup kits, in NVFlare's layout.
 
+mod answer;
+mod authority;
 mod config;
+pub(crate) mod expiry;
+mod keys;
 mod local;
+mod policy;
 mod privacy;
 mod provision;
+mod register;
+mod request;
 mod resources;
+mod revoked;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,10 +22,15 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fedferry_net::{Identity, Roots, Security, Trust, Url};
 use serde::Deserialize;
 
+pub(crate) use authority::{Authority, Issued};
 pub(crate) use config::{OWN_CONFIG, read_own_config};
 pub(crate) use local::{Local, Resources, WorkerListener};
+pub(crate) use policy::{POLICY, SitePolicy};
 pub(crate) use privacy::Scope;
-pub(crate) use provision::{Authority, provision};
+pub(crate) use provision::provision;
+pub(crate) use register::{REGISTER, Register, Signing};
+pub(crate) use request::{accept, request};
+pub(crate) use revoked::RevocationFile;
 
 use crate::support::files;
 use crate::support::names::SERVER;
@@ -25,6 +38,8 @@ use crate::support::names::SERVER;
 const FORMAT_VERSION: u32 = 2;
 const SITE_CONFIG: &str = "fed_client.json";
 const SERVER_CONFIG: &str = "fed_server.json";
+const ROOT: &str = "rootCA.pem";
+const REQUEST: &str = "request.pem";
 
 /// What a site or a server needs to take part.
 pub(crate) struct Kit {
@@ -227,6 +242,10 @@ impl Kit {
         self.is_leaf && !self.full_name.contains('.')
     }
 
+    pub(crate) fn revocation_file(&self) -> RevocationFile {
+        RevocationFile::of_kit(&self.folder, &self.roots)
+    }
+
     /// The certificate with which a coordinator signs apps.
     pub(crate) fn submitter(&self) -> Result<Identity> {
         let [certificate, key] =
@@ -246,10 +265,26 @@ pub(crate) fn find_config(folder: &Path) -> Result<(PathBuf, PathBuf)> {
         .map(|name| folder.join("startup").join(name))
         .into_iter()
         .find(|path| path.exists());
+    ensure!(
+        config.is_some() || !folder.join(REQUEST).exists(),
+        "its request has had no answer yet; have {REQUEST} signed, and complete the kit with `fedferry kit accept`"
+    );
     let config = config.with_context(|| {
         format!("it has neither startup/{SITE_CONFIG} nor startup/{SERVER_CONFIG}; name one of the folders that provisioning made")
     })?;
     Ok((folder, config))
+}
+
+/// The folder of a site's kit, even one whose certificate has expired.
+pub(crate) fn site_folder(folder: &Path) -> Result<PathBuf> {
+    let shown = folder.display();
+    let (found, config) =
+        find_config(folder).with_context(|| format!("cannot use the kit {shown}"))?;
+    ensure!(
+        !is_of_server(&config),
+        "{shown} is a server's kit; name a site's"
+    );
+    Ok(found)
 }
 
 /// Whether `config`, as [`find_config`] gives it, is that of a server's kit.

@@ -6,98 +6,81 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use fedferry_net::Url;
 use fedferry_resource::Requirement;
-use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
-    KeyUsagePurpose, PKCS_RSA_SHA256,
-};
 use serde_json::{Value as Json, json};
-use time::{Duration, OffsetDateTime};
 use tokio_util::sync::CancellationToken;
 
+use super::authority::{Authority, Holder, Issued, PROJECT};
+use super::register::{Register, check_not_host};
 use super::resources::resources_for;
-use super::{FORMAT_VERSION, SERVER_CONFIG, SITE_CONFIG};
+use super::{FORMAT_VERSION, ROOT, SERVER_CONFIG, SITE_CONFIG, keys};
 use crate::support::files;
-use crate::support::names::SERVER;
+use crate::support::names::{self, SERVER};
 
-const PROJECT: &str = "fedferry";
-const VALID_DAYS: i64 = 730;
-/// NVFlare keeps a person's role in this field of the subject.
-const UNSTRUCTURED_NAME: [u64; 7] = [1, 2, 840, 113_549, 1, 9, 2];
+/// How the names of the files with a kit's certificates and keys begin.
+pub(super) const CLIENT: &str = "client";
+pub(super) const SUBMITTER: &str = "submitter";
 
-/// Writes `folder/server` and a kit for each site: all of them, or none.
+/// Writes `folder/server` and a kit for each site: all of them, or none. The root key is kept only if `authority`
+/// names a folder for it.
 pub(crate) fn provision(
     folder: &Path,
     server: &Url,
     sites: &[String],
+    authority: Option<&Path>,
     stop: &CancellationToken,
 ) -> Result<()> {
-    crate::support::names::check_sites(sites)?;
+    if !sites.is_empty() {
+        names::check_sites(sites)?;
+    }
     ensure!(
         server.port > 0,
         "sites cannot dial port 0; name the port that the coordinator will listen on"
     );
-    let is_host = |site: &String| site.eq_ignore_ascii_case(&server.host);
-    ensure!(
-        !sites.iter().any(is_host),
-        "a site named {} could pose as the server; choose another name",
-        server.host
-    );
+    for site in sites {
+        check_not_host(site, server)?;
+    }
     let names = || sites.iter().map(String::as_str).chain([SERVER]);
-    for kit in names().map(|name| folder.join(name)) {
+    let kits: Vec<_> = names().map(|name| folder.join(name)).collect();
+    for kit in &kits {
         ensure!(
             !kit.exists(),
             "{} exists already, and may be a kit in use; choose another folder",
             kit.display()
         );
     }
+    if let Some(authority) = authority {
+        Register::check_place(authority, &kits)?;
+    }
 
     files::create_folder(folder)?;
     let staging = tempfile::tempdir_in(folder)
         .with_context(|| format!("cannot write in {}", folder.display()))?;
-    let authority = Authority::new()?;
-    authority.write_server_kit(&staging.path().join(SERVER), server)?;
+    let root = Authority::new()?;
+    let mut issued = root.write_server_kit(&staging.path().join(SERVER), server)?;
     for site in sites {
         ensure!(!stop.is_cancelled(), "interrupted");
-        authority.write_site_kit(&staging.path().join(site), site, server, None)?;
+        issued.push(root.write_site_kit(&staging.path().join(site), site, server, None)?);
+    }
+    if let Some(authority) = authority {
+        Register::create(authority, root, server, issued)?;
     }
     Ok(names().try_for_each(|name| fs::rename(staging.path().join(name), folder.join(name)))?)
 }
 
-/// A federation's root. Its key lives in memory only, so nobody can add to a federation later.
-pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
-
 impl Authority {
-    pub(crate) fn new() -> Result<Self> {
-        // The space and the random part keep it from being any cell's name or another federation's root.
-        let mut root = subject(
-            &format!("{PROJECT} root {}", uuid::Uuid::new_v4().simple()),
-            None,
-        )?;
-        root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        root.key_usages = vec![
-            KeyUsagePurpose::DigitalSignature,
-            KeyUsagePurpose::KeyCertSign,
-            KeyUsagePurpose::CrlSign,
+    pub(crate) fn write_server_kit(&self, kit: &Path, url: &Url) -> Result<Vec<Issued>> {
+        let issued = vec![
+            self.write_credentials(kit, SERVER, Holder::Server { host: &url.host })?,
+            self.write_credentials(kit, SUBMITTER, Holder::Submitter)?,
         ];
-        Ok(Self(CertifiedIssuer::self_signed(
-            root,
-            KeyPair::generate_for(&PKCS_RSA_SHA256)?,
-        )?))
-    }
-
-    pub(crate) fn write_server_kit(&self, kit: &Path, url: &Url) -> Result<()> {
-        let mut server =
-            self.write_credentials(kit, SERVER, subject(&url.host, Some(&url.host))?)?;
-        let mut submitter = subject(&format!("submitter@{PROJECT}"), None)?;
-        submitter
-            .distinguished_name
-            .push(DnType::from_oid(&UNSTRUCTURED_NAME), "lead");
-        self.write_credentials(kit, "submitter", submitter)?;
-        (server["name"], server["service"]) = (json!(PROJECT), service(url));
+        let mut server = credentials(SERVER);
+        server["name"] = json!(PROJECT);
+        server["service"] = service(url);
         write_json(
             &kit.join("startup").join(SERVER_CONFIG),
             &json!({"format_version": FORMAT_VERSION, "servers": [server]}),
-        )
+        )?;
+        Ok(issued)
     }
 
     /// With `local`, what a job on this machine needs, the site has that and shows the server its trainer's errors.
@@ -107,65 +90,66 @@ impl Authority {
         site: &str,
         server: &Url,
         local: Option<&Requirement>,
-    ) -> Result<()> {
-        let mut client = self.write_credentials(kit, "client", subject(site, Some(site))?)?;
-        (client["fqsn"], client["is_leaf"]) = (json!(site), json!(true));
-        let server = json!({"name": PROJECT, "service": service(server), "identity": server.host});
-        let config =
-            json!({"format_version": FORMAT_VERSION, "servers": [server], "client": client});
-        write_json(&kit.join("startup").join(SITE_CONFIG), &config)?;
-        let mut resources = resources_for(&local.cloned().unwrap_or_default())?;
-        resources["allow_log_streaming"] = local.is_some().into();
-        write_json(&kit.join("local/resources.json"), &resources)?;
-        let lead =
-            json!({"submit_job": "any", "byoc": "any", "manage_job": "n:submitter", "view": "any"});
-        write_json(
-            &kit.join("local/authorization.json"),
-            &json!({"format_version": "1.0", "permissions": {"lead": lead}}),
-        )
+    ) -> Result<Issued> {
+        let issued = self.write_credentials(kit, CLIENT, Holder::Site(site))?;
+        write_site_settings(kit, site, server, local)?;
+        Ok(issued)
     }
 
-    /// Writes a certificate, its key and the root, and returns the settings that name them.
-    fn write_credentials(
-        &self,
-        kit: &Path,
-        stem: &str,
-        subject: CertificateParams,
-    ) -> Result<Json> {
+    /// Writes a new key, its certificate and the root's.
+    fn write_credentials(&self, kit: &Path, stem: &str, holder: Holder<'_>) -> Result<Issued> {
         let startup = kit.join("startup");
-        let key = KeyPair::generate_for(&PKCS_RSA_SHA256)?;
-        let certificate_file = format!("{stem}.crt");
-        let key_file = format!("{stem}.key");
-        files::write(
-            &startup.join(&certificate_file),
-            subject.signed_by(&key, &self.0)?.pem(),
+        let key = keys::generate()?;
+        let certificate = self.issue(holder, &key)?;
+        files::write(&startup.join(format!("{stem}.crt")), certificate.pem)?;
+        files::write_durably(
+            &startup.join(format!("{stem}.key")),
+            key.serialize_pem().as_bytes(),
         )?;
-        files::write_durably(&startup.join(&key_file), key.serialize_pem().as_bytes())?;
-        files::write(&startup.join("rootCA.pem"), self.0.pem())?;
-        Ok(json!({
-            "ssl_private_key": key_file,
-            "ssl_cert": certificate_file,
-            "ssl_root_cert": "rootCA.pem",
-            "connection_security": "mtls",
-        }))
+        files::write(&startup.join(ROOT), self.root.certificate_pem())?;
+        Ok(certificate.issued)
     }
 }
 
-fn subject(common_name: &str, host: Option<&str>) -> Result<CertificateParams> {
-    let mut params = CertificateParams::new(Vec::from_iter(host.map(String::from)))?;
-    params.distinguished_name = DistinguishedName::new();
-    params
-        .distinguished_name
-        .push(DnType::CommonName, common_name);
-    params
-        .distinguished_name
-        .push(DnType::OrganizationName, PROJECT);
-    params.use_authority_key_identifier_extension = true;
-    let now = OffsetDateTime::now_utc();
-    // A day early, for sites whose clocks are behind.
-    params.not_before = now - Duration::days(1);
-    params.not_after = now + Duration::days(VALID_DAYS);
-    Ok(params)
+/// What a site's kit has beside its certificates and key. Files that are in `local` already stay as they are.
+pub(super) fn write_site_settings(
+    kit: &Path,
+    site: &str,
+    server: &Url,
+    local: Option<&Requirement>,
+) -> Result<()> {
+    let mut resources = resources_for(&local.cloned().unwrap_or_default())?;
+    resources["allow_log_streaming"] = local.is_some().into();
+    let lead =
+        json!({"submit_job": "any", "byoc": "any", "manage_job": "n:submitter", "view": "any"});
+    let rights = json!({"format_version": "1.0", "permissions": {"lead": lead}});
+    for (name, content) in [
+        ("resources.json", resources),
+        ("authorization.json", rights),
+    ] {
+        let path = kit.join("local").join(name);
+        if !path.exists() {
+            write_json(&path, &content)?;
+        }
+    }
+
+    let mut client = credentials(CLIENT);
+    client["fqsn"] = json!(site);
+    client["is_leaf"] = json!(true);
+    let server = json!({"name": PROJECT, "service": service(server), "identity": server.host});
+    let config = json!({"format_version": FORMAT_VERSION, "servers": [server], "client": client});
+    // Last, since it is what makes a folder a kit.
+    write_json(&kit.join("startup").join(SITE_CONFIG), &config)
+}
+
+/// The settings that name a certificate, its key and the root.
+fn credentials(stem: &str) -> Json {
+    json!({
+        "ssl_private_key": format!("{stem}.key"),
+        "ssl_cert": format!("{stem}.crt"),
+        "ssl_root_cert": ROOT,
+        "connection_security": "mtls",
+    })
 }
 
 fn service(url: &Url) -> Json {

@@ -9,13 +9,23 @@ use serde_json::{Value as Json, json};
 
 /// Both the channel and the cell topic of every admin command.
 pub(crate) const CHANNEL: &str = "admin";
+pub(crate) const SHELL: &str = "sys.shell";
+/// NVFlare shows the reply to a shell command as it is, so this is all that marks a failure.
+pub(crate) const SHELL_FAILED: &str = "Error: ";
 /// Why a site that is stopping takes no job. The coordinator knows by it that the site may be back.
 pub(crate) const SHUTTING_DOWN: &str = "the site is shutting down";
+/// Why a site holds nothing for a job whose app it has not seen.
+pub(crate) const SEND_THE_APP: &str = "the site must see the app before it holds resources";
+/// How a refusal begins that lasts until the site's operator has decided, and one that lasts.
+pub(crate) const AWAITS_APPROVAL: &str = "the site's operator has yet to approve";
+pub(crate) const REFUSED_BY_POLICY: &str = "the site's operator does not allow it";
 
 const APP_NAME: &str = "app_name";
 const BYOC: &str = "byoc";
 const CONFIG: &str = "fedferry_config";
 const STUDY: &str = "fedferry_study";
+const METRIC: &str = "fedferry_metric";
+const WAITS_FOR_APPROVAL: &str = "fedferry_waits_for_approval";
 
 /// Makes the commands for one job.
 pub(crate) struct JobCommands {
@@ -24,6 +34,8 @@ pub(crate) struct JobCommands {
     pub(crate) study: String,
     pub(crate) name: String,
     pub(crate) resources: Map,
+    /// The score that decides the best model.
+    pub(crate) metric: Option<String>,
     pub(crate) submitter: Person,
     /// A signed zip.
     pub(crate) app: Bytes,
@@ -40,13 +52,15 @@ impl JobCommands {
             .with_header(header::TOKEN, token)
     }
 
-    pub(crate) fn deploy(&self) -> AdminMessage {
+    /// `config` is that of the one site which gets this command. [`JobDetails`] reads it.
+    pub(crate) fn deploy(&self, config: Map) -> AdminMessage {
         let command =
             AdminMessage::new(topic::DEPLOY, self.app.clone()).with_header(APP_NAME, &self.name);
         self.about_job(command.authorized_as("submit_job", &self.submitter))
+            .with_header(header::JOB_META, self.meta().with(CONFIG, config))
     }
 
-    /// `config` is that of the one site which gets this command. [`StartDetails`] reads it.
+    /// `config` is as in [`deploy`](Self::deploy).
     pub(crate) fn start(&self, token: &str, config: Map) -> AdminMessage {
         let meta = self.meta().with(CONFIG, config).with(STUDY, &self.study);
         self.about_resources(topic::START_JOB)
@@ -72,21 +86,31 @@ impl JobCommands {
     }
 
     fn meta(&self) -> Map {
-        Map::new().with("name", &self.name).with("job_id", &self.id)
+        Map::new()
+            .with("name", &self.name)
+            .with("job_id", &self.id)
+            .with(METRIC, self.metric.as_deref())
+            .with(WAITS_FOR_APPROVAL, true)
     }
 }
 
-/// What fedferry's coordinator adds to a job's meta when it starts the job at one site.
-pub(crate) struct StartDetails {
+/// What fedferry's coordinator adds to a job's meta for one site.
+pub(crate) struct JobDetails {
     pub(crate) config: Map,
+    /// Only a start has it.
     pub(crate) study: Option<String>,
+    pub(crate) metric: Option<String>,
+    /// Whether the server sends the app when asked, and asks again until that is approved.
+    pub(crate) waits_for_approval: bool,
 }
 
-impl StartDetails {
+impl JobDetails {
     pub(crate) fn decode(meta: &Map) -> Self {
         Self {
             config: meta.map(CONFIG).cloned().unwrap_or_default(),
             study: meta.str(STUDY).map(String::from),
+            metric: meta.str(METRIC).map(String::from),
+            waits_for_approval: meta.is_set(WAITS_FOR_APPROVAL),
         }
     }
 }
@@ -141,15 +165,18 @@ pub(crate) fn user(command: &AdminMessage) -> Option<&str> {
 pub(crate) struct Deploy<'a> {
     pub(crate) app_name: &'a str,
     pub(crate) meta: JobMeta,
+    pub(crate) details: JobDetails,
     pub(crate) zip: &'a [u8],
 }
 
 impl<'a> Deploy<'a> {
     pub(crate) fn decode(command: &'a AdminMessage) -> Result<Self> {
         let meta = command.headers.map(header::JOB_META);
+        let meta = meta.context("the command lacks the job's meta")?;
         Ok(Self {
             app_name: command.required(APP_NAME).map_err(anyhow::Error::msg)?,
-            meta: JobMeta::decode(meta.context("the command lacks the job's meta")?),
+            meta: JobMeta::decode(meta),
+            details: JobDetails::decode(meta),
             zip: command.body.as_bin().context("the command holds no app")?,
         })
     }
@@ -189,6 +216,25 @@ impl JobMeta {
     /// The privacy scope that it asks for, which is empty for the site's default.
     pub(crate) fn scope(&self) -> &str {
         self.text("scope")
+    }
+
+    /// What an NVFlare job's meta has for its code to read, and its privacy scope, each in JSON by a dotted key.
+    pub(crate) fn settings(&self) -> impl Iterator<Item = (String, String)> {
+        let properties = &self.0["custom_props"];
+        let mut settings: Vec<_> = match properties {
+            Json::Null => Vec::new(),
+            Json::Object(each) => each
+                .iter()
+                .map(|(key, value)| (format!("custom_props.{key}"), value))
+                .collect(),
+            other => vec![("custom_props".into(), other)],
+        };
+        if !self.scope().is_empty() {
+            settings.push(("scope".into(), &self.0["scope"]));
+        }
+        settings
+            .into_iter()
+            .map(|(key, value)| (key, value.to_string()))
     }
 
     pub(crate) fn uses_predeployed_flower(&self) -> bool {

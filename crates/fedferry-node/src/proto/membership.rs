@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use fedferry_core::{Map, Shareable, Value};
-use fedferry_net::{Arrival, Fault, Message, Request};
+use fedferry_net::{Arrival, Certificate, Fault, Message, Request, Revocations};
 use serde::{Deserialize, Serialize};
 
 use super::outcome::JobOutcome;
@@ -38,6 +38,19 @@ const FEDFERRY_VERSION: &str = "fedferry_version";
 
 const PROTOCOL_VERSION: u64 = 1;
 const OUR_VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Why a link is refused. A site knows by it that it is out of the federation.
+pub(crate) const REVOKED: &str = "its certificate has been revoked";
+
+pub(crate) fn check_not_revoked(
+    list: Option<&Revocations>,
+    certificate: &Certificate,
+) -> Result<(), String> {
+    if list.is_some_and(|list| list.contains(certificate)) {
+        return Err(format!("{} is barred, since {REVOKED}", certificate.name));
+    }
+    Ok(())
+}
 
 /// What a site asks of the server.
 pub(crate) enum MemberRequest {

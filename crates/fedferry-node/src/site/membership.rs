@@ -88,7 +88,8 @@ impl Membership {
     }
 
     async fn register(&self) -> Result<()> {
-        let allow_log_streaming = self.local.allow_log_streaming.unwrap_or(true);
+        let allow_log_streaming = self.local.allow_log_streaming.unwrap_or(true)
+            && self.local.first_policy.confining_key().is_none();
         let nvflare_version = self.server.register(&self.kit, allow_log_streaming).await?;
         tracing::info!(
             "registered with the project {} as {}",

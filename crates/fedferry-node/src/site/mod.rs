@@ -2,9 +2,11 @@
 //! `egress` is the way out for all that a job produces.
 
 mod admin;
+mod audit;
 mod background;
 mod counters;
 mod egress;
+mod gate;
 mod handover;
 mod jobs;
 mod launch;
@@ -16,6 +18,7 @@ mod parts;
 mod saved;
 mod server;
 mod stock;
+mod withdrawals;
 mod workspace;
 
 use std::path::Path;
@@ -27,15 +30,17 @@ use fedferry_net::Cell;
 use fedferry_resource::{Allocation, GPU, Manager};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use audit::{Audit, AuditSummary, Entry, JobSummary};
+pub(crate) use gate::approvals_of;
 pub(crate) use jobs::end_orphans;
 pub(crate) use operate::{ask_status, examine};
 pub(crate) use options::Options;
 
-use crate::kit::{Kit, Local, Route};
+use crate::kit::{Kit, Local, Route, expiry};
 use crate::support::{files, limits, linux, proxy_for};
 use admin::{Chooser, Deployer, Engine};
 use background::Background;
-use egress::Egress;
+use gate::Gate;
 use jobs::{JobFolders, JobTable, Supervisor};
 use membership::Membership;
 use native::NativeRunner;
@@ -84,6 +89,7 @@ struct Site {
     cell: Cell,
     server: Server,
     jobs: Arc<JobTable>,
+    gate: Arc<Gate>,
     folders: JobFolders,
     supervisor: Supervisor,
     background: Background,
@@ -100,6 +106,10 @@ impl Site {
             .iter()
             .any(|share| share.kind == GPU);
         let workspace = Workspace::new(&kit.folder);
+        let audit = Audit::of_kit(&kit.folder);
+        audit.record(&Entry::SiteStart {
+            version: env!("CARGO_PKG_VERSION").into(),
+        })?;
         let jobs = Arc::new(JobTable::default());
         let name = local.route.cell_of(&kit.name);
         let cell = Cell::builder(&name)
@@ -128,10 +138,11 @@ impl Site {
             resources: resources.clone(),
             saved,
             server: server.clone(),
-            egress: Egress::new(&local),
+            audit,
             background: background.clone(),
         };
         let site = Self {
+            gate: Arc::new(Gate::new(&kit.folder)),
             kit: Arc::new(kit),
             local: Arc::new(local),
             options,
@@ -181,9 +192,12 @@ impl Site {
             self.jobs.end_all().await;
             request
         };
+        let certificates = [self.kit.identity.certificate().clone()];
         let request = tokio::select! {
             request = until_ended => request,
             never = membership.keep() => match never {},
+            never = expiry::keep_warning(&certificates) => match never {},
+            never = withdrawals::keep_ending_jobs(&self.cell, &self.gate, &self.jobs) => match never {},
             never = operate::serve_status(&observer, status) => match never {},
             never = operate::serve_monitor(&observer, monitor) => match never {},
             never = jobs::keep_pruning(&self.folders, self.options.prune_after, &self.background) => match never {},
@@ -208,6 +222,8 @@ impl Site {
                 prefers_native: self.options.prefers_native,
                 latest: Default::default(),
             },
+            gate: self.gate.clone(),
+            audit: self.supervisor.audit.clone(),
             workspace: self.workspace.clone(),
             folders: self.folders.clone(),
             resources: self.resources.clone(),
@@ -221,7 +237,6 @@ impl Site {
             python: self.options.python.clone(),
             trainer_log: self.options.trainer_log.clone(),
             run_output: self.options.run_output.clone(),
-            egress: self.supervisor.egress,
         };
         let stock = StockRunner {
             kit: self.kit.clone(),
@@ -268,6 +283,7 @@ impl Site {
         Observer {
             kit: self.kit.clone(),
             cell: self.cell.clone(),
+            gate: self.gate.clone(),
             server: self.server.clone(),
             jobs: self.jobs.clone(),
             resources: self.resources.clone(),

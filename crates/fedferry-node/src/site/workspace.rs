@@ -50,6 +50,11 @@ impl Workspace {
         self.state().join("local")
     }
 
+    /// It has a copy of each app that was sent for approval.
+    pub(super) fn apps(&self) -> PathBuf {
+        self.state().join("apps")
+    }
+
     pub(super) fn job(&self, id: &str) -> PathBuf {
         self.kit.join(id)
     }

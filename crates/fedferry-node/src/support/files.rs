@@ -1,8 +1,8 @@
 //! Small files, read as people save them and written whole or not at all.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -86,6 +86,13 @@ pub(crate) fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
         sync_folder(folder)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// As [`write_durably`], for a file that holds no secret and may be copied to other users.
+pub(crate) fn write_public(path: &Path, content: &[u8]) -> Result<()> {
+    write_durably(path, content)?;
+    fs::set_permissions(path, Permissions::from_mode(0o644))
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {

@@ -16,6 +16,12 @@ pub(crate) fn in_hexadecimal(hasher: Context) -> String {
         .collect()
 }
 
+pub(crate) fn of_bytes(bytes: &[u8]) -> String {
+    let mut hasher = Context::new(&SHA256);
+    hasher.update(bytes);
+    in_hexadecimal(hasher)
+}
+
 pub(crate) fn of_file(path: &Path) -> Result<String> {
     let hash = || -> io::Result<String> {
         let mut hasher = Context::new(&SHA256);

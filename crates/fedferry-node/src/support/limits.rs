@@ -35,7 +35,8 @@ pub(crate) const APP: Limit = Limit::new("app", 1024 * MIB, 1..=1 << 60);
 pub(crate) const METRIC_RATE: Limit = Limit::new("metric-rate", 1_000_000, 1..=1 << 40);
 pub(crate) const TAGS: Limit = Limit::new("tags", 10_000, 1..=10_000_000);
 pub(crate) const LOG: Limit = Limit::new("log", 30 * MIB, 3072..=1 << 60);
-const ALL: [Limit; 13] = [
+pub(crate) const AUDIT: Limit = Limit::new("audit", 64 * MIB, 1024..=1 << 60);
+const ALL: [Limit; 14] = [
     IDLE,
     FRAME,
     HEADER,
@@ -49,6 +50,7 @@ const ALL: [Limit; 13] = [
     METRIC_RATE,
     TAGS,
     LOG,
+    AUDIT,
 ];
 
 /// One `--limit`.
@@ -75,7 +77,7 @@ impl Limit {
 
     /// The number that `text` stands for, if this limit allows it.
     fn read(self, text: &str) -> Option<u64> {
-        let is_size = [FRAME, HEADER, UNCLAIMED, APP, LOG].contains(&self);
+        let is_size = [FRAME, HEADER, UNCLAIMED, APP, LOG, AUDIT].contains(&self);
         let units: &[&str] = if is_size {
             &["", "KiB", "MiB", "GiB", "TiB"]
         } else {

@@ -1,6 +1,7 @@
 //! The program, run as its users run it.
 
 mod admin;
+mod audit;
 mod causes;
 mod chaos;
 mod checkpoints;
@@ -11,7 +12,9 @@ mod files;
 mod harness;
 mod jobs;
 mod links;
+mod members;
 mod operating;
+mod policy;
 mod quorum;
 mod relay;
 mod reports;

@@ -56,6 +56,10 @@ pub(crate) enum SiteEvent {
     Gone {
         cause: String,
     },
+    /// It may not take part with the certificate that it has.
+    Barred {
+        cause: String,
+    },
     /// Its answer to the latest command.
     Replied(Reply),
     AskedForTask,
@@ -85,8 +89,26 @@ pub(crate) enum Reply {
 #[derive(Debug, Clone)]
 pub(crate) struct Refusal {
     pub(crate) reason: String,
+    pub(crate) obstacle: Obstacle,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Obstacle {
+    /// Other jobs hold the resources that it would need.
+    Busy,
+    /// Its operator has yet to decide on the app.
+    Approval,
+    /// Any other that may go by itself, such as a link that is down.
+    Passing,
+    /// It will never have the resources.
+    NoResources,
+    /// Any other that asking again will not remove.
+    Lasting,
+}
+
+impl Refusal {
     /// Whether asking again later may help.
-    pub(crate) is_temporary: bool,
-    /// Whether other jobs hold the resources that it would need.
-    pub(crate) is_busy: bool,
+    pub(super) fn is_temporary(&self) -> bool {
+        !matches!(self.obstacle, Obstacle::NoResources | Obstacle::Lasting)
+    }
 }

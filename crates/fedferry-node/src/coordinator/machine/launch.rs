@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::site::{Invitation, Site, SiteState};
-use super::{Context, Failure, Notice, Refusal, Sites};
+use super::site::{APPROVAL_PAUSE, Invitation, Site, SiteState};
+use super::{Context, Failure, Notice, Obstacle, Refusal, Sites};
 
 /// Once `min_sites` have joined, how long the others are waited for.
 const LATECOMERS: Duration = Duration::from_secs(15);
@@ -26,6 +26,11 @@ enum Stage {
     /// Too few sites were free. All holds are given up meanwhile, so that other jobs can use them.
     Pausing {
         until: Option<Instant>,
+    },
+    /// The job needs some of these sites, whose operators have yet to approve it. Only they are asked meanwhile.
+    Approving {
+        waiting: Vec<String>,
+        ask_at: Option<Instant>,
     },
     /// At these sites, which hold resources.
     Starting(Vec<String>),
@@ -55,6 +60,7 @@ impl Launch {
                 latecomers_until,
             } => Some(latecomers_until.map_or(remind_at, |until| until.min(remind_at))),
             Stage::Pausing { until } => until,
+            Stage::Approving { ask_at, .. } => ask_at,
             _ => None,
         }
     }
@@ -76,6 +82,9 @@ impl Launch {
                     until.take_if(|until| *until <= context.now);
                     let is_over = until.is_none() && !sites.values().any(Site::owes_reply);
                     is_over.then(|| gathering(context.now))
+                }
+                Stage::Approving { waiting, ask_at } => {
+                    await_approval(waiting, ask_at, sites, context)
                 }
                 Stage::Starting(names) => start(names, self.first_round, sites, context)?,
                 Stage::Done => return Ok(true),
@@ -148,11 +157,18 @@ fn count_holds(
         .collect();
     let hopeless = refused
         .iter()
-        .filter(|(_, refusal)| !refusal.is_temporary)
+        .filter(|(_, refusal)| !refusal.is_temporary())
         .count();
     let remaining = sites.values().filter(|site| !site.is_gone()).count();
     if hopeless > 0 && remaining - hopeless < context.settings.min_sites {
-        return Err(Failure::NoResources { sites: reasons });
+        let is_of_resources = refused
+            .iter()
+            .any(|(_, refusal)| refusal.obstacle == Obstacle::NoResources);
+        return Err(if is_of_resources {
+            Failure::NoResources { sites: reasons }
+        } else {
+            Failure::NotStarted { sites: reasons }
+        });
     }
 
     let holders = sites.values().filter(|site| site.is_on_its_way_in());
@@ -160,16 +176,55 @@ fn count_holds(
     if holders.len() >= context.settings.min_sites {
         return Ok(Some(Stage::Starting(holders)));
     }
+    let unapproved = refused
+        .iter()
+        .filter(|(_, refusal)| refusal.obstacle == Obstacle::Approval);
+    let waiting: Vec<_> = unapproved.map(|(site, _)| site.name.clone()).collect();
+    for site in sites.values_mut() {
+        site.release(context);
+    }
+    if !waiting.is_empty() && remaining - hopeless - waiting.len() < context.settings.min_sites {
+        return Ok(Some(Stage::Approving {
+            waiting,
+            ask_at: Some(context.now + APPROVAL_PAUSE),
+        }));
+    }
     if reasons != *reported {
         reported.clone_from(&reasons);
         context.say(Notice::WaitingForResources { sites: reasons });
     }
-    for site in sites.values_mut() {
-        site.release(context);
-    }
     Ok(Some(Stage::Pausing {
         until: Some(context.now + RESERVE_AGAIN_AFTER),
     }))
+}
+
+/// Asks the `waiting` sites again and again. Once one has anything else to say, the launch begins anew.
+fn await_approval(
+    waiting: &[String],
+    ask_at: &mut Option<Instant>,
+    sites: &mut Sites,
+    context: &mut Context,
+) -> Option<Stage> {
+    let is_due = ask_at.take_if(|at| *at <= context.now).is_some();
+    if sites.values().any(Site::owes_reply) {
+        return None;
+    }
+    let is_among = |site: &Site| waiting.contains(&site.name);
+    let has_news = |site: &Site| !site.is_present || !site.awaits_approval();
+    if sites.values().any(|site| is_among(site) && has_news(site)) {
+        for site in sites.values_mut() {
+            site.release(context);
+        }
+        return Some(Stage::Pausing { until: None });
+    }
+    if is_due {
+        for site in sites.values_mut().filter(|site| is_among(site)) {
+            site.reserve(context);
+        }
+    } else {
+        ask_at.get_or_insert(context.now + APPROVAL_PAUSE);
+    }
+    None
 }
 
 fn start(
@@ -218,8 +273,8 @@ fn leave_behind(site: &mut Site, context: &Context) {
     if let Invitation::Refused(refusal) =
         std::mem::replace(&mut absence.invitation, Invitation::NotSent)
     {
+        may_come = refusal.is_temporary();
         absence.cause = refusal.reason;
-        may_come = refusal.is_temporary;
     }
     if may_come {
         absence

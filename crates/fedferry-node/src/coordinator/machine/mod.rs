@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 pub(super) use action::{Action, Command, Failure};
-pub(super) use event::{Event, Refusal, Reply, SiteEvent, Update};
+pub(super) use event::{Event, Obstacle, Refusal, Reply, SiteEvent, Update};
 pub(super) use notice::Notice;
 
 use super::plan::{Plan, Progress, Sampling, Step};
@@ -161,8 +161,11 @@ impl Machine {
             context,
         } = self;
         match (event, &mut *phase) {
-            (Event::Site { site, event }, _) => {
+            (Event::Site { site, event }, phase) => {
                 if let Some(site) = sites.get_mut(&site) {
+                    if let (SiteEvent::Barred { cause }, Phase::Step(open)) = (&event, phase) {
+                        open.discount(site, cause);
+                    }
                     site.handle(event, context);
                 }
             }

@@ -12,6 +12,8 @@ pub(crate) enum Notice {
     DidNotJoin { sites: Vec<String> },
     #[error("waiting for resources: {}", sites.join("\n"))]
     WaitingForResources { sites: Vec<String> },
+    #[error("{site} is waiting for approval: {cause}")]
+    AwaitsApproval { site: String, cause: String },
     #[error("going on without {site}: {cause}")]
     GoingOnWithout { site: String, cause: String },
     #[error("{site} has started its trainer")]
@@ -62,6 +64,7 @@ impl Notice {
             self,
             Self::WaitingToJoin { .. }
                 | Self::WaitingForResources { .. }
+                | Self::AwaitsApproval { .. }
                 | Self::Started { .. }
                 | Self::Ended { .. }
         )

@@ -2,12 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Command, Context, Notice, Refusal, Reply, SiteEvent};
+use super::{Action, Command, Context, Notice, Obstacle, Refusal, Reply, SiteEvent};
 use crate::coordinator::plan::Step;
 
 /// Before a site that is back is invited. It may still be reporting the end of its earlier start.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// Between questions to a site whose operator has yet to approve the app. Each is a line in its audit record.
+pub(super) const APPROVAL_PAUSE: Duration = Duration::from_secs(3);
 
 pub(super) struct Site {
     pub(super) name: String,
@@ -58,6 +60,8 @@ pub(super) struct Absence {
     pause: Duration,
     /// Whether `cause` is that its resources are in use.
     was_busy: bool,
+    /// What it has said, while its operator has yet to approve the app.
+    pub(super) awaited_approval: Option<String>,
 }
 
 /// How far an absent site has come on its way into the job.
@@ -90,7 +94,7 @@ impl Absence {
     /// Whether that refusal is for lack of free resources.
     pub(super) fn is_busy(&self) -> bool {
         match &self.invitation {
-            Invitation::Refused(refusal) => refusal.is_busy,
+            Invitation::Refused(refusal) => refusal.obstacle == Obstacle::Busy,
             _ => self.was_busy,
         }
     }
@@ -105,6 +109,7 @@ impl Absence {
             invitation: Invitation::NotSent,
             pause: FIRST_PAUSE,
             was_busy: false,
+            awaited_approval: None,
         }
     }
 }
@@ -224,6 +229,12 @@ impl Site {
                 self.hold = None;
                 self.pending = None;
             }
+            SiteEvent::Barred { cause } => {
+                self.has_just_left = true;
+                self.state = SiteState::Absent(Absence::new(cause));
+                self.is_present = false;
+                self.hold = None;
+            }
             SiteEvent::Replied(reply) => self.on_reply(reply, context),
             SiteEvent::AskedForTask => {
                 self.is_asking = true;
@@ -317,6 +328,9 @@ impl Site {
 
     fn on_reply(&mut self, reply: Reply, context: &mut Context) {
         let site = self.name.clone();
+        if matches!(self.pending, Some(Command::Reserve | Command::Deploy)) {
+            self.note_approval(&reply, context);
+        }
         match (self.pending.take(), reply) {
             (Some(Command::Reserve), Reply::Held { token }) => {
                 self.hold = Some(token);
@@ -329,18 +343,13 @@ impl Site {
             (Some(Command::Reserve | Command::Deploy), Reply::Refused(refusal)) => {
                 self.set_invitation(Invitation::Refused(refusal));
             }
-            (
-                Some(Command::Start { .. }),
-                Reply::Refused(Refusal {
-                    reason,
-                    is_temporary,
-                    ..
-                }),
-            ) => {
-                if is_temporary {
-                    self.lose(reason, context);
+            (Some(Command::Start { .. }), Reply::Refused(refusal)) => {
+                if refusal.is_temporary() {
+                    self.lose(refusal.reason, context);
                 } else {
-                    self.leave(SiteState::Failed { cause: reason });
+                    self.leave(SiteState::Failed {
+                        cause: refusal.reason,
+                    });
                 }
             }
             (Some(Command::Start { .. }), _) => {
@@ -358,6 +367,38 @@ impl Site {
             // An abort is under way, or a release has ended. A hold that was not released expires.
             _ => {}
         }
+    }
+
+    /// A site that waits for its operator is waited for as long as it keeps saying so.
+    fn note_approval(&mut self, reply: &Reply, context: &mut Context) {
+        let SiteState::Absent(absence) = &mut self.state else {
+            return;
+        };
+        let reason = match reply {
+            Reply::Refused(refusal) if refusal.obstacle == Obstacle::Approval => &refusal.reason,
+            Reply::Refused(refusal) if !refusal.is_temporary() => {
+                if absence.awaited_approval.take().is_some() {
+                    absence.awaited_until = None;
+                }
+                return;
+            }
+            _ => {
+                absence.awaited_approval = None;
+                return;
+            }
+        };
+        absence.awaited_until = Some(context.now + context.settings.absence);
+        if absence.awaited_approval.replace(reason.clone()).is_none() {
+            context.say(Notice::AwaitsApproval {
+                site: self.name.clone(),
+                cause: reason.clone(),
+            });
+        }
+    }
+
+    pub(super) fn awaits_approval(&self) -> bool {
+        self.absence()
+            .is_some_and(|absence| absence.awaited_approval.is_some())
     }
 
     pub(super) fn set_invitation(&mut self, invitation: Invitation) {
@@ -482,9 +523,13 @@ impl Site {
             });
         }
         match &absence.invitation {
+            Invitation::Refused(refusal) if refusal.obstacle == Obstacle::Approval => {
+                absence.cause.clone_from(&refusal.reason);
+                absence.invitation = Invitation::DueAt(context.now + APPROVAL_PAUSE);
+            }
             Invitation::Refused(refusal) => {
                 absence.cause.clone_from(&refusal.reason);
-                absence.was_busy = refusal.is_busy;
+                absence.was_busy = refusal.obstacle == Obstacle::Busy;
                 absence.pause = (2 * absence.pause).min(LONGEST_PAUSE);
                 context.say(Notice::CannotJoinYet {
                     site: self.name.clone(),

@@ -181,6 +181,13 @@ impl OpenStep {
         self.stage = Stage::Collecting;
     }
 
+    /// Takes back a site's answer, unless that is being averaged already.
+    pub(super) fn discount(&mut self, site: &Site, cause: &str) {
+        if self.is_collecting() && self.answers.contains_key(&site.name) {
+            self.refuse(site.name.clone(), cause);
+        }
+    }
+
     fn refuse(&mut self, site: String, cause: &str) {
         let what = if self.step.kind == StepKind::Train {
             "update"

@@ -73,6 +73,10 @@ impl Machine {
                 (None, None) => (SiteState::Done, None),
             },
             Membership::Absent(_) if !site.is_present => (SiteState::Away, cause),
+            Membership::Absent(absence) if site.awaits_approval() => (
+                SiteState::WaitingForApproval,
+                absence.awaited_approval.clone(),
+            ),
             Membership::Absent(absence) => match absence.refusal() {
                 _ if site.is_on_its_way_in() => (SiteState::Starting, None),
                 Some(refusal) if absence.is_busy() => {

@@ -9,9 +9,12 @@ use fedferry_admin::{AdminMessage, Person};
 use fedferry_resource::Manager;
 
 use super::way::{Chooser, Way};
-use crate::app;
-use crate::kit::{Kit, Local};
-use crate::proto::admin::{self, Deploy, JobMeta};
+use crate::app::{self, Runs, Variables};
+use crate::kit::{Kit, Local, SitePolicy};
+use crate::proto::admin::{self, Deploy, JobDetails, JobMeta, REFUSED_BY_POLICY};
+use crate::site::audit::{Audit, Entry, short};
+use crate::site::egress::WITHHELD;
+use crate::site::gate::{self, Gate};
 use crate::site::jobs::{self, FINAL_MODEL, JobFolders, MARKER, STAMP};
 use crate::site::workspace::Workspace;
 use crate::support::files;
@@ -22,6 +25,8 @@ pub(in crate::site) struct Deployer {
     pub(in crate::site) kit: Arc<Kit>,
     pub(in crate::site) local: Arc<Local>,
     pub(in crate::site) chooser: Chooser,
+    pub(in crate::site) gate: Arc<Gate>,
+    pub(in crate::site) audit: Audit,
     pub(in crate::site) workspace: Workspace,
     pub(in crate::site) folders: JobFolders,
     pub(in crate::site) resources: Manager,
@@ -31,7 +36,10 @@ pub(in crate::site) struct Deployer {
 pub(super) struct Deployed {
     pub(super) app: PathBuf,
     pub(super) app_name: String,
+    pub(super) hash: String,
     pub(super) way: Way,
+    /// The one that it was checked against.
+    pub(super) policy: SitePolicy,
 }
 
 impl Deployer {
@@ -50,6 +58,7 @@ impl Deployer {
         let Deploy {
             app_name,
             meta,
+            details,
             zip,
         } = deploy;
         let folder = self.folders.idle(job)?;
@@ -58,7 +67,7 @@ impl Deployer {
         let app = self.app_in(&staged);
         files::create_folder(&app)?;
         app::unpack(zip, &app)?;
-        let byoc = self.check(job, &app, &meta)?;
+        let byoc = self.check(job, &app, &meta, &details)?;
 
         files::write(&staged.join(MARKER), app_name)?;
         files::write(&staged.join(STAMP), "")?;
@@ -77,9 +86,21 @@ impl Deployer {
         job_folder.join(format!("app_{}", self.kit.name))
     }
 
-    /// Checks the signatures, the signers' rights and the privacy scope, and says whether the app brings its own code.
-    fn check(&self, job: &str, app: &Path, meta: &JobMeta) -> Result<bool> {
+    /// Checks the signatures, the signers' rights, the site's policy and the privacy scope, and says whether the app
+    /// brings its own code.
+    fn check(&self, job: &str, app: &Path, meta: &JobMeta, details: &JobDetails) -> Result<bool> {
         let people = self.responsible_for(app, meta)?;
+        let policy = SitePolicy::read_for_command(&self.kit.folder)?;
+        let mut reviewed = gate::read_app(app, &policy, meta, details)?;
+        let names: Vec<_> = people.iter().map(|person| person.name.as_str()).collect();
+        reviewed.submitter = names.join(", ");
+        self.audit.record(&Entry::App {
+            job: job.into(),
+            name: short(&reviewed.name),
+            hash: reviewed.hash(),
+            submitter: short(&reviewed.submitter),
+        })?;
+
         let has_code = app.join(app::CUSTOM).exists() || meta.names_its_own_program(&self.kit.name);
         if has_code {
             self.check_right("byoc", &people)?;
@@ -87,17 +108,45 @@ impl Deployer {
         if meta.uses_predeployed_flower() {
             self.check_right("server-predeployed-flwr", &people)?;
         }
+        let runs = self.runs(job, app, &policy)?;
+        reviewed.command = runs.command().to_vec();
+        // Before the way is chosen, since that may start a Python which the app names.
+        self.gate.admit(&policy, job, &reviewed, app, details)?;
         // A native app runs a command of the submitter's choice, with or without files of its own.
-        let way = self.choose_way(job, app, meta, self.check_right("byoc", &people))?;
+        let way = self.choose_way(runs, &policy, meta, self.check_right("byoc", &people))?;
         Ok(has_code || way.native.is_some())
     }
 
-    fn choose_way(&self, job: &str, app: &Path, meta: &JobMeta, right: Result<()>) -> Result<Way> {
+    /// Who can run the app. One that needs NVFlare's worker is refused if the policy cannot hold that.
+    fn runs(&self, job: &str, app: &Path, policy: &SitePolicy) -> Result<Runs> {
+        let runs = Runs::read(&Variables {
+            site: &self.kit.name,
+            job,
+            kit: Some(&self.kit.folder),
+            app,
+        })?;
+        if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.confining_key()) {
+            // It may quote the site's environment.
+            tracing::warn!("job {job} cannot run natively: {obstacle}");
+            bail!(
+                "{REFUSED_BY_POLICY}: it is a stock job, which NVFlare's worker runs, and that cannot be held to {key} in the site's policy; `fedferry inspect JOB_FOLDER` says what keeps it from running natively"
+            );
+        }
+        Ok(runs)
+    }
+
+    fn choose_way(
+        &self,
+        runs: Runs,
+        policy: &SitePolicy,
+        meta: &JobMeta,
+        right: Result<()>,
+    ) -> Result<Way> {
         let scope = match &self.local.privacy {
             Some(privacy) => privacy.scope(meta.scope())?,
             None => None,
         };
-        self.chooser.choose(job, app, scope, right)
+        self.chooser.choose(runs, policy, scope, right)
     }
 
     /// Those who signed the app, or else whom the server names as its submitter.
@@ -116,13 +165,18 @@ impl Deployer {
 
     fn check_right(&self, right: &str, people: &[Person]) -> Result<()> {
         for person in people {
-            self.local.policy.check(right, person, person)?;
+            self.local.rights.check(right, person, person)?;
         }
         Ok(())
     }
 
     /// Checks that a start is for the job as it was deployed, and stores its meta, which only now lists the job's sites.
-    pub(super) fn confirm(&self, job: &str, meta: JobMeta) -> Result<Deployed> {
+    pub(super) fn confirm(
+        &self,
+        job: &str,
+        meta: JobMeta,
+        details: &JobDetails,
+    ) -> Result<Deployed> {
         let _paused = self.folders.pause_deploys();
         let folder = self.folders.idle(job)?;
         ensure!(
@@ -134,16 +188,25 @@ impl Deployer {
             bail!("the job's {key} has changed since it was deployed");
         }
         let app = self.app_in(&folder);
+        // Checked again, since the settings come anew, and the policy or the files may have changed since the deploy.
+        let policy = SitePolicy::read_for_command(&self.kit.folder)?;
+        let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
+        let runs = self.runs(job, &app, &policy)?;
+        reviewed.command = runs.command().to_vec();
+        reviewed.submitter = "unknown, since it has changed after its deploy".into();
+        self.gate.admit(&policy, job, &reviewed, &app, details)?;
         // Chosen again, since the site may have been started anew, or its Python changed, since the deploy.
         let right = deployed
             .is_byoc()
             .then_some(())
             .context("it was deployed for NVFlare's worker");
-        let way = self.choose_way(job, &app, &deployed, right)?;
+        let way = self.choose_way(runs, &policy, &deployed, right)?;
         files::write(&folder.join(META), meta.into_stored(deployed.is_byoc()))?;
         Ok(Deployed {
             app,
+            hash: reviewed.hash(),
             way,
+            policy,
             app_name: files::read_text(&folder.join(MARKER))?,
         })
     }
@@ -168,7 +231,8 @@ fn keep_results(from: &Path, to: &Path) -> io::Result<()> {
     for entry in files::entries(from) {
         let name = entry.file_name();
         if name.to_str().is_some_and(|name| {
-            name == FINAL_MODEL || (name.starts_with("log.") && name.ends_with(".txt"))
+            [FINAL_MODEL, WITHHELD].contains(&name)
+                || (name.starts_with("log.") && name.ends_with(".txt"))
         }) {
             fs::rename(entry.path(), to.join(name))?;
         }

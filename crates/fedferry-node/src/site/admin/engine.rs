@@ -9,10 +9,13 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::deploy::{Deployed, Deployer};
-use crate::proto::admin::JobMeta;
+use crate::proto::admin::{JobDetails, JobMeta};
+use crate::site::audit::{Entry, short};
+use crate::site::egress::Egress;
 use crate::site::jobs::{Job, Supervisor};
 use crate::site::native::NativeRunner;
 use crate::site::stock::StockRunner;
+use crate::support::hashes;
 
 pub(in crate::site) struct Engine {
     pub(in crate::site) deployer: Arc<Deployer>,
@@ -39,7 +42,14 @@ impl Engine {
     fn start(&self, order: Start<'_>) -> Result<()> {
         let meta = JobMeta::decode(order.job_meta);
         let name = meta.name().unwrap_or(order.job_id).to_owned();
-        let Deployed { app, app_name, way } = self.deployer.confirm(order.job_id, meta)?;
+        let details = JobDetails::decode(order.job_meta);
+        let Deployed {
+            app,
+            app_name,
+            hash,
+            way,
+            policy,
+        } = self.deployer.confirm(order.job_id, meta, &details)?;
         let mut job = Job::new(order.job_id, &name, &app_name);
         let how = if way.native.is_some() {
             "natively"
@@ -48,16 +58,33 @@ impl Engine {
         };
         tracing::info!("{job} runs {how}: {}", way.why);
         job.why = Some(way.why);
+        job.approved_app = policy.approve.then(|| hash.clone());
+        job.worker = way.native.is_none().then(watch::Sender::default);
+        let job = Arc::new(job);
+        let entry = Entry::Start {
+            job: job.id.clone(),
+            name: short(&name),
+            hash,
+            way: job.way().unwrap_or_default().into(),
+            policy: Some(&policy.text)
+                .filter(|text| !text.is_empty())
+                .map(|text| hashes::of_bytes(text.as_bytes())),
+        };
+        let Deployer {
+            audit,
+            local,
+            workspace,
+            ..
+        } = &*self.deployer;
+        let egress = Egress::new(&job.id, audit, local, policy, &workspace.job(&job.id));
         if let Some(native) = way.native {
-            let job = Arc::new(job);
-            self.supervisor.start(&job, order, |order| {
-                self.native.start(&job, &app, native, order)
-            })
+            self.supervisor
+                .start(&job, order, &entry, egress.clone(), |order| {
+                    self.native.start(&job, &app, native, order, egress)
+                })
         } else {
             let parent = Handle::current().block_on(self.stock.listen())?;
-            job.worker = Some(watch::Sender::default());
-            let job = Arc::new(job);
-            self.supervisor.start(&job, order, |order| {
+            self.supervisor.start(&job, order, &entry, egress, |order| {
                 self.stock.start(&job, &app, &parent, order)
             })
         }

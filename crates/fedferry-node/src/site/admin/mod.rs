@@ -4,12 +4,13 @@ mod control;
 mod deploy;
 mod engine;
 mod info;
+mod record;
 mod shell;
 mod way;
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use fedferry_admin::{AdminMessage, Dispatcher, topic};
 use fedferry_net::{Cell, Fault, Message, Request};
 use serde_json::Value as Json;
@@ -18,11 +19,12 @@ pub(super) use deploy::Deployer;
 pub(super) use engine::Engine;
 pub(super) use way::Chooser;
 
+use super::audit::Audit;
 use super::jobs::JobTable;
 use super::stock::Workers;
 use super::workspace::{EndRequest, EndRequests, Workspace};
-use crate::kit::{Kit, Local};
-use crate::proto::admin;
+use crate::kit::{Kit, Local, SitePolicy};
+use crate::proto::admin::{self, SHELL, SHELL_FAILED};
 use crate::support::blocking;
 use crate::support::names::SERVER;
 use control::JobControl;
@@ -37,8 +39,6 @@ pub(super) struct Commands {
     pub(super) workspace: Workspace,
     pub(super) end_requests: EndRequests,
 }
-
-const SHELL: &str = "sys.shell";
 
 type Processor = fn(&Commands, &AdminMessage) -> Result<String>;
 
@@ -97,6 +97,13 @@ impl Commands {
         }
     }
 
+    fn shell(&self, line: &str) -> Result<String> {
+        if let Some(key) = SitePolicy::read_for_command(&self.kit.folder)?.confining_key() {
+            bail!("shell commands are off at this site, since its policy has {key}");
+        }
+        shell::run(&self.workspace, line)
+    }
+
     fn end(&self, request: EndRequest, doing: &str) -> Result<String> {
         self.end_requests.make(request)?;
         Ok(format!("{} is {doing}", self.kit.name))
@@ -106,33 +113,33 @@ impl Commands {
 pub(super) fn serve(cell: &Cell, engine: Engine, commands: Commands) {
     let commands = Arc::new(commands);
     let jobs = commands.jobs.clone();
+    let gate = commands.deployer.gate.clone();
+    let audit = commands.deployer.audit.clone();
     let mut dispatcher = Dispatcher::standard()
-        .with_policy(commands.local.policy.clone())
-        .before_check(move |_, _| jobs.check_open().map_err(|closed| closed.to_string()));
+        .with_policy(commands.local.rights.clone())
+        .before_check(move |_, _| jobs.check_open().map_err(|closed| closed.to_string()))
+        .before_check(move |_, check| gate.check_before_hold(check));
     for (topic, processor) in PROCESSORS {
         let commands = commands.clone();
         dispatcher = dispatcher.with(topic, move |_, command| {
             command.outcome(processor(&commands, command).map_err(|error| format!("{error:#}")))
         });
     }
-    // NVFlare shows this reply as it is, so a failure has no return code.
     let dispatcher = dispatcher.with(SHELL, move |_, command| {
-        let output = shell::run(
-            &commands.workspace,
-            command.body.as_str().unwrap_or_default(),
-        );
-        command.reply(output.unwrap_or_else(|error| format!("Error: {error:#}")))
+        let output = commands.shell(command.body.as_str().unwrap_or_default());
+        command.reply(output.unwrap_or_else(|error| format!("{SHELL_FAILED}{error:#}")))
     });
     let dispatcher = Arc::new(dispatcher);
     let engine = Arc::new(engine);
     cell.handle(admin::CHANNEL, admin::CHANNEL, move |request| {
-        obey(dispatcher.clone(), engine.clone(), request)
+        obey(dispatcher.clone(), engine.clone(), audit.clone(), request)
     });
 }
 
 async fn obey(
     dispatcher: Arc<Dispatcher<Engine>>,
     engine: Arc<Engine>,
+    audit: Audit,
     request: Request,
 ) -> Result<Message, Fault> {
     if request.origin != SERVER {
@@ -146,9 +153,12 @@ async fn obey(
         None => tracing::debug!("the server gives the command {}", command.topic),
     }
     let topic = command.topic.clone();
-    let reply = blocking(move || Ok(dispatcher.dispatch(&engine, &command)))
-        .await
-        .map_err(Fault::new)?;
+    let reply = blocking(move || {
+        let reply = dispatcher.dispatch(&engine, &command);
+        Ok(record::with_verdict(&audit, &command, reply))
+    })
+    .await
+    .map_err(Fault::new)?;
     if let Some(reason) = reply.failure() {
         tracing::warn!("refused {topic}: {reason}");
     }

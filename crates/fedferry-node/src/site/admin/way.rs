@@ -7,8 +7,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use crate::app::{self, Native, Runs, Variables};
-use crate::kit::{Kit, Local, Scope};
+use crate::app::{self, Native, Runs};
+use crate::kit::{Kit, Local, Scope, SitePolicy};
 use crate::site::stock::{Lacks, probe_python};
 
 pub(super) struct Way {
@@ -31,18 +31,12 @@ impl Chooser {
     /// `right` says whether the job's submitter may run code of their own here.
     pub(super) fn choose(
         &self,
-        job: &str,
-        app: &Path,
+        runs: Runs,
+        policy: &SitePolicy,
         scope: Option<&Scope>,
         right: Result<()>,
     ) -> Result<Way> {
-        let variables = Variables {
-            site: &self.kit.name,
-            job,
-            kit: Some(&self.kit.folder),
-            app,
-        };
-        let native = match Runs::read(&variables)? {
+        let native = match runs {
             Runs::OnlyNatively(native) => {
                 self.check_native(scope, right)?;
                 return Ok(Way {
@@ -59,7 +53,11 @@ impl Chooser {
             let of_named = async { Some(probe_python(&self.kit, named?).await) };
             tokio::join!(probe_python(&self.kit, &self.python), of_named)
         });
-        let site = self.or_latest(site?);
+        let mut site = self.or_latest(site?);
+        let confined = policy
+            .confining_key()
+            .map(|key| format!("a stock job cannot be held to {key} in the site's policy"));
+        site.for_worker = confined.clone().or(site.for_worker);
         let lack = named
             .transpose()?
             .map_or(site.for_client_api, |named| named.for_client_api);
@@ -70,7 +68,7 @@ impl Chooser {
         let (native, why) = match (native, site.for_worker) {
             (Ok(native), Some(_)) => (
                 Some(native),
-                "the site has no NVFlare worker to run it".into(),
+                confined.unwrap_or("the site has no NVFlare worker to run it".into()),
             ),
             (Ok(native), None) if self.prefers_native => (
                 Some(native),

@@ -18,6 +18,8 @@ pub(in crate::site) struct Job {
     pub(in crate::site) app_name: String,
     /// Why it runs the way that it does. A job from before the site's start has none.
     pub(in crate::site) why: Option<String>,
+    /// The hash of its app, if that needed approval.
+    pub(in crate::site) approved_app: Option<String>,
     pub(in crate::site) progress: Mutex<Progress>,
     /// The stage that its NVFlare worker has reported. A native job has none.
     pub(in crate::site) worker: Option<watch::Sender<Stage>>,

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use super::job::Job;
 use super::supervisor::Supervisor;
 use crate::proto::outcome::{Ending, code};
+use crate::site::egress;
 use crate::site::launch::{GRACE, end_orphans_of};
 use crate::site::saved::SavedJob;
 use crate::site::workspace::Workspace;
@@ -60,7 +61,8 @@ fn report_left(supervisor: Supervisor, id: &str, saved: SavedJob, leases: Vec<To
         .unwrap_or_else(|| Ending::failed(code::INFRASTRUCTURE, SITE_WAS_KILLED));
     supervisor.jobs.add_ended(&job);
     supervisor.background.clone().spawn(async move {
-        supervisor.report(&job, ending, None).await;
+        let outcome = egress::bare_outcome(&supervisor.audit, &job.id, ending);
+        supervisor.report(&job, outcome).await;
         for lease in &leases {
             supervisor.free(lease);
         }

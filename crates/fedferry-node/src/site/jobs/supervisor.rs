@@ -13,10 +13,11 @@ use tokio::task::JoinHandle;
 use super::folders::JobFolders;
 use super::job::Job;
 use super::table::JobTable;
-use crate::proto::outcome::{Ending, code};
+use crate::proto::outcome::{Ending, JobOutcome, code};
+use crate::site::audit::{Audit, Entry, short};
 use crate::site::background::Background;
 use crate::site::counters::COUNTERS;
-use crate::site::egress::Egress;
+use crate::site::egress::{Cleared, Egress};
 use crate::site::launch::ProcessGroup;
 use crate::site::saved::{SavedJob, SavedState};
 use crate::site::server::Server;
@@ -38,23 +39,33 @@ pub(in crate::site) struct Supervisor {
     pub(in crate::site) resources: Manager,
     pub(in crate::site) saved: Arc<SavedState>,
     pub(in crate::site) server: Server,
-    pub(in crate::site) egress: Egress,
+    pub(in crate::site) audit: Audit,
     pub(in crate::site) background: Background,
 }
 
 impl Supervisor {
-    /// Has `launch` start the job's processes, and sees the job to its end.
+    /// Has `launch` start the job's processes, and sees the job to its end. `entry` is the start's line in the audit record.
     pub(in crate::site) fn start(
         &self,
         job: &Arc<Job>,
         order: Start<'_>,
+        entry: &Entry,
+        egress: Egress,
         launch: impl FnOnce(&Start<'_>) -> Result<Started>,
     ) -> Result<()> {
+        self.audit.record(entry)?;
+        let started = self.jobs.add(job, || launch(&order));
+        if let Err(error) = &started {
+            self.audit.note(&Entry::End {
+                job: job.id.clone(),
+                error: Some(short(&error.to_string())),
+            })?;
+        }
         let Started {
             processes,
             work,
             log_to_send,
-        } = self.jobs.add(job, || launch(&order))?;
+        } = started?;
         let shares: Vec<_> = order
             .allocation
             .shares()
@@ -84,6 +95,7 @@ impl Supervisor {
             lease,
             work,
             log_to_send,
+            egress,
         ));
         Ok(())
     }
@@ -95,6 +107,7 @@ impl Supervisor {
         lease: Token,
         work: JoinHandle<Option<Ending>>,
         log_to_send: Option<PathBuf>,
+        egress: Egress,
     ) {
         let ending = match work.await {
             Ok(Some(ending)) => ending,
@@ -109,8 +122,8 @@ impl Supervisor {
         } else {
             processes.log_tail()
         };
-        self.report(&job, ending, printed).await;
-        if let Some(log) = log_to_send.and_then(|path| self.egress.log_file(&path))
+        self.report(&job, egress.outcome(ending, printed)).await;
+        if let Some(log) = log_to_send.and_then(|path| egress.log_file(&path))
             && let Err(error) = self.server.send_log(&job.id, &log).await
         {
             tracing::warn!(
@@ -127,8 +140,7 @@ impl Supervisor {
     }
 
     /// Returns once the server has heard how the job ended, and the job has left the table.
-    pub(super) async fn report(&self, job: &Job, ending: Ending, printed: Option<String>) {
-        let outcome = self.egress.outcome(&job.id, ending, printed);
+    pub(super) async fn report(&self, job: &Job, outcome: Cleared<JobOutcome>) {
         self.saved.set_job(
             &job.id,
             SavedJob {

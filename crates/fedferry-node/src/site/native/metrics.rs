@@ -122,27 +122,41 @@ impl MetricsQueue {
             .map_or(0, |numbered| numbered.batch.metrics.len());
         let mut left = self.waiting.lock().count + unacknowledged;
         loop {
-            if outgoing.batch.is_none()
-                && let Some(batch) = self.take_batch()
-            {
-                outgoing.batch = Some(self.egress.metrics(outgoing.next_number, batch));
-                outgoing.next_number += 1;
-            }
-            let Some(numbered) = &outgoing.batch else {
-                return;
+            let count = match &outgoing.batch {
+                Some(numbered) => numbered.batch.metrics.len(),
+                None => {
+                    let Some(batch) = self.take_batch() else {
+                        return;
+                    };
+                    let count = batch.metrics.len();
+                    outgoing.batch = self.clear(outgoing.next_number, batch);
+                    outgoing.next_number += 1;
+                    count
+                }
             };
-            let count = numbered.batch.metrics.len();
-            if let Err(error) = cell
-                .persist("sending metrics", || upstream.send_metrics(numbered))
-                .await
+            if let Some(numbered) = &outgoing.batch
+                && let Err(error) = cell
+                    .persist("sending metrics", || upstream.send_metrics(numbered))
+                    .await
             {
-                COUNTERS.metrics_lost.inc_by(count as u64);
-                tracing::warn!("lost {}: {error}", counted(count, "metric"));
+                note_lost(numbered.batch.metrics.len(), error);
             }
             outgoing.batch = None;
             left = left.saturating_sub(count);
             if left == 0 {
                 return;
+            }
+        }
+    }
+
+    /// What may leave of `batch`, if anything may.
+    fn clear(&self, number: u64, batch: MetricBatch) -> Option<Cleared<NumberedBatch>> {
+        let count = batch.metrics.len();
+        match self.egress.metrics(number, batch) {
+            Ok(cleared) => (cleared.batch != MetricBatch::default()).then_some(cleared),
+            Err(error) => {
+                note_lost(count, error);
+                None
             }
         }
     }
@@ -178,6 +192,11 @@ impl MetricsQueue {
         }
         (batch != MetricBatch::default()).then_some(batch)
     }
+}
+
+fn note_lost(count: usize, cause: impl std::fmt::Display) {
+    COUNTERS.metrics_lost.inc_by(count as u64);
+    tracing::warn!("lost {}: {cause}", counted(count, "metric"));
 }
 
 impl Packed {

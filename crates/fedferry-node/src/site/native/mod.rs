@@ -27,7 +27,7 @@ use super::jobs::{FINAL_MODEL, Job, Stage, Started};
 use super::launch::{gpus_as_in_nvflare, job_path};
 use super::workspace::Workspace;
 use crate::app::{CUSTOM, Native, Variables};
-use crate::proto::admin::{JobMeta, StartDetails};
+use crate::proto::admin::{JobDetails, JobMeta};
 use crate::proto::job::Hello;
 use crate::proto::outcome::{Ending, code};
 use crate::support::names;
@@ -53,7 +53,6 @@ pub(super) struct NativeRunner {
     /// In place of the log in each job's folder.
     pub(super) trainer_log: Option<PathBuf>,
     pub(super) run_output: Option<PathBuf>,
-    pub(super) egress: Egress,
 }
 
 impl NativeRunner {
@@ -63,10 +62,11 @@ impl NativeRunner {
         app: &Path,
         native: Native,
         order: &Start<'_>,
+        egress: Egress,
     ) -> Result<Started> {
         let scratch = tempfile::tempdir_in(self.workspace.scratch())
             .context("cannot make the job's scratch folder")?;
-        let details = StartDetails::decode(order.job_meta);
+        let details = JobDetails::decode(order.job_meta);
         let own_files = self.own_files(&job.id, details.study.as_deref())?;
         let config = scratch.path().join("config.msgpack");
         config::write(&config, details.config, &self.kit)?;
@@ -75,7 +75,7 @@ impl NativeRunner {
             .client_api
             .as_ref()
             .is_none_or(|api| api.sends_metrics);
-        let metrics = Arc::new(MetricsQueue::new(self.egress, sends_metrics));
+        let metrics = Arc::new(MetricsQueue::new(egress.clone(), sends_metrics));
         let trainer = Trainer::spawn(Arc::new(Launcher {
             program: self.program(job, app, &native, order, scratch.path(), config)?,
             client_api: native.client_api.clone(),
@@ -90,7 +90,7 @@ impl NativeRunner {
             own_files,
             metrics,
             workspace: self.workspace.clone(),
-            egress: self.egress,
+            egress,
         };
         Ok(Started {
             processes,
@@ -248,7 +248,7 @@ impl NativeJob {
             own_files: &self.own_files,
             cell: &self.cell,
             upstream: &upstream,
-            egress: self.egress,
+            egress: &self.egress,
             metrics: &self.metrics,
         };
         let ending = tokio::select! {

@@ -40,7 +40,7 @@ pub(super) struct TaskLoop<'a, U> {
     pub(super) own_files: &'a OwnFiles,
     pub(super) cell: &'a JobCell,
     pub(super) upstream: &'a U,
-    pub(super) egress: Egress,
+    pub(super) egress: &'a Egress,
     pub(super) metrics: &'a MetricsQueue,
 }
 
@@ -118,7 +118,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 trainer.retire(false).await;
                 let failure = self
                     .egress
-                    .failure(task, Failure::new(format!("{error:#}")));
+                    .failure(task, Failure::new(format!("{error:#}")))?;
                 return self.return_result(failure, work.round).await;
             }
             outcome => outcome?,
@@ -134,7 +134,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 self.native.params_transfer_type,
                 parts,
             )
-            .await;
+            .await?;
         self.return_result(outgoing, work.round).await?;
         if trainer.is_for_one_task() {
             self.job.note_wait("its trainer to end");
@@ -227,7 +227,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             self.own_files.final_model.display()
         );
         let round = task.round;
-        self.return_result(self.egress.receipt(task), round).await
+        self.return_result(self.egress.receipt(task)?, round).await
     }
 
     /// Answers every task with a failure, until the server has no more. It gives the open task again.
@@ -255,7 +255,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         }
         discard(file).await?;
         let round = task.round;
-        self.return_result(self.egress.failure(task, failure), round)
+        self.return_result(self.egress.failure(task, failure)?, round)
             .await
     }
 
@@ -349,6 +349,15 @@ impl<U: Upstream> TaskLoop<'_, U> {
     }
 
     async fn return_result(&self, outgoing: Cleared<OutgoingResult>, round: u64) -> Result<()> {
+        let delivery = self.deliver(&outgoing, round).await;
+        self.egress
+            .after_sending(&outgoing, matches!(delivery, Ok(true)))
+            .await?;
+        delivery.map(drop)
+    }
+
+    /// Says whether the server has taken the result.
+    async fn deliver(&self, outgoing: &Cleared<OutgoingResult>, round: u64) -> Result<bool> {
         let mut refusal = None;
         let weight = outgoing.model.as_ref().and(outgoing.result.weight());
         while self
@@ -359,8 +368,8 @@ impl<U: Upstream> TaskLoop<'_, U> {
             if let Some(error) = refusal {
                 bail!("cannot return the result: {error}");
             }
-            match self.upstream.send_result(&outgoing).await {
-                Ok(()) => return Ok(()),
+            match self.upstream.send_result(outgoing).await {
+                Ok(()) => return Ok(true),
                 Err(error) if error.is_transient() => {
                     self.cell.back_off("returning the result", &error).await
                 }
@@ -372,7 +381,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             .map(|error| format!(": {error}"))
             .unwrap_or_default();
         tracing::warn!("round {round}: the server no longer wants the result{why}");
-        Ok(())
+        Ok(false)
     }
 }
 

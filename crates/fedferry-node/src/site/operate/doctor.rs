@@ -3,7 +3,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use fedferry_net::{Cell, Error, Proxy, Security, Stage};
@@ -11,7 +11,7 @@ use indicatif::DecimalBytes;
 use rustix::fs::{Access, access, statvfs};
 use serde_json::json;
 
-use crate::kit::{Kit, Local, Resources, Route};
+use crate::kit::{Kit, Local, Resources, Route, expiry};
 use crate::proto::NVFLARE_RELEASE;
 use crate::site::{handover, server, stock};
 use crate::support::limits;
@@ -154,21 +154,12 @@ fn permissions(kit: &Kit) -> Result<String> {
 }
 
 fn validity(kit: &Kit) -> String {
-    let left = kit
-        .identity
-        .certificate()
-        .expires
-        .duration_since(SystemTime::now())
-        .unwrap_or_default();
-    let days = left.as_secs() / (24 * 3600);
-    format!(
-        "valid for {days} more days{}",
-        if days < 30 {
-            "; ask for a new kit soon"
-        } else {
-            ""
-        }
-    )
+    let certificate = kit.identity.certificate();
+    let days = expiry::days_left(certificate);
+    match expiry::warn_if_near(certificate) {
+        Some(warning) => format!("valid for {days} more days; {warning}"),
+        None => format!("valid for {days} more days"),
+    }
 }
 
 /// Dials once, and tells from the stage that fails which have passed. Says whether the server is NVFlare.

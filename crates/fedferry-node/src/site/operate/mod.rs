@@ -14,6 +14,7 @@ pub(super) use monitor::{listen as listen_for_monitor, serve as serve_monitor};
 pub(crate) use status::ask as ask_status;
 pub(super) use status::{listen as listen_for_status, serve as serve_status};
 
+use super::gate::Gate;
 use super::jobs::JobTable;
 use super::server::Server;
 use crate::kit::Kit;
@@ -22,6 +23,7 @@ use crate::kit::Kit;
 pub(super) struct Observer {
     pub(super) kit: Arc<Kit>,
     pub(super) cell: Cell,
+    pub(super) gate: Arc<Gate>,
     pub(super) server: Server,
     pub(super) jobs: Arc<JobTable>,
     pub(super) resources: Manager,

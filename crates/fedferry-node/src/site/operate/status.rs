@@ -42,6 +42,9 @@ fn waiting(site: &Observer, leases: &[Lease]) -> Option<String> {
             "the server to start the job {}, for which it holds resources",
             lease.job
         ),
+        None if site.gate.is_waiting() => {
+            "its operator's approval of an app; see `fedferry review`".into()
+        }
         None => "the server to send a job".into(),
     })
 }

@@ -170,3 +170,53 @@ fn a_site_that_dies_while_it_is_asked_for_resources_is_named_as_the_cause() {
     job.wait_for_action();
     assert_eq!(job.failure(), "the job could not start at b: it has exited");
 }
+
+fn unapproved() -> Reply {
+    Reply::Refused(Refusal {
+        reason: "not yet".into(),
+        obstacle: Obstacle::Approval,
+    })
+}
+
+#[test]
+fn only_the_site_that_awaits_approval_is_asked_for_as_long_as_that_takes() {
+    let mut job = Harness::new("ab", 2);
+    job.beat("ab", "first");
+    job.take();
+    job.reply("a", held());
+    job.reply("b", unapproved());
+    assert_eq!(
+        job.take(),
+        [command('a', Command::Release { token: token() })]
+    );
+    job.reply("a", Reply::Done);
+    while job.wait_for_action() < 3 * ABSENCE {
+        assert_eq!(job.take(), [command('b', Command::Reserve)]);
+        job.reply("b", unapproved());
+    }
+    job.assert_said("b is waiting for approval: not yet");
+    job.reply("b", held());
+    job.reply("b", Reply::Done);
+    job.accept_invitation("ab");
+    assert_eq!(job.take().last(), Some(&Action::Open(Step::train(0))));
+}
+
+#[test]
+fn a_site_that_is_not_needed_joins_once_it_has_approved() {
+    let mut job = Harness::new("ab", 1);
+    job.beat("ab", "first");
+    job.reply("b", unapproved());
+    job.accept_invitation("a");
+    assert_eq!(job.take().last(), Some(&Action::Open(Step::train(0))));
+    for second in [1, 4, 7, 10] {
+        assert!(job.wait_for_action() <= second);
+        assert_eq!(job.take(), [command('b', Command::Reserve)]);
+        job.reply("b", unapproved());
+    }
+    job.pass(2);
+    job.rejoin('b');
+    assert_eq!(
+        job.take().last(),
+        Some(&Action::Assign { site: "b".into() })
+    );
+}

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, Command, Event, Failure, Machine, Refusal, Reply, Settings, SiteEvent, Update,
+    Action, Command, Event, Failure, Machine, Obstacle, Refusal, Reply, Settings, SiteEvent, Update,
 };
 
 use crate::coordinator::plan::{Plan, Progress, Sampling, Step, StepKind};
@@ -77,8 +77,11 @@ fn held() -> Reply {
 fn refused(reason: &str, is_temporary: bool) -> Reply {
     Reply::Refused(Refusal {
         reason: reason.into(),
-        is_temporary,
-        is_busy: is_temporary,
+        obstacle: if is_temporary {
+            Obstacle::Busy
+        } else {
+            Obstacle::NoResources
+        },
     })
 }
 

@@ -47,6 +47,9 @@ fn any_move() -> impl Strategy<Value = Move> {
     let endings = vec![
         failed("failed"),
         SiteEvent::JobDone,
+        SiteEvent::Barred {
+            cause: "barred".into(),
+        },
         SiteEvent::Gone {
             cause: "gone".into(),
         },
@@ -176,7 +179,10 @@ impl Watcher {
         match event {
             Event::Site { site, event } => match event {
                 SiteEvent::Heartbeat { .. } => drop(self.linked.insert(site.clone())),
-                SiteEvent::LinkLost | SiteEvent::Quit | SiteEvent::Registered => {
+                SiteEvent::LinkLost
+                | SiteEvent::Quit
+                | SiteEvent::Registered
+                | SiteEvent::Barred { .. } => {
                     self.linked.remove(site);
                 }
                 SiteEvent::Replied(_) | SiteEvent::Gone { .. } => drop(self.commands.remove(site)),

@@ -392,3 +392,18 @@ fn a_failed_site_is_counted_on_from_the_moment_that_it_registers_again() {
     job.tell("a", failed("its trainer crashed"));
     job.assert_said("round 0 lacks b");
 }
+
+#[test]
+fn a_barred_site_s_update_does_not_count_and_it_is_not_waited_for() {
+    let barred = || SiteEvent::Barred {
+        cause: "revoked".into(),
+    };
+    let mut job = Harness::running("abc", 2, 3);
+    job.answer("a", 0);
+    job.tell("a", barred());
+    job.answer("bc", 0);
+    assert_eq!(job.averaged().as_deref(), Some("bc"));
+    job.commit();
+    job.tell("b", barred());
+    assert!(job.failure().contains("b: revoked"));
+}

@@ -1,0 +1,187 @@
+//! `review`, `approve` and `reject`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use fedferry_admin::{Decision, Submission};
+use serde_json::{Value as Json, json};
+
+use crate::kit::{self, POLICY, SitePolicy};
+use crate::site::{Audit, Entry, approvals_of};
+use crate::ui::{Summary, printable};
+
+const LEAST_DIGITS: usize = 8;
+const MAX_REASON: usize = 1000;
+const TENSORS_WARNING: &str =
+    "Read the files before you approve: tensors can always carry data, whatever the policy says.";
+const TRAINER_WARNING: &str = "A trainer that is not sandboxed runs as the site's user. It can use the network, and rewrite \
+    the policy, the approvals and the audit record.";
+
+pub(super) fn review(folder: &Path) -> Result<Summary> {
+    let kit = kit::site_folder(folder)?;
+    let policy = SitePolicy::read(&kit)?;
+    let all = approvals_of(&kit).list()?;
+    let with = |decision: Decision| all.iter().filter(move |it| it.decision == decision);
+    let mut lines = Vec::new();
+    let mut waiting = Vec::new();
+    for submission in with(Decision::Waiting) {
+        let same_name = with(Decision::Approved).rfind(|it| it.app.name == submission.app.name);
+        let earlier = same_name.or(with(Decision::Approved).next_back());
+        lines.extend(describe(submission, earlier));
+        lines.push(String::new());
+        waiting.push(as_json(submission, earlier));
+    }
+    if waiting.is_empty() {
+        lines.push("No app waits for approval.".into());
+    } else {
+        let shown = folder.display();
+        lines.push(format!(
+            "Decide with `fedferry approve {shown} HASH` or `fedferry reject {shown} HASH`."
+        ));
+    }
+    for approved in with(Decision::Approved) {
+        lines.push(format!(
+            "Approved: {} ({})",
+            approved.app.hash(),
+            approved.app.name
+        ));
+    }
+    if !policy.approve {
+        lines.push(format!(
+            "This site runs apps without approval, since its {POLICY} lacks approve = true."
+        ));
+    }
+    lines.extend([TENSORS_WARNING.into(), TRAINER_WARNING.into()]);
+
+    let approved: Json = with(Decision::Approved)
+        .map(|it| as_json(it, None))
+        .collect();
+    let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
+    Ok(Summary {
+        text: lines.join("\n"),
+        json: json!({"ok": true, "waiting": waiting, "approved": approved, "warnings": [TENSORS_WARNING, TRAINER_WARNING]}),
+    })
+}
+
+fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String> {
+    let app = &submission.app;
+    let command = match &app.command[..] {
+        [] => "NVFlare's worker, with the classes that the app's config names".into(),
+        words => json!(words).to_string(),
+    };
+    let mut lines = vec![
+        format!("The job {:?} waits for approval.", app.name),
+        format!("  hash:      {}", app.hash()),
+        format!("  submitter: {}", app.submitter),
+        format!("  command:   {command}"),
+        format!("  files:     {}", submission.folder.display()),
+    ];
+    lines.extend(settings("settings", &app.settings));
+    lines.extend(settings("settings that may vary", &app.varying));
+    match earlier {
+        Some(earlier) => {
+            lines.push(format!(
+                "  since the last approved app, which is in {}:",
+                earlier.folder.display()
+            ));
+            let changes = app.changes_since(&earlier.app);
+            lines.extend(changes.iter().map(|change| format!("    {change}")));
+        }
+        None => lines.push("  No app has been approved before.".into()),
+    }
+    lines
+}
+
+fn settings(heading: &str, settings: &BTreeMap<String, String>) -> Vec<String> {
+    let each = settings
+        .iter()
+        .map(|(key, value)| format!("    {key} = {value}"));
+    let heading = (!settings.is_empty()).then(|| format!("  {heading}:"));
+    heading.into_iter().chain(each).collect()
+}
+
+fn as_json(submission: &Submission, earlier: Option<&Submission>) -> Json {
+    let app = &submission.app;
+    json!({
+        "hash": app.hash(),
+        "name": app.name,
+        "submitter": app.submitter,
+        "command": app.command,
+        "settings": app.settings,
+        "may_vary": app.varying,
+        "files": submission.folder.to_string_lossy(),
+        "changes": earlier.map(|earlier| app.changes_since(&earlier.app)),
+    })
+}
+
+pub(super) fn approve(folder: &Path, typed: &str) -> Result<Summary> {
+    let kit = kit::site_folder(folder)?;
+    let hash = find(&kit, typed)?;
+    // The record first, so that no app is approved without a line.
+    Audit::of_kit(&kit).record(&decided(&hash, true, None))?;
+    approvals_of(&kit).approve(&hash)?;
+    Ok(Summary {
+        text: format!(
+            "Approved {hash}. A waiting coordinator goes on by itself; an NVFlare job must be submitted again."
+        ),
+        json: json!({"ok": true, "hash": hash}),
+    })
+}
+
+pub(super) fn reject(folder: &Path, typed: &str, reason: Option<String>) -> Result<Summary> {
+    let kit = kit::site_folder(folder)?;
+    let hash = find(&kit, typed)?;
+    let text = reason.as_deref().unwrap_or_default();
+    ensure!(
+        text.len() <= MAX_REASON,
+        "--reason is past the limit of {MAX_REASON} bytes"
+    );
+    // The record last, so that an app can be stopped even when that cannot be written.
+    approvals_of(&kit).reject(&hash, text)?;
+    Audit::of_kit(&kit).record(&decided(&hash, false, reason))?;
+    let effect = if SitePolicy::read(&kit)?.approve {
+        "A job that runs it is ended".into()
+    } else {
+        format!("That holds only once {POLICY} has approve = true")
+    };
+    Ok(Summary {
+        text: format!("Rejected {hash}. {effect}."),
+        json: json!({"ok": true, "hash": hash}),
+    })
+}
+
+fn decided(hash: &str, approved: bool, reason: Option<String>) -> Entry {
+    let user = ["SUDO_USER", "USER"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok());
+    Entry::Approval {
+        hash: hash.into(),
+        approved,
+        by: user.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw())),
+        reason,
+    }
+}
+
+/// The whole hash that begins with `typed`.
+fn find(kit: &Path, typed: &str) -> Result<String> {
+    let start = typed.trim().to_lowercase();
+    ensure!(
+        start.len() >= LEAST_DIGITS,
+        "give at least the first {LEAST_DIGITS} digits of the app's hash, which `fedferry review` shows"
+    );
+    let hashes = approvals_of(kit)
+        .list()?
+        .into_iter()
+        .map(|it| it.app.hash());
+    let mut found: Vec<_> = hashes.filter(|hash| hash.starts_with(&start)).collect();
+    match (found.pop(), found.is_empty()) {
+        (Some(hash), true) => Ok(hash),
+        (Some(_), false) => {
+            bail!("several apps have a hash that begins with {start}; give all of it")
+        }
+        (None, _) => bail!(
+            "this site has been sent no app with the hash {typed:?}; `fedferry review` lists them"
+        ),
+    }
+}

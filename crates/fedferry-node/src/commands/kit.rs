@@ -1,0 +1,155 @@
+//! `kit`: joining, renewing and revoking.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde_json::{Value as Json, json};
+use time::OffsetDateTime;
+
+use crate::cli::KitCommand;
+use crate::kit::{self, Issued, Register, Signing};
+use crate::ui::{Summary, printable};
+
+pub(super) fn run(command: KitCommand) -> Result<Summary> {
+    match command {
+        KitCommand::Request { kit, name } => request(&kit, name.as_deref().map(str::trim)),
+        KitCommand::Sign {
+            authority,
+            request,
+            out,
+            renew,
+            server,
+        } => {
+            let signing = match (server, renew) {
+                (true, _) => Signing::Server,
+                (false, true) => Signing::KnownSite,
+                (false, false) => Signing::NewSite,
+            };
+            sign(&authority, &request, signing, &out)
+        }
+        KitCommand::Accept { kit, file } => accept(&kit, &file),
+        KitCommand::List { authority } => list(&authority),
+        KitCommand::Revoke { authority, name } => revoke(&authority, name.trim()),
+    }
+}
+
+fn request(folder: &Path, name: Option<&str>) -> Result<Summary> {
+    let request = kit::request(folder, name)?;
+    let meanwhile = if request.is_renewal {
+        " The kit works as before until it accepts the answer."
+    } else {
+        ""
+    };
+    let text = format!(
+        "Wrote {}, which holds no secret. Send it to whoever has the federation's authority.{meanwhile}\n\
+         Read them the request's fingerprint by telephone:\n  {}",
+        request.file.display(),
+        request.fingerprint
+    );
+    let json = json!({
+        "ok": true,
+        "name": request.name,
+        "request": request.file.to_string_lossy(),
+        "fingerprint": request.fingerprint,
+    });
+    Ok(Summary { text, json })
+}
+
+fn sign(authority: &Path, request: &Path, signing: Signing, out: &Path) -> Result<Summary> {
+    let signed = Register::open(authority)?.sign(request, signing, out)?;
+    let text = format!(
+        "Wrote {}, the answer for {}. Send it only if they read you the same request's fingerprint:\n  {}\n\
+         Read them the root's fingerprint, which `fedferry kit accept` must show too:\n  {}",
+        out.display(),
+        signed.name,
+        signed.fingerprint,
+        signed.root_fingerprint
+    );
+    let json = json!({
+        "ok": true,
+        "name": signed.name,
+        "answer": out.to_string_lossy(),
+        "fingerprint": signed.fingerprint,
+        "root_fingerprint": signed.root_fingerprint,
+    });
+    Ok(Summary { text, json })
+}
+
+fn accept(folder: &Path, answer: &Path) -> Result<Summary> {
+    let accepted = kit::accept(folder, answer)?;
+    let outcome = if accepted.is_renewal {
+        "is renewed; restart what runs on it"
+    } else {
+        "is complete"
+    };
+    let text = format!(
+        "The kit of {} for {} {outcome}.\n\
+         Use it only if the authority reads you the same root's fingerprint:\n  {}",
+        printable(&accepted.name),
+        printable(&accepted.server),
+        accepted.root_fingerprint
+    );
+    let json = json!({
+        "ok": true,
+        "name": accepted.name,
+        "server": accepted.server,
+        "root_fingerprint": accepted.root_fingerprint,
+    });
+    Ok(Summary { text, json })
+}
+
+fn list(authority: &Path) -> Result<Summary> {
+    let register = Register::open(authority)?;
+    let mut certificates = register.certificates().to_vec();
+    certificates.sort_by(|a, b| a.name.cmp(&b.name));
+    let width = certificates.iter().map(|issued| issued.name.len()).max();
+    let width = width.unwrap_or(0);
+    let mut lines = Vec::new();
+    let mut listed = Vec::new();
+    for issued in &certificates {
+        let expires = OffsetDateTime::from_unix_timestamp(issued.expires)?.date();
+        let state = state(issued);
+        lines.push(format!(
+            "{:width$}  {state:7}  expires {expires}  key {}",
+            printable(&issued.name),
+            printable(&issued.fingerprint)
+        ));
+        listed.push(json!({
+            "name": issued.name,
+            "kind": issued.kind,
+            "state": state,
+            "expires": expires.to_string(),
+            "fingerprint": issued.fingerprint,
+        }));
+    }
+    let root = register.root_fingerprint()?;
+    lines.push(format!("The root's fingerprint is {root}"));
+    Ok(Summary {
+        text: lines.join("\n"),
+        json: json!({"ok": true, "certificates": Json::from(listed), "root_fingerprint": root}),
+    })
+}
+
+fn state(issued: &Issued) -> &'static str {
+    if issued.revoked.is_some() {
+        "revoked"
+    } else if issued.expires < OffsetDateTime::now_utc().unix_timestamp() {
+        "expired"
+    } else {
+        "valid"
+    }
+}
+
+fn revoke(authority: &Path, site: &str) -> Result<Summary> {
+    let mut register = Register::open(authority)?;
+    register.revoke(site)?;
+    let list = register.revocation_list();
+    let text = format!(
+        "Revoked {site}. That takes effect once you copy {} into the startup folder of the server's kit.",
+        list.display()
+    );
+    Ok(Summary {
+        text,
+        json: json!({"ok": true, "name": site, "list": list.to_string_lossy()}),
+    })
+}

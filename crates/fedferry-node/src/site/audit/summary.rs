@@ -1,0 +1,205 @@
+//! What the audit record adds up to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::{Audit, Entry, FILE, Kind, Sending, Sent, Verdict};
+
+#[derive(Default, Serialize)]
+pub(crate) struct AuditSummary {
+    pub(crate) first_line: u64,
+    pub(crate) last_line: u64,
+    pub(crate) last_hash: String,
+    pub(crate) from: Option<String>,
+    pub(crate) until: Option<String>,
+    /// In the order in which they came.
+    pub(crate) jobs: Vec<JobSummary>,
+    pub(crate) approvals: Vec<ApprovalSummary>,
+    /// By sender, and then by topic.
+    pub(crate) commands: BTreeMap<String, BTreeMap<String, Verdicts>>,
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct Verdicts {
+    pub(crate) done: u64,
+    pub(crate) refused: u64,
+}
+
+#[derive(Serialize)]
+pub(crate) struct ApprovalSummary {
+    pub(crate) time: String,
+    pub(crate) hash: String,
+    pub(crate) approved: bool,
+    pub(crate) by: String,
+    pub(crate) reason: Option<String>,
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct JobSummary {
+    pub(crate) id: String,
+    pub(crate) name: String,
+    pub(crate) submitter: String,
+    pub(crate) hash: String,
+    /// `None` if it never started.
+    pub(crate) way: Option<String>,
+    pub(crate) started: Option<String>,
+    pub(crate) ended: Option<String>,
+    pub(crate) error: Option<String>,
+    /// Those with tensors that began to leave, and how many of them the server is known to have taken.
+    pub(crate) results: u64,
+    pub(crate) results_taken: u64,
+    pub(crate) tensors: u64,
+    pub(crate) bytes: u64,
+    pub(crate) scores: BTreeSet<String>,
+    pub(crate) meta: BTreeSet<String>,
+    pub(crate) tags: BTreeMap<String, u64>,
+    pub(crate) withheld: u64,
+    pub(crate) log_bytes: u64,
+}
+
+impl AuditSummary {
+    /// Verifies the whole record. With `job`, it sums up only that: one attempt, or all that share an id.
+    pub(crate) fn read(kit: &Path, job: Option<&str>) -> Result<Self> {
+        ensure!(
+            kit.join(FILE).exists(),
+            "{} has no {FILE}; a site begins one when it starts",
+            kit.display()
+        );
+        let mut summary = Self::default();
+        let chain = Audit::of_kit(kit).0.verify(|line| summary.add(line, job))?;
+        if let Some(job) = job {
+            ensure!(
+                !summary.jobs.is_empty() || !summary.commands.is_empty(),
+                "the record has no job with the id {job:?}; without --job it lists them all"
+            );
+            let jobs = &summary.jobs;
+            summary
+                .approvals
+                .retain(|approval| jobs.iter().any(|job| job.hash == approval.hash));
+        }
+        Ok(Self {
+            first_line: chain.first_line,
+            last_line: chain.last_line,
+            last_hash: chain.last_hash,
+            ..summary
+        })
+    }
+
+    fn add(&mut self, line: &Json, only_job: Option<&str>) {
+        let time = line["time"].as_str().unwrap_or_default().to_owned();
+        self.from.get_or_insert_with(|| time.clone());
+        self.until = Some(time.clone());
+        let entry = Entry::deserialize(line).unwrap_or(Entry::Other);
+        let id = line["job"].as_str().unwrap_or_default();
+        let is_attempt = |wanted| {
+            id.rsplit_once('-')
+                .is_some_and(|(study, _)| study == wanted)
+        };
+        let is_wanted = only_job.is_none_or(|wanted| id == wanted || is_attempt(wanted));
+        match entry {
+            Entry::Approval {
+                hash,
+                approved,
+                by,
+                reason,
+            } => {
+                self.approvals.push(ApprovalSummary {
+                    time,
+                    hash,
+                    approved,
+                    by,
+                    reason,
+                });
+            }
+            _ if !is_wanted => {}
+            Entry::Command {
+                topic,
+                sender,
+                verdict,
+                ..
+            } => {
+                let counts = self
+                    .commands
+                    .entry(sender)
+                    .or_default()
+                    .entry(topic)
+                    .or_default();
+                match verdict {
+                    Verdict::Done => counts.done += 1,
+                    Verdict::Refused => counts.refused += 1,
+                }
+            }
+            Entry::App {
+                name,
+                hash,
+                submitter,
+                ..
+            } => {
+                let job = self.job(id);
+                job.name = name;
+                job.hash = hash;
+                job.submitter = submitter;
+            }
+            Entry::Start {
+                name, hash, way, ..
+            } => {
+                let job = self.job(id);
+                job.name = name;
+                job.hash = hash;
+                job.way = Some(way);
+                job.started.get_or_insert(time);
+                job.ended = None;
+            }
+            Entry::End { error, .. } => {
+                let job = self.job(id);
+                job.ended = Some(time);
+                job.error = error;
+            }
+            Entry::Sending(sending) => self.job(id).add_sending(sending),
+            Entry::Sent(sent) => self.job(id).add_sent(sent),
+            Entry::SiteStart { .. } | Entry::Other => {}
+        }
+    }
+
+    fn job(&mut self, id: &str) -> &mut JobSummary {
+        let known = self.jobs.iter().rposition(|job| job.id == id);
+        let index = known.unwrap_or_else(|| {
+            self.jobs.push(JobSummary {
+                id: id.into(),
+                ..JobSummary::default()
+            });
+            self.jobs.len() - 1
+        });
+        &mut self.jobs[index]
+    }
+}
+
+impl JobSummary {
+    fn add_sending(&mut self, sending: Sending) {
+        if sending.kind == Kind::Log {
+            self.log_bytes = self.log_bytes.saturating_add(sending.bytes);
+        } else if sending.tensors > 0 {
+            self.results += 1;
+            self.tensors = self.tensors.saturating_add(sending.tensors);
+            self.bytes = self.bytes.saturating_add(sending.bytes);
+        }
+        self.scores.extend(sending.scores);
+        self.meta.extend(sending.meta);
+        for tag in sending.tags {
+            self.tags.entry(tag).or_default();
+        }
+    }
+
+    fn add_sent(&mut self, sent: Sent) {
+        self.results_taken += u64::from(sent.hash.is_some() && sent.taken == Some(true));
+        self.withheld = self.withheld.saturating_add(sent.withheld.unwrap_or(0));
+        for (tag, count) in sent.tags {
+            let total = self.tags.entry(tag).or_default();
+            *total = total.saturating_add(count);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The policy's `metrics`: only the numbers that it names leave, and all else stays in the job's folder.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use fedferry_core::{Map, Value};
+use fedferry_pipe::{DataType, Metric, Outcome, without_arrays};
+use serde_json::json;
+
+use crate::job::Patterns;
+
+/// In the job's folder.
+pub(in crate::site) const WITHHELD: &str = "withheld.jsonl";
+/// Past this size, what is withheld is only counted.
+const MAX_FILE: u64 = 1 << 30;
+/// The tag under which MLflow's and W&B's writers log a map, whose keys are then the names that users know.
+const TRACKERS_TAG: &str = "metrics";
+
+pub(super) struct Filter {
+    allowed: Patterns,
+    file: PathBuf,
+    /// Lines that have yet to be written there.
+    lines: Vec<u8>,
+    /// Since it was last asked for.
+    count: u64,
+    has_withheld: bool,
+    has_failed: bool,
+}
+
+/// Where a value that is withheld came from.
+#[derive(Clone, Copy)]
+struct Origin {
+    kind: &'static str,
+    round: Option<u64>,
+    step: Option<u64>,
+}
+
+impl Filter {
+    pub(super) fn new(allowed: Patterns, job_folder: &Path) -> Self {
+        Self {
+            allowed,
+            file: job_folder.join(WITHHELD),
+            lines: Vec::new(),
+            count: 0,
+            has_withheld: false,
+            has_failed: false,
+        }
+    }
+
+    pub(super) fn take_count(&mut self) -> u64 {
+        std::mem::take(&mut self.count)
+    }
+
+    /// The result's weight always leaves.
+    pub(super) fn outcome(&mut self, outcome: &mut Outcome, round: u64) -> Result<()> {
+        let origin = |kind| Origin {
+            kind,
+            round: Some(round),
+            step: None,
+        };
+        let weight = outcome.meta.remove(Outcome::WEIGHT);
+        outcome.metrics = self.map(std::mem::take(&mut outcome.metrics), "", origin("score"));
+        outcome.meta = self.map(std::mem::take(&mut outcome.meta), "", origin("meta"));
+        self.write();
+        if let Some(weight) = weight {
+            ensure!(
+                is_number(&weight),
+                "its {} is not a number",
+                Outcome::WEIGHT
+            );
+            outcome.meta.insert(Outcome::WEIGHT, weight);
+        }
+        Ok(())
+    }
+
+    pub(super) fn metrics(&mut self, metrics: Vec<Metric>) -> Vec<Metric> {
+        let kept = metrics
+            .into_iter()
+            .filter_map(|metric| self.metric(metric))
+            .collect();
+        self.write();
+        kept
+    }
+
+    fn metric(&mut self, mut metric: Metric) -> Option<Metric> {
+        let origin = Origin {
+            kind: "metric",
+            round: metric.round,
+            step: metric.step,
+        };
+        let tag = &metric.tag;
+        metric.value = match (metric.data_type, std::mem::take(&mut metric.value)) {
+            (DataType::Metrics, Value::Map(map)) if tag == TRACKERS_TAG => {
+                unless_empty(self.map(map, "", origin))?
+            }
+            (
+                DataType::Scalar | DataType::Scalars | DataType::Metric | DataType::Metrics,
+                value,
+            ) => self.value(tag, value, origin)?,
+            (_, value) => {
+                self.withhold(tag, value, origin);
+                return None;
+            }
+        };
+        // Either could hold any text.
+        metric.path = None;
+        metric.options = Map::new();
+        Some(metric)
+    }
+
+    /// What is in a nested map has a name such as `dice/liver`.
+    fn map(&mut self, map: Map, prefix: &str, origin: Origin) -> Map {
+        let entry = |(key, value): (Value, Value)| {
+            let key = key.to_key();
+            let value = self.value(&format!("{prefix}{key}"), value, origin)?;
+            Some((key, value))
+        };
+        map.into_iter().filter_map(entry).collect()
+    }
+
+    fn value(&mut self, name: &str, value: Value, origin: Origin) -> Option<Value> {
+        match value {
+            Value::Map(map) => unless_empty(self.map(map, &format!("{name}/"), origin)),
+            number if is_number(&number) && self.allowed.matches(name) => Some(number),
+            other => {
+                self.withhold(name, other, origin);
+                None
+            }
+        }
+    }
+
+    fn withhold(&mut self, name: &str, value: Value, origin: Origin) {
+        self.count += 1;
+        if !std::mem::replace(&mut self.has_withheld, true) {
+            tracing::info!(
+                "the site's policy withholds {name:?}; all that it withholds is in {}",
+                self.file.display()
+            );
+        }
+        let Origin { kind, round, step } = origin;
+        let value = without_arrays(value);
+        let line = json!({"kind": kind, "tag": name, "value": value, "round": round, "step": step});
+        self.lines.extend(format!("{line}\n").as_bytes());
+    }
+
+    /// A file that cannot be written does not stop the job.
+    fn write(&mut self) {
+        let lines = std::mem::take(&mut self.lines);
+        let append = || {
+            let mut file = File::options().create(true).append(true).open(&self.file)?;
+            ensure!(
+                file.metadata()?.len() < MAX_FILE,
+                "it has reached its limit of 1 GiB"
+            );
+            Ok(file.write_all(&lines)?)
+        };
+        if !lines.is_empty()
+            && let Err(error) = append()
+            && !std::mem::replace(&mut self.has_failed, true)
+        {
+            tracing::warn!(
+                "what is withheld is only counted, and not kept in {}: {error}",
+                self.file.display()
+            );
+        }
+    }
+}
+
+/// A bare one. An object that wraps a number has names that could hold any text.
+fn is_number(value: &Value) -> bool {
+    matches!(value, Value::Int(_) | Value::LargeInt(_) | Value::Float(_))
+}
+
+fn unless_empty(map: Map) -> Option<Value> {
+    (!map.is_empty()).then(|| map.into())
+}

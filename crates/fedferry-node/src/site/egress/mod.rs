@@ -1,0 +1,284 @@
+//! A site's way out. All that a native job produces passes here before it leaves: tensors, scores, meta, metrics, and
+//! the text of its failure.
+//!
+//! The stages come in a fixed order: select the tensors, apply the site's policy, and write the audit record.
+//!
+//! The upstreams, and the report of a job's end, take only a [`Cleared`] value, and only this file can make one. Two things leave by
+//! other ways: the replies to the server's own admin commands, and what NVFlare's worker sends for a stock job.
+
+mod filter;
+mod record;
+mod tensors;
+
+use std::io::ErrorKind;
+use std::ops::Deref;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+use fedferry_core::Map;
+use fedferry_pipe::{MetricBatch, Outcome, Params, Task as Work};
+use fedferry_tensor::Model;
+use parking_lot::Mutex;
+
+pub(super) use filter::WITHHELD;
+
+use super::audit::{Audit, Entry, short};
+use super::parts::TaskModel;
+use crate::app::TransferType;
+use crate::kit::{Local, SitePolicy};
+use crate::proto::job::{LogFile, NumberedBatch};
+use crate::proto::outcome::{Ending, JobOutcome};
+use crate::proto::task::{Task, TaskResult};
+use crate::support::{blocking, files};
+use filter::Filter;
+use record::Record;
+
+/// Of a log that is sent to the server, this much of the end.
+const MAX_LOG: u64 = 8 << 20;
+
+/// Something that may leave the site as it is.
+pub(super) struct Cleared<T>(T);
+
+impl<T> Deref for Cleared<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// A task's result, with its tensors if it has any.
+pub(super) struct OutgoingResult {
+    pub(super) result: TaskResult,
+    pub(super) model: Option<Model>,
+    /// From an app of NVFlare's Client API: its data. That and its meta then have stand-ins for the tensors in `model`.
+    pub(super) outline: Option<Map>,
+}
+
+impl OutgoingResult {
+    fn bare(result: TaskResult) -> Self {
+        Self {
+            result,
+            model: None,
+            outline: None,
+        }
+    }
+}
+
+/// Why a task could not be done.
+pub(super) struct Failure {
+    pub(super) cause: String,
+    /// Whether an exception in an in-process script was the cause, for which NVFlare has a code of its own.
+    pub(super) has_raised: bool,
+}
+
+impl Failure {
+    pub(super) fn new(cause: String) -> Self {
+        Self {
+            cause,
+            has_raised: false,
+        }
+    }
+}
+
+/// That of one job. Each of its methods fails if the audit record cannot be written.
+#[derive(Clone)]
+pub(super) struct Egress(Arc<Stages>);
+
+struct Stages {
+    job: String,
+    audit: Audit,
+    /// What a job prints may hold private data, so it leaves only if the kit says so.
+    sends_printed_text: bool,
+    /// A kit with NVFlare's `SiteLogStreamer` has said so of one file, unless it also forbids that.
+    sends_log_file: bool,
+    filter: Option<Mutex<Filter>>,
+    record: Mutex<Record>,
+}
+
+impl Egress {
+    pub(super) fn new(
+        job: &str,
+        audit: &Audit,
+        local: &Local,
+        policy: SitePolicy,
+        job_folder: &Path,
+    ) -> Self {
+        let may_send_logs = policy.confining_key().is_none();
+        Self(Arc::new(Stages {
+            job: job.into(),
+            audit: audit.clone(),
+            sends_printed_text: may_send_logs && local.allow_log_streaming == Some(true),
+            sends_log_file: may_send_logs && local.allow_log_streaming != Some(false),
+            filter: policy
+                .metrics
+                .map(|allowed| Mutex::new(Filter::new(allowed, job_folder))),
+            record: Mutex::new(Record::new(audit, job)),
+        }))
+    }
+
+    /// The scores and meta that the trainer gave leave as far as the policy allows, and its tensors unless the task
+    /// wants only scores. Of a model that is in `parts`, only the shared tensors leave. Whole weights leave as a
+    /// difference if the app asks for that and the task brought a model.
+    pub(super) async fn result(
+        &self,
+        task: Task,
+        mut outcome: Outcome,
+        work: &Work,
+        transfer: TransferType,
+        parts: Option<TaskModel>,
+    ) -> Result<Cleared<OutgoingResult>> {
+        let outline = outcome.outline.take().filter(|_| work.outline.is_some());
+        // An outlined result has a file even without params, for the arrays in its meta.
+        let written = outcome.params.or(outline.as_ref().map(|_| Params::Full));
+        let written = written.filter(|_| !task.wants_scores_only);
+        let prepare = async {
+            let work = work.clone();
+            let select = move || {
+                written
+                    .map(|kind| tensors::to_send(&work, kind, transfer, parts.as_ref()))
+                    .transpose()
+            };
+            let tensors = blocking(select).await?;
+            if let Some(filter) = &self.0.filter {
+                filter.lock().outcome(&mut outcome, task.round)?;
+            }
+            anyhow::Ok(tensors)
+        };
+        let tensors = match prepare.await {
+            Ok(tensors) => tensors,
+            Err(error) => {
+                let cause = format!("the trainer's result is unusable: {error:#}");
+                tracing::warn!("round {}: {cause}", task.round);
+                return self.failure(task, Failure::new(cause));
+            }
+        };
+        let result = TaskResult {
+            params: outcome
+                .params
+                .and(tensors.as_ref())
+                .map(|tensors| tensors.kind),
+            has_withheld_params: tensors.is_none() && outcome.params.is_some(),
+            lacks_local: tensors.as_ref().is_some_and(|tensors| tensors.lacks_local),
+            scores: outcome.metrics,
+            meta: outcome.meta,
+            ..TaskResult::answering(task)
+        };
+        self.clear(OutgoingResult {
+            result,
+            model: tensors.map(|tensors| tensors.model),
+            outline,
+        })
+    }
+
+    /// That the site itself has done a task leaves, and nothing else.
+    pub(super) fn receipt(&self, task: Task) -> Result<Cleared<OutgoingResult>> {
+        self.clear(OutgoingResult::bare(TaskResult::answering(task)))
+    }
+
+    /// Why a task could not be done leaves, in the site's own words.
+    pub(super) fn failure(&self, task: Task, failure: Failure) -> Result<Cleared<OutgoingResult>> {
+        self.clear(OutgoingResult::bare(TaskResult {
+            failure: Some(failure.cause),
+            is_aborted: failure.has_raised,
+            ..TaskResult::answering(task)
+        }))
+    }
+
+    fn clear(&self, outgoing: OutgoingResult) -> Result<Cleared<OutgoingResult>> {
+        self.count_metrics(outgoing.result.round)?;
+        let record = self.0.record.lock();
+        record.before_result(&outgoing.result, outgoing.model.as_ref())?;
+        Ok(Cleared(outgoing))
+    }
+
+    /// Records the hash of a result that the server has taken, or no longer wants.
+    pub(super) async fn after_sending(
+        &self,
+        outgoing: &Cleared<OutgoingResult>,
+        is_taken: bool,
+    ) -> Result<()> {
+        let model = outgoing.model.clone();
+        let hash =
+            blocking(move || Ok(model.as_ref().map(Model::fingerprint).transpose()?)).await?;
+        self.0
+            .record
+            .lock()
+            .after_result(&outgoing.result, hash, is_taken)
+    }
+
+    /// The metrics that the trainer logs leave as far as the policy allows.
+    pub(super) fn metrics(
+        &self,
+        number: u64,
+        mut batch: MetricBatch,
+    ) -> Result<Cleared<NumberedBatch>> {
+        if let Some(filter) = &self.0.filter {
+            batch.metrics = filter.lock().metrics(batch.metrics);
+        }
+        self.0.record.lock().before_metrics(&batch.metrics)?;
+        Ok(Cleared(NumberedBatch { number, batch }))
+    }
+
+    fn count_metrics(&self, round: Option<u64>) -> Result<()> {
+        let filter = self.0.filter.as_ref();
+        let withheld = filter.map_or(0, |filter| filter.lock().take_count());
+        self.0.record.lock().count_metrics(round, withheld)
+    }
+
+    /// The file of a stock job that the kit's `SiteLogStreamer` names leaves, if it holds anything.
+    pub(super) fn log_file(&self, path: &Path) -> Option<Cleared<LogFile>> {
+        if !self.0.sends_log_file {
+            return None;
+        }
+        let content = match files::last_bytes(path, MAX_LOG) {
+            Ok(content) if content.is_empty() => return None,
+            Ok(content) => content,
+            Err(error) if error.kind() == ErrorKind::NotFound => return None,
+            Err(error) => {
+                tracing::warn!("cannot read {} for the server: {error}", path.display());
+                return None;
+            }
+        };
+        let name = path.file_name()?.to_string_lossy().into();
+        self.0.record.lock().before_log(content.len()).ok()?;
+        Some(Cleared(LogFile {
+            name,
+            content: content.into(),
+        }))
+    }
+
+    /// How a job ended leaves, in the site's own words. After a failure, the end of what its processes `printed` goes
+    /// with that if the kit allows, and otherwise into the site's log.
+    pub(super) fn outcome(&self, ending: Ending, printed: Option<String>) -> Cleared<JobOutcome> {
+        _ = self.count_metrics(None); // a failure has been logged, and the next line meets it too
+        let mut outcome = bare_outcome(&self.0.audit, &self.0.job, ending);
+        if let (Some(reason), Some(printed)) = (&mut outcome.0.ending.reason, printed) {
+            if self.0.sends_printed_text && self.0.record.lock().before_log(printed.len()).is_ok() {
+                *reason = format!("{reason}\n{printed}");
+            } else {
+                tracing::warn!("{printed}");
+            }
+        }
+        outcome
+    }
+}
+
+/// How a job ended leaves even if that cannot be recorded, but then without its reason.
+pub(super) fn bare_outcome(audit: &Audit, job: &str, mut ending: Ending) -> Cleared<JobOutcome> {
+    let entry = Entry::End {
+        job: job.into(),
+        error: ending.reason.as_deref().map(short),
+    };
+    if let Err(error) = audit.record(&entry)
+        && let Some(reason) = &mut ending.reason
+    {
+        tracing::warn!("job {job} has failed: {reason}");
+        *reason = error.to_string();
+    }
+    Cleared(JobOutcome {
+        job: job.into(),
+        ending,
+    })
+}

@@ -1,0 +1,45 @@
+//! Which of a trainer's tensors leave, and in what form.
+
+use anyhow::Result;
+use fedferry_pipe::{Params, Task as Work};
+use fedferry_tensor::Model;
+
+use crate::app::TransferType;
+use crate::job::Role;
+use crate::site::parts::TaskModel;
+
+pub(super) struct Tensors {
+    pub(super) kind: Params,
+    pub(super) model: Model,
+    pub(super) lacks_local: bool,
+}
+
+/// In the layout of the model that they came from, so that unchanged blocks are in the same places.
+pub(super) fn to_send(
+    work: &Work,
+    mut kind: Params,
+    transfer: TransferType,
+    parts: Option<&TaskModel>,
+) -> Result<Tensors> {
+    let mut result = Model::open(&work.result)?.aligned()?;
+    let lacks_local = parts.is_some_and(|parts| parts.lacks_local(&result));
+    if let Some(parts) = parts {
+        // Under a name that the model lacks, a local tensor would get past the patterns.
+        let known = result.without_tied(parts.whole()?.layout())?;
+        parts.keep_local(&known, kind == Params::Difference)?;
+        result = parts.rules.select(&known, Role::Shared)?;
+    }
+    if transfer == TransferType::Difference && kind == Params::Full {
+        let given = Model::open(&work.model)?;
+        if !given.layout().tensors().is_empty() {
+            // It takes the result's name, and so goes when that does.
+            result = result.write_difference(&given, &work.result)?;
+            kind = Params::Difference;
+        }
+    }
+    Ok(Tensors {
+        kind,
+        model: result,
+        lacks_local,
+    })
+}

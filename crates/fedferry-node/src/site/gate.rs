@@ -1,0 +1,148 @@
+//! Which apps may start at this site, by its policy and its operator's approvals.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use fedferry_admin::{App, Approvals, Check, Decision};
+use parking_lot::Mutex;
+
+use super::workspace::Workspace;
+use crate::job::{Settings, add_table, config};
+use crate::kit::SitePolicy;
+use crate::proto::admin::{AWAITS_APPROVAL, JobDetails, JobMeta, REFUSED_BY_POLICY, SEND_THE_APP};
+
+const JOBS_REMEMBERED: usize = 64;
+
+pub(crate) fn approvals_of(kit: &Path) -> Approvals {
+    Approvals::new(Workspace::new(kit).apps())
+}
+
+pub(super) struct Gate {
+    kit: PathBuf,
+    approvals: Approvals,
+    /// The latest first.
+    seen: Mutex<VecDeque<SeenJob>>,
+}
+
+struct SeenJob {
+    id: String,
+    hash: String,
+    /// The text of the policy that the hash was made under.
+    policy: String,
+}
+
+impl Gate {
+    pub(super) fn new(kit: &Path) -> Self {
+        Self {
+            kit: kit.into(),
+            approvals: approvals_of(kit),
+            seen: Mutex::default(),
+        }
+    }
+
+    /// Refuses to hold resources for a job whose app is not approved. NVFlare sends an app only after a hold, so its
+    /// jobs are refused at their deploy.
+    pub(super) fn check_before_hold(&self, check: &Check<'_>) -> Result<(), String> {
+        let lasting = |error: anyhow::Error| format!("{REFUSED_BY_POLICY}: {error:#}");
+        let policy = SitePolicy::read_for_command(&self.kit).map_err(lasting)?;
+        if !policy.approve || !JobDetails::decode(check.job_meta).waits_for_approval {
+            return Ok(());
+        }
+        let seen = self.seen.lock();
+        let job = seen
+            .iter()
+            .find(|job| job.id == check.job_id && job.policy == policy.text);
+        let hash = &job.ok_or(SEND_THE_APP)?.hash;
+        let decision = self.approvals.decision(hash);
+        let decision = decision.map_err(|error| lasting(error.into()))?;
+        check_approved(decision.ok_or(SEND_THE_APP)?, hash, true).map_err(|error| error.to_string())
+    }
+
+    /// Fails unless `app`, which is in `folder`, may start. One that needs approval is kept for its review.
+    pub(super) fn admit(
+        &self,
+        policy: &SitePolicy,
+        job: &str,
+        app: &App,
+        folder: &Path,
+        details: &JobDetails,
+    ) -> Result<()> {
+        if let Some(metric) = &details.metric {
+            ensure!(
+                policy.lets_out(metric),
+                "{REFUSED_BY_POLICY}: the job's [evaluate] needs the metric {metric:?}, which is not under metrics in the site's policy"
+            );
+        }
+        if !policy.approve {
+            return Ok(());
+        }
+        let hash = app.hash();
+        let decision = self.approvals.submit(app, folder)?;
+        if decision == Decision::Waiting {
+            tracing::info!(
+                "the job {:?} waits for approval; see `fedferry review {}`",
+                app.name,
+                self.kit.display()
+            );
+        }
+        let mut seen = self.seen.lock();
+        seen.retain(|earlier| earlier.id != job);
+        seen.truncate(JOBS_REMEMBERED - 1);
+        seen.push_front(SeenJob {
+            id: job.into(),
+            hash: hash.clone(),
+            policy: policy.text.clone(),
+        });
+        check_approved(decision, &hash, details.waits_for_approval)
+    }
+
+    /// Fails once the approval of an app that runs has been withdrawn.
+    pub(super) fn check_still_approved(&self, hash: &str) -> Result<()> {
+        let decision = self.approvals.decision(hash)?;
+        check_approved(
+            decision.unwrap_or(Decision::Rejected(String::new())),
+            hash,
+            true,
+        )
+    }
+
+    /// Whether the latest app that the site was sent waits for its operator.
+    pub(super) fn is_waiting(&self) -> bool {
+        let latest = self.seen.lock().front().map(|job| job.hash.clone());
+        latest.is_some_and(|hash| self.approvals.decision(&hash) == Ok(Some(Decision::Waiting)))
+    }
+}
+
+/// The app in `folder`, with the settings that the server gives this site.
+pub(super) fn read_app(
+    folder: &Path,
+    policy: &SitePolicy,
+    meta: &JobMeta,
+    details: &JobDetails,
+) -> Result<App> {
+    let config =
+        config::to_table(&details.config).context("the job's settings are not all TOML values")?;
+    let mut settings: Settings = meta.settings().collect();
+    add_table(&mut settings, "config", &config);
+    let mut app = App::read(folder)?;
+    (app.varying, app.settings) = settings
+        .into_iter()
+        .partition(|(key, _)| policy.may_vary(key));
+    app.name = meta.name().unwrap_or_default().into();
+    Ok(app)
+}
+
+fn check_approved(decision: Decision, hash: &str, does_server_wait: bool) -> Result<()> {
+    match decision {
+        Decision::Approved => Ok(()),
+        Decision::Rejected(reason) if reason.is_empty() => {
+            bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected")
+        }
+        Decision::Rejected(reason) => {
+            bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected: {reason}")
+        }
+        _ if does_server_wait => bail!("{AWAITS_APPROVAL} the app {hash}"),
+        _ => bail!("{AWAITS_APPROVAL} the app {hash}; submit the job again once it is approved"),
+    }
+}

@@ -1,0 +1,228 @@
+//! A site's `policy.toml`: approval, and the metrics that may leave.
+
+use fedferry_admin::{AdminMessage, header, topic};
+use fedferry_core::{Map, Shareable};
+use serde_json::{Value as Json, json};
+
+use crate::deploy::{Scripted, app, identity, signed, zipped};
+use crate::federation::{ONE_GPU, SERVE, assert_idle, federation};
+use crate::harness::{Place, until};
+
+pub(crate) const POLICY: &str = "kits/site-1/local/policy.toml";
+
+/// The one app that waits at site-1.
+fn waiting(place: &Place) -> Json {
+    let waiting = place.ok("review kits/site-1")["waiting"].take();
+    assert_eq!(waiting.as_array().unwrap().len(), 1, "{waiting}");
+    waiting[0].clone()
+}
+
+fn hash(app: &Json) -> &str {
+    app["hash"].as_str().unwrap()
+}
+
+#[test]
+fn an_app_starts_only_as_it_was_approved() {
+    let (place, _sites) = federation("tcp");
+    place.write(POLICY, "approve = true\nmay_vary = ['lr']");
+    let script = r#"echo $$ >> "$PLACE/pids"; [ -e "$PLACE/stall" ] && sleep 600; exec "$ADD""#;
+    place.write("app/train.sh", script);
+    place.job(
+        1,
+        "exec sh train.sh",
+        &format!("app = 'app'\n{ONE_GPU}\n[config]\nlr = 0.1\ndata = 'heart'"),
+    );
+    let mut serve = place.start(SERVE);
+    serve.logs("site-1 is waiting for approval");
+    let first = waiting(&place);
+    assert_eq!(first["submitter"], "submitter@fedferry");
+    assert_eq!(first["command"], json!(["sh", "-c", "exec sh train.sh"]));
+    assert_eq!(first["settings"], json!({"config.data": "\"heart\""}));
+    assert_eq!(
+        place.read(&format!(
+            "{}/custom/train.sh",
+            first["files"].as_str().unwrap()
+        )),
+        script
+    );
+    until("the other site's hold is given up", || {
+        place.ok("status kits/site-3")["leases"] == json!([])
+    });
+    assert_idle(&place);
+    assert!(!place.path("pids").exists());
+    assert_eq!(
+        place.ok("status kits/server")["sites"][0]["state"],
+        "waiting_for_approval"
+    );
+    place.fails("approve kits/site-1 0123456789", &["no app with the hash"]);
+    place.ok(&format!("approve kits/site-1 {}", &hash(&first)[..12]));
+    serve.ends_with(0);
+    place.ok(&format!(
+        "{SERVE} --set rounds=2 --set config.lr=0.5 --set site_config.site-3.data=other"
+    ));
+    assert_eq!(place.values("out/model.safetensors"), [5.0, 6.0]);
+
+    place.write("app/train.sh", script.replace("600", "601"));
+    let mut serve = place.start(&format!(
+        "{SERVE} --set rounds=3 --set site_config.site-1.data=oncology"
+    ));
+    serve.logs("site-1 is waiting for approval");
+    let second = waiting(&place);
+    let changes = [
+        "custom/train.sh has changed",
+        r#"config.data was "heart" and is "oncology""#,
+    ];
+    assert_eq!(second["changes"], json!(changes));
+    place.ok(&format!(
+        "reject kits/site-1 {} --reason not-agreed",
+        hash(&second)
+    ));
+    serve.fails(&["could not start at site-1", "is rejected: not-agreed"]);
+
+    place.write("app/train.sh", script);
+    place.write("stall", "");
+    let mut serve = place.start(&format!("{SERVE} --set rounds=3"));
+    place.pids(6);
+    place.ok(&format!("reject kits/site-1 {}", hash(&first)));
+    serve.fails(&["site-1", "is rejected"]);
+    assert_idle(&place);
+    let decisions = place.ok("audit kits/site-1")["approvals"].take();
+    let decisions: Vec<_> = decisions
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| &it["approved"])
+        .collect();
+    assert_eq!(decisions, [true, false, false]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_does_not_wait_is_refused_and_cannot_change_what_is_approved() {
+    let place = Place::new();
+    let port = place.provision("tcp");
+    place.write(POLICY, "approve = true\nmetrics = []");
+    let server = Scripted::start(&place, port).await;
+    let submitter = identity(&place, "server/startup/submitter");
+    let deploy = async |files| {
+        server
+            .deploy("job", zipped(&signed(files, &submitter)), "", "lead")
+            .await
+    };
+    let refusal = deploy(app(json!({}))).await.unwrap_err();
+    assert!(
+        refusal.contains("submit the job again once it is approved"),
+        "{refusal}"
+    );
+    assert!(!place.path("kits/site-1/job").exists());
+    place.ok(&format!("approve kits/site-1 {}", hash(&waiting(&place))));
+    deploy(app(json!({}))).await.unwrap();
+
+    let start = async |meta: Map| {
+        let about = |topic| AdminMessage::new(topic, ()).with_header(header::JOB_ID, "job");
+        let hold =
+            Shareable::try_from(server.command(about(topic::CHECK_RESOURCE)).await.body).unwrap();
+        let command = about(topic::START_JOB)
+            .with_header(header::TOKEN, hold.headers.str(header::TOKEN))
+            .with_header(header::JOB_META, meta.with("scope", ""));
+        server
+            .command(command)
+            .await
+            .failure()
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let aimed = Map::new().with("data", "oncology");
+    for key in ["fedferry_config", "custom_props"] {
+        assert!(
+            start(Map::new().with(key, aimed.clone()))
+                .await
+                .contains("has yet to approve")
+        );
+    }
+    place.write("kits/site-1/job/app_site-1/custom/train.py", "Pass");
+    assert!(start(Map::new()).await.contains("has yet to approve"));
+    assert_eq!(place.ok("status kits/site-1")["leases"], json!([]));
+
+    let stock =
+        app(json!({"executors": [{"tasks": ["train"], "executor": {"path": "own.Learner"}}]}));
+    assert!(deploy(stock).await.unwrap_err().contains("stock job"));
+    let shell = server.command(AdminMessage::new("sys.shell", "ls")).await;
+    assert!(
+        shell
+            .body
+            .as_str()
+            .unwrap()
+            .contains("shell commands are off")
+    );
+    let last = place.lines("kits/site-1/audit.jsonl").pop().unwrap();
+    assert_eq!([&last["command_line"], &last["verdict"]], ["ls", "refused"]);
+}
+
+#[test]
+fn a_tag_that_the_policy_does_not_name_stays_at_the_site() {
+    let (place, _sites) = federation("tcp");
+    place.study(2, "", "[evaluate]\nmetric = 'distance'\nmode = 'min'");
+    place.write(POLICY, "metrics = ['tr*']");
+    place.fails(SERVE, &["site-1", r#"needs the metric "distance""#]);
+    place.write(POLICY, "metrics = ['tr*', 'distance']");
+    place.ok(SERVE);
+    assert_eq!(place.values("out/model.safetensors"), [5.0, 6.0]);
+    let tags_of = |site: &str| -> Vec<Json> {
+        let lines = place.lines("out/metrics.jsonl").into_iter();
+        lines
+            .filter(|line| line["site"] == site)
+            .map(|line| line["tag"].clone())
+            .collect()
+    };
+    assert_eq!(tags_of("site-1"), ["train", "train"]);
+    assert_eq!(
+        tags_of("site-3"),
+        ["train", "validate", "train", "validate"]
+    );
+    let withheld = place.lines(&format!("{}/withheld.jsonl", place.job_folder("site-1")));
+    assert_eq!(
+        withheld.iter().map(|line| &line["tag"]).collect::<Vec<_>>(),
+        ["validate", "validate"]
+    );
+    let job = &place.ok("audit kits/site-1")["jobs"][1];
+    assert_eq!(
+        (&job["withheld"], &job["tags"]),
+        (&json!(2), &json!({"train": 2}))
+    );
+}
+
+#[test]
+fn a_policy_that_cannot_be_applied_stops_the_site_by_name() {
+    let place = Place::new();
+    place.provision("tcp");
+    for (text, words) in [
+        (
+            "aprove = true",
+            r#""aprove" is not a key of a policy; the nearest is approve"#,
+        ),
+        ("approve = 'yes'", "expected a boolean"),
+        ("metrics = 'loss'", "expected a sequence"),
+    ] {
+        place.write(POLICY, text);
+        place.fails("site kits/site-1", &["policy.toml", words]);
+    }
+    place.write("kits/site-3/policy.toml", "approve = true");
+    place.fails("site kits/site-3", &["is not read", "local/policy.toml"]);
+}
+
+#[test]
+fn approvals_of_format_1_still_hold() {
+    let place = Place::new();
+    place.provision("tcp");
+    std::fs::create_dir(place.path("kits/site-1/.fedferry")).unwrap();
+    place.copy_golden("apps-v1", "kits/site-1/.fedferry/apps");
+    place.write(POLICY, "approve = true");
+    let _site = place.start("site kits/site-1");
+    place.job(1, r#"exec "$ADD""#, "[config]\nlr = 0.1");
+    place.edit("job.toml", ", 'site-3'", "");
+    assert_eq!(
+        place.ok("review kits/site-1")["approved"][0]["name"],
+        "test"
+    );
+    place.ok(SERVE);
+}

@@ -1,0 +1,60 @@
+"""A Python trainer at a site whose operator has a policy."""
+
+import json
+import socket
+
+import pytest
+
+TRAINER = """
+flare.init()
+writer = SummaryWriter()
+while model := flare.receive():
+    writer.add_scalar("loss", 0.5, global_step=1, note="secret option")
+    writer.add_scalar("secret tag", 1.0)
+    writer.add_scalars("val_dice", {"liver": 0.9})
+    writer.add_scalars("loss", {"secret key": 0.1})
+    flare.log("loss", "secret text", "TEXT")
+    flare.log("metrics", {"val_auc": 0.7, "secret": 2}, "METRICS", writer="MLFLOW")
+    scores = {"loss": np.float32(0.25), "val_names": ["secret"], "val_all": np.arange(3), "secret": 1}
+    meta = {"NUM_STEPS_CURRENT_ROUND": np.int64(7), "val_count": 3, "val_who": "secret"}
+    flare.send(flare.FLModel(params=model.params, metrics=scores, meta=meta))
+print("secret print")
+sys.exit(1)
+"""
+
+
+@pytest.fixture
+def serve(place):
+    """Runs the place's job at a site with this policy."""
+    sites = []
+
+    def run(policy, ok=True):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        place.fedferry("provision", "kits", "--server", f"127.0.0.1:{port}", "--sites", "site-1")
+        local = place.path / "kits/site-1/local"
+        (local / "policy.toml").write_text(policy)
+        resources = json.loads((local / "resources.json").read_text())
+        (local / "resources.json").write_text(json.dumps(resources | {"allow_log_streaming": True}))
+        sites.append(place.start("site", "kits/site-1"))
+        return place.fedferry("serve", "kits/server", "job.toml", "--out", "out", ok=ok)
+
+    yield run
+    for site in sites:
+        site.terminate()
+        print(site.communicate()[1])
+
+
+def test_only_the_numbers_that_the_policy_names_leave(place, serve):
+    place.job(TRAINER)
+    result = serve('metrics = ["loss", "val_*"]')
+    left = [(line["tag"], line["value"]) for line in place.metrics(result)]
+    assert left[:3] == [("loss", 0.5), ("val_dice", {"liver": 0.9}), ("metrics", {"val_auc": 0.7})]
+    assert [value for _, value in left[3:]] == [0.25] and result["rounds"][0]["weights"] == [7]
+    assert "exited with status 1" in place.log and "secret" not in place.log
+    assert not any(b"secret" in file.read_bytes() for file in (place.path / "out").rglob("*") if file.is_file())
+
+    [job] = place.fedferry("audit", "kits/site-1")["jobs"]
+    assert (job["scores"], job["meta"], job["withheld"]) == (["loss"], ["NUM_STEPS_CURRENT_ROUND", "val_count"], 8)
+    withheld = (place.path / "kits/site-1" / job["id"] / "withheld.jsonl").read_text().splitlines()
+    assert len(withheld) == 8 and "secret text" in "".join(withheld)
