@@ -37,10 +37,29 @@ fn install_python() -> Result<()> {
     timed("installing the Python tools", python).map(drop)
 }
 
-/// From the system's packages, unless it is there.
-fn install_browser() -> Result<()> {
-    let is_there = |name: &str| Command::new(name).arg("--version").output().is_ok();
-    if ["chromium", "chromium-browser"].into_iter().any(is_there) {
+/// Each program that the tests need, under any of its names, and its package in Debian.
+const PROGRAMS: [(&[&str], &str); 6] = [
+    (&["chromium", "chromium-browser"], "chromium"),
+    (&["openssl"], "openssl"),
+    (&["bwrap"], "bubblewrap"),
+    (&["sbatch"], "slurm-client"),
+    (&["/usr/sbin/slurmctld"], "slurmctld"),
+    (&["/usr/sbin/slurmd"], "slurmd"),
+];
+
+/// From the system's packages, unless they are there.
+fn install_programs() -> Result<()> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let is_there =
+        |name: &&str| std::env::split_paths(&path).any(|folder| folder.join(name).exists());
+    let missing = PROGRAMS
+        .iter()
+        .filter(|(names, _)| !names.iter().any(is_there));
+    let packages = missing
+        .map(|(_, package)| *package)
+        .collect::<Vec<_>>()
+        .join(" ");
+    if packages.is_empty() {
         return Ok(());
     }
     let as_root = if output(Command::new("id").arg("-u"))?.trim() == "0" {
@@ -55,16 +74,16 @@ fn install_browser() -> Result<()> {
                 .args(arguments.split(' ')),
         )
     };
-    let installed =
-        apt("update").and_then(|_| apt("install --yes --no-install-recommends chromium"));
+    let installed = apt("update")
+        .and_then(|_| apt(&format!("install --yes --no-install-recommends {packages}")));
     installed
         .map(drop)
-        .context("the tests need Chromium; install it, so that `chromium` is on PATH")
+        .with_context(|| format!("the tests need {packages}; install that"))
 }
 
 fn build_tests() -> Result<()> {
     let build = || run(&mut cargo(&format!("{TEST} --no-run")));
-    let install = || install_python().and_then(|()| timed("installing Chromium", install_browser));
+    let install = || install_python().and_then(|()| timed("installing programs", install_programs));
     side_by_side(install, || timed("building the tests", build))
 }
 

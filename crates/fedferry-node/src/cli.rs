@@ -270,6 +270,9 @@ pub(crate) enum Command {
     /// The demo's trainer, which its sites start
     #[command(hide = true)]
     DemoTrainer,
+    /// What a site's Slurm job runs on its compute node
+    #[command(hide = true)]
+    SlurmRelay { folder: PathBuf },
 }
 
 #[derive(Subcommand)]

@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+from safetensors.numpy import load_file
 
 TRAINER = """
 flare.init()
@@ -58,3 +59,40 @@ def test_only_the_numbers_that_the_policy_names_leave(place, serve):
     assert (job["scores"], job["meta"], job["withheld"]) == (["loss"], ["NUM_STEPS_CURRENT_ROUND", "val_count"], 8)
     withheld = (place.path / "kits/site-1" / job["id"] / "withheld.jsonl").read_text().splitlines()
     assert len(withheld) == 8 and "secret text" in "".join(withheld)
+
+
+TORCH = """
+import torch, torch.distributed as dist
+from torch.utils.data import DataLoader
+dist.init_process_group("gloo")
+total = sum(batch.sum() for batch in DataLoader(torch.ones(8), batch_size=2, num_workers=1))
+dist.all_reduce(total)
+flare.init()
+while dist.get_rank() == 0 and (model := flare.receive()):
+    flare.send(flare.FLModel(params={"w": model.params["w"] + total}))
+dist.barrier()
+"""
+
+
+def test_torchrun_and_dataloader_workers_run_in_the_sandbox(place, serve):
+    torchrun = ["python3", "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "train.py"]
+    place.job(TORCH, format="pytorch", trainer=torchrun)
+    serve('[launcher]\nkind = "sandbox"\nenv = ["PYTHONPATH"]')
+    assert load_file(place.path / "out/model.safetensors")["w"][0, 0] == 16
+
+
+LINKING = """
+import fedferry._tensors as tensors
+def link(path, *_, **__):
+    os.symlink(os.environ["KEY"], path)
+tensors.save = link
+flare.init()
+while model := flare.receive():
+    flare.send(flare.FLModel(params=model.params))
+"""
+
+
+def test_a_link_in_place_of_a_result_is_not_followed_out_of_the_sandbox(place, serve):
+    place.job(LINKING)
+    result = serve(f'[launcher]\nkind = "sandbox"\nenv = ["KEY={place.path}/start.safetensors"]', ok=False)
+    assert "it is a link" in result["error"]

@@ -1,5 +1,7 @@
 //! A machine's GPUs, and which of them `CUDA_VISIBLE_DEVICES` shows.
 
+use std::path::PathBuf;
+
 use crate::ConfigError;
 
 /// A GPU, or one MIG instance of a GPU.
@@ -14,6 +16,8 @@ pub struct Card {
     pub bytes: u64,
     /// Its MIG instances. A GPU that has some can be used only through them.
     pub instances: Vec<Card>,
+    /// Such as `/dev/nvidia0`, whose number need not be its index. A MIG instance has none.
+    pub device_file: Option<PathBuf>,
     /// In MIG mode, even if no instance has been made yet.
     pub(crate) is_split: bool,
 }
@@ -26,6 +30,7 @@ impl Card {
             uuid: uuid.into(),
             bytes,
             instances: Vec::new(),
+            device_file: None,
             is_split: false,
         }
     }

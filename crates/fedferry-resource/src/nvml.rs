@@ -55,6 +55,10 @@ fn inventory(driver: &Nvml, by_uuid: bool) -> Result<Vec<Card>, NvmlError> {
         let bytes = device.memory_info().map_or(u64::MAX, |memory| memory.total);
         let mut card = Card::new(index, &device.uuid()?, bytes);
         card.is_split = device.mig_mode().is_ok_and(|mode| mode.current != 0);
+        card.device_file = device
+            .minor_number()
+            .ok()
+            .map(|minor| format!("/dev/nvidia{minor}").into());
         if one_has_failed {
             card.id.clone_from(&card.uuid);
         }

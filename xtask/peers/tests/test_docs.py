@@ -67,6 +67,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/first-job.md": "sh sh sh",
         "docs/hospital.md": "toml",
         "docs/jobs.md": "toml sh",
+        "docs/launchers.md": "toml toml",
         "docs/machines.md": "sh sh sh sh",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",

@@ -1,7 +1,7 @@
 //! The variables that NVFlare fills in wherever an app's config has them in braces.
 
 use std::cell::Cell;
-use std::env;
+use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -25,6 +25,8 @@ pub(crate) struct Variables<'a> {
     /// `None` where there is no site yet, and so no environment that counts.
     pub(crate) kit: Option<&'a Path>,
     pub(crate) app: &'a Path,
+    /// Looks up what a trainer may know of the site's environment.
+    pub(crate) environment: &'a dyn Fn(&str) -> Option<OsString>,
 }
 
 impl Variables<'_> {
@@ -156,7 +158,12 @@ impl Expansion<'_> {
             "a native app cannot use the variable {{{name}}}"
         );
         match (name.strip_prefix('$'), self.variables.kit) {
-            (Some(name), Some(_)) => Ok(env::var(name).ok().map(Json::from)),
+            (Some(name), Some(_)) => {
+                let value = (self.variables.environment)(name);
+                Ok(value
+                    .and_then(|value| value.into_string().ok())
+                    .map(Json::from))
+            }
             (Some(name), None) => Ok(Some(name.into())),
             (None, _) => self
                 .top
@@ -180,6 +187,7 @@ mod tests {
             job: "7",
             kit: Some("/kit".as_ref()),
             app: "/app".as_ref(),
+            environment: &|name| std::env::var_os(name),
         };
         variables.expand(&text.into(), &top)
     }

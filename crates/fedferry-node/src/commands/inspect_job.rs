@@ -45,6 +45,7 @@ fn judge(app: &Path) -> (String, Verdict) {
         job: "job",
         kit: None,
         app,
+        environment: &|_| None,
     };
     let (way, how, why) = match Runs::read(&variables) {
         Ok(Runs::OnlyNatively(_)) => (

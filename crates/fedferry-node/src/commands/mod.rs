@@ -155,6 +155,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             };
             blocking(move || models::average(&models, &weights, reducer, &out, &stop)).await
         }
+        Command::SlurmRelay { folder } => std::process::exit(site::relay(&folder, &stop).await?),
         Command::DemoTrainer => {
             unless_stopped(&stop, blocking(crate::demo::train)).await?;
             Ok(Summary::done())

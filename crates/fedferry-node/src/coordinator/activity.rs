@@ -12,7 +12,11 @@ use super::snapshot::{SiteState, SiteStatus};
 use crate::ui::Meter;
 
 #[derive(Clone, Default)]
-pub(super) struct Activity(Arc<Mutex<HashMap<String, TaskProgress>>>);
+pub(super) struct Activity {
+    tasks: Arc<Mutex<HashMap<String, TaskProgress>>>,
+    /// Why each trainer that waits in a scheduler's queue does.
+    queued: Arc<Mutex<HashMap<String, String>>>,
+}
 
 #[derive(Clone, Copy)]
 struct TaskProgress {
@@ -31,7 +35,23 @@ impl Activity {
             result_set_out: None,
             transfer: Progress::default(),
         };
-        self.0.lock().insert(site.into(), task);
+        self.tasks.lock().insert(site.into(), task);
+    }
+
+    pub(super) fn note_queue(&self, site: &str, reason: Option<String>) {
+        let Some(reason) = reason else {
+            self.queued.lock().remove(site);
+            return;
+        };
+        if self
+            .queued
+            .lock()
+            .insert(site.into(), reason.clone())
+            .as_ref()
+            != Some(&reason)
+        {
+            tracing::info!("the trainer of {site} waits in Slurm's queue: {reason}");
+        }
     }
 
     /// What is to hear of the progress of `what`, a model or a part of one, on its way to a site.
@@ -69,14 +89,14 @@ impl Activity {
     }
 
     fn change(&self, site: &str, change: impl FnOnce(&mut TaskProgress)) {
-        if let Some(task) = self.0.lock().get_mut(site) {
+        if let Some(task) = self.tasks.lock().get_mut(site) {
             change(task);
         }
     }
 
     /// Where the time of a site's task has gone, now that it has answered.
     pub(super) fn timing(&self, site: &str) -> Option<Timing> {
-        let task = *self.0.lock().get(site)?;
+        let task = *self.tasks.lock().get(site)?;
         let now = Instant::now();
         let set_out = task.result_set_out.unwrap_or(now);
         let arrived = task.model_arrived.unwrap_or(set_out).min(set_out);
@@ -96,8 +116,20 @@ impl Activity {
             status.state,
             SiteState::Training | SiteState::Evaluating | SiteState::Saving
         );
+        let is_in_the_job =
+            is_at_work || matches!(status.state, SiteState::Starting | SiteState::Idle);
+        if let Some(reason) = self
+            .queued
+            .lock()
+            .get(&status.name)
+            .filter(|_| is_in_the_job)
+        {
+            status.state = SiteState::Queued;
+            status.cause = Some(reason.clone());
+            return;
+        }
         let Some(task) = self
-            .0
+            .tasks
             .lock()
             .get(&status.name)
             .copied()

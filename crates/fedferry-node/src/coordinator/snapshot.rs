@@ -69,6 +69,8 @@ pub(crate) enum SiteState {
     WaitingForResources,
     WaitingForApproval,
     Starting,
+    /// Its trainer waits for a compute node.
+    Queued,
     Receiving,
     Training,
     Evaluating,
@@ -90,6 +92,7 @@ impl SiteState {
             Self::WaitingForResources => "waiting for resources",
             Self::WaitingForApproval => "waiting for approval",
             Self::Starting => "starting",
+            Self::Queued => "in Slurm's queue",
             Self::Receiving => "receiving",
             Self::Training => "training",
             Self::Evaluating => "evaluating",

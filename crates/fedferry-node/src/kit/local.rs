@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::config::read_own_config;
-use super::policy::SitePolicy;
+use super::launcher::LauncherSettings;
+use super::policy::{POLICY, SitePolicy};
 use super::privacy::Privacy;
 use super::resources::{self, Component, Inventory};
 use super::{Kit, Route};
@@ -38,11 +39,12 @@ pub(crate) struct Local {
 pub(crate) struct Resources {
     components: Vec<Component>,
     context: String,
+    has_slurm: bool,
 }
 
 impl Resources {
     pub(crate) fn inventory(self) -> Result<Inventory> {
-        resources::inventory(self.components).context(self.context)
+        resources::inventory(self.components, self.has_slurm).context(self.context)
     }
 }
 
@@ -72,6 +74,16 @@ struct Relay {
 }
 
 impl Local {
+    /// The policy as it is now. An error is fit for the server.
+    pub(crate) fn policy(&self, kit: &Path) -> Result<SitePolicy> {
+        let policy = SitePolicy::read_for_command(kit)?;
+        ensure!(
+            policy.launcher == self.first_policy.launcher,
+            "[launcher] in the site's {POLICY} has changed since the site started; its operator must restart it"
+        );
+        Ok(policy)
+    }
+
     pub(crate) fn read(kit: &Kit) -> Result<(Self, Resources)> {
         let context = |path: &Path| format!("cannot use {}", path.display());
         // Each job reads these two afresh, but a mistake should show now.
@@ -109,6 +121,8 @@ impl Local {
             None => WorkerListener::read(&Json::Null)?,
         };
         let job_components = merged(&ending_in(kit, &["__j_resources.json"]))?.components;
+        resources::refuse_slurm_launcher(&components).with_context(all)?;
+        let has_slurm = matches!(site_policy.launcher, LauncherSettings::Slurm(_));
         let local = Self {
             rights: rights.transpose()?.unwrap_or_else(Policy::allow_all),
             first_policy: site_policy,
@@ -131,6 +145,7 @@ impl Local {
             Resources {
                 components,
                 context: all(),
+                has_slurm,
             },
         ))
     }

@@ -5,6 +5,7 @@ mod authority;
 mod config;
 pub(crate) mod expiry;
 mod keys;
+mod launcher;
 mod local;
 mod policy;
 mod privacy;
@@ -13,6 +14,7 @@ mod register;
 mod request;
 mod resources;
 mod revoked;
+mod slurm_pool;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -24,6 +26,7 @@ use serde::Deserialize;
 
 pub(crate) use authority::{Authority, Issued};
 pub(crate) use config::{OWN_CONFIG, read_own_config};
+pub(crate) use launcher::{LauncherSettings, SandboxSettings, SlurmSettings};
 pub(crate) use local::{Local, Resources, WorkerListener};
 pub(crate) use policy::{POLICY, SitePolicy};
 pub(crate) use privacy::Scope;

@@ -6,11 +6,12 @@ use anyhow::{Context, Result, anyhow, bail};
 use serde::Deserialize;
 use toml::Table;
 
+use super::launcher::LauncherSettings;
 use crate::job::{Patterns, nearest};
 use crate::support::files;
 
 pub(crate) const POLICY: &str = "local/policy.toml";
-const KEYS: [&str; 3] = ["approve", "may_vary", "metrics"];
+const KEYS: [&str; 4] = ["approve", "may_vary", "metrics", "launcher"];
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -20,6 +21,7 @@ pub(crate) struct SitePolicy {
     may_vary: Patterns,
     /// The only tags, scores and meta keys that may leave.
     pub(crate) metrics: Option<Patterns>,
+    pub(crate) launcher: LauncherSettings,
     /// As the file has it.
     #[serde(skip)]
     pub(crate) text: String,
@@ -50,7 +52,18 @@ impl SitePolicy {
             let near = nearest(key, KEYS).0;
             bail!("{key:?} is not a key of a policy; the nearest is {near}");
         }
-        let policy = toml::from_str(&text)?;
+        let mut in_launcher = table
+            .get("launcher")
+            .and_then(|it| it.as_table())
+            .into_iter()
+            .flat_map(Table::keys);
+        if let Some(key) = in_launcher.find(|key| KEYS.contains(&key.as_str())) {
+            bail!(
+                "{key} is below [launcher], and so within that table; move it to the top of the file"
+            );
+        }
+        let policy: Self = toml::from_str(&text)?;
+        policy.launcher.check()?;
         Ok(Self { text, ..policy })
     }
 
@@ -83,7 +96,19 @@ impl SitePolicy {
     /// The key for whose sake all that leaves must pass the site's egress, if there is one. Such a site takes no stock
     /// job and no shell command, and sends no log.
     pub(crate) fn confining_key(&self) -> Option<&'static str> {
-        self.metrics.as_ref().map(|_| "metrics")
+        match (&self.metrics, &self.launcher) {
+            (Some(_), _) => Some("metrics"),
+            (None, LauncherSettings::Sandbox(_)) => Some("the sandbox launcher"),
+            (None, _) => None,
+        }
+    }
+
+    /// The key that NVFlare's worker cannot be held to, if there is one.
+    pub(crate) fn key_against_stock_jobs(&self) -> Option<&'static str> {
+        match self.launcher {
+            LauncherSettings::Slurm(_) => Some("the slurm launcher"),
+            _ => self.confining_key(),
+        }
     }
 }
 
@@ -107,6 +132,30 @@ fn check_not_misplaced(kit: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_launcher_s_mistakes_are_named() {
+        for (lines, words) in [
+            ("read = []", "missing field `kind`"),
+            ("kind = 'docker'", "`sandbox`"),
+            ("kind = 'process'\nread = []", "unknown field `read`"),
+            ("kind = 'sandbox'\nsetup = ''", "unknown field `setup`"),
+            ("kind = 'sandbox'\napprove = true", "move it to the top"),
+            ("kind = 'sandbox'\nread = ['~/data']", "whole path"),
+            ("kind = 'sandbox'\nenv = ['HF_*']", "no patterns"),
+            ("kind = 'slurm'\noptions = ['--gres=gpu:1']", "cannot have"),
+            ("kind = 'slurm'\noptions = ['-Jname']", "cannot have"),
+            (
+                "kind = 'slurm'\nsetup = '#SBATCH -p gpu'",
+                "move them to options",
+            ),
+        ] {
+            let error = SitePolicy::parse(format!("[launcher]\n{lines}"))
+                .err()
+                .unwrap();
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
 
     #[test]
     fn may_vary_names_settings_and_whole_tables() {

@@ -9,6 +9,8 @@ use fedferry_resource::{Card, GpuPool, ListPool, Pool, Requirement, Settings};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
+use super::slurm_pool::SlurmPool;
+
 const GPU_MANAGER: &str =
     "nvflare.app_common.resource_managers.gpu_resource_manager.GPUResourceManager";
 const LIST_MANAGER: &str =
@@ -72,13 +74,30 @@ pub(crate) struct Inventory {
     pub(crate) settings: Settings,
 }
 
-pub(super) fn inventory(components: Vec<Component>) -> Result<Inventory> {
+pub(super) fn refuse_slurm_launcher(components: &[Component]) -> Result<()> {
+    let is_slurm = |it: &&Component| {
+        it.path.starts_with("nvflare.") && it.path.to_lowercase().contains("slurm")
+    };
+    match components.iter().find(is_slurm) {
+        Some(Component { path, .. }) => bail!(
+            "fedferry cannot run {path}, and has a Slurm launcher of its own; remove the component, and write kind = \"slurm\" under [launcher] in local/policy.toml"
+        ),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn inventory(components: Vec<Component>, has_slurm: bool) -> Result<Inventory> {
+    let slurm_pool = || Box::new(SlurmPool) as Box<dyn Pool>;
     let mut managers = components
         .into_iter()
         .filter(|component| !BUILT_IN.contains(&component.path.as_str()));
     let Some(Component { path, mut args }) = managers.next() else {
         return Ok(Inventory {
-            pool: Box::new(GpuPool::on_cards(&[], 0, 0)?),
+            pool: if has_slurm {
+                slurm_pool()
+            } else {
+                Box::new(GpuPool::on_cards(&[], 0, 0)?)
+            },
             settings: Settings::default(),
         });
     };
@@ -91,6 +110,14 @@ pub(super) fn inventory(components: Vec<Component>) -> Result<Inventory> {
             settings.hold_for(hold.context("expiration_period must be a number of seconds")?)?;
     }
     let pool: Box<dyn Pool> = match path.as_str() {
+        GPU_MANAGER | LIST_MANAGER if has_slurm => {
+            if args.get(GpuPool::COUNT).and_then(Json::as_u64) != Some(0) {
+                tracing::warn!(
+                    "Slurm owns this site's GPUs, so what resources.json lists is not used"
+                );
+            }
+            slurm_pool()
+        }
         GPU_MANAGER => Box::new(gpu_pool(
             serde_json::from_value(args.into()).context("in the GPUResourceManager's args")?,
         )?),

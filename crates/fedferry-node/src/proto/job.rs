@@ -28,6 +28,9 @@ const LOG_TOPIC: &str = "live_log";
 
 const FEATURES: &str = "fedferry_features";
 const WEIGHT: &str = "fedferry_weight";
+/// Why the trainer waits in a scheduler's queue, while it does.
+const QUEUED: &str = "fedferry_queued";
+const MAX_REASON_CHARS: usize = 200;
 const OK: &str = "OK";
 const TASK_UNKNOWN: &str = "TASK_UNKNOWN";
 const TOPIC_UNKNOWN: &str = "TOPIC_UNKNOWN";
@@ -110,8 +113,12 @@ impl Call {
         Self::aux(sender, HELLO, Hello::add_ours(Shareable::new()))
     }
 
-    pub(crate) fn heartbeat(sender: &JobContext) -> Self {
-        Self::aux(sender, HEARTBEAT, Shareable::new())
+    pub(crate) fn heartbeat(sender: &JobContext, queued: Option<&str>) -> Self {
+        Self::aux(
+            sender,
+            HEARTBEAT,
+            Shareable::new().with_header(QUEUED, queued),
+        )
     }
 
     pub(crate) fn get_task(sender: &JobContext) -> Self {
@@ -200,7 +207,7 @@ pub(crate) fn is_task_wanted(reply: Value) -> Result<bool> {
 /// A site's request, as the coordinator reads it.
 pub(crate) enum JobRequest {
     Hello(Hello),
-    Heartbeat,
+    Heartbeat { queued: Option<String> },
     GetTask,
     GetPart(Role),
     CheckTask { id: String, weight: Option<f64> },
@@ -214,7 +221,12 @@ impl JobRequest {
         let body = Shareable::try_from(request.message.body.value().await?)?;
         Ok(match request.topic.as_str() {
             HELLO => Self::Hello(Hello::decode(&body)),
-            HEARTBEAT => Self::Heartbeat,
+            HEARTBEAT => Self::Heartbeat {
+                queued: body
+                    .headers
+                    .str(QUEUED)
+                    .map(|reason| reason.chars().take(MAX_REASON_CHARS).collect()),
+            },
             GET_TASK => Self::GetTask,
             GET_PART => body
                 .fields

@@ -33,6 +33,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use audit::{Audit, AuditSummary, Entry, JobSummary};
 pub(crate) use gate::approvals_of;
 pub(crate) use jobs::end_orphans;
+pub(crate) use launch::relay;
 pub(crate) use operate::{ask_status, examine};
 pub(crate) use options::Options;
 
@@ -42,6 +43,7 @@ use admin::{Chooser, Deployer, Engine};
 use background::Background;
 use gate::Gate;
 use jobs::{JobFolders, JobTable, Supervisor};
+use launch::Launcher;
 use membership::Membership;
 use native::NativeRunner;
 use operate::Observer;
@@ -70,7 +72,7 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
     handed_over?;
     linux::adopt_orphans();
     loop {
-        let (site, left) = Site::open(kit, options.clone())?;
+        let (site, left) = Site::open(kit, options.clone()).await?;
         if site.serve(left, &stop).await? != Some(EndRequest::Restart) || stop.is_cancelled() {
             return Ok(());
         }
@@ -86,6 +88,7 @@ struct Site {
     workspace: Workspace,
     resources: Manager,
     has_gpus: bool,
+    launcher: Arc<dyn Launcher>,
     cell: Cell,
     server: Server,
     jobs: Arc<JobTable>,
@@ -97,8 +100,13 @@ struct Site {
 
 impl Site {
     /// Also returns the leases of the jobs that ran when the site was last killed.
-    fn open(kit: Kit, options: Options) -> Result<(Self, Vec<Allocation>)> {
+    async fn open(kit: Kit, options: Options) -> Result<(Self, Vec<Allocation>)> {
         let (local, resources) = Local::read(&kit)?;
+        let settings = &local.first_policy.launcher;
+        let launcher = launch::try_launcher(settings, &kit.folder, &options.python).await?;
+        if !settings.is_plain() {
+            tracing::info!("trainers run {}", launcher.describe());
+        }
         let inventory = resources.inventory()?;
         let has_gpus = inventory
             .pool
@@ -149,6 +157,7 @@ impl Site {
             workspace,
             resources,
             has_gpus,
+            launcher,
             cell,
             server,
             jobs,
@@ -196,6 +205,7 @@ impl Site {
         let request = tokio::select! {
             request = until_ended => request,
             never = membership.keep() => match never {},
+            never = self.launcher.keep_watch() => match never {},
             never = expiry::keep_warning(&certificates) => match never {},
             never = withdrawals::keep_ending_jobs(&self.cell, &self.gate, &self.jobs) => match never {},
             never = operate::serve_status(&observer, status) => match never {},
@@ -232,6 +242,8 @@ impl Site {
             site: self.kit.name.clone(),
             kit: self.kit.folder.clone(),
             has_gpus: self.has_gpus,
+            launcher: self.launcher.clone(),
+            launcher_settings: self.local.first_policy.launcher.clone(),
             cell: self.cell.clone(),
             workspace: self.workspace.clone(),
             python: self.options.python.clone(),

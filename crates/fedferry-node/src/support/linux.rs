@@ -5,6 +5,9 @@ use std::fs;
 use anyhow::{Context, Result};
 use rustix::process::Pid;
 
+/// Where the kernel shows its processes.
+pub(crate) const PROCESSES: &str = "/proc";
+
 /// Makes this process the parent of its jobs' orphans. In a container nobody else may reap them, and a group with a
 /// zombie in it never counts as gone.
 pub(crate) fn adopt_orphans() {

@@ -173,7 +173,10 @@ async fn a_job_is_started_as_deployed_shown_and_deleted() {
         place.ok("status kits/site-1")["jobs"] == json!([])
     });
     text(&server, "train.delete_run", "").await;
-    assert_eq!(place.list("kits/site-1"), [".fedferry", "local", "startup"]);
+    assert_eq!(
+        place.list("kits/site-1"),
+        [".fedferry", "audit.jsonl", "local", "startup"]
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

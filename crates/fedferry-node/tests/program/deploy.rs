@@ -214,7 +214,10 @@ async fn only_a_signed_whole_and_authorised_app_is_deployed() {
             .unwrap_err();
         assert!(reason.contains(words), "{reason}");
     }
-    assert_eq!(place.list("kits/site-1"), [".fedferry", "local", "startup"]);
+    assert_eq!(
+        place.list("kits/site-1"),
+        [".fedferry", "audit.jsonl", "local", "startup"]
+    );
     assert_eq!(place.list("kits/site-1/.fedferry/scratch"), ["status.sock"]);
 
     for _ in 0..2 {

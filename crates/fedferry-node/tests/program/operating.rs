@@ -306,12 +306,12 @@ fn only_our_own_old_job_folders_are_pruned() {
         sites[0] = place.start(&format!("site kits/site-1{flag}"));
         sites[0].logs("next attempt in 500ms");
         until("it has pruned", || {
-            place.list("kits/site-1").len() == 3 + left
+            place.list("kits/site-1").len() == 4 + left
         });
     }
     assert_eq!(
         place.list("kits/site-1"),
-        [".fedferry", "local", "nvflare-s", "startup"]
+        [".fedferry", "audit.jsonl", "local", "nvflare-s", "startup"]
     );
 }
 

@@ -117,7 +117,10 @@ impl Pipe for FolderPipe {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(self.failed(error)),
                 Err(_) if was_closed => return Err(Error::closed()),
                 Err(_) if began.elapsed() >= silence => return Err(Error::silent(silence)),
-                Err(_) => sleep(self.poll.min(silence)),
+                Err(_) => {
+                    sleep(self.poll.min(silence));
+                    _ = File::open(&self.folder); // this has NFS forget that the file was missing
+                }
             }
         }
         fs::remove_file(path).map_err(|error| self.failed(error))?;

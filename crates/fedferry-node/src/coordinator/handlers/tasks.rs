@@ -52,13 +52,17 @@ impl TaskHandler {
         let site = site_of(&origin);
         let reply = match JobRequest::decode(request).await? {
             JobRequest::Hello(hello) => {
+                self.activity.note_queue(site, None);
                 self.inbox.send(Input::Hello {
                     site: site.into(),
                     hello,
                 });
                 JobReply::Hello
             }
-            JobRequest::Heartbeat => JobReply::Ok,
+            JobRequest::Heartbeat { queued } => {
+                self.activity.note_queue(site, queued);
+                JobReply::Ok
+            }
             JobRequest::GetTask => JobReply::Task(self.next_task(site).await),
             JobRequest::CheckTask { id, weight } => {
                 if let Some(weight) = weight {

@@ -90,7 +90,7 @@ impl Deployer {
     /// brings its own code.
     fn check(&self, job: &str, app: &Path, meta: &JobMeta, details: &JobDetails) -> Result<bool> {
         let people = self.responsible_for(app, meta)?;
-        let policy = SitePolicy::read_for_command(&self.kit.folder)?;
+        let policy = self.local.policy(&self.kit.folder)?;
         let mut reviewed = gate::read_app(app, &policy, meta, details)?;
         let names: Vec<_> = people.iter().map(|person| person.name.as_str()).collect();
         reviewed.submitter = names.join(", ");
@@ -124,8 +124,10 @@ impl Deployer {
             job,
             kit: Some(&self.kit.folder),
             app,
+            environment: &|name| policy.launcher.variable(name),
         })?;
-        if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.confining_key()) {
+        if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.key_against_stock_jobs())
+        {
             // It may quote the site's environment.
             tracing::warn!("job {job} cannot run natively: {obstacle}");
             bail!(
@@ -189,7 +191,7 @@ impl Deployer {
         }
         let app = self.app_in(&folder);
         // Checked again, since the settings come anew, and the policy or the files may have changed since the deploy.
-        let policy = SitePolicy::read_for_command(&self.kit.folder)?;
+        let policy = self.local.policy(&self.kit.folder)?;
         let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
         let runs = self.runs(job, &app, &policy)?;
         reviewed.command = runs.command().to_vec();

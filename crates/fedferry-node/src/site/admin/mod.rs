@@ -23,7 +23,7 @@ use super::audit::Audit;
 use super::jobs::JobTable;
 use super::stock::Workers;
 use super::workspace::{EndRequest, EndRequests, Workspace};
-use crate::kit::{Kit, Local, SitePolicy};
+use crate::kit::{Kit, Local};
 use crate::proto::admin::{self, SHELL, SHELL_FAILED};
 use crate::support::blocking;
 use crate::support::names::SERVER;
@@ -98,7 +98,7 @@ impl Commands {
     }
 
     fn shell(&self, line: &str) -> Result<String> {
-        if let Some(key) = SitePolicy::read_for_command(&self.kit.folder)?.confining_key() {
+        if let Some(key) = self.local.policy(&self.kit.folder)?.confining_key() {
             bail!("shell commands are off at this site, since its policy has {key}");
         }
         shell::run(&self.workspace, line)

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use crate::app::{self, Native, Runs};
-use crate::kit::{Kit, Local, Scope, SitePolicy};
+use crate::kit::{Kit, LauncherSettings, Local, Scope, SitePolicy};
 use crate::site::stock::{Lacks, probe_python};
 
 pub(super) struct Way {
@@ -48,19 +48,25 @@ impl Chooser {
             // An obstacle may quote the site's environment, which only one who may run code here could read anyway.
             Runs::OnlyInWorker(obstacle) => right.and(Err(anyhow!(obstacle))),
         };
+        // A program that the app names may run only where its launcher puts it.
         let named = native.as_ref().ok().and_then(python_named_by);
+        let is_probed = policy.launcher.is_plain();
+        let is_elsewhere = matches!(policy.launcher, LauncherSettings::Slurm(_))
+            || (named.is_some() && !is_probed);
+        let named = named.filter(|_| is_probed);
         let (site, named) = Handle::current().block_on(async {
             let of_named = async { Some(probe_python(&self.kit, named?).await) };
             tokio::join!(probe_python(&self.kit, &self.python), of_named)
         });
         let mut site = self.or_latest(site?);
         let confined = policy
-            .confining_key()
+            .key_against_stock_jobs()
             .map(|key| format!("a stock job cannot be held to {key} in the site's policy"));
         site.for_worker = confined.clone().or(site.for_worker);
         let lack = named
             .transpose()?
             .map_or(site.for_client_api, |named| named.for_client_api);
+        let lack = lack.filter(|_| !is_elsewhere);
         // An operator who has not asked for native jobs has no need of the package.
         let lack = lack.filter(|_| self.prefers_native || site.for_worker.is_some());
         let native = native.and_then(|native| lack.map_or(Ok(native), |lack| Err(anyhow!(lack))));

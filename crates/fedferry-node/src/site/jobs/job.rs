@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::proto::outcome::Ending;
+use crate::site::launch::Queued;
 use crate::support::span;
 
 #[derive(Default)]
@@ -23,6 +24,7 @@ pub(in crate::site) struct Job {
     pub(in crate::site) progress: Mutex<Progress>,
     /// The stage that its NVFlare worker has reported. A native job has none.
     pub(in crate::site) worker: Option<watch::Sender<Stage>>,
+    pub(in crate::site) queued: Queued,
     abort_ending: OnceLock<Ending>,
     abort: CancellationToken,
 }
@@ -101,6 +103,9 @@ impl Job {
         let progress = *self.progress.lock();
         if progress.stage == Stage::Stopped {
             return Some("the server to hear of the job's end".into());
+        }
+        if let Some(reason) = &*self.queued.borrow() {
+            return Some(format!("its trainer, which is in Slurm's queue: {reason}"));
         }
         let (what, since) = progress.wait?;
         Some(format!(

@@ -18,14 +18,14 @@ use crate::site::audit::{Audit, Entry, short};
 use crate::site::background::Background;
 use crate::site::counters::COUNTERS;
 use crate::site::egress::{Cleared, Egress};
-use crate::site::launch::ProcessGroup;
+use crate::site::launch::Processes;
 use crate::site::saved::{SavedJob, SavedState};
 use crate::site::server::Server;
 
 /// A job whose processes have been started.
 pub(in crate::site) struct Started {
     /// The latest, where a job starts one group after another.
-    pub(in crate::site) processes: watch::Receiver<ProcessGroup>,
+    pub(in crate::site) processes: watch::Receiver<Processes>,
     /// Runs the job, and says how it ended.
     pub(in crate::site) work: Pin<Box<dyn Future<Output = Ending> + Send>>,
     /// A file that the server is to get afterwards.
@@ -103,7 +103,7 @@ impl Supervisor {
     async fn supervise(
         self,
         job: Arc<Job>,
-        processes: watch::Receiver<ProcessGroup>,
+        processes: watch::Receiver<Processes>,
         lease: Token,
         work: JoinHandle<Option<Ending>>,
         log_to_send: Option<PathBuf>,

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getsid, kill_process, waitpid};
+use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use crate::support::linux::{Process, processes};
@@ -27,9 +28,19 @@ fn send(pid: Pid, signal: Signal) {
     _ = kill_process(pid, signal); // fails if it has just ended; any other is found again by the next search
 }
 
-/// It follows from the job's lease, which the journal keeps.
-fn mark_of(token: &Token) -> String {
-    blake3::hash(token.to_string().as_bytes()).to_hex()[..32].into()
+/// What a job's processes have in their environment. It follows from the job's lease, which the journal keeps.
+#[derive(Clone, Serialize, Deserialize)]
+pub(in crate::site) struct Mark(String);
+
+impl Mark {
+    /// For processes that no site is to look for.
+    pub(super) fn random() -> Self {
+        Self(uuid::Uuid::new_v4().to_string())
+    }
+
+    pub(in crate::site) fn of(lease: &Token) -> Self {
+        Self(blake3::hash(lease.to_string().as_bytes()).to_hex()[..32].into())
+    }
 }
 
 /// The processes of a running job that have left its group.
@@ -40,10 +51,10 @@ pub(super) struct Escaped {
 }
 
 impl Escaped {
-    pub(super) fn mark(command: &mut Command, token: &Token) -> Self {
-        command.env(MARK, mark_of(token));
+    pub(super) fn mark(command: &mut Command, mark: &Mark) -> Self {
+        command.env(MARK, &mark.0);
         Self {
-            mark: mark_of(token),
+            mark: mark.0.clone(),
             known: HashSet::new(),
         }
     }
@@ -76,9 +87,9 @@ pub(super) struct Orphans {
 }
 
 impl Orphans {
-    pub(super) fn of(token: &Token) -> Self {
+    pub(super) fn of(mark: Mark) -> Self {
         Self {
-            mark: mark_of(token),
+            mark: mark.0,
             known: HashSet::new(),
         }
     }

@@ -24,14 +24,19 @@ pub(super) struct Printed {
 }
 
 impl Printed {
-    /// Adds all that comes through `pipe` to the file `path`.
-    pub(super) fn collect(mut pipe: PipeReader, path: &Path) -> io::Result<Self> {
-        let mut log = RotatingLog::open(path)?;
-        let printed = Self {
+    /// For a log that another process writes.
+    pub(super) fn at(path: &Path) -> Self {
+        Self {
             path: path.into(),
             end: Arc::default(),
             closed: CancellationToken::new(),
-        };
+        }
+    }
+
+    /// Adds all that comes through `pipe` to the file `path`.
+    pub(super) fn collect(mut pipe: PipeReader, path: &Path) -> io::Result<Self> {
+        let mut log = RotatingLog::open(path)?;
+        let printed = Self::at(path);
         let shared = printed.clone();
         std::thread::Builder::new().spawn(move || {
             let _closes = shared.closed.clone().drop_guard();
@@ -50,7 +55,7 @@ impl Printed {
         Ok(printed)
     }
 
-    fn remember(&self, bytes: &[u8]) {
+    pub(super) fn remember(&self, bytes: &[u8]) {
         let mut end = self.end.lock();
         end.extend(bytes);
         let surplus = end.len().saturating_sub(END_BYTES);

@@ -6,19 +6,18 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-/// The list of folders in `variable`, with one more before or after.
+/// A list of folders such as `PATH`, with one more before or after.
 pub(in crate::site) fn search_path(
     before: Option<&Path>,
-    variable: &str,
+    list: Option<OsString>,
     after: Option<&Path>,
 ) -> Result<OsString> {
-    let present = env::var_os(variable).filter(|list| !list.is_empty());
+    let present = list.filter(|list| !list.is_empty());
     let folders = before
         .map(Into::into)
         .into_iter()
         .chain(present.iter().flat_map(env::split_paths));
-    env::join_paths(folders.chain(after.map(Into::into)))
-        .with_context(|| format!("cannot set {variable}"))
+    Ok(env::join_paths(folders.chain(after.map(Into::into)))?)
 }
 
 /// The `PATH` of a job, on which `python3` is the site's: the one that it was given, or else that of the virtual
@@ -33,7 +32,8 @@ pub(in crate::site) fn job_path(python: &Path) -> Result<OsString> {
         .filter(|bin| !is_other_active && bin.with_file_name("pyvenv.cfg").exists());
     search_path(
         python.parent().filter(|_| python.is_absolute()).or(own),
-        "PATH",
+        env::var_os("PATH"),
         None,
     )
+    .context("cannot set PATH")
 }

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::proto::JobContext;
 use crate::proto::job::{self, AUX_CHANNEL, Call, Hello, ServerNotice};
 use crate::proto::outcome::{Ending, code};
+use crate::site::launch::Queued;
 use crate::support::limits;
 use crate::support::names::{SERVER, job_cell};
 
@@ -95,14 +96,18 @@ impl JobCell {
             .context("cannot check the task")
     }
 
-    pub(super) async fn send_heartbeats(&self) -> Infallible {
+    /// Each says whether the trainer is `queued`, and one is sent as soon as that changes.
+    pub(super) async fn send_heartbeats(&self, queued: &Queued) -> Infallible {
+        let mut changes = queued.subscribe();
+        let mut said = None;
         loop {
-            sleep(HEARTBEAT_EVERY).await;
+            _ = timeout(HEARTBEAT_EVERY, changes.wait_for(|now| *now != said)).await; // either way one is due
+            said = queued.borrow().clone();
             let Call {
                 channel,
                 topic,
                 body,
-            } = Call::heartbeat(&self.context);
+            } = Call::heartbeat(&self.context, said.as_deref());
             _ = self
                 .cell
                 .notify(&self.peer, channel, topic, Message::new(body))

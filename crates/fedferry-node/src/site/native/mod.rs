@@ -5,7 +5,6 @@ mod job_cell;
 mod meter;
 mod metrics;
 mod pipe;
-mod program;
 mod script;
 mod task_loop;
 mod trainer;
@@ -24,18 +23,18 @@ use tokio::time::timeout;
 
 use super::egress::Egress;
 use super::jobs::{FINAL_MODEL, Job, Stage, Started};
-use super::launch::{gpus_as_in_nvflare, job_path};
+use super::launch::{Launcher, Mark, Program, gpus_as_in_nvflare, job_path};
 use super::workspace::Workspace;
 use crate::app::{CUSTOM, Native, Variables};
+use crate::kit::LauncherSettings;
 use crate::proto::admin::{JobDetails, JobMeta};
 use crate::proto::job::Hello;
 use crate::proto::outcome::{Ending, code};
-use crate::support::names;
+use crate::support::{files, names};
 use job_cell::JobCell;
 use metrics::MetricsQueue;
-use program::Program;
 use task_loop::{OwnFiles, TaskLoop};
-use trainer::{Launcher, Trainer};
+use trainer::{Setup, Trainer};
 use upstream::{Fedferry, Nvflare, Upstream};
 
 /// In the job's folder: what its processes printed.
@@ -47,6 +46,8 @@ pub(super) struct NativeRunner {
     pub(super) site: String,
     pub(super) kit: PathBuf,
     pub(super) has_gpus: bool,
+    pub(super) launcher: Arc<dyn Launcher>,
+    pub(super) launcher_settings: LauncherSettings,
     pub(super) cell: Cell,
     pub(super) workspace: Workspace,
     pub(super) python: PathBuf,
@@ -76,8 +77,17 @@ impl NativeRunner {
             .as_ref()
             .is_none_or(|api| api.sends_metrics);
         let metrics = Arc::new(MetricsQueue::new(egress.clone(), sends_metrics));
-        let trainer = Trainer::spawn(Arc::new(Launcher {
-            program: self.program(job, app, &native, order, scratch.path(), config)?,
+        let program = self.program(job, app, &native, order, scratch.path(), config)?;
+        files::create_folder(&program.results())?;
+        let trainer = Trainer::spawn(Arc::new(Setup {
+            launcher: self.launcher.clone(),
+            queued: job.queued.clone(),
+            program,
+            scripts: if native.client_api.is_some() {
+                app.into()
+            } else {
+                app.join(CUSTOM)
+            },
             client_api: native.client_api.clone(),
             metrics: metrics.clone(),
         }))?;
@@ -124,46 +134,53 @@ impl NativeRunner {
         config: PathBuf,
     ) -> Result<Program> {
         use fedferry_pipe::Trainer as Names;
-        let log = self.workspace.job(&job.id).join(LOG);
+        let job_folder = self.workspace.job(&job.id);
+        let silence = pipe::silence_limit(&*self.launcher).as_secs().to_string();
+        let environment = [
+            (Names::CONFIG_VARIABLE, config.into()),
+            (Names::SITE_VARIABLE, self.site.clone().into()),
+            (Names::JOB_VARIABLE, job.id.clone().into()),
+            (Names::FORMAT_VARIABLE, native.format.name().into()),
+            (Names::SILENCE_VARIABLE, silence.into()),
+            ("PYTHONUNBUFFERED", "1".into()), // or its log would lag, and lose its end in a crash
+        ];
+        let gpus = order
+            .allocation
+            .shares()
+            .iter()
+            .filter(|share| share.kind == GPU);
         let mut program = Program {
             command: native.command.clone(),
             folder: app.join(CUSTOM),
-            app: app.join(CUSTOM),
-            environment: vec![
-                (Names::CONFIG_VARIABLE, config.into()),
-                (Names::SITE_VARIABLE, self.site.clone().into()),
-                (Names::JOB_VARIABLE, job.id.clone().into()),
-                (Names::FORMAT_VARIABLE, native.format.name().into()),
-                (
-                    Names::SILENCE_VARIABLE,
-                    pipe::silence_limit().as_secs().to_string().into(),
-                ),
-                ("PATH", job_path(&self.python)?),
-                ("PYTHONUNBUFFERED", "1".into()), // or its log would lag, and lose its end in a crash
-            ],
-            resources: order.environment.clone().into_iter().collect(),
-            lease: order.allocation.token().clone(),
+            app: app.into(),
             scratch: scratch.into(),
-            log: self.trainer_log.clone().unwrap_or(log),
+            log: self.trainer_log.clone().unwrap_or(job_folder.join(LOG)),
+            job_folder,
+            path: Some(job_path(&self.python)?),
+            modules: None,
+            environment: environment.map(|(name, value)| (name.into(), value)).into(),
+            resources: order.environment.clone(),
+            gpus: gpus.map(|share| share.unit.clone()).collect(),
+            mark: Mark::of(order.allocation.token()),
         };
-        if let Some(api) = &native.client_api {
+        if native.client_api.is_some() && self.launcher_settings.is_plain() {
             program.resources = gpus_as_in_nvflare(job, &self.site, self.has_gpus, order);
-            script::adapt(&mut program, api, app, &self.kit, &self.python)?;
+        } else if self.has_gpus && program.gpus.is_empty() {
+            tracing::warn!("{job} asks for no GPUs, so its trainer sees none of this site's");
+        }
+        if let Some(api) = &native.client_api {
+            let host = script::Host {
+                kit: &self.kit,
+                python: &self.python,
+                launcher: &self.launcher_settings,
+            };
+            script::adapt(&mut program, api, &host)?;
             return Ok(program);
         }
 
-        if self.has_gpus
-            && !order
-                .allocation
-                .shares()
-                .iter()
-                .any(|share| share.kind == GPU)
-        {
-            tracing::warn!("{job} asks for no GPUs, so its trainer sees none of this site's");
-        }
         // A folder with a colon in its name cannot be on PYTHONPATH, and most of these trainers do without the hook.
-        match script::hooked_path(scratch, &[]) {
-            Ok(path) => program.environment.push(("PYTHONPATH", path)),
+        match script::hooked_modules(scratch, None) {
+            Ok(modules) => program.modules = Some(modules),
             Err(error) => {
                 tracing::warn!("the trainer of {job} cannot import nvflare.client: {error:#}")
             }
@@ -175,6 +192,7 @@ impl NativeRunner {
                 job: &job.id,
                 kit: Some(&self.kit),
                 app,
+                environment: &|name| self.launcher_settings.variable(name),
             };
             program.command = native
                 .command
@@ -245,6 +263,7 @@ impl NativeJob {
             job: &self.job,
             native: &self.native,
             folder: self.scratch.path(),
+            results: trainer.results(),
             own_files: &self.own_files,
             cell: &self.cell,
             upstream: &upstream,
@@ -257,7 +276,7 @@ impl NativeJob {
             ending = tasks.run(&mut trainer) => ending,
             ending = upstream.lost() => ending,
             never = self.metrics.keep_sending(&self.cell, &upstream) => match never {},
-            never = self.cell.send_heartbeats() => match never {},
+            never = self.cell.send_heartbeats(&self.job.queued) => match never {},
         };
         let is_declining = U::AWAITS_ANSWERS && ending.code == code::EXCEPTION;
         if !is_declining {
@@ -300,7 +319,7 @@ impl NativeJob {
                 Ok(()) => code::LATE_FAILURE,
                 Err(error) => { tracing::warn!("cannot answer the server: {error:#}"); failure.code }
             },
-            never = self.cell.send_heartbeats() => match never {},
+            never = self.cell.send_heartbeats(&self.job.queued) => match never {},
         };
         Ending { code, ..failure }
     }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Trainer};
+use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::metrics::MetricsQueue;
-use crate::site::launch::ProcessGroup;
-use crate::support::socket::Listener;
+use crate::site::launch::{Connections, Launcher, Processes};
 use crate::support::{blocking, limits};
 
 const REMIND_EVERY: Duration = Duration::from_secs(60);
@@ -20,8 +20,8 @@ const REMIND_EVERY: Duration = Duration::from_secs(60);
 const LEAST_SILENCE: Duration = Duration::from_secs(15);
 
 /// After how long a silence each end gives the other up.
-pub(super) fn silence_limit() -> Duration {
-    limits::idle().max(LEAST_SILENCE)
+pub(super) fn silence_limit(launcher: &dyn Launcher) -> Duration {
+    limits::idle().max(LEAST_SILENCE) + launcher.slack()
 }
 
 pub(super) struct Pipe {
@@ -37,28 +37,29 @@ impl Pipe {
     /// `None` if the trainer ended without opening it. Loading data first may take hours, so only the trainer's end
     /// ends the wait. If a second process connects, `contested` is cancelled and the trainer is ended.
     pub(super) async fn open(
-        listener: Listener,
-        processes: ProcessGroup,
+        mut connections: Connections,
+        silence: Duration,
+        processes: Processes,
         metrics: Arc<MetricsQueue>,
         contested: CancellationToken,
     ) -> Result<Option<Self>> {
         let socket = loop {
             tokio::select! {
                 biased;
-                socket = listener.accept() => break socket.context("cannot open the trainer's pipe")?,
+                Some(socket) = connections.next() => break socket.context("cannot open the trainer's pipe")?,
                 _ = processes.gone() => return Ok(None),
                 () = sleep(REMIND_EVERY) => tracing::info!("still waiting for the trainer to connect to its site"),
             }
         };
         let watch = tokio::spawn(async move {
             // Both ends of the second pipe stay open meanwhile, so that its process ends by our signal and blames nobody.
-            if let Ok(_second) = listener.accept().await {
+            if let Some(Ok(_second)) = connections.next().await {
                 contested.cancel();
                 processes.terminate().await;
             }
         });
         let mut liveness = Liveness::default();
-        liveness.gone_after = silence_limit();
+        liveness.gone_after = silence;
         let (heard, events) = mpsc::channel(16);
         let accepts_frozen = CancellationToken::new();
         let accepted = accepts_frozen.clone();

@@ -35,8 +35,10 @@ pub(super) struct OwnFiles {
 pub(super) struct TaskLoop<'a, U> {
     pub(super) job: &'a Job,
     pub(super) native: &'a Native,
-    /// For models and results.
+    /// For models.
     pub(super) folder: &'a Path,
+    /// Where the trainer writes.
+    pub(super) results: PathBuf,
     pub(super) own_files: &'a OwnFiles,
     pub(super) cell: &'a JobCell,
     pub(super) upstream: &'a U,
@@ -102,7 +104,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
     async fn train(
         &self,
         trainer: &mut Trainer,
-        work: Work,
+        mut work: Work,
         task: Task,
         parts: Option<TaskModel>,
     ) -> Result<()> {
@@ -111,7 +113,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             task.round,
             task.name
         );
-        let outcome = match self.ask_trainer(trainer, &work).await {
+        let outcome = match self.ask_trainer(trainer, &mut work).await {
             // The next task has a new process, and may fare better.
             Err(error) if trainer.is_for_one_task() => {
                 tracing::warn!("round {}: {error:#}", task.round);
@@ -143,11 +145,13 @@ impl<U: Upstream> TaskLoop<'_, U> {
         discard(work.result).await
     }
 
-    async fn ask_trainer(&self, trainer: &mut Trainer, work: &Work) -> Result<Outcome> {
+    async fn ask_trainer(&self, trainer: &mut Trainer, work: &mut Work) -> Result<Outcome> {
         self.job.note_wait(CONNECTING);
         trainer.wait_until_connected().await?;
         self.job.note_wait("its trainer to answer the task");
-        trainer.run(work).await
+        let outcome = trainer.run(work).await?;
+        work.result = trainer.take_result(&work.result)?;
+        Ok(outcome)
     }
 
     async fn receive_fixed_parts(&self) -> Result<FixedParts> {
@@ -344,7 +348,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         work.meta = task.meta.clone();
         work.outline = task.outline.clone();
         work.model = self.model_file(task);
-        work.result = file_for(self.folder, "result", &task.id);
+        work.result = file_for(&self.results, "result", &task.id);
         work
     }
 

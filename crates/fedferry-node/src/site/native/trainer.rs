@@ -1,5 +1,6 @@
 //! The trainer's process: its start, its tasks, and why it has failed.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,13 +12,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::metrics::MetricsQueue;
-use super::pipe::Pipe;
-use super::program::Program;
+use super::pipe::{Pipe, silence_limit};
 use super::script::RAISED;
 use crate::app::{ClientApi, Waits};
 use crate::proto::outcome::{Ending, code};
-use crate::site::launch::{Exception, Exit, ProcessGroup};
-use crate::support::socket::Listener;
+use crate::site::launch::{Exception, Exit, Launched, Launcher, Processes, Program, Queued};
 use crate::support::{files, span};
 
 /// How long a trainer may go on after its last task, to save its own state for instance.
@@ -28,20 +27,24 @@ const EXIT_GRACE: Duration = Duration::from_secs(8);
 const FIRST_WORDS: Duration = Duration::from_millis(200);
 
 /// What is needed to start a job's trainer, once or for each task.
-pub(super) struct Launcher {
+pub(super) struct Setup {
+    pub(super) launcher: Arc<dyn Launcher>,
+    pub(super) queued: Queued,
     pub(super) program: Program,
+    /// Where its own scripts are, which a failure may name.
+    pub(super) scripts: PathBuf,
     pub(super) client_api: Option<ClientApi>,
     pub(super) metrics: Arc<MetricsQueue>,
 }
 
 pub(super) struct Trainer {
-    launcher: Arc<Launcher>,
+    setup: Arc<Setup>,
     /// Tells the job's supervisor of each start.
-    latest: watch::Sender<ProcessGroup>,
+    latest: watch::Sender<Processes>,
     /// How many were started before it.
     number: u64,
     started: Instant,
-    processes: ProcessGroup,
+    processes: Processes,
     /// A task of its own, since a trainer needs heartbeats however long its first task takes to come.
     opening: Option<AbortOnDropHandle<Result<Option<Pipe>>>>,
     pipe: Option<Pipe>,
@@ -54,23 +57,28 @@ pub(super) struct Trainer {
 }
 
 impl Trainer {
-    pub(super) fn spawn(launcher: Arc<Launcher>) -> Result<Self> {
-        Self::spawn_numbered(launcher, 0)
+    pub(super) fn spawn(setup: Arc<Setup>) -> Result<Self> {
+        Self::spawn_numbered(setup, 0)
     }
 
-    fn spawn_numbered(launcher: Arc<Launcher>, number: u64) -> Result<Self> {
-        let socket = launcher.program.scratch.join(format!("p{number}.sock"));
-        let listener = Listener::bind(&socket)?;
-        let processes = launcher.program.spawn(&socket)?;
+    fn spawn_numbered(setup: Arc<Setup>, number: u64) -> Result<Self> {
+        files::create_folder(&setup.program.folder)?;
+        let Launched {
+            processes,
+            connections,
+        } = setup
+            .launcher
+            .start(&setup.program, number, &setup.queued)?;
         let contested = CancellationToken::new();
         let opening = Pipe::open(
-            listener,
+            connections,
+            silence_limit(&*setup.launcher),
             processes.clone(),
-            launcher.metrics.clone(),
+            setup.metrics.clone(),
             contested.clone(),
         );
         Ok(Self {
-            launcher,
+            setup,
             latest: watch::Sender::new(processes.clone()),
             number,
             started: Instant::now(),
@@ -83,16 +91,34 @@ impl Trainer {
         })
     }
 
-    pub(super) fn processes(&self) -> watch::Receiver<ProcessGroup> {
+    pub(super) fn processes(&self) -> watch::Receiver<Processes> {
         self.latest.subscribe()
     }
 
+    /// The folder that it writes its results into.
+    pub(super) fn results(&self) -> PathBuf {
+        self.setup.program.results()
+    }
+
+    /// Where the site is to read a result that it has `written`.
+    pub(super) fn take_result(&self, written: &Path) -> Result<PathBuf> {
+        let taken = self
+            .setup
+            .launcher
+            .take_result(&self.setup.program, written);
+        taken.context("the trainer's result is unusable")
+    }
+
+    fn is_queued(&self) -> bool {
+        self.opening.is_some() && self.setup.queued.borrow().is_some()
+    }
+
     fn waits(&self) -> Option<Waits> {
-        self.launcher.client_api.as_ref().map(|api| api.waits)
+        self.setup.client_api.as_ref().map(|api| api.waits)
     }
 
     pub(super) fn is_for_one_task(&self) -> bool {
-        self.launcher
+        self.setup
             .client_api
             .as_ref()
             .is_some_and(|api| !api.exchange.launch_once)
@@ -104,20 +130,13 @@ impl Trainer {
             tracing::warn!("{cause}");
         }
         self.end_processes().await;
-        files::discard(
-            &self
-                .launcher
-                .program
-                .scratch
-                .join(format!("p{}.sock", self.number)),
-        );
         self.is_retired = true;
     }
 
     /// Starts another in the place of one that has been retired.
     fn renew(&mut self) -> Result<()> {
         if self.is_retired {
-            let next = Self::spawn_numbered(self.launcher.clone(), self.number + 1)?;
+            let next = Self::spawn_numbered(self.setup.clone(), self.number + 1)?;
             self.latest.send_replace(next.processes.clone());
             *self = Self {
                 latest: self.latest.clone(),
@@ -130,7 +149,7 @@ impl Trainer {
     /// Whether it is an in-process script that an exception has ended. It must have been stopped.
     pub(super) async fn has_raised(&self) -> bool {
         let is_in_process = self
-            .launcher
+            .setup
             .client_api
             .as_ref()
             .is_some_and(|api| api.is_in_process);
@@ -140,13 +159,13 @@ impl Trainer {
     /// Waits until the trainer has failed. One that ends well has not, unless a task is left for it.
     pub(super) async fn failed(&self) -> anyhow::Error {
         let exit = self.processes.gone().await;
-        if self.has_ended_well(exit) || self.is_for_one_task() {
+        if self.has_ended_well(&exit) || self.is_for_one_task() {
             return std::future::pending().await;
         }
         self.failure(exit, "")
     }
 
-    fn has_ended_well(&self, exit: Exit) -> bool {
+    fn has_ended_well(&self, exit: &Exit) -> bool {
         exit.is_success() && !self.contested.is_cancelled()
     }
 
@@ -157,11 +176,13 @@ impl Trainer {
                 "two of the trainer's processes speak for the site; only rank 0 may, so give each its rank in RANK or in init(rank=...)"
             );
         }
+        if let Some(reminder) = self.setup.launcher.reminder() {
+            tracing::warn!("{reminder}");
+        }
         let mut text = format!("the trainer {exit}{when}");
         // A traceback before any other end may be of an exception that was handled.
-        let exception =
-            Exception::last_in(&self.processes.printed_end(), &self.launcher.program.app)
-                .filter(|_| !exit.is_success() && !exit.is_by_signal());
+        let exception = Exception::last_in(&self.processes.printed_end(), &self.setup.scripts)
+            .filter(|_| exit.code().is_some_and(|code| code != 0));
         if let Some(cause) = self
             .cause
             .clone()
@@ -178,6 +199,15 @@ impl Trainer {
     /// Also returns if it has ended without connecting.
     pub(super) async fn wait_until_connected(&mut self) -> Result<()> {
         self.renew()?;
+        if self.is_queued() {
+            _ = self
+                .setup
+                .queued
+                .subscribe()
+                .wait_for(Option::is_none)
+                .await; // this holds the sender
+            self.started = Instant::now();
+        }
         let Some(limit) = self.waits().and_then(|waits| waits.launch) else {
             return self.connected().await.map(drop);
         };
@@ -251,7 +281,8 @@ impl Trainer {
         }
         self.cause = cause;
         // A dying process closes its pipe first, and its exit status is the better explanation.
-        match (timeout(EXIT_GRACE, self.processes.gone()).await, broken) {
+        let grace = EXIT_GRACE + self.setup.launcher.slack();
+        match (timeout(grace, self.processes.gone()).await, broken) {
             (Ok(exit), _) => Err(self.failure(
                 exit,
                 &format!(" before it had answered round {}", task.round),
@@ -281,14 +312,19 @@ impl Trainer {
         if self.is_retired {
             return Ending::DONE;
         }
+        if self.is_queued() {
+            self.processes.terminate().await;
+            return Ending::DONE;
+        }
         let waits = self.waits();
+        let limit = WIND_DOWN + self.setup.launcher.slack();
         let wind_down = async {
             if let Some(pipe) = self.connected().await? {
                 pipe.tell(Handler::end).await;
             }
             anyhow::Ok(self.processes.gone().await)
         };
-        let ended = timeout(waits.map_or(WIND_DOWN, |waits| waits.shutdown), wind_down).await;
+        let ended = timeout(waits.map_or(limit, |waits| waits.shutdown), wind_down).await;
         // NVFlare ends such a script too, and does not count that as a failure.
         if let (Err(_), Some(waits)) = (&ended, waits) {
             tracing::warn!(
@@ -299,10 +335,10 @@ impl Trainer {
             return Ending::DONE;
         }
         let failure = match ended {
-            Ok(Ok(exit)) if self.has_ended_well(exit) => return Ending::DONE,
+            Ok(Ok(exit)) if self.has_ended_well(&exit) => return Ending::DONE,
             Ok(Ok(exit)) => self.failure(exit, " after its last task"),
             Ok(Err(error)) => error,
-            Err(_) => anyhow!("the trainer still ran {WIND_DOWN:?} after the job's end"),
+            Err(_) => anyhow!("the trainer still ran {limit:?} after the job's end"),
         };
         Ending::failed(code::LATE_FAILURE, failure)
     }

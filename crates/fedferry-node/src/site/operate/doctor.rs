@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::kit::{Kit, Local, Resources, Route, expiry};
 use crate::proto::NVFLARE_RELEASE;
-use crate::site::{handover, server, stock};
+use crate::site::{handover, launch, server, stock};
 use crate::support::limits;
 use crate::ui::{Summary, printable};
 
@@ -96,8 +96,14 @@ async fn check_all(
         let is_untrusted = matches!(error.downcast_ref(), Some(Error::Untrusted(_)));
         found.fail(if is_untrusted { "certificate" } else { "files" }, error)
     })?;
-    let (Local { route, .. }, resources) =
-        Local::read(&kit).map_err(|error| found.fail("files", error))?;
+    let (
+        Local {
+            route,
+            first_policy,
+            ..
+        },
+        resources,
+    ) = Local::read(&kit).map_err(|error| found.fail("files", error))?;
     let in_use =
         handover::nvflare_on(&kit.folder).map_or("", |_| "; NVFlare is still running on it");
     found.pass(
@@ -109,6 +115,14 @@ async fn check_all(
     );
     found.note("permissions", permissions(&kit))?;
     found.pass("certificate", validity(&kit));
+    if !first_policy.launcher.is_plain() {
+        let python = python.unwrap_or("python3".as_ref());
+        let launcher = launch::try_launcher(&first_policy.launcher, &kit.folder, python).await;
+        found.note(
+            "launcher",
+            launcher.map(|it| format!("trainers run {}", it.describe())),
+        )?;
+    }
     let is_nvflare = reach_server(found, &kit, &route).await?;
     found.note("gpus", gpus(resources))?;
     found.note("disk", disk(&kit))?;

@@ -69,7 +69,7 @@ fn describe(site: &Observer) -> Json {
             transfer,
             ..
         } = *job.progress.lock();
-        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer, "waiting": job.waiting(), "way": job.way(), "why": job.why})
+        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer, "waiting": job.waiting(), "queued": *job.queued.borrow(), "way": job.way(), "why": job.why})
     };
     let report = site.resources.report();
     json!({

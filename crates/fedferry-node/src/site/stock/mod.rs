@@ -18,7 +18,9 @@ pub(super) use python::{Lacks, check_python, probe_python};
 pub(super) use workers::{Workers, admit_workers};
 
 use super::jobs::{Job, Stage, Started};
-use super::launch::{Exception, Exit, ProcessGroup, gpus_as_in_nvflare, job_path, search_path};
+use super::launch::{
+    Exception, Exit, Mark, Processes, gpus_as_in_nvflare, job_path, search_path, spawn_group,
+};
 use super::server::Server;
 use super::workspace::Workspace;
 use crate::app::CUSTOM;
@@ -72,7 +74,12 @@ impl StockRunner {
         command.envs(credentials.worker_variables());
         command.env(
             "PYTHONPATH",
-            search_path(None, "PYTHONPATH", Some(&app.join(CUSTOM)))?,
+            search_path(
+                None,
+                std::env::var_os("PYTHONPATH"),
+                Some(&app.join(CUSTOM)),
+            )
+            .context("cannot set PYTHONPATH")?,
         );
         // An external trainer is started as `python3`, and needs the same NVFlare.
         command.env("PATH", job_path(&self.python)?);
@@ -83,9 +90,9 @@ impl StockRunner {
             order,
         ));
         files::discard(&folder.join(CODE_FILE)); // an earlier start's
-        let processes = ProcessGroup::spawn(
+        let processes = spawn_group(
             &mut command,
-            order.allocation.token(),
+            &Mark::of(order.allocation.token()),
             &folder.join(CONSOLE),
         )
         .with_context(|| {
@@ -152,7 +159,7 @@ struct Worker {
     folder: PathBuf,
     /// Where its scripts are.
     app: PathBuf,
-    processes: ProcessGroup,
+    processes: Processes,
     workers: Workers,
 }
 
@@ -195,7 +202,7 @@ impl Worker {
         };
         let is_clean = timeout(ABORT_WITHIN, ask_to_end)
             .await
-            .is_ok_and(Exit::is_success);
+            .is_ok_and(|exit| exit.is_success());
         if stage == Stage::Stopped && is_clean {
             self.ending_after_clean_exit()
         } else {

@@ -1,0 +1,172 @@
+//! `[launcher]` in a site's policy: where its trainers run.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+/// The options of `sbatch` that the site sets itself, or that would lose it the job.
+const RESERVED_OPTIONS: [&str; 22] = [
+    "--array",
+    "-a",
+    "--chdir",
+    "-D",
+    "--clusters",
+    "-M",
+    "--error",
+    "-e",
+    "--gpus",
+    "-G",
+    "--gres",
+    "--job-name",
+    "-J",
+    "--output",
+    "-o",
+    "--quiet",
+    "-Q",
+    "--requeue",
+    "--test-only",
+    "--wait",
+    "-W",
+    "--wrap",
+];
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
+pub(crate) enum LauncherSettings {
+    /// With braces, since serde would let a bare variant pass over unknown keys.
+    Process {},
+    Sandbox(SandboxSettings),
+    Slurm(SlurmSettings),
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct SandboxSettings {
+    pub(crate) read: Vec<PathBuf>,
+    pub(crate) write: Vec<PathBuf>,
+    /// Each `NAME`, for the site's own value, or `NAME=value`.
+    env: Vec<String>,
+}
+
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct SlurmSettings {
+    pub(crate) options: Vec<String>,
+    /// Lines of bash, which run on the compute node before the trainer.
+    pub(crate) setup: String,
+}
+
+impl Default for LauncherSettings {
+    fn default() -> Self {
+        Self::Process {}
+    }
+}
+
+impl LauncherSettings {
+    pub(super) fn check(&self) -> Result<()> {
+        match self {
+            Self::Process {} => Ok(()),
+            Self::Sandbox(sandbox) => sandbox.check(),
+            Self::Slurm(slurm) => slurm.check(),
+        }
+    }
+
+    pub(crate) fn is_plain(&self) -> bool {
+        matches!(self, Self::Process {})
+    }
+
+    /// A variable of the site's environment, if its trainers may know it.
+    pub(crate) fn variable(&self, name: &str) -> Option<OsString> {
+        match self {
+            Self::Sandbox(sandbox) => sandbox
+                .environment()
+                .find(|(known, _)| known == name)
+                .map(|(_, value)| value),
+            _ => env::var_os(name),
+        }
+    }
+
+    /// Whether a trainer could read this file itself.
+    pub(crate) fn shows(&self, file: &Path, kit: &Path) -> bool {
+        let Self::Sandbox(sandbox) = self else {
+            return true;
+        };
+        let Ok(file) = file.canonicalize() else {
+            return false;
+        };
+        let holds_it = |folder: &Path| {
+            folder
+                .canonicalize()
+                .is_ok_and(|folder| file.starts_with(folder))
+        };
+        !holds_it(kit)
+            && sandbox
+                .read
+                .iter()
+                .chain(&sandbox.write)
+                .any(|folder| holds_it(folder))
+    }
+}
+
+impl SandboxSettings {
+    fn check(&self) -> Result<()> {
+        for path in self.read.iter().chain(&self.write) {
+            ensure!(
+                path.is_absolute(),
+                "{path:?} in [launcher] must be a whole path, which starts with /"
+            );
+        }
+        for entry in &self.env {
+            let name = entry.split('=').next().unwrap_or_default();
+            let is_name = !name.is_empty()
+                && name
+                    .chars()
+                    .all(|it| it.is_ascii_alphanumeric() || it == '_');
+            ensure!(
+                is_name,
+                "{name:?} under env in [launcher] is not a variable's name; write NAME or NAME=value, with no patterns"
+            );
+        }
+        Ok(())
+    }
+
+    /// The listed variables that have a value.
+    pub(crate) fn environment(&self) -> impl Iterator<Item = (String, OsString)> {
+        self.env
+            .iter()
+            .filter_map(|entry| match entry.split_once('=') {
+                Some((name, value)) => Some((name.into(), value.into())),
+                None => Some((entry.clone(), env::var_os(entry)?)),
+            })
+    }
+
+    pub(crate) fn unset_variables(&self) -> impl Iterator<Item = &String> {
+        self.env
+            .iter()
+            .filter(|entry| !entry.contains('=') && env::var_os(entry).is_none())
+    }
+}
+
+impl SlurmSettings {
+    fn check(&self) -> Result<()> {
+        for option in &self.options {
+            let name = if option.starts_with("--") {
+                option.split(['=', ' ']).next()
+            } else {
+                option.get(..2)
+            };
+            ensure!(
+                !name.is_some_and(|name| RESERVED_OPTIONS.contains(&name)),
+                "the options in [launcher] cannot have {option:?}, since the site names, places and follows each job itself, and asks for the GPUs that the job wants; remove it"
+            );
+        }
+        ensure!(
+            !self.setup.contains("#SBATCH"),
+            "Slurm would not read the #SBATCH lines of setup in [launcher]; move them to options"
+        );
+        Ok(())
+    }
+}

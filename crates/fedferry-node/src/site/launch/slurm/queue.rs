@@ -1,0 +1,128 @@
+//! The site's jobs in Slurm's queue. One question serves them all, and a job that nothing here waits for is cancelled.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
+
+use super::commands::{self, Listed};
+
+const ASK_EVERY: Duration = Duration::from_secs(3);
+
+pub(super) struct Queue {
+    /// The names of this kit's jobs start with it, by which a later process of the site finds them.
+    prefix: String,
+    claimed: Mutex<HashSet<String>>,
+    has_news: Notify,
+    latest: watch::Sender<Listing>,
+}
+
+#[derive(Clone)]
+struct Listing {
+    asked: Instant,
+    /// `None` if Slurm has not answered.
+    jobs: Option<Vec<Listed>>,
+}
+
+/// The name of a job that is wanted. Once this is dropped, any job of that name is cancelled.
+pub(super) struct Claim {
+    queue: Arc<Queue>,
+    pub(super) name: String,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.queue.claimed.lock().remove(&self.name);
+        self.queue.has_news.notify_one();
+    }
+}
+
+impl Queue {
+    pub(super) fn of_kit(kit: &Path) -> Result<Self> {
+        let hash = blake3::hash(kit.canonicalize()?.as_os_str().as_bytes());
+        Ok(Self {
+            prefix: format!("fedferry-{}-", &hash.to_hex()[..10]),
+            claimed: Mutex::default(),
+            has_news: Notify::new(),
+            latest: watch::Sender::new(Listing {
+                asked: Instant::now(),
+                jobs: None,
+            }),
+        })
+    }
+
+    pub(super) fn claim(self: &Arc<Self>) -> Claim {
+        let name = format!("{}{}", self.prefix, &uuid::Uuid::new_v4().to_string()[..8]);
+        self.claimed.lock().insert(name.clone());
+        self.has_news.notify_one();
+        Claim {
+            queue: self.clone(),
+            name,
+        }
+    }
+
+    /// The jobs of a claim, as of a question that is asked from now on. `None` if Slurm has not answered that.
+    pub(super) async fn next_look(&self, claim: &Claim) -> Option<Vec<Listed>> {
+        let now = Instant::now();
+        let mut listings = self.latest.subscribe();
+        let listing = listings
+            .wait_for(|listing| listing.asked > now)
+            .await
+            .ok()?;
+        let jobs = listing.jobs.as_ref()?.iter();
+        Some(jobs.filter(|job| job.name == claim.name).cloned().collect())
+    }
+
+    /// Asks nothing while the site has no job in the queue.
+    pub(super) async fn keep_listing(&self) -> Infallible {
+        let mut was_reachable = true;
+        loop {
+            let asked = Instant::now();
+            let answer = commands::list().await;
+            match (&answer, was_reachable) {
+                (Err(error), true) => {
+                    tracing::warn!("cannot reach Slurm, and will keep asking: {error:#}")
+                }
+                (Ok(_), false) => tracing::info!("Slurm answers again"),
+                _ => {}
+            }
+            was_reachable = answer.is_ok();
+            let mut jobs = answer.ok();
+            let mut is_settled = false;
+            if let Some(jobs) = &mut jobs {
+                jobs.retain(|job| job.name.starts_with(&self.prefix));
+                self.cancel_unclaimed(jobs).await;
+                is_settled = jobs.iter().all(Listed::has_ended);
+            }
+            self.latest.send_replace(Listing { asked, jobs });
+            sleep(ASK_EVERY).await;
+            if is_settled && self.claimed.lock().is_empty() {
+                self.has_news.notified().await;
+            }
+        }
+    }
+
+    async fn cancel_unclaimed(&self, jobs: &[Listed]) {
+        for job in jobs
+            .iter()
+            .filter(|job| !job.has_ended() && job.state != "COMPLETING")
+        {
+            if !self.claimed.lock().contains(&job.name) {
+                tracing::warn!(
+                    "cancelling the Slurm job {}, whose own job at this site has ended",
+                    job.id
+                );
+                if let Err(error) = commands::cancel(&job.name).await {
+                    tracing::warn!("{error:#}");
+                }
+            }
+        }
+    }
+}
