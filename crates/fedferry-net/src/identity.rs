@@ -111,7 +111,7 @@ pub struct Certificate {
     pub role: String,
     /// The end of its validity.
     pub expires: SystemTime,
-    public_key: Vec<u8>,
+    bare_key: Vec<u8>,
     /// The same key, with the name of its algorithm.
     key_info: Vec<u8>,
     /// These two tell it from every other certificate.
@@ -136,7 +136,7 @@ impl Certificate {
             org: field(&oid::OID_X509_ORGANIZATION_NAME),
             role: field(&oid::OID_PKCS9_UNSTRUCTURED_NAME),
             expires: parsed.validity().not_after.to_datetime().into(),
-            public_key: parsed.public_key().subject_public_key.data.to_vec(),
+            bare_key: parsed.public_key().subject_public_key.data.to_vec(),
             key_info: parsed.public_key().raw.to_vec(),
             issuer: parsed.issuer().as_raw().to_vec(),
             serial: parsed.serial.to_bytes_be(),
@@ -170,7 +170,7 @@ impl Certificate {
             .any(|salt| {
                 let algorithm = signature::RSA_PSS_2048_8192_SHA256.copy_with_pss_salt_length(salt);
                 algorithm
-                    .verify_sig(&self.public_key, content, signature)
+                    .verify_sig(&self.bare_key, content, signature)
                     .is_ok()
             })
     }

@@ -51,7 +51,7 @@ def test_only_the_numbers_that_the_policy_names_leave(place, serve):
     result = serve('metrics = ["loss", "val_*"]')
     left = [(line["tag"], line["value"]) for line in place.metrics(result)]
     assert left[:3] == [("loss", 0.5), ("val_dice", {"liver": 0.9}), ("metrics", {"val_auc": 0.7})]
-    assert [value for _, value in left[3:]] == [0.25] and result["rounds"][0]["weights"] == [7]
+    assert [value for _, value in left[3:]] == [0.25] and result["rounds"][0]["weights"] == {"site-1": 7}
     assert "exited with status 1" in place.log and "secret" not in place.log
     assert not any(b"secret" in file.read_bytes() for file in (place.path / "out").rglob("*") if file.is_file())
 

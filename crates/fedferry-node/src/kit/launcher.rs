@@ -8,16 +8,20 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 /// The options of `sbatch` that the site sets itself, or that would lose it the job.
-const RESERVED_OPTIONS: [&str; 22] = [
+const RESERVED_OPTIONS: [&str; 26] = [
     "--array",
     "-a",
     "--chdir",
     "-D",
+    "--cluster",
     "--clusters",
     "-M",
     "--error",
     "-e",
     "--gpus",
+    "--gpus-per-node",
+    "--gpus-per-socket",
+    "--gpus-per-task",
     "-G",
     "--gres",
     "--job-name",
@@ -89,25 +93,19 @@ impl LauncherSettings {
         }
     }
 
-    /// Whether a trainer could read this file itself.
+    /// Whether a trainer could read this file itself, and none could put a link in its place.
     pub(crate) fn shows(&self, file: &Path, kit: &Path) -> bool {
         let Self::Sandbox(sandbox) = self else {
             return true;
         };
-        let Ok(file) = file.canonicalize() else {
-            return false;
+        let is_within = |path: &Path, folder: &Path| {
+            let real = path.canonicalize().ok().zip(folder.canonicalize().ok());
+            real.is_some_and(|(path, folder)| path.starts_with(folder))
         };
-        let holds_it = |folder: &Path| {
-            folder
-                .canonicalize()
-                .is_ok_and(|folder| file.starts_with(folder))
-        };
-        !holds_it(kit)
-            && sandbox
-                .read
-                .iter()
-                .chain(&sandbox.write)
-                .any(|folder| holds_it(folder))
+        let mut closed = sandbox.write.iter().map(PathBuf::as_path).chain([kit]);
+        file.is_absolute()
+            && !closed.any(|folder| file.ancestors().any(|step| is_within(step, folder)))
+            && sandbox.read.iter().any(|folder| is_within(file, folder))
     }
 }
 

@@ -46,6 +46,8 @@ impl FixedParts {
             )?,
             None => Model::open(&self.local_file)?,
         };
+        // The server names the file, and could name that of a job which keeps other tensors.
+        let local = self.rules.select(&local, Role::Local)?;
         // The others are older, or are of rounds in which this site's result has not counted.
         for entry in files::entries(&self.store).filter(|entry| Some(entry.path()) != kept) {
             files::discard(&entry.path());

@@ -16,6 +16,7 @@ use crate::site::audit::{Audit, Entry, short};
 use crate::site::egress::WITHHELD;
 use crate::site::gate::{self, Gate};
 use crate::site::jobs::{self, FINAL_MODEL, JobFolders, MARKER, STAMP};
+use crate::site::launch::SLURM_LOG;
 use crate::site::workspace::Workspace;
 use crate::support::files;
 
@@ -233,7 +234,7 @@ fn keep_results(from: &Path, to: &Path) -> io::Result<()> {
     for entry in files::entries(from) {
         let name = entry.file_name();
         if name.to_str().is_some_and(|name| {
-            [FINAL_MODEL, WITHHELD].contains(&name)
+            [FINAL_MODEL, WITHHELD, SLURM_LOG].contains(&name)
                 || (name.starts_with("log.") && name.ends_with(".txt"))
         }) {
             fs::rename(entry.path(), to.join(name))?;

@@ -18,6 +18,9 @@ const MAX_FILE: u64 = 1 << 30;
 /// The tag under which MLflow's and W&B's writers log a map, whose keys are then the names that users know.
 const TRACKERS_TAG: &str = "metrics";
 
+/// The key by which a map in an outline stands for a tensor.
+const STAND_IN: &str = "fedferry_tensor";
+
 pub(super) struct Filter {
     allowed: Patterns,
     file: PathBuf,
@@ -168,6 +171,24 @@ impl Filter {
     }
 }
 
+/// Refuses params that hold more than tensors and numbers. To withhold a part of them would change the model.
+pub(super) fn check_outline(params: &Map) -> Result<()> {
+    ensure!(
+        params.iter().all(|(_, value)| holds_no_text(value)),
+        "its params hold text or other objects beside tensors and numbers, which the site's policy does not let out"
+    );
+    Ok(())
+}
+
+fn holds_no_text(value: &Value) -> bool {
+    match value {
+        Value::Map(map) if map.len() == 2 && map.str(STAND_IN).is_some() => true,
+        Value::Map(map) => map.iter().all(|(_, value)| holds_no_text(value)),
+        Value::List(items) => items.iter().all(holds_no_text),
+        other => is_number(other) || matches!(other, Value::Nil | Value::Bool(_)),
+    }
+}
+
 /// A bare one. An object that wraps a number has names that could hold any text.
 fn is_number(value: &Value) -> bool {
     matches!(value, Value::Int(_) | Value::LargeInt(_) | Value::Float(_))
@@ -175,4 +196,17 @@ fn is_number(value: &Value) -> bool {
 
 fn unless_empty(map: Map) -> Option<Value> {
     (!map.is_empty()).then(|| map.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn params_with_text_beside_their_tensors_are_refused() {
+        let tensor = Map::new().with(STAND_IN, "w").with("type", "numpy");
+        let params = Map::new().with("w", tensor).with("steps", 3);
+        assert!(check_outline(&params).is_ok());
+        assert!(check_outline(&params.with("ids", Value::from_iter(["patient 1"]))).is_err());
+    }
 }

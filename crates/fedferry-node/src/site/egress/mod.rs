@@ -118,6 +118,10 @@ impl Egress {
         }))
     }
 
+    pub(super) fn lets_out_text(&self) -> bool {
+        self.0.filter.is_none()
+    }
+
     /// The scores and meta that the trainer gave leave as far as the policy allows, and its tensors unless the task
     /// wants only scores. Of a model that is in `parts`, only the shared tensors leave. Whole weights leave as a
     /// difference if the app asks for that and the task brought a model.
@@ -134,14 +138,19 @@ impl Egress {
         let written = outcome.params.or(outline.as_ref().map(|_| Params::Full));
         let written = written.filter(|_| !task.wants_scores_only);
         let prepare = async {
+            let given = work.model.clone();
             let work = work.clone();
             let select = move || {
                 written
                     .map(|kind| tensors::to_send(&work, kind, transfer, parts.as_ref()))
                     .transpose()
             };
-            let tensors = blocking(select).await?;
+            let mut tensors = blocking(select).await?;
             if let Some(filter) = &self.0.filter {
+                outline.iter().try_for_each(filter::check_outline)?;
+                if let Some(tensors) = &mut tensors {
+                    tensors.drop_own_metadata(&given)?;
+                }
                 filter.lock().outcome(&mut outcome, task.round)?;
             }
             anyhow::Ok(tensors)

@@ -1,5 +1,7 @@
 //! Which of a trainer's tensors leave, and in what form.
 
+use std::path::Path;
+
 use anyhow::Result;
 use fedferry_pipe::{Params, Task as Work};
 use fedferry_tensor::Model;
@@ -12,6 +14,16 @@ pub(super) struct Tensors {
     pub(super) kind: Params,
     pub(super) model: Model,
     pub(super) lacks_local: bool,
+}
+
+impl Tensors {
+    /// A file's metadata can hold any text, so it becomes that of the model which was `given`.
+    pub(super) fn drop_own_metadata(&mut self, given: &Path) -> Result<()> {
+        self.model = Model::open(given)?
+            .select(|_| false)?
+            .overlay(&self.model)?;
+        Ok(())
+    }
 }
 
 /// In the layout of the model that they came from, so that unchanged blocks are in the same places.

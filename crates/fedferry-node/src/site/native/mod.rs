@@ -82,6 +82,7 @@ impl NativeRunner {
         let trainer = Trainer::spawn(Arc::new(Setup {
             launcher: self.launcher.clone(),
             queued: job.queued.clone(),
+            may_tell_cause: egress.lets_out_text(),
             program,
             scripts: if native.client_api.is_some() {
                 app.into()

@@ -30,6 +30,8 @@ const FIRST_WORDS: Duration = Duration::from_millis(200);
 pub(super) struct Setup {
     pub(super) launcher: Arc<dyn Launcher>,
     pub(super) queued: Queued,
+    /// Whether the trainer's own words for a failure may leave the site.
+    pub(super) may_tell_cause: bool,
     pub(super) program: Program,
     /// Where its own scripts are, which a failure may name.
     pub(super) scripts: PathBuf,
@@ -114,7 +116,13 @@ impl Trainer {
     }
 
     fn waits(&self) -> Option<Waits> {
-        self.setup.client_api.as_ref().map(|api| api.waits)
+        let waits = self.setup.client_api.as_ref()?.waits;
+        let slack = self.setup.launcher.slack();
+        Some(Waits {
+            launch: waits.launch.map(|limit| limit.saturating_add(slack)),
+            shutdown: waits.shutdown.saturating_add(slack),
+            ..waits
+        })
     }
 
     pub(super) fn is_for_one_task(&self) -> bool {
@@ -278,6 +286,9 @@ impl Trainer {
                     _ => break,
                 }
             }
+        }
+        if let Some(cause) = cause.take_if(|_| !self.setup.may_tell_cause) {
+            tracing::warn!("the trainer says {cause:?}");
         }
         self.cause = cause;
         // A dying process closes its pipe first, and its exit status is the better explanation.

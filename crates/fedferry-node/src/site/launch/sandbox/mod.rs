@@ -63,10 +63,16 @@ impl Sandbox {
         environment.extend(python.iter().flat_map(Python::environment));
 
         let of_python = python.iter().flat_map(|python| &python.folders);
+        let lists = ["PATH", "PYTHONPATH"].map(|name| env::var_os(name).unwrap_or_default());
+        let searched = lists
+            .iter()
+            .flat_map(env::split_paths)
+            .filter(|folder| folder.is_absolute());
         let own: Vec<_> = of_python
             .clone()
             .cloned()
-            .chain([bwrap.clone(), env::current_exe()?])
+            .chain(searched)
+            .chain([env::current_exe()?])
             .collect();
         view::check_listed(settings, kit, &own)?;
         let read: Vec<_> = of_python.chain(&settings.read).cloned().collect();

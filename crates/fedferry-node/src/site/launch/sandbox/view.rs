@@ -87,9 +87,8 @@ impl View {
             .extend([how.into(), path.into(), path.into()]);
     }
 
-    /// The site writes beside what a trainer may change, so only two folders within those are the trainer's.
+    /// The rest of the job's folder stays hidden, since it may have the log of an earlier app under the same id.
     pub(super) fn add_job(&mut self, program: &Program) {
-        self.mount("--ro-bind", &program.job_folder);
         self.mount("--bind", &program.app);
         self.mount("--ro-bind", &program.scratch);
         self.mount("--bind", &program.results());

@@ -16,7 +16,7 @@ use crate::kit::SlurmSettings;
 use crate::site::launch::program::Program;
 
 /// In the job's folder: what Slurm and the site's `setup` have printed.
-pub(super) const SLURM_LOG: &str = "slurm.txt";
+pub(in crate::site) const SLURM_LOG: &str = "slurm.txt";
 /// Slurm's commands give up by themselves well before this.
 const ANSWER_WITHIN: Duration = Duration::from_secs(180);
 /// The states that a job never leaves.
@@ -30,6 +30,20 @@ const FINAL_STATES: [&str; 9] = [
     "OUT_OF_MEMORY",
     "PREEMPTED",
     "TIMEOUT",
+];
+
+/// By their starts: a user's own defaults that would hide jobs or overrule the site, and the login node's GPUs.
+const UNWANTED_VARIABLES: [&str; 10] = [
+    "SQUEUE_",
+    "SCANCEL_",
+    "SBATCH_ARRAY",
+    "SBATCH_CLUSTERS",
+    "SBATCH_ERROR",
+    "SBATCH_GPUS",
+    "SBATCH_GRES",
+    "SBATCH_WAIT",
+    "SLURM_CLUSTERS",
+    "CUDA_VISIBLE_DEVICES",
 ];
 
 /// A job, as `squeue` shows it.
@@ -49,7 +63,7 @@ impl Listed {
         Some(Self {
             id: fields.next().filter(|id| id.parse::<u64>().is_ok())?,
             state: fields.next()?,
-            wait_status: fields.next()?.parse().unwrap_or(-1),
+            wait_status: wait_status(&fields.next()?).unwrap_or(-1),
             name: fields.next()?,
             reason: fields.next()?,
         })
@@ -57,6 +71,19 @@ impl Listed {
 
     pub(super) fn has_ended(&self) -> bool {
         FINAL_STATES.contains(&self.state.as_str())
+    }
+}
+
+/// Slurm 22.05 prints the number itself, and later releases `STATUS:SIGNAL`.
+fn wait_status(exit_code: &str) -> Option<i32> {
+    match exit_code.split_once(':') {
+        Some((status, signal)) => Some(i32::from_be_bytes([
+            0,
+            0,
+            status.parse().ok()?,
+            signal.parse().ok()?,
+        ])),
+        None => exit_code.parse().ok(),
     }
 }
 
@@ -69,11 +96,17 @@ pub(super) async fn try_out(settings: &SlurmSettings) -> Result<()> {
     run(command("bash").arg("-n"), &settings.setup)
         .await
         .context("its setup is not valid bash")?;
-    let mut sbatch = command("sbatch");
-    sbatch.args(&settings.options).arg("--test-only");
-    run(&mut sbatch, "#!/bin/bash\ntrue\n")
-        .await
-        .context("Slurm refuses its options")?;
+    let trial = async |gpus: &[&str]| {
+        let mut sbatch = command("sbatch");
+        sbatch.args(&settings.options).args(gpus).arg("--test-only");
+        run(&mut sbatch, "#!/bin/bash\ntrue\n").await
+    };
+    // Some partitions take only jobs that want a GPU.
+    if let Err(error) = trial(&[]).await
+        && trial(&["--gres=gpu:1"]).await.is_err()
+    {
+        return Err(error.context("Slurm refuses its options"));
+    }
     Ok(())
 }
 
@@ -159,10 +192,9 @@ exec {relay} slurm-relay {folder}
 
 fn command(program: &str) -> Command {
     let mut command = Command::new(program);
-    // A user's own defaults for these commands would hide jobs, and the login node's GPUs are not the job's.
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy();
-        if ["SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES"]
+        if UNWANTED_VARIABLES
             .iter()
             .any(|start| text.starts_with(start))
         {

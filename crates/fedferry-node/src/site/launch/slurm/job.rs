@@ -72,23 +72,28 @@ impl SlurmJob {
         tracing::info!("the trainer is the Slurm job {id}");
         loop {
             let Some(jobs) = self.queue.next_look(claim).await else {
-                // A trainer that has done all its work need not wait for Slurm to come back.
+                // A trainer that has ended by itself need not wait for Slurm to come back.
                 match self.folder.report() {
-                    Some(report) if report.exit.is_success() && !report.was_stopped => {
-                        return Ok(report.exit);
-                    }
+                    Some(report) if !report.was_stopped => return Ok(report.exit),
                     _ => continue,
                 }
             };
-            match jobs.into_iter().find(|job| job.id == id) {
-                Some(job) if !job.has_ended() => self.note(&job),
-                Some(job) => return Ok(self.exit_of(&job).await),
-                None => {
-                    let forgotten =
-                        Exit::Told(format!("has ended, and Slurm no longer knows its job {id}"));
-                    return Ok(self.folder.report().map_or(forgotten, |report| report.exit));
-                }
+            // If Slurm has taken it twice, either may be the one that runs the trainer.
+            if let Some(job) = jobs.iter().find(|job| !job.has_ended()) {
+                self.note(job);
+                continue;
             }
+            let forgotten =
+                Exit::Told(format!("has ended, and Slurm no longer knows its job {id}"));
+            return Ok(
+                match jobs
+                    .iter()
+                    .max_by_key(|job| (has_reported(job), job.id == id))
+                {
+                    Some(job) => self.exit_of(job).await,
+                    None => self.folder.report().map_or(forgotten, |report| report.exit),
+                },
+            );
         }
     }
 
@@ -141,9 +146,7 @@ impl SlurmJob {
         if let Some(exit) = ended_by_slurm(job) {
             return exit;
         }
-        let has_report =
-            [0, TRAINER_FAILED << 8].contains(&job.wait_status) && job.reason != "BadConstraints";
-        let report = if has_report {
+        let report = if has_reported(job) {
             self.folder.await_report().await
         } else {
             self.folder.report()
@@ -165,7 +168,10 @@ impl SlurmJob {
     async fn cancel(&self, claim: &Claim) {
         loop {
             if let Err(error) = commands::cancel(&claim.name).await {
-                tracing::debug!("{error:#}");
+                tracing::warn!(
+                    "{error:#}; if the site stops first, run `scancel --name={}`",
+                    claim.name
+                );
             }
             let jobs = self.queue.next_look(claim).await;
             if jobs.is_some_and(|jobs| jobs.iter().all(Listed::has_ended)) {
@@ -173,6 +179,11 @@ impl SlurmJob {
             }
         }
     }
+}
+
+/// Whether its relay has written a report, which may have yet to show up.
+fn has_reported(job: &Listed) -> bool {
+    job.state == "COMPLETED" || job.wait_status == TRAINER_FAILED << 8
 }
 
 /// The cause of an end that was Slurm's doing, however the trainer took it.
@@ -195,6 +206,19 @@ fn ended_by_slurm(job: &Listed) -> Option<Exit> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_relay_s_report_is_awaited_under_old_and_new_slurm() {
+        for (exit_code, is_awaited) in [
+            ("28416", true),
+            ("111:0", true),
+            ("1:0", false),
+            ("0:9", false),
+        ] {
+            let job = Listed::parse(&format!("17|FAILED|{exit_code}|name|None")).unwrap();
+            assert_eq!(has_reported(&job), is_awaited, "{exit_code}");
+        }
+    }
 
     /// A cluster without control groups never says this one.
     #[test]
