@@ -19,7 +19,7 @@ pub(crate) const LIBRARIES: [&str; 7] = [
 ];
 
 /// Each example, and what a user's project needs for it: one crate of ours with any feature, and other crates.
-const EXAMPLES: [(&str, &str, &str); 10] = [
+const EXAMPLES: [(&str, &str, &str); 11] = [
     ("fedferry-core/examples/stream.rs", "fedferry-core", ""),
     (
         "fedferry-resource/examples/seats.rs",
@@ -33,6 +33,11 @@ const EXAMPLES: [(&str, &str, &str); 10] = [
     (
         "fedferry-tensor/examples/optimize.rs",
         "fedferry-tensor",
+        "",
+    ),
+    (
+        "fedferry-tensor/examples/secure.rs",
+        "fedferry-tensor/masks",
         "",
     ),
     ("fedferry-net/examples/upload.rs", "fedferry-net", TOKIO),

@@ -200,7 +200,7 @@ impl Identity {
         let signer = RsaKeyPair::from_pkcs8(der)
             .or_else(|_| RsaKeyPair::from_der(der))
             .map_err(|_| not_rsa())?;
-        if signature::KeyPair::public_key(&signer).as_ref() != certificate.public_key {
+        if signature::KeyPair::public_key(&signer).as_ref() != certificate.bare_key {
             return Err(Error::Invalid(format!(
                 "the key does not belong to the certificate of {:?}",
                 certificate.name

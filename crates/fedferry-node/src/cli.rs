@@ -195,6 +195,14 @@ pub(crate) enum Command {
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
     },
+    /// List the masked sums that a site has added to, or let it add to another sum of one model
+    #[command(after_help = "Example:\n  fedferry forget kits/site-1 5be0c41d")]
+    Forget {
+        /// The site's kit
+        kit: PathBuf,
+        /// The sum's id, or at least its first 8 digits [default: only list them]
+        id: Option<String>,
+    },
     /// Verify a site's audit record, and sum up what has left the site
     #[command(after_help = "Example:\n  fedferry audit kits/site-1")]
     Audit {

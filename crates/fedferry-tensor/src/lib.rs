@@ -16,6 +16,8 @@ mod open;
 mod parts;
 mod writer;
 
+#[cfg(feature = "masks")]
+pub use average::masks;
 pub use average::{Average, Optimizer, Reducer, Stepped};
 pub use dtype::Dtype;
 pub use error::Error;

@@ -1,9 +1,10 @@
 use std::fs::File;
-use std::io;
 use std::os::unix::fs::FileExt;
+use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
+use std::{fmt, io};
 
 use crate::{Error, Layout, Metadata, TensorInfo};
 
@@ -54,12 +55,55 @@ fn stamp(file: &File) -> Option<(u64, SystemTime)> {
         .ok()
 }
 
-/// A stretch of the model's data that lies in one piece in one file.
+/// A tensor whose bytes are made as they are read.
+pub(crate) trait Computed: fmt::Debug + Send + Sync + RefUnwindSafe {
+    fn fill(&self, position: u64, buffer: &mut [u8]) -> Result<(), Error>;
+}
+
+#[derive(Debug, Clone)]
+enum Origin {
+    File(Arc<Source>),
+    #[cfg_attr(not(feature = "masks"), expect(dead_code))]
+    Computed(Arc<dyn Computed>),
+}
+
+impl Origin {
+    fn file(&self) -> Option<&Arc<Source>> {
+        match self {
+            Self::File(source) => Some(source),
+            Self::Computed(_) => None,
+        }
+    }
+
+    fn is_same_file(&self, other: &Self) -> bool {
+        self.file()
+            .zip(other.file())
+            .is_some_and(|(a, b)| Arc::ptr_eq(a, b))
+    }
+
+    fn read(&self, position: u64, buffer: &mut [u8]) -> Result<(), Error> {
+        let source = match self {
+            Self::File(source) => source,
+            Self::Computed(tensor) => return tensor.fill(position, buffer),
+        };
+        source
+            .file
+            .read_exact_at(buffer, position)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => {
+                    Error::read(&source.path, "it was cut short while it was being read")
+                }
+                _ => Error::read(&source.path, error),
+            })
+    }
+}
+
+/// A stretch of the model's data that lies in one piece in one file, or is computed.
 #[derive(Debug, Clone)]
 struct Extent {
     offset: u64,
     len: u64,
-    source: Arc<Source>,
+    source: Origin,
     position: u64,
 }
 
@@ -70,7 +114,7 @@ impl Model {
             extents: [Extent {
                 offset: 0,
                 len: layout.data_len(),
-                source,
+                source: Origin::File(source),
                 position,
             }]
             .into(),
@@ -78,6 +122,29 @@ impl Model {
             hashes: Arc::default(),
             left_out: None,
         }
+    }
+
+    /// A model with no file, whose every tensor is what `computed` gives for it.
+    #[cfg(feature = "masks")]
+    pub(crate) fn computed(
+        layout: Layout,
+        mut computed: impl FnMut(&TensorInfo) -> Result<Arc<dyn Computed>, Error>,
+    ) -> Result<Self, Error> {
+        let mut extents = Vec::new();
+        for tensor in layout.tensors().iter().filter(|tensor| tensor.bytes > 0) {
+            extents.push(Extent {
+                offset: tensor.offset,
+                len: tensor.bytes,
+                source: Origin::Computed(computed(tensor)?),
+                position: 0,
+            });
+        }
+        Ok(Self {
+            layout,
+            extents: extents.into(),
+            hashes: Arc::default(),
+            left_out: None,
+        })
     }
 
     /// Tensors of other models under the given names, laid out as [`Layout::new`] does. No data is copied.
@@ -100,7 +167,7 @@ impl Model {
             for piece in model.pieces(info.offset, info.bytes) {
                 match extents.last_mut() {
                     Some(last)
-                        if Arc::ptr_eq(&last.source, &piece.source)
+                        if last.source.is_same_file(&piece.source)
                             && last.position + last.len == piece.position =>
                     {
                         last.len += piece.len;
@@ -138,7 +205,10 @@ impl Model {
     }
 
     pub(crate) fn reads(&self, path: &Path) -> bool {
-        self.extents.iter().any(|extent| extent.source.path == path)
+        self.extents
+            .iter()
+            .filter_map(|extent| extent.source.file())
+            .any(|source| source.path == path)
     }
 
     /// What it holds.
@@ -162,15 +232,7 @@ impl Model {
         } in self.pieces(offset, buffer.len() as u64)
         {
             let (part, rest) = buffer.split_at_mut(len as usize);
-            source
-                .file
-                .read_exact_at(part, position)
-                .map_err(|error| match error.kind() {
-                    io::ErrorKind::UnexpectedEof => {
-                        Error::read(&source.path, "it was cut short while it was being read")
-                    }
-                    _ => Error::read(&source.path, error),
-                })?;
+            source.read(position, part)?;
             buffer = rest;
         }
         Ok(())
@@ -208,8 +270,8 @@ impl Model {
     pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
         let files = self
             .extents
-            .chunk_by(|a, b| Arc::ptr_eq(&a.source, &b.source))
-            .map(|run| &run[0].source);
+            .chunk_by(|a, b| a.source.is_same_file(&b.source))
+            .filter_map(|run| run[0].source.file());
         let changed = files
             .filter(|source| source.stamp.is_some())
             .find(|source| source.stamp != stamp(&source.file));

@@ -71,6 +71,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/machines.md": "sh sh sh sh",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
+        "docs/secure.md": "toml toml",
         "docs/studies.md": "sh toml python sh",
         "docs/watching.md": "sh",
     }

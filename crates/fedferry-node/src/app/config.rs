@@ -214,6 +214,7 @@ impl Config {
             format: Format::default(),
             params_transfer_type: TransferType::Full,
             tensors: TensorRules::default(),
+            secure_aggregation: None,
             tasks: task_names([&entry["tasks"]]),
             client_api: Some(client_api),
         })

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::client_api::ClientApi;
-use crate::job::{Format, TensorRules};
+use crate::job::{Format, SecureAggregation, TensorRules};
 
 pub(super) const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
 
@@ -20,6 +20,9 @@ pub(crate) struct Native {
     /// Sites of earlier releases refuse this argument too.
     #[serde(default, skip_serializing_if = "TensorRules::is_whole_model")]
     pub(crate) tensors: TensorRules,
+    /// And this one, so that none of them sends its update unmasked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) secure_aggregation: Option<SecureAggregation>,
     /// The names of the tasks that it takes. A `*` stands for any text.
     #[serde(skip)]
     pub(crate) tasks: Vec<String>,

@@ -152,15 +152,20 @@ pub(super) fn reject(folder: &Path, typed: &str, reason: Option<String>) -> Resu
 }
 
 fn decided(hash: &str, approved: bool, reason: Option<String>) -> Entry {
-    let user = ["SUDO_USER", "USER"]
-        .into_iter()
-        .find_map(|name| std::env::var(name).ok());
     Entry::Approval {
         hash: hash.into(),
         approved,
-        by: user.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw())),
+        by: operator(),
         reason,
     }
+}
+
+/// Who gives this command, for the audit record.
+pub(super) fn operator() -> String {
+    let user = ["SUDO_USER", "USER"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok());
+    user.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw()))
 }
 
 /// The whole hash that begins with `typed`.

@@ -85,10 +85,11 @@ fn describe_sendings(job: &JobSummary) -> [String; 5] {
         .map(|(tag, count)| format!("{tag} ({count})"));
     [
         format!(
-            "  tensors:   {} left, with {} and {} in all; the server took {}",
+            "  tensors:   {} left, with {} and {} in all; {} masked; the server took {}",
             counted(job.results, "result"),
             counted(job.tensors, "tensor"),
             DecimalBytes(job.bytes),
+            job.results_masked,
             job.results_taken
         ),
         format!("  scores:    {}", listed(job.scores.iter().cloned())),

@@ -3,6 +3,7 @@
 mod approval;
 mod audit;
 mod demo;
+mod forget;
 mod inspect_job;
 mod kit;
 mod local_sites;
@@ -63,6 +64,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         Command::Reject { kit, hash, reason } => {
             blocking(move || approval::reject(&kit, &hash, reason)).await
         }
+        Command::Forget { kit, id } => blocking(move || forget::run(&kit, id.as_deref())).await,
         Command::Audit { kit, job } => {
             unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
         }

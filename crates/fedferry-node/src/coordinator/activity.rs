@@ -114,7 +114,7 @@ impl Activity {
     pub(super) fn refine(&self, status: &mut SiteStatus) {
         let is_at_work = matches!(
             status.state,
-            SiteState::Training | SiteState::Evaluating | SiteState::Saving
+            SiteState::Training | SiteState::Evaluating | SiteState::Saving | SiteState::Sending
         );
         let is_in_the_job =
             is_at_work || matches!(status.state, SiteState::Starting | SiteState::Idle);

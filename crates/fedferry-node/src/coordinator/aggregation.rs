@@ -25,21 +25,7 @@ impl Aggregation {
         output: &OutputFolder,
         stop: &CancellationToken,
     ) -> Result<Checkpoint, Error> {
-        let mut average = Average::starting_from(self.start.model.clone());
-        average.set_reducer(study.job.strategy.reducer());
-        for (site, answer) in &self.answers {
-            match &answer.tensors {
-                Some(tensors) if tensors.is_difference => {
-                    average.add_difference(site, tensors.model.clone(), answer.weight)
-                }
-                Some(tensors) => average.add(site, tensors.model.clone(), answer.weight),
-                None => {
-                    return Err(Error::Invalid(format!(
-                        "the result of {site} has no tensors"
-                    )));
-                }
-            }
-        }
+        let average = self.average(study)?;
         let mut meter = Meter::new("averaging");
         let go_on = |progress: Progress| {
             meter.show(progress);
@@ -64,6 +50,35 @@ impl Aggregation {
             model: stepped.model,
             optimizer: Some(stepped.state),
         })
+    }
+
+    fn average(&self, study: &Study) -> Result<Average, Error> {
+        let start = self.start.model.clone();
+        let mut results = Vec::new();
+        for (site, answer) in &self.answers {
+            let lacking = || Error::Invalid(format!("the result of {site} has no tensors"));
+            results.push((
+                site.as_str(),
+                answer.tensors.as_ref().ok_or_else(lacking)?,
+                answer.weight,
+            ));
+        }
+        if let Some(secure) = study.job.secure_aggregation {
+            let masked = results
+                .into_iter()
+                .map(|(site, tensors, _)| (site, tensors.model.clone()));
+            return Average::of_masked(start, masked, secure.range);
+        }
+        let mut average = Average::starting_from(start);
+        average.set_reducer(study.job.strategy.reducer());
+        for (site, tensors, weight) in results {
+            if tensors.is_difference {
+                average.add_difference(site, tensors.model.clone(), weight);
+            } else {
+                average.add(site, tensors.model.clone(), weight);
+            }
+        }
+        Ok(average)
     }
 
     /// `cause`, for which the result of `site` was refused, with the remedy if that result lacks some tensors.

@@ -228,7 +228,7 @@ impl Driver {
     }
 
     fn step_of(&self, task_id: &str) -> Option<&StepData> {
-        self.step.as_ref().filter(|data| data.task_id == task_id)
+        self.step.as_ref().filter(|data| data.task_id() == task_id)
     }
 
     fn offer_result(&mut self, site: String, task_id: &str, answer: Result<Answer, Unusable>) {
@@ -236,6 +236,10 @@ impl Driver {
             return;
         };
         let update = match &answer {
+            Ok(answer) if answer.announcement.is_some() => Update::Announced {
+                weight: answer.weight,
+                bound_to: answer.bound_to.iter().cloned().collect(),
+            },
             Ok(answer) => Update::Stored {
                 weight: answer.weight,
             },
@@ -265,6 +269,11 @@ impl Driver {
                 }
                 Action::Accept { site } => self.accept(site).await,
                 Action::CancelSend { site } => self.parts.senders.cancel(&site),
+                Action::Mask { sites } => {
+                    if let Some(data) = &mut self.step {
+                        data.begin_masking(&sites);
+                    }
+                }
                 Action::Average { sites } => self.average(&sites),
                 Action::Commit { sites } => self.commit(&sites),
                 Action::Publish => self.publish(),
@@ -350,10 +359,10 @@ impl Driver {
             return;
         };
         let task = data.task_for(site, self.parts.study.job.rounds);
-        if reply(channel, NextTask::Ready(Box::new(task))) {
+        if reply(channel, NextTask::Ready(Box::new(task))) && data.step.kind != StepKind::Mask {
             self.parts.senders.send(
                 site,
-                data.task_id.clone(),
+                data.task_id(),
                 data.model.clone(),
                 data.previous.clone(),
             );
@@ -375,7 +384,7 @@ impl Driver {
 
     fn average(&mut self, sites: &[String]) {
         let Some(data) = &mut self.step else { return };
-        if data.step.kind != StepKind::Train {
+        if !data.step.kind.makes_a_model() {
             return self.parts.inbox.tell(Event::Averaged); // scores are averaged as they are recorded
         }
         let aggregation = Aggregation {

@@ -10,6 +10,7 @@ use super::plan::Step;
 use super::scores::Scores;
 use super::snapshot::Snapshot;
 use crate::proto::job::Hello;
+use crate::proto::secure::Announcement;
 use crate::proto::task::NextTask;
 
 pub(super) enum Input {
@@ -71,8 +72,10 @@ pub(super) struct Awaited {
 pub(super) struct Answer {
     pub(super) weight: f64,
     pub(super) scores: Scores,
-    /// Only a round's training has them.
+    /// Only a round's training has them, or under secure aggregation its second step.
     pub(super) tensors: Option<Tensors>,
+    pub(super) announcement: Option<Announcement>,
+    pub(super) bound_to: Vec<String>,
 }
 
 #[derive(Clone)]

@@ -251,6 +251,7 @@ impl Coordinator {
             grace: study.grace(),
             deadline: study.deadline(),
             restarts: job.restarts,
+            is_secure: job.secure_aggregation.is_some(),
             absence: limits::absence(),
             may_have_leftovers: !output.was_closed(),
         };
@@ -316,6 +317,7 @@ fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Packed> {
         format: job.format,
         params_transfer_type: TransferType::Full,
         tensors: job.tensors.clone(),
+        secure_aggregation: job.secure_aggregation,
         tasks: vec![TRAIN.into(), VALIDATE.into()],
         client_api: None,
     };

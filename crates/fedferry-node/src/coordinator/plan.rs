@@ -14,10 +14,18 @@ pub(crate) struct Step {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum StepKind {
     Train,
+    /// Under secure aggregation, the sites that have trained send their masked updates.
+    Mask,
     /// Every site scores the model that the round has made.
     Evaluate,
     /// Every site gets the final model, and saves it with its own local tensors.
     Deliver,
+}
+
+impl StepKind {
+    pub(super) fn makes_a_model(self) -> bool {
+        matches!(self, Self::Train | Self::Mask)
+    }
 }
 
 impl Step {
@@ -32,7 +40,7 @@ impl Step {
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
-            StepKind::Train => write!(f, "round {}", self.round),
+            StepKind::Train | StepKind::Mask => write!(f, "round {}", self.round),
             StepKind::Evaluate => write!(f, "the evaluation of round {}", self.round),
             StepKind::Deliver => f.write_str("the delivery of the final model"),
         }
@@ -120,7 +128,7 @@ mod tests {
         let mut steps: Vec<String> = Vec::new();
         while let Some(Step { round, kind }) = plan.next_step(progress) {
             match kind {
-                StepKind::Train => {
+                StepKind::Train | StepKind::Mask => {
                     progress = Progress {
                         rounds_done: round + 1,
                         is_evaluated: false,

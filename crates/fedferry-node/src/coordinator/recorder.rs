@@ -111,7 +111,7 @@ impl Recorder {
     pub(super) fn commit(&self, closed: ClosedStep) -> Result<Progress> {
         self.output.result_files().recycle();
         match closed.step.kind {
-            StepKind::Train => self.commit_round(&closed)?,
+            StepKind::Train | StepKind::Mask => self.commit_round(&closed)?,
             StepKind::Evaluate => self.commit_evaluation(&closed)?,
             StepKind::Deliver => self.commit_delivery(&closed)?,
         }

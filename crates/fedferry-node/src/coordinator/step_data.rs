@@ -9,11 +9,13 @@ use super::checkpoint::{Checkpoint, Timing, Traffic};
 use super::inbox::Answer;
 use super::plan::{Step, StepKind};
 use super::recorder::ClosedStep;
-use crate::proto::task::{DELIVER, TRAIN, Task, VALIDATE};
+use crate::proto::secure::Announcement;
+use crate::proto::task::{DELIVER, MASK, TRAIN, Task, VALIDATE};
 
 pub(super) struct StepData {
     pub(super) step: Step,
-    pub(super) task_id: String,
+    /// The round's second step under secure aggregation has an id that follows from it.
+    task_id: String,
     pub(super) model: Model,
     /// The model of the step before, which the sites are likely to have.
     pub(super) previous: Option<Model>,
@@ -21,6 +23,8 @@ pub(super) struct StepData {
     /// By site, with the cause.
     pub(super) left_out: BTreeMap<String, String>,
     opened: Instant,
+    masking_since: Option<Instant>,
+    roster: Vec<Announcement>,
     aggregating_since: Option<Instant>,
     /// By site: the task whose local tensors it is to use.
     local_from: BTreeMap<String, String>,
@@ -44,6 +48,8 @@ impl StepData {
             traffic: Traffic::default(),
             left_out: BTreeMap::new(),
             opened: Instant::now(),
+            masking_since: None,
+            roster: Vec::new(),
             aggregating_since: None,
             local_from,
             answers: BTreeMap::new(),
@@ -55,15 +61,35 @@ impl StepData {
         self.opened.elapsed().as_secs_f64()
     }
 
+    /// That of the task which is open.
+    pub(super) fn task_id(&self) -> String {
+        let ending = if self.step.kind == StepKind::Mask {
+            "-masked"
+        } else {
+            ""
+        };
+        format!("{}{ending}", self.task_id)
+    }
+
+    /// Goes on to the round's second step, with the announcements of `sites`.
+    pub(super) fn begin_masking(&mut self, sites: &[String]) {
+        self.step.kind = StepKind::Mask;
+        self.masking_since = Some(Instant::now());
+        let announcement_of = |site: &String| self.answers.get_mut(site)?.announcement.take();
+        self.roster = sites.iter().filter_map(announcement_of).collect();
+    }
+
     pub(super) fn task_for(&self, site: &str, total_rounds: u64) -> Task {
         let name = match self.step.kind {
             StepKind::Train => TRAIN,
+            StepKind::Mask => MASK,
             StepKind::Evaluate => VALIDATE,
             StepKind::Deliver => DELIVER,
         };
         Task {
             local_from: self.local_from.get(site).cloned(),
-            ..Task::new(&self.task_id, name, self.step.round, total_rounds)
+            roster: self.roster.clone(),
+            ..Task::new(&self.task_id(), name, self.step.round, total_rounds)
         }
     }
 
@@ -72,8 +98,12 @@ impl StepData {
             .tensors
             .as_ref()
             .map_or(0, |tensors| tensors.bytes_received);
-        self.timings.extend(timing);
-        self.answers.insert(site, answer);
+        if self.step.kind != StepKind::Mask {
+            self.timings.extend(timing);
+            self.answers.insert(site, answer);
+        } else if let Some(announced) = self.answers.get_mut(&site) {
+            announced.tensors = answer.tensors;
+        }
     }
 
     /// Returns the answers of `sites`.
@@ -94,6 +124,9 @@ impl StepData {
         let aggregating = self
             .aggregating_since
             .map_or(0.0, |since| since.elapsed().as_secs_f64());
+        let masking = self
+            .masking_since
+            .map_or(0.0, |since| since.elapsed().as_secs_f64() - aggregating);
         ClosedStep {
             step: self.step,
             task_id: self.task_id.clone(),
@@ -103,6 +136,7 @@ impl StepData {
             traffic: self.traffic,
             timing: slowest.map(|timing| Timing {
                 aggregating,
+                up: timing.up + masking.max(0.0),
                 ..timing
             }),
             checkpoint,

@@ -98,6 +98,7 @@ impl Study {
             ("[config]", !job.config.is_empty()),
             ("[site_config]", !job.site_config.is_empty()),
             ("[tensors]", !job.tensors.is_whole_model()),
+            ("[secure_aggregation]", job.secure_aggregation.is_some()),
         ];
         keys.into_iter()
             .filter_map(|(key, is_used)| is_used.then_some(key))

@@ -58,7 +58,7 @@ impl Tally {
     /// The median time of the latest steps of this kind.
     pub(super) fn usual_seconds(&self, kind: StepKind) -> Option<f64> {
         let mut recent = Vec::from(match kind {
-            StepKind::Train => self.round_seconds.clone(),
+            StepKind::Train | StepKind::Mask => self.round_seconds.clone(),
             StepKind::Evaluate => self.evaluation_seconds.clone(),
             StepKind::Deliver => return None,
         });
@@ -71,7 +71,7 @@ impl Tally {
         let round = self.usual_seconds(StepKind::Train)?;
         let evaluation = self.usual_seconds(StepKind::Evaluate).unwrap_or(0.0);
         let later_rounds = plan.rounds.saturating_sub(step.round + 1);
-        let rounds_to_evaluate = later_rounds + u64::from(step.kind == StepKind::Train);
+        let rounds_to_evaluate = later_rounds + u64::from(step.kind.makes_a_model());
         let evaluations = plan
             .evaluate_every
             .map_or(0, |every| rounds_to_evaluate.div_ceil(every));

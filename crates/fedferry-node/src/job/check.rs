@@ -52,6 +52,7 @@ impl Job {
             .iter()
             .try_for_each(|evaluate| evaluate.check())?;
         self.strategy.check()?;
+        self.check_secure_aggregation()?;
         require(
             self.tensors
                 .train

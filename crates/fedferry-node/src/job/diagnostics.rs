@@ -10,7 +10,7 @@ use super::source::Source;
 
 const RESOURCES: &str = "resources";
 const CONFIG: &str = "config";
-const KEYS: [&str; 20] = [
+const KEYS: [&str; 21] = [
     "name",
     "model",
     "rounds",
@@ -31,9 +31,10 @@ const KEYS: [&str; 20] = [
     "evaluate",
     "strategy",
     "tensors",
+    "secure_aggregation",
 ];
 /// The tables whose keys are ours.
-const TABLES: [(&str, &[&str]); 4] = [
+const TABLES: [(&str, &[&str]); 5] = [
     (RESOURCES, &[GpuPool::COUNT, GpuPool::MEMORY]),
     ("evaluate", &["metric", "mode", "every", "patience"]),
     (
@@ -50,9 +51,11 @@ const TABLES: [(&str, &[&str]); 4] = [
         ],
     ),
     ("tensors", &["train", "frozen", "local"]),
+    ("secure_aggregation", &["range"]),
 ];
 /// A trainer is unlikely to have settings with these names, so under `[config]` they are probably misplaced.
-const ONLY_OF_JOBS: [&str; 5] = [
+const ONLY_OF_JOBS: [&str; 6] = [
+    "secure_aggregation",
     "min_sites",
     "sites_per_round",
     "grace",

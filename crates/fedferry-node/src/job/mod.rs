@@ -6,6 +6,7 @@ mod diagnostics;
 mod evaluate;
 mod overrides;
 mod patterns;
+mod secure;
 mod settings;
 mod source;
 mod strategy;
@@ -26,6 +27,7 @@ pub(crate) use diagnostics::nearest;
 pub(crate) use evaluate::Evaluate;
 pub(crate) use overrides::Override;
 pub(crate) use patterns::Patterns;
+pub(crate) use secure::SecureAggregation;
 pub(crate) use settings::{Settings, add_table};
 pub(crate) use strategy::DEFAULT_TRIM;
 pub(crate) use tensors::{Role, TensorRules};
@@ -68,6 +70,7 @@ pub(crate) struct Job {
     pub(crate) strategy: Strategy,
     #[serde(default)]
     pub(crate) tensors: TensorRules,
+    pub(crate) secure_aggregation: Option<SecureAggregation>,
     #[serde(skip)]
     pub(crate) file: PathBuf,
     /// Where each list of patterns was written, for errors that show only once the model is open.

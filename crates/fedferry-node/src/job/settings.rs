@@ -51,6 +51,10 @@ impl Job {
         for (key, number) in self.strategy.numbers() {
             add(&format!("strategy.{key}"), Some(number.to_string()));
         }
+        add(
+            "secure_aggregation.range",
+            self.secure_aggregation.map(|it| it.range.to_string()),
+        );
         for (key, patterns) in self.patterns() {
             add(key, Some(patterns.to_toml()));
         }

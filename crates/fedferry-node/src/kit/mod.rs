@@ -28,7 +28,7 @@ pub(crate) use authority::{Authority, Issued};
 pub(crate) use config::{OWN_CONFIG, read_own_config};
 pub(crate) use launcher::{LauncherSettings, SandboxSettings, SlurmSettings};
 pub(crate) use local::{Local, Resources, WorkerListener};
-pub(crate) use policy::{POLICY, SitePolicy};
+pub(crate) use policy::{Fingerprint, POLICY, SitePolicy};
 pub(crate) use privacy::Scope;
 pub(crate) use provision::provision;
 pub(crate) use register::{REGISTER, Register, Signing};

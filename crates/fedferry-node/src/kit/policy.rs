@@ -1,17 +1,27 @@
 //! `local/policy.toml`: what a site's operator allows.
 
+use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use fedferry_net::Certificate;
 use serde::Deserialize;
 use toml::Table;
 
+use super::keys;
 use super::launcher::LauncherSettings;
 use crate::job::{Patterns, nearest};
 use crate::support::files;
 
 pub(crate) const POLICY: &str = "local/policy.toml";
-const KEYS: [&str; 4] = ["approve", "may_vary", "metrics", "launcher"];
+const KEYS: [&str; 6] = [
+    "approve",
+    "may_vary",
+    "metrics",
+    "secure_aggregation",
+    "peers",
+    "launcher",
+];
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,10 +31,45 @@ pub(crate) struct SitePolicy {
     may_vary: Patterns,
     /// The only tags, scores and meta keys that may leave.
     pub(crate) metrics: Option<Patterns>,
+    /// Whether a job without it is refused.
+    pub(crate) secure_aggregation: bool,
+    /// The only keys that the site masks with.
+    pub(crate) peers: Option<Vec<Fingerprint>>,
     pub(crate) launcher: LauncherSettings,
     /// As the file has it.
     #[serde(skip)]
     pub(crate) text: String,
+}
+
+/// Of a site's public key, as `fedferry kit request` shows it.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct Fingerprint(String);
+
+impl Fingerprint {
+    pub(crate) fn of(certificate: &Certificate) -> Self {
+        Self(keys::fingerprint(certificate.public_key()))
+    }
+}
+
+impl TryFrom<String> for Fingerprint {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let digits = text.replace([':', ' '], "").to_lowercase();
+        if digits.len() == 64 && digits.chars().all(|digit| digit.is_ascii_hexdigit()) {
+            return Ok(Self(digits));
+        }
+        Err(format!(
+            "{text:?} is no fingerprint; give all 64 digits that `fedferry kit request` has shown at that site"
+        ))
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
 }
 
 impl SitePolicy {
@@ -68,6 +113,11 @@ impl SitePolicy {
     }
 
     pub(crate) fn warn_of_idle_keys(&self) {
+        if self.peers.is_some() && !self.secure_aggregation {
+            tracing::warn!(
+                "peers in {POLICY} holds only for jobs with secure aggregation; refuse others with secure_aggregation = true"
+            );
+        }
         if !self.approve && !self.may_vary.is_empty() {
             tracing::warn!("may_vary in {POLICY} has no effect without approve = true");
         }
@@ -99,7 +149,7 @@ impl SitePolicy {
         match (&self.metrics, &self.launcher) {
             (Some(_), _) => Some("metrics"),
             (None, LauncherSettings::Sandbox(_)) => Some("the sandbox launcher"),
-            (None, _) => None,
+            (None, _) => self.secure_aggregation.then_some("secure_aggregation"),
         }
     }
 

@@ -211,7 +211,7 @@ pub(crate) enum JobRequest {
     GetTask,
     GetPart(Role),
     CheckTask { id: String, weight: Option<f64> },
-    Submit(TaskResult),
+    Submit(Box<TaskResult>),
     Metrics(NumberedBatch),
     Unknown,
 }
@@ -237,7 +237,7 @@ impl JobRequest {
                 id: body.headers.str(task::ID).unwrap_or_default().into(),
                 weight: body.headers.f64(WEIGHT),
             },
-            SUBMIT => Self::Submit(TaskResult::decode(&body)),
+            SUBMIT => Self::Submit(Box::new(TaskResult::decode(&body))),
             METRICS => {
                 let batch = body.fields.get("batch").unwrap_or(&Value::Nil);
                 Self::Metrics(NumberedBatch {

@@ -7,11 +7,15 @@ use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_pipe::{Outcome, Params};
 
 use super::JobContext;
+use super::secure::Announcement;
 
 pub(crate) const TRAIN: &str = "train";
 pub(crate) const VALIDATE: &str = "validate";
 /// Brings the final model of a job with local tensors. The site does it without its trainer.
 pub(crate) const DELIVER: &str = "fedferry_deliver";
+
+/// Brings a roster and no model. The site answers it with its masked update.
+pub(crate) const MASK: &str = "fedferry_mask";
 
 pub(super) const ID: &str = "__task_id__";
 pub(super) const COOKIES: &str = "__cookie_jar__";
@@ -34,6 +38,9 @@ const LOCAL_FROM: &str = "fedferry_local_from";
 const SCORES_ONLY: &str = "fedferry_scores_only";
 const LACKS_LOCAL: &str = "fedferry_lacks_local";
 const WITHHELD: &str = "fedferry_withheld";
+const ROSTER: &str = "fedferry_roster";
+const ANNOUNCEMENT: &str = "fedferry_announcement";
+const BOUND_TO: &str = "fedferry_bound_to";
 /// Headers that the trainer gets in its meta.
 const FOR_THE_TRAINER: [&str; 4] = [
     "start_round",
@@ -51,6 +58,7 @@ pub(crate) enum NextTask {
     Over,
 }
 
+#[derive(Clone)]
 pub(crate) struct Task {
     pub(crate) id: String,
     pub(crate) name: String,
@@ -67,6 +75,8 @@ pub(crate) struct Task {
     pub(crate) local_from: Option<String>,
     /// Whether the server has no use for any tensors of the result.
     pub(crate) wants_scores_only: bool,
+    /// Only in the task [`MASK`].
+    pub(crate) roster: Vec<Announcement>,
 }
 
 impl NextTask {
@@ -106,7 +116,8 @@ impl Task {
             outline: None,
             cookies: Some(Map::new().with(ID, id).into()),
             local_from: None,
-            wants_scores_only: name != TRAIN,
+            wants_scores_only: ![TRAIN, MASK].contains(&name),
+            roster: Vec::new(),
         }
     }
 
@@ -116,8 +127,12 @@ impl Task {
             data: Map::new(),
             meta: self.meta,
         };
+        let has_roster = !self.roster.is_empty();
+        let roster =
+            has_roster.then(|| Value::from_iter(self.roster.into_iter().map(Announcement::encode)));
         Shareable::new()
             .with_header(NEXT, &self.name)
+            .with_header(ROSTER, roster)
             .with_header(NAME, &self.name)
             .with_header(ID, &self.id)
             .with_header(COOKIES, self.cookies)
@@ -150,6 +165,12 @@ impl Task {
             cookies: headers.get(COOKIES).cloned(),
             local_from: headers.str(LOCAL_FROM).map(String::from),
             wants_scores_only: headers.is_set(SCORES_ONLY),
+            roster: headers
+                .list(ROSTER)
+                .iter()
+                .map(Announcement::decode)
+                .collect::<Option<_>>()
+                .context("the server's roster is malformed")?,
             kind,
             meta,
             outline: None,
@@ -181,6 +202,10 @@ pub(crate) struct TaskResult {
     pub(crate) lacks_local: bool,
     pub(crate) scores: Map,
     pub(crate) meta: Map,
+    /// In place of its tensors, under secure aggregation.
+    pub(crate) announcement: Option<Announcement>,
+    /// The only sites with which this one may add to a sum of the task's model, if it has done so before.
+    pub(crate) bound_to: Vec<String>,
     /// Why the site could not do the task.
     pub(crate) failure: Option<String>,
     /// Whether that failure is to have NVFlare's code for an aborted task.
@@ -204,6 +229,8 @@ impl TaskResult {
             params: None,
             has_withheld_params: false,
             lacks_local: false,
+            announcement: None,
+            bound_to: Vec::new(),
             scores: Map::new(),
             meta: Map::new(),
             failure: None,
@@ -239,6 +266,11 @@ impl TaskResult {
         }
         if self.lacks_local {
             envelope = envelope.with_header(LACKS_LOCAL, true);
+        }
+        if let Some(announcement) = &self.announcement {
+            envelope = envelope
+                .with_header(ANNOUNCEMENT, announcement.clone().encode())
+                .with_header(BOUND_TO, Value::from_iter(&self.bound_to));
         }
         let mut dxo = match self.params {
             None => Dxo::new(Dxo::METRICS, self.scores.clone()),
@@ -285,6 +317,17 @@ impl TaskResult {
             params,
             has_withheld_params: body.headers.is_set(WITHHELD),
             lacks_local: body.headers.is_set(LACKS_LOCAL),
+            announcement: body
+                .headers
+                .get(ANNOUNCEMENT)
+                .and_then(Announcement::decode),
+            bound_to: body
+                .headers
+                .list(BOUND_TO)
+                .iter()
+                .filter_map(Value::as_str)
+                .map(String::from)
+                .collect(),
             scores,
             meta,
             failure: body.headers.str(FAILURE).map(Into::into),

@@ -16,6 +16,7 @@ mod operate;
 mod options;
 mod parts;
 mod saved;
+mod secure;
 mod server;
 mod stock;
 mod withdrawals;
@@ -36,6 +37,7 @@ pub(crate) use jobs::end_orphans;
 pub(crate) use launch::relay;
 pub(crate) use operate::{ask_status, examine};
 pub(crate) use options::Options;
+pub(crate) use secure::{Bond, Bonds};
 
 use crate::kit::{Kit, Local, Route, expiry};
 use crate::support::{files, limits, linux, proxy_for};

@@ -45,9 +45,14 @@ impl Workspace {
         self.state().join("partial")
     }
 
-    /// It has a folder for each job with local tensors.
+    /// It has a folder for each job with local tensors, and one for each with a stored update.
     pub(super) fn local_tensors(&self) -> PathBuf {
         self.state().join("local")
+    }
+
+    /// It has a file for each model and app to whose sum the site has added.
+    pub(super) fn bonds(&self) -> PathBuf {
+        self.state().join("sums")
     }
 
     /// It has a copy of each app that was sent for approval.

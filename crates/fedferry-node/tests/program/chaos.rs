@@ -1,22 +1,23 @@
 //! A job whose coordinator, sites, trainers and links are killed at seeded moments. `cargo xtask chaos` runs more seeds.
 
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use rustix::process::{Signal, kill_process};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 
 use crate::federation::{ONE_GPU, SERVE, give_a_gpu};
 use crate::harness::{LONG, Place, Running, gpu_0, until};
+use crate::policy::POLICY;
 use crate::relay::Relay;
 use crate::studies::EVALUATE;
 
-const SITES: [&str; 2] = ["site-1", "site-3"];
+const SITES: [&str; 4] = ["site-1", "site-3", "site-4", "site-5"];
 const ROUNDS: u32 = 10;
-/// The best round is one in the middle.
-const STUDY: &str = "[strategy]\nname = 'fedadam'\nlearning_rate = 1\n[tensors]\nfrozen = ['body']\nlocal = ['head']";
 const AT_ONCE: usize = 4;
 
 /// Whether a site has ended, which it may do only by one of the test's signals.
@@ -31,39 +32,83 @@ fn has_stopped(site: &mut Running) -> bool {
     true
 }
 
-/// Every other seed runs a study, with an optimiser, evaluation, and frozen and local tensors.
-fn is_study(seed: u64) -> bool {
-    seed % 2 == 1
+/// The bits of a job's features.
+const OPTIMIZER: u64 = 1;
+const PARTS: u64 = 2;
+const EVALUATION: u64 = 4;
+const SAMPLING: u64 = 8;
+const SECURE: u64 = 16;
+const CONFINED: u64 = 32;
+const ALL_FEATURES: u64 = 63;
+
+/// Seed 0 has no feature, seed 1 has all, and the next go through every other choice.
+fn features_of(seed: u64) -> u64 {
+    seed.wrapping_neg() & ALL_FEATURES
 }
 
-/// Returns the files that the job ends with, and how many faults struck before it did.
+/// Writes the job with these features, and the sites' policies.
+fn write_job(place: &Place, features: u64, sites: &[&str]) {
+    let with = |feature: u64, text: &str| {
+        if features & feature != 0 {
+            format!("{text}\n")
+        } else {
+            String::new()
+        }
+    };
+    let keys = with(SAMPLING, &format!("sites_per_round = {}", sites.len() - 1)) + "restarts = 1";
+    let tables = [
+        // The best round is one in the middle.
+        with(OPTIMIZER, "[strategy]\nname = 'fedadam'\nlearning_rate = 1"),
+        with(PARTS, "[tensors]\nfrozen = ['body']\nlocal = ['head']"),
+        with(EVALUATION, EVALUATE),
+        with(SECURE, "[secure_aggregation]"),
+    ];
+    place.study(ROUNDS, &keys, &(tables.concat() + ONE_GPU));
+    place.edit(
+        "job.toml",
+        "['site-1', 'site-3']",
+        &json!(sites).to_string(),
+    );
+    let examples = Path::new(env!("CARGO_BIN_EXE_fedferry")).with_file_name("examples");
+    let sandbox = format!(
+        "[launcher]\nkind = 'sandbox'\nread = [{}]\nenv = ['PLACE', 'STUDY']",
+        json!(examples)
+    );
+    place.write(
+        POLICY,
+        with(CONFINED, &format!("metrics = ['*']\n{sandbox}")),
+    );
+}
+
+/// Returns the files and the metrics that the job ends with, and how many faults struck before it did.
 fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
     let (place, mut dice, mut struck) = (Place::new(), fastrand::Rng::with_seed(seed), 0);
-    let port = place.provision(["tcp", "http", "grpc"][dice.usize(..3)]);
+    let features = features_of(seed);
+    let has = |feature: u64| features & feature != 0;
+    let names = &SITES[..2 + usize::from(has(SECURE)) + usize::from(has(SAMPLING))];
+    let port = xtask::free_port();
+    let scheme = ["tcp", "http", "grpc"][dice.usize(..3)];
+    place.ok(&format!(
+        "provision kits --server 127.0.0.1:{port} --sites {} --scheme {scheme}",
+        names.join(",")
+    ));
     let values: Vec<_> = (0..300_000)
         .map(|index| (index % 9973) as f32 / 7001.0)
         .collect();
-    if is_study(seed) {
-        place.study(
-            ROUNDS,
-            "restarts = 1",
-            &format!("{ONE_GPU}\n{EVALUATE}{STUDY}"),
-        );
-        place.tensors(
-            "start.safetensors",
-            &[("body", &[1.0]), ("head", &[2.0]), ("w", &values)],
-        );
-    } else {
-        place.job(ROUNDS, r#"exec "$ADD""#, ONE_GPU);
-        place.model("start.safetensors", &values);
-    }
-    let relays = SITES.map(|site| {
+    write_job(&place, features, names);
+    place.tensors(
+        "start.safetensors",
+        &[("body", &[1.0]), ("head", &[2.0]), ("w", &values)],
+    );
+    let relay_for = |site: &&str| {
         give_a_gpu(&place, site);
         Relay::for_site(&place, site, port)
-    });
-    let start_site = |index: usize| place.start(&format!("site kits/{}", SITES[index]));
-    let (mut serve, mut sites, began) =
-        (place.start(SERVE), [0, 1].map(start_site), Instant::now());
+    };
+    let relays: Vec<_> = names.iter().map(relay_for).collect();
+    let start_site = |index: usize| place.start(&format!("site kits/{}", names[index]));
+    let mut serve = place.start(SERVE);
+    let mut sites: Vec<_> = (0..names.len()).map(start_site).collect();
+    let began = Instant::now();
     // Measured in traffic, so that faults fall anywhere in the job whatever the machine's speed.
     let (traffic, mut due) = (|| relays.iter().map(Relay::carried).sum::<u64>(), 0);
     loop {
@@ -93,7 +138,7 @@ fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
                 ][dice.usize(..3)];
         }
         if faults > 0 && traffic() >= due {
-            let which = dice.usize(..2);
+            let which = dice.usize(..names.len());
             match dice.u32(..5) {
                 0 => serve.kill(),
                 1 => sites[which].kill(),
@@ -111,7 +156,7 @@ fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
         thread::sleep(Duration::from_millis(2));
     }
 
-    for (index, site) in SITES.iter().enumerate() {
+    for (index, site) in names.iter().enumerate() {
         until("the site runs and its GPU is free", || {
             if has_stopped(&mut sites[index]) {
                 sites[index] = start_site(index);
@@ -129,43 +174,37 @@ fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
         site.kill();
         assert!(has_stopped(site));
     }
-    check_metrics(
-        &place,
-        if is_study(seed) {
-            &["train", "validate"]
-        } else {
-            &["loss"]
-        },
-    );
-    let mut names = vec!["out/model.safetensors".to_owned()];
-    if is_study(seed) {
-        names.extend(["out/best_model.safetensors", "out/evaluation.jsonl"].map(String::from));
-        names.push(format!(
+    let mut files = vec!["out/model.safetensors".to_owned()];
+    if has(EVALUATION) {
+        files.extend(["out/best_model.safetensors", "out/evaluation.jsonl"].map(String::from));
+    }
+    if has(OPTIMIZER) {
+        files.push(format!(
             "out/checkpoint/optimizer-after-{ROUNDS}.safetensors"
         ));
-        names.extend(SITES.map(|site| place.job_folder(site) + "/model.safetensors"));
     }
-    (
-        names
-            .iter()
-            .map(|name| fs::read(place.path(name)).expect(name))
-            .collect(),
-        struck,
-    )
+    if has(PARTS) {
+        files.extend(
+            names
+                .iter()
+                .map(|site| place.job_folder(site) + "/model.safetensors"),
+        );
+    }
+    let contents = files
+        .iter()
+        .map(|name| fs::read(place.path(name)).expect(name));
+    (contents.chain([logged_points(&place)]).collect(), struck)
 }
 
-/// Each site has logged each tag once for each round.
-fn check_metrics(place: &Place, tags: &[&str]) {
-    let point = |line: &Json| format!("{} {} {}", line["site"], line["tag"], line["step"]);
+fn logged_points(place: &Place) -> Vec<u8> {
+    let point = |line: &Json| format!("{} {} {}\n", line["site"], line["tag"], line["step"]);
     let mut points: Vec<_> = place.lines("out/metrics.jsonl").iter().map(point).collect();
     points.sort();
-    let mut expected = Vec::new();
-    for site in SITES {
-        for tag in tags {
-            expected.extend((0..ROUNDS).map(|step| format!("{site:?} {tag:?} {step}")));
-        }
-    }
-    assert_eq!(points, expected);
+    assert!(
+        points.len() >= 2 * ROUNDS as usize && points.is_sorted_by(|a, b| a < b),
+        "{points:?}"
+    );
+    points.concat().into()
 }
 
 #[test]
@@ -175,7 +214,8 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
         number("FEDFERRY_CHAOS_RUNS", 2),
         number("FEDFERRY_CHAOS_SEED", 0),
     );
-    let expected = [0, 1].map(|seed| run(seed, 0).0);
+    let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();
+    let expected = |seed| undisturbed[features_of(seed) as usize].get_or_init(|| run(seed, 0).0);
     let next = AtomicU64::new(first);
     let struck = AtomicU64::new(0);
     let work = || {
@@ -185,7 +225,7 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
             let outcome = thread::scope(|scope| scope.spawn(|| run(*seed, 6)).join());
             !outcome.is_ok_and(|(files, faults)| {
                 struck.fetch_add(faults, Ordering::Relaxed);
-                files == expected[usize::from(is_study(*seed))]
+                files == *expected(*seed)
             })
         };
         seeds.filter(fails).collect::<Vec<_>>()

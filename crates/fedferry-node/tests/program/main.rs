@@ -20,6 +20,7 @@ mod quorum;
 mod relay;
 mod reports;
 mod sandbox;
+mod secure;
 mod settings;
 mod signals;
 mod slurm;

@@ -1,5 +1,8 @@
 //! The average of one block of one tensor.
 
+use std::fmt;
+use std::panic::RefUnwindSafe;
+
 use super::number::{Bf16, F16, Number};
 use super::{Input, kernel, reducer, refuse};
 use crate::{Dtype, Error, Model, TensorInfo};
@@ -7,9 +10,24 @@ use crate::{Dtype, Error, Model, TensorInfo};
 /// Bytes of one tensor that are averaged at a time. With its sums, a block stays in the processor's cache.
 pub(super) const BLOCK: u64 = 64 << 10;
 
+/// A mean of changes that is known without the single inputs.
+pub(super) trait Changes: fmt::Debug + Send + Sync + RefUnwindSafe {
+    /// Writes those of `tensor` from its value `first` on. `buffers` may be used for anything.
+    fn read(
+        &self,
+        tensor: &TensorInfo,
+        first: u64,
+        changes: &mut [f64],
+        buffers: &mut [Vec<u8>; 2],
+    ) -> Result<(), Error>;
+    /// Those that it reads.
+    fn models(&self) -> &[Model];
+}
+
 /// A range of one tensor, in every model that has a say in it.
 pub(super) struct Block<'a> {
     pub(super) inputs: &'a [&'a Input],
+    pub(super) changes: Option<&'a dyn Changes>,
     pub(super) start: Option<&'a Model>,
     /// What each sum is divided by.
     pub(super) divisor: f64,
@@ -29,6 +47,7 @@ pub(super) struct Scratch {
     same: Vec<bool>,
     /// If the values are to be sorted: those of each input in turn.
     rows: Vec<f64>,
+    for_changes: [Vec<u8>; 2],
 }
 
 impl Scratch {
@@ -80,12 +99,19 @@ impl Block<'_> {
             sums,
             same,
             rows,
+            for_changes,
         } = scratch;
         rows.clear();
         bytes.resize(out.len(), 0);
         // Negative zero changes nothing that is added to it.
         reset(sums, out.len() / N, -0.0);
         reset(same, out.len() / N, true);
+        if let (Some(changes), Some(model)) = (self.changes, self.start) {
+            self.read(model, 0, out)?;
+            changes.read(self.tensor, self.offset / N as u64, sums, for_changes)?;
+            kernel::add_start::<N, T>(out, sums, same);
+            return Ok(());
+        }
         if let Some(model) = self
             .start
             .filter(|_| self.inputs.iter().any(|input| input.difference))

@@ -47,6 +47,24 @@ pub(super) fn add_difference<const N: usize, T: Number<N>>(
     }
 }
 
+/// Turns changes into the changed values. `same` stays true where there is no change.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn add_start<const N: usize, T: Number<N>>(
+    start: &[u8],
+    changes: &mut [f64],
+    same: &mut [bool],
+) {
+    for (start, (change, same)) in start
+        .as_chunks::<N>()
+        .0
+        .iter()
+        .zip(changes.iter_mut().zip(same))
+    {
+        *same = *change == 0.0;
+        *change += T::read(*start);
+    }
+}
+
 /// Writes each mean over `out` unless all inputs had the same there, and says whether all are surely finite.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub(super) fn divide<const N: usize, T: Number<N>>(

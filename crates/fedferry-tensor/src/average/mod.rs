@@ -3,16 +3,19 @@
 mod block;
 mod difference;
 mod kernel;
+#[cfg(feature = "masks")]
+pub mod masks;
 mod number;
 mod optimizer;
 mod reducer;
 mod step;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use crate::parts::is_tied;
 use crate::{Error, Model, ModelWriter, Progress, TensorInfo, mismatch};
-use block::{BLOCK, Block, Scratch};
+use block::{BLOCK, Block, Changes, Scratch};
 use step::Stepper;
 
 pub use optimizer::Optimizer;
@@ -30,6 +33,8 @@ pub struct Average {
     start: Option<Model>,
     inputs: Vec<Input>,
     reducer: Reducer,
+    /// In place of inputs: their mean change of the starting model.
+    changes: Option<Arc<dyn Changes>>,
 }
 
 /// What an optimiser's step has written.
@@ -151,13 +156,14 @@ impl Average {
                 (inputs.len() - 2 * dropped) as f64,
                 BLOCK.min(reducer::sorted_block(inputs.len())),
             ),
+            None if self.changes.is_some() => (1.0, BLOCK),
             None => (total_weight(&inputs)?, BLOCK),
         };
 
         let layout = self
             .start
             .as_ref()
-            .unwrap_or(&inputs[0].model)
+            .unwrap_or_else(|| &inputs[0].model)
             .aligned()?
             .layout()
             .clone();
@@ -169,6 +175,7 @@ impl Average {
                 out.resize(block_len.min(tensor.bytes - offset) as usize, 0);
                 let block = Block {
                     inputs: &inputs,
+                    changes: self.changes.as_deref(),
                     start: self.start.as_ref(),
                     divisor,
                     dropped,
@@ -192,12 +199,21 @@ impl Average {
             .iter()
             .map(|input| &input.model)
             .chain(&self.start)
+            .chain(self.changes.iter().flat_map(|changes| changes.models()))
             .try_for_each(Model::check_unchanged)?;
         Ok(writer)
     }
 
     /// At least one, in the order of their names, and with the weights that count.
     fn checked_inputs(&self) -> Result<Vec<Input>, Error> {
+        if self.changes.is_some() {
+            return match (&self.inputs[..], self.reducer) {
+                ([], Reducer::Mean) => Ok(Vec::new()),
+                _ => Err(Error::Invalid(
+                    "masked updates give only their own mean".into(),
+                )),
+            };
+        }
         let mut inputs = self.inputs.clone();
         inputs.sort_by(|a, b| a.name.cmp(&b.name));
         if self.reducer != Reducer::Mean {

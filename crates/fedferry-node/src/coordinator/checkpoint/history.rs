@@ -17,7 +17,13 @@ use crate::support::{counted, files};
 /// The keys that the checkpoint's own form depends on.
 const FIXED: [&str; 2] = ["strategy", "tensors"];
 /// The other keys that would have made another model, and that no folder of format 1 or 2 was made with.
-const NEWER_SHAPING: [&str; 4] = ["config", "site_config", "sites_per_round", "seed"];
+const NEWER_SHAPING: [&str; 5] = [
+    "config",
+    "site_config",
+    "sites_per_round",
+    "seed",
+    "secure_aggregation",
+];
 const OLDER_SHAPING: [&str; 2] = ["trainer", "format"];
 const CHANGES_SHOWN: usize = 10;
 

@@ -71,5 +71,7 @@ pub(super) fn judge(
         weight,
         scores,
         tensors: None,
+        announcement: None,
+        bound_to: Vec::new(),
     })
 }

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::answers;
 use crate::coordinator::activity::Activity;
-use crate::coordinator::inbox::{Awaited, Inbox, Input, Tensors};
+use crate::coordinator::inbox::{Awaited, Inbox, Input, Tensors, Unusable};
 use crate::coordinator::metrics::MetricsLog;
 use crate::coordinator::plan::StepKind;
 use crate::coordinator::study::Study;
@@ -78,7 +78,7 @@ impl TaskHandler {
                 }
             }
             JobRequest::Submit(result) => {
-                self.take_result(&origin, result).await?;
+                self.take_result(&origin, *result).await?;
                 JobReply::Submitted
             }
             JobRequest::Metrics(batch) => {
@@ -155,7 +155,14 @@ impl TaskHandler {
         }
         let mut answer = answers::judge(&result, step.kind, self.study.metric());
         match &mut answer {
-            Ok(answer) if step.kind == StepKind::Train => {
+            Ok(announced) if step.kind == StepKind::Train && self.study.job.secure_aggregation.is_some() => {
+                announced.announcement.clone_from(&result.announcement);
+                announced.bound_to.clone_from(&result.bound_to);
+                if result.announcement.is_none() {
+                    answer = Err(Unusable("it has announced no key".into()));
+                }
+            }
+            Ok(answer) if step.kind.makes_a_model() => {
                 let received = self.results.take(origin, &result.task_id);
                 let received = received.ok_or_else(|| Fault::unavailable("its model has not arrived"))?;
                 answer.tensors = Some(Tensors {

@@ -34,6 +34,10 @@ pub(crate) enum Action {
     CancelSend {
         site: String,
     },
+    /// Opens the round's second step, whose task is the roster of these sites' announcements.
+    Mask {
+        sites: Vec<String>,
+    },
     /// Combines these sites' answers. To be answered by `Averaged` or `UpdateRefused`.
     Average {
         sites: Vec<String>,
@@ -80,6 +84,10 @@ pub(crate) enum Failure {
     },
     #[error("{step} failed: the weights add up to 0; at least one must be above 0")]
     NoWeight { step: Step },
+    #[error(
+        "{step} failed: secure aggregation needs 3 sites with a weight above 0, and it has {count}"
+    )]
+    TooFewWeights { step: Step, count: usize },
     /// The coordinator's own cause, during a step.
     #[error("{step} failed: {cause}")]
     Step { step: Step, cause: String },

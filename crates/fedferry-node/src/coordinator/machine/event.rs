@@ -1,5 +1,7 @@
 //! What the machine is told.
 
+use std::collections::BTreeSet;
+
 use crate::coordinator::plan::{Progress, Step};
 
 #[derive(Debug, Clone)]
@@ -36,6 +38,11 @@ pub(crate) enum Update {
     /// Its tensors are whole and on disk, or its scores are those that are needed.
     Stored {
         weight: f64,
+    },
+    /// It keeps its update for the roster. If it is `bound_to` any sites, it adds to a sum of just those.
+    Announced {
+        weight: f64,
+        bound_to: BTreeSet<String>,
     },
     Unusable {
         cause: String,

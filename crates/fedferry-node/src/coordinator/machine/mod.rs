@@ -42,6 +42,8 @@ pub(super) struct Settings {
     pub(super) deadline: Duration,
     /// How often each site's trainer is started again after a failure.
     pub(super) restarts: u32,
+    /// Whether a round's training ends with announcements, and its updates come masked in a step of their own.
+    pub(super) is_secure: bool,
     /// How long a site that is lost may be waited for.
     pub(super) absence: Duration,
     /// Whether an earlier attempt may have left its job running at the sites.

@@ -44,6 +44,10 @@ pub(crate) enum Notice {
     },
     #[error("the update of {site} is refused; waiting for other sites")]
     UpdateRefused { site: String },
+    #[error(
+        "{step} has lost {site} after its roster was sent, and is repeated with the same sites and their stored updates"
+    )]
+    Repeating { step: Step, site: String },
     #[error("left out {site}: {cause}")]
     LeftOut { site: String, cause: String },
     #[error("{site} is still busy with {step}, which is over; its trainer is ended")]

@@ -9,9 +9,13 @@
 //!   It fails as soon as those could not make up `min_sites`.
 //! - At the job's `deadline`, the step closes with what it has, or fails if that is too little.
 
+mod masking;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
+
+use fedferry_tensor::masks::Roster;
 
 use super::site::{Site, SiteState};
 use super::{Action, Context, Failure, Notice, Sites, Update};
@@ -28,6 +32,12 @@ pub(super) struct OpenStep {
     asked: BTreeSet<String>,
     /// How many usable answers it needs.
     quorum: usize,
+    /// How many of those must have a weight above 0.
+    least_weighted: usize,
+    /// Whether it ends with a roster, and not with an average.
+    is_announcing: bool,
+    /// The only sites that it can end with, once they may have sent masked updates.
+    bound_to: Option<BTreeSet<String>>,
     opened: Instant,
     deadline: Timer,
     stage: Stage,
@@ -94,10 +104,14 @@ impl OpenStep {
                 settings.min_of_all_sites,
             ),
         };
+        let is_announcing = settings.is_secure && step.kind == StepKind::Train;
         Self {
             step,
             asked,
             quorum,
+            least_weighted: if is_announcing { Roster::LEAST } else { 1 },
+            is_announcing,
+            bound_to: None,
             opened: *now,
             deadline: Timer::start(*now, settings.deadline),
             stage: Stage::Collecting,
@@ -160,18 +174,20 @@ impl OpenStep {
         site.set_busy(None);
         let name = site.name.clone();
         context.act(Action::Accept { site: name.clone() });
-        match update {
-            Update::Stored { weight } if weight == 0.0 || WEIGHTS.contains(&weight) => {
-                self.answers.insert(name, Answer::Usable { weight });
-            }
-            Update::Stored { weight } => {
-                let (least, most) = WEIGHTS.into_inner();
-                self.refuse(
-                    name,
-                    &format!("its weight must be 0, or from {least:e} to {most:e}, not {weight:?}"),
-                );
-            }
-            Update::Unusable { cause } => self.refuse(name, &cause),
+        let (weight, bound_to) = match update {
+            Update::Stored { weight } => (weight, BTreeSet::new()),
+            Update::Announced { weight, bound_to } => (weight, bound_to),
+            Update::Unusable { cause } => return self.refuse(name, &cause),
+        };
+        if weight != 0.0 && !WEIGHTS.contains(&weight) {
+            let (least, most) = WEIGHTS.into_inner();
+            let cause =
+                format!("its weight must be 0, or from {least:e} to {most:e}, not {weight:?}");
+            return self.refuse(name, &cause);
+        }
+        match self.respect_bond(&name, bound_to, context) {
+            Ok(()) => _ = self.answers.insert(name, Answer::Usable { weight }),
+            Err(cause) => self.refuse(name, &cause),
         }
     }
 
@@ -189,7 +205,7 @@ impl OpenStep {
     }
 
     fn refuse(&mut self, site: String, cause: &str) {
-        let what = if self.step.kind == StepKind::Train {
+        let what = if self.step.kind.makes_a_model() {
             "update"
         } else {
             "answer"
@@ -209,9 +225,15 @@ impl OpenStep {
             return;
         };
         let averaged = std::mem::take(averaged);
+        self.leave_out_others(&averaged, sites, context);
+        self.stage = Stage::Closed;
+        context.act(Action::Commit { sites: averaged });
+    }
+
+    /// `counted` is sorted by name.
+    fn leave_out_others(&self, counted: &[String], sites: &Sites, context: &mut Context) {
         for site in sites.values().filter(|site| self.is_for(site)) {
-            // `averaged` is sorted by name.
-            if averaged.binary_search(&site.name).is_err() {
+            if counted.binary_search(&site.name).is_err() {
                 context.say(Notice::LeftOut {
                     site: site.name.clone(),
                     cause: self.why_missing(site),
@@ -219,8 +241,6 @@ impl OpenStep {
             }
         }
         self.cancel_sends(sites, context);
-        self.stage = Stage::Closed;
-        context.act(Action::Commit { sites: averaged });
     }
 
     /// Stops the models that may still be on their way to late sites.
@@ -237,6 +257,8 @@ impl OpenStep {
         sites: &mut Sites,
         context: &mut Context,
     ) -> Result<(), Failure> {
+        self.repeat_if_one_is_lost(sites, context);
+        self.withdraw_lost_announcements(sites, context);
         self.grace.advance(context.now);
         self.deadline.advance(context.now);
         for site in sites.values_mut() {
@@ -278,10 +300,14 @@ impl OpenStep {
     }
 
     fn has_enough(&self) -> bool {
-        self.usable().count() >= self.quorum && self.usable().any(|(_, weight)| weight > 0.0)
+        self.usable().count() >= self.quorum && self.weighted() >= self.least_weighted
     }
 
-    fn average_when_due(&mut self, sites: &Sites, context: &mut Context) {
+    fn weighted(&self) -> usize {
+        self.usable().filter(|(_, weight)| *weight > 0.0).count()
+    }
+
+    fn average_when_due(&mut self, sites: &mut Sites, context: &mut Context) {
         if self.grace == Timer::NotBegun {
             let taken = context.now.saturating_duration_since(self.opened);
             let span = context.settings.grace.unwrap_or(taken.max(LEAST_GRACE));
@@ -292,6 +318,9 @@ impl OpenStep {
             || !sites.values().any(|site| self.deserves_grace(site))
         {
             let usable: Vec<_> = self.usable().map(|(site, _)| site.clone()).collect();
+            if self.is_announcing {
+                return self.send_roster(usable, sites, context);
+            }
             context.act(Action::Average {
                 sites: usable.clone(),
             });
@@ -319,15 +348,23 @@ impl OpenStep {
             });
         }
         let usable = self.usable().count();
-        // With enough updates that all weigh nothing, one more is needed.
-        let needed = self.quorum.saturating_sub(usable).max(1);
+        // Even enough updates may weigh too little.
+        let needed = self
+            .quorum
+            .saturating_sub(usable)
+            .max(self.least_weighted.saturating_sub(self.weighted()));
         let running = sites.values().filter(|site| self.awaits(site)).count();
         let absent = sites
             .values()
             .filter(|site| site.may_return() && self.lacks(site))
             .count();
         if running + absent < needed {
-            return Err(if usable >= self.quorum {
+            return Err(if usable >= self.quorum && self.is_announcing {
+                Failure::TooFewWeights {
+                    step: self.step,
+                    count: self.weighted(),
+                }
+            } else if usable >= self.quorum {
                 Failure::NoWeight { step: self.step }
             } else {
                 Failure::TooFewResults {
@@ -367,6 +404,11 @@ impl OpenStep {
             .filter(|site| self.refusal(site).is_some() || is_missing(site));
         blamed
             .map(|site| format!("{}: {}", site.name, self.why_missing(site)))
+            .chain(
+                self.bound_to
+                    .as_ref()
+                    .map(|_| masking::NO_OTHER_SITES.into()),
+            )
             .collect()
     }
 

@@ -24,7 +24,7 @@ impl Machine {
             Inner::Launch(_) => Phase::Starting,
             Inner::Step(open) => match open.step.kind {
                 StepKind::Train if open.is_collecting() => Phase::Training,
-                StepKind::Train => Phase::Aggregating,
+                StepKind::Train | StepKind::Mask => Phase::Aggregating,
                 StepKind::Evaluate => Phase::Evaluating,
                 StepKind::Deliver => Phase::Delivering,
             },
@@ -63,7 +63,7 @@ impl Machine {
             Membership::Running(run) => match (run.busy_with, self.step()) {
                 (Some(step), _) => (
                     at_work(step),
-                    (self.open_step() != Some(step))
+                    (self.open_step().is_none_or(|open| step < open))
                         .then(|| format!("it is still busy with {step}")),
                 ),
                 (None, Some(open)) if open.lacks(site) => (SiteState::Starting, None),
@@ -95,6 +95,7 @@ impl Machine {
 fn at_work(step: Step) -> SiteState {
     match step.kind {
         StepKind::Train => SiteState::Training,
+        StepKind::Mask => SiteState::Sending,
         StepKind::Evaluate => SiteState::Evaluating,
         StepKind::Deliver => SiteState::Saving,
     }

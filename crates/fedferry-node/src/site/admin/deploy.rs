@@ -38,6 +38,8 @@ pub(super) struct Deployed {
     pub(super) app: PathBuf,
     pub(super) app_name: String,
     pub(super) hash: String,
+    /// The same at every site, since it leaves out the settings.
+    pub(super) files_hash: String,
     pub(super) way: Way,
     /// The one that it was checked against.
     pub(super) policy: SitePolicy,
@@ -127,6 +129,12 @@ impl Deployer {
             app,
             environment: &|name| policy.launcher.variable(name),
         })?;
+        let is_secure =
+            matches!(&runs, Runs::OnlyNatively(native) if native.secure_aggregation.is_some());
+        ensure!(
+            is_secure || !policy.secure_aggregation,
+            "{REFUSED_BY_POLICY}: the site takes only jobs with secure aggregation; add [secure_aggregation] to the job file, and run it with fedferry's coordinator"
+        );
         if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.key_against_stock_jobs())
         {
             // It may quote the site's environment.
@@ -205,9 +213,12 @@ impl Deployer {
             .context("it was deployed for NVFlare's worker");
         let way = self.choose_way(runs, &policy, &deployed, right)?;
         files::write(&folder.join(META), meta.into_stored(deployed.is_byoc()))?;
+        let hash = reviewed.hash();
+        reviewed.settings.clear();
         Ok(Deployed {
             app,
-            hash: reviewed.hash(),
+            hash,
+            files_hash: reviewed.hash(),
             way,
             policy,
             app_name: files::read_text(&folder.join(MARKER))?,

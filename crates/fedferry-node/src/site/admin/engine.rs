@@ -14,6 +14,7 @@ use crate::site::audit::{Entry, short};
 use crate::site::egress::Egress;
 use crate::site::jobs::{Job, Supervisor};
 use crate::site::native::NativeRunner;
+use crate::site::secure::{JobTerms, Masker};
 use crate::site::stock::StockRunner;
 use crate::support::hashes;
 
@@ -47,6 +48,7 @@ impl Engine {
             app,
             app_name,
             hash,
+            files_hash,
             way,
             policy,
         } = self.deployer.confirm(order.job_id, meta, &details)?;
@@ -71,12 +73,33 @@ impl Engine {
                 .map(|text| hashes::of_bytes(text.as_bytes())),
         };
         let Deployer {
+            kit,
             audit,
             local,
             workspace,
             ..
         } = &*self.deployer;
-        let egress = Egress::new(&job.id, audit, local, policy, &workspace.job(&job.id));
+        let masker = way.native.as_ref().and_then(|native| {
+            Some(Masker::new(
+                kit.clone(),
+                policy.peers.clone(),
+                JobTerms {
+                    job: job.id.clone(),
+                    study: details.study.clone().unwrap_or_default(),
+                    range: native.secure_aggregation?.range,
+                    tensors: serde_json::json!(native.tensors).to_string(),
+                    app: files_hash,
+                },
+            ))
+        });
+        let egress = Egress::new(
+            &job.id,
+            audit,
+            local,
+            policy,
+            &workspace.job(&job.id),
+            masker,
+        );
         if let Some(native) = way.native {
             self.supervisor
                 .start(&job, order, &entry, egress.clone(), |order| {

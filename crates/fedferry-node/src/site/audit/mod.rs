@@ -48,6 +48,11 @@ pub(crate) enum Entry {
         by: String,
         reason: Option<String>,
     },
+    /// The operator has let the site add to another sum of a model.
+    Forget {
+        sum: String,
+        by: String,
+    },
     Start {
         job: String,
         name: String,
@@ -82,7 +87,10 @@ pub(crate) enum Kind {
     #[default]
     Weights,
     Difference,
-    /// A result without.
+    Masked,
+    /// A weight, a key and scores, under secure aggregation.
+    Announcement,
+    /// A result without tensors.
     Scores,
     Failure,
     Metrics,
@@ -105,6 +113,9 @@ pub(crate) struct Sending {
     pub(super) meta: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) tags: Vec<String>,
+    /// The sites of a masked result's sum.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) roster: Vec<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

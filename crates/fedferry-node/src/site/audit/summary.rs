@@ -52,6 +52,7 @@ pub(crate) struct JobSummary {
     /// Those with tensors that began to leave, and how many of them the server is known to have taken.
     pub(crate) results: u64,
     pub(crate) results_taken: u64,
+    pub(crate) results_masked: u64,
     pub(crate) tensors: u64,
     pub(crate) bytes: u64,
     pub(crate) scores: BTreeSet<String>,
@@ -161,7 +162,7 @@ impl AuditSummary {
             }
             Entry::Sending(sending) => self.job(id).add_sending(sending),
             Entry::Sent(sent) => self.job(id).add_sent(sent),
-            Entry::SiteStart { .. } | Entry::Other => {}
+            Entry::SiteStart { .. } | Entry::Forget { .. } | Entry::Other => {}
         }
     }
 
@@ -184,6 +185,7 @@ impl JobSummary {
             self.log_bytes = self.log_bytes.saturating_add(sending.bytes);
         } else if sending.tensors > 0 {
             self.results += 1;
+            self.results_masked += u64::from(sending.kind == Kind::Masked);
             self.tensors = self.tensors.saturating_add(sending.tensors);
             self.bytes = self.bytes.saturating_add(sending.bytes);
         }

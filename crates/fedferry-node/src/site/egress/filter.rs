@@ -138,7 +138,7 @@ impl Filter {
         self.count += 1;
         if !std::mem::replace(&mut self.has_withheld, true) {
             tracing::info!(
-                "the site's policy withholds {name:?}; all that it withholds is in {}",
+                "the site withholds {name:?}, by its policy or for secure aggregation; all that it withholds is in {}",
                 self.file.display()
             );
         }

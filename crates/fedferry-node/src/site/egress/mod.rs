@@ -1,12 +1,14 @@
 //! A site's way out. All that a native job produces passes here before it leaves: tensors, scores, meta, metrics, and
 //! the text of its failure.
 //!
-//! The stages come in a fixed order: select the tensors, apply the site's policy, and write the audit record.
+//! The stages come in a fixed order: select the tensors, apply the site's policy, mask the tensors if the job has
+//! secure aggregation, and write the audit record.
 //!
 //! The upstreams, and the report of a job's end, take only a [`Cleared`] value, and only this file can make one. Two things leave by
 //! other ways: the replies to the server's own admin commands, and what NVFlare's worker sends for a stock job.
 
 mod filter;
+mod outgoing;
 mod record;
 mod tensors;
 
@@ -15,17 +17,19 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Result;
-use fedferry_core::Map;
+use anyhow::{Context, Result};
 use fedferry_pipe::{MetricBatch, Outcome, Params, Task as Work};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
 pub(super) use filter::WITHHELD;
+pub(super) use outgoing::{Failure, OutgoingResult};
 
 use super::audit::{Audit, Entry, short};
 use super::parts::TaskModel;
+use super::secure::{Masker, Round};
 use crate::app::TransferType;
+use crate::job::Patterns;
 use crate::kit::{Local, SitePolicy};
 use crate::proto::job::{LogFile, NumberedBatch};
 use crate::proto::outcome::{Ending, JobOutcome};
@@ -48,38 +52,16 @@ impl<T> Deref for Cleared<T> {
     }
 }
 
-/// A task's result, with its tensors if it has any.
-pub(super) struct OutgoingResult {
-    pub(super) result: TaskResult,
-    pub(super) model: Option<Model>,
-    /// From an app of NVFlare's Client API: its data. That and its meta then have stand-ins for the tensors in `model`.
-    pub(super) outline: Option<Map>,
-}
-
-impl OutgoingResult {
-    fn bare(result: TaskResult) -> Self {
-        Self {
-            result,
-            model: None,
-            outline: None,
-        }
-    }
-}
-
-/// Why a task could not be done.
-pub(super) struct Failure {
-    pub(super) cause: String,
-    /// Whether an exception in an in-process script was the cause, for which NVFlare has a code of its own.
-    pub(super) has_raised: bool,
-}
-
-impl Failure {
-    pub(super) fn new(cause: String) -> Self {
-        Self {
-            cause,
-            has_raised: false,
-        }
-    }
+/// What a trainer has made of a task.
+pub(super) struct Trained {
+    pub(super) outcome: Outcome,
+    pub(super) work: Work,
+    /// Whole weights leave as a difference if the app asks for that and the task brought a model.
+    pub(super) transfer: TransferType,
+    /// Of a model that is in parts, only the shared tensors leave.
+    pub(super) parts: Option<TaskModel>,
+    /// Under secure aggregation, unless the task wants only scores.
+    pub(super) round: Option<Round>,
 }
 
 /// That of one job. Each of its methods fails if the audit record cannot be written.
@@ -94,6 +76,8 @@ struct Stages {
     /// A kit with NVFlare's `SiteLogStreamer` has said so of one file, unless it also forbids that.
     sends_log_file: bool,
     filter: Option<Mutex<Filter>>,
+    /// With one, tensors leave only by [`Egress::masked`].
+    masker: Option<Arc<Masker>>,
     record: Mutex<Record>,
 }
 
@@ -104,18 +88,24 @@ impl Egress {
         local: &Local,
         policy: SitePolicy,
         job_folder: &Path,
+        masker: Option<Masker>,
     ) -> Self {
-        let may_send_logs = policy.confining_key().is_none();
+        let may_send_logs = policy.confining_key().is_none() && masker.is_none();
+        // Beside masked tensors only single numbers leave, since all else could be an array.
+        let allowed = policy.metrics.or(masker.as_ref().map(|_| Patterns::all()));
         Self(Arc::new(Stages {
             job: job.into(),
             audit: audit.clone(),
             sends_printed_text: may_send_logs && local.allow_log_streaming == Some(true),
             sends_log_file: may_send_logs && local.allow_log_streaming != Some(false),
-            filter: policy
-                .metrics
-                .map(|allowed| Mutex::new(Filter::new(allowed, job_folder))),
+            filter: allowed.map(|allowed| Mutex::new(Filter::new(allowed, job_folder))),
+            masker: masker.map(Arc::new),
             record: Mutex::new(Record::new(audit, job)),
         }))
+    }
+
+    pub(super) fn masker(&self) -> Option<Arc<Masker>> {
+        self.0.masker.clone()
     }
 
     pub(super) fn lets_out_text(&self) -> bool {
@@ -123,62 +113,113 @@ impl Egress {
     }
 
     /// The scores and meta that the trainer gave leave as far as the policy allows, and its tensors unless the task
-    /// wants only scores. Of a model that is in `parts`, only the shared tensors leave. Whole weights leave as a
-    /// difference if the app asks for that and the task brought a model.
+    /// wants only scores. Under secure aggregation, an announcement leaves in place of those.
     pub(super) async fn result(
         &self,
         task: Task,
-        mut outcome: Outcome,
-        work: &Work,
-        transfer: TransferType,
-        parts: Option<TaskModel>,
+        trained: Trained,
     ) -> Result<Cleared<OutgoingResult>> {
+        let egress = self.clone();
+        let round = task.round;
+        let mut outgoing = OutgoingResult::bare(TaskResult::answering(task.clone()));
+        let wants_tensors = !task.wants_scores_only;
+        let fill = move || {
+            egress
+                .fill(&mut outgoing, trained, wants_tensors)
+                .map(|()| outgoing)
+        };
+        match blocking(fill).await {
+            Ok(outgoing) => self.clear(outgoing),
+            Err(error) => {
+                let cause = format!("the trainer's result is unusable: {error:#}");
+                tracing::warn!("round {round}: {cause}");
+                self.failure(task, Failure::new(cause))
+            }
+        }
+    }
+
+    fn fill(
+        &self,
+        outgoing: &mut OutgoingResult,
+        trained: Trained,
+        wants_tensors: bool,
+    ) -> Result<()> {
+        let Trained {
+            mut outcome,
+            work,
+            transfer,
+            parts,
+            round,
+        } = trained;
         let outline = outcome.outline.take().filter(|_| work.outline.is_some());
         // An outlined result has a file even without params, for the arrays in its meta.
         let written = outcome.params.or(outline.as_ref().map(|_| Params::Full));
-        let written = written.filter(|_| !task.wants_scores_only);
-        let prepare = async {
-            let given = work.model.clone();
-            let work = work.clone();
-            let select = move || {
-                written
-                    .map(|kind| tensors::to_send(&work, kind, transfer, parts.as_ref()))
-                    .transpose()
-            };
-            let mut tensors = blocking(select).await?;
-            if let Some(filter) = &self.0.filter {
-                outline.iter().try_for_each(filter::check_outline)?;
-                if let Some(tensors) = &mut tensors {
-                    tensors.drop_own_metadata(&given)?;
-                }
-                filter.lock().outcome(&mut outcome, task.round)?;
+        let written = written.filter(|_| wants_tensors);
+        let mut tensors = written
+            .map(|kind| tensors::to_send(&work, kind, transfer, parts.as_ref()))
+            .transpose()?;
+
+        if let Some(filter) = &self.0.filter {
+            outline.iter().try_for_each(filter::check_outline)?;
+            if let Some(tensors) = &mut tensors {
+                tensors.drop_own_metadata(&work.model)?;
             }
-            anyhow::Ok(tensors)
+            filter.lock().outcome(&mut outcome, work.round)?;
+        }
+
+        let result = &mut outgoing.result;
+        result.params = outcome
+            .params
+            .and(tensors.as_ref())
+            .map(|tensors| tensors.kind);
+        result.has_withheld_params = tensors.is_none() && outcome.params.is_some();
+        result.lacks_local = tensors.as_ref().is_some_and(|tensors| tensors.lacks_local);
+        result.scores = outcome.metrics;
+        result.meta = outcome.meta;
+        match (&self.0.masker, tensors) {
+            (Some(masker), Some(tensors)) => {
+                let round = round.context("this task cannot have tensors")?;
+                let is_difference = tensors.kind == Params::Difference;
+                let weight = result.weight().unwrap_or(f64::NAN);
+                let (announcement, bound_to) =
+                    masker.announce(round, tensors.model, is_difference, weight)?;
+                result.announcement = Some(announcement);
+                result.bound_to = bound_to;
+            }
+            (Some(_), None) => {}
+            (None, tensors) => {
+                outgoing.model = tensors.map(|tensors| tensors.model);
+                outgoing.outline = outline;
+            }
+        }
+        Ok(())
+    }
+
+    /// The update that was announced last leaves under the masks of the task's roster, if that passes every check.
+    pub(super) async fn masked(&self, mut task: Task) -> Result<Cleared<OutgoingResult>> {
+        let masker = self.masker();
+        let roster = std::mem::take(&mut task.roster);
+        let mask = move || {
+            masker
+                .context("the job has no secure aggregation")?
+                .mask(&roster)
         };
-        let tensors = match prepare.await {
-            Ok(tensors) => tensors,
+        match blocking(mask).await {
+            Ok((model, roster)) => self.clear(OutgoingResult {
+                result: TaskResult {
+                    params: Some(Params::Difference),
+                    ..TaskResult::answering(task)
+                },
+                model: Some(model),
+                outline: None,
+                roster,
+            }),
             Err(error) => {
-                let cause = format!("the trainer's result is unusable: {error:#}");
+                let cause = format!("the site refuses the roster: {error:#}");
                 tracing::warn!("round {}: {cause}", task.round);
-                return self.failure(task, Failure::new(cause));
+                self.failure(task, Failure::new(cause))
             }
-        };
-        let result = TaskResult {
-            params: outcome
-                .params
-                .and(tensors.as_ref())
-                .map(|tensors| tensors.kind),
-            has_withheld_params: tensors.is_none() && outcome.params.is_some(),
-            lacks_local: tensors.as_ref().is_some_and(|tensors| tensors.lacks_local),
-            scores: outcome.metrics,
-            meta: outcome.meta,
-            ..TaskResult::answering(task)
-        };
-        self.clear(OutgoingResult {
-            result,
-            model: tensors.map(|tensors| tensors.model),
-            outline,
-        })
+        }
     }
 
     /// That the site itself has done a task leaves, and nothing else.
@@ -198,7 +239,7 @@ impl Egress {
     fn clear(&self, outgoing: OutgoingResult) -> Result<Cleared<OutgoingResult>> {
         self.count_metrics(outgoing.result.round)?;
         let record = self.0.record.lock();
-        record.before_result(&outgoing.result, outgoing.model.as_ref())?;
+        record.before_result(&outgoing)?;
         Ok(Cleared(outgoing))
     }
 

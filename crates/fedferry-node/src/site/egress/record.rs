@@ -7,7 +7,8 @@ use fedferry_core::Map;
 use fedferry_pipe::{Metric, Params};
 use fedferry_tensor::Model;
 
-use crate::proto::task::TaskResult;
+use super::outgoing::OutgoingResult;
+use crate::proto::task::{MASK, TaskResult};
 use crate::site::audit::{Audit, Entry, Kind, MAX_NAMES, Sending, Sent, short};
 
 /// Past this many in a job, tags are counted together.
@@ -45,8 +46,14 @@ impl Record {
         self.audit.note(&Entry::Sent(Sent { job, ..sent }))
     }
 
-    pub(super) fn before_result(&self, result: &TaskResult, model: Option<&Model>) -> Result<()> {
-        let layout = model.map(Model::layout);
+    pub(super) fn before_result(&self, outgoing: &OutgoingResult) -> Result<()> {
+        let OutgoingResult {
+            result,
+            model,
+            roster,
+            ..
+        } = outgoing;
+        let layout = model.as_ref().map(Model::layout);
         self.before(Sending {
             kind: kind_of(result),
             round: result.round,
@@ -54,6 +61,11 @@ impl Record {
             bytes: layout.map_or(0, |layout| layout.data_len()),
             scores: names_in(&result.scores),
             meta: names_in(&result.meta),
+            roster: roster
+                .iter()
+                .take(MAX_NAMES)
+                .map(|name| short(name))
+                .collect(),
             ..Sending::default()
         })
     }
@@ -129,6 +141,8 @@ impl Record {
 fn kind_of(result: &TaskResult) -> Kind {
     match result.params {
         _ if result.failure.is_some() => Kind::Failure,
+        _ if result.announcement.is_some() => Kind::Announcement,
+        Some(_) if result.task_name == MASK => Kind::Masked,
         Some(Params::Full) => Kind::Weights,
         Some(_) => Kind::Difference,
         None => Kind::Scores,

@@ -19,6 +19,8 @@ use crate::support::counted;
 
 /// Bytes of metrics that wait while the server is away or slow: some two million numbers.
 const MAX_WAITING: usize = 64 << 20;
+/// Bytes of one task's metrics that are stored with its update.
+const MAX_COPIED: usize = 16 << 20;
 const BATCH_BYTES: usize = 1 << 20;
 /// Less than the 10,000 events whose ids NVFlare remembers, so that a batch can be sent again.
 const BATCH: usize = 4096;
@@ -38,6 +40,8 @@ struct Waiting {
     count: usize,
     bytes: usize,
     dropped: u64,
+    /// While they are wanted: copies of the batches that have come, and their bytes.
+    copies: Option<(Vec<Bytes>, usize)>,
 }
 
 /// One of the trainer's batches as msgpack, which takes a sixth of the memory.
@@ -80,10 +84,12 @@ impl MetricsQueue {
             Ok(bytes) if waiting.bytes + bytes.len() <= MAX_WAITING => {
                 waiting.count += count;
                 waiting.bytes += bytes.len();
-                waiting.batches.push_back(Packed {
-                    count,
-                    bytes: bytes.into_boxed_slice().into(),
-                });
+                let bytes = Bytes::from(bytes.into_boxed_slice());
+                if let Some((copies, len)) = &mut waiting.copies {
+                    *len += bytes.len();
+                    copies.extend((*len <= MAX_COPIED).then(|| bytes.clone()));
+                }
+                waiting.batches.push_back(Packed { count, bytes });
             }
             _ => {
                 let earlier = batch
@@ -98,6 +104,32 @@ impl MetricsQueue {
         }
         drop(waiting);
         self.added.notify_one();
+    }
+
+    pub(super) fn begin_copying(&self) {
+        self.waiting.lock().copies = Some(Default::default());
+    }
+
+    pub(super) fn take_copies(&self) -> Vec<Value> {
+        let (copies, len) = self.waiting.lock().copies.take().unwrap_or_default();
+        if len > MAX_COPIED {
+            tracing::warn!(
+                "if this round is repeated, it will lack its metrics past the first {} MiB",
+                MAX_COPIED >> 20
+            );
+        }
+        copies.into_iter().map(Value::from).collect()
+    }
+
+    pub(super) fn add_copies(&self, copies: Vec<Value>) {
+        let decode = |copy| match copy {
+            Value::Bin(bytes) => msgpack::decode(bytes, Limits::default()).ok(),
+            _ => None,
+        };
+        copies
+            .into_iter()
+            .filter_map(decode)
+            .for_each(|batch| self.add(&batch));
     }
 
     /// Sends metrics as they come, for as long as it is polled.

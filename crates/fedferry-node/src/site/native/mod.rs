@@ -6,6 +6,8 @@ mod meter;
 mod metrics;
 mod pipe;
 mod script;
+mod secure;
+mod stored;
 mod task_loop;
 mod trainer;
 mod upstream;
@@ -30,9 +32,10 @@ use crate::kit::LauncherSettings;
 use crate::proto::admin::{JobDetails, JobMeta};
 use crate::proto::job::Hello;
 use crate::proto::outcome::{Ending, code};
-use crate::support::{files, names};
+use crate::support::{files, hashes, names};
 use job_cell::JobCell;
 use metrics::MetricsQueue;
+use secure::SecureRounds;
 use task_loop::{OwnFiles, TaskLoop};
 use trainer::{Setup, Trainer};
 use upstream::{Fedferry, Nvflare, Upstream};
@@ -71,6 +74,22 @@ impl NativeRunner {
         let own_files = self.own_files(&job.id, details.study.as_deref())?;
         let config = scratch.path().join("config.msgpack");
         config::write(&config, details.config, &self.kit)?;
+        let secure = match egress.masker() {
+            Some(masker) => {
+                let study = details.study.as_deref().unwrap_or(&job.id);
+                // No study's id starts with a dot.
+                let folder = self
+                    .workspace
+                    .local_tensors()
+                    .join(format!(".update-{study}"));
+                Some(Arc::new(SecureRounds::new(
+                    masker,
+                    folder,
+                    hashes::of_file(&config)?,
+                )))
+            }
+            None => None,
+        };
         let cell = JobCell::open(&self.cell, &self.site, &job.id)?;
         let sends_metrics = native
             .client_api
@@ -102,6 +121,7 @@ impl NativeRunner {
             metrics,
             workspace: self.workspace.clone(),
             egress,
+            secure,
         };
         Ok(Started {
             processes,
@@ -215,6 +235,7 @@ struct NativeJob {
     metrics: Arc<MetricsQueue>,
     workspace: Workspace,
     egress: Egress,
+    secure: Option<Arc<SecureRounds>>,
 }
 
 impl NativeJob {
@@ -244,6 +265,9 @@ impl NativeJob {
                 ending
             }
         };
+        if let Some(secure) = self.secure.as_ref().filter(|_| ending.is_done()) {
+            secure.finish();
+        }
         self.cell.close().await;
         ending
     }
@@ -251,8 +275,10 @@ impl NativeJob {
     /// Waits for the server's side of the job, unless the job ends first. What follows a failure depends on the server.
     async fn greet(&self, trainer: &mut Trainer) -> Result<Hello, Ending> {
         tokio::select! {
-            hello = self.cell.greet() => return Ok(hello),
-
+            hello = self.cell.greet() => return match self.secure {
+                Some(_) if !hello.is_fedferry => Err(Ending::failed(code::EXCEPTION, "secure aggregation needs fedferry's coordinator")),
+                _ => Ok(hello),
+            },
             () = self.cell.ended().cancelled() => {}
         }
         Err(trainer.finish().await)
@@ -270,6 +296,7 @@ impl NativeJob {
             upstream: &upstream,
             egress: &self.egress,
             metrics: &self.metrics,
+            secure: self.secure.clone(),
         };
         let ending = tokio::select! {
             biased;

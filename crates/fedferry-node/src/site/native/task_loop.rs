@@ -1,6 +1,7 @@
 //! Task after task: fetch it and its model, have the trainer do it, and return the result.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -9,16 +10,19 @@ use tokio::time::sleep;
 
 use super::job_cell::JobCell;
 use super::metrics::MetricsQueue;
+use super::secure::SecureRounds;
+use super::stored::Answer;
 use super::trainer::Trainer;
 use super::upstream::{Arrival, Upstream};
 use crate::app::Native;
 use crate::job::Role;
 use crate::proto::outcome::{Ending, code};
-use crate::proto::task::{DELIVER, NextTask, Task};
+use crate::proto::task::{DELIVER, MASK, NextTask, Task};
 use crate::site::counters::COUNTERS;
-use crate::site::egress::{Cleared, Egress, Failure, OutgoingResult};
+use crate::site::egress::{Cleared, Egress, Failure, OutgoingResult, Trained};
 use crate::site::jobs::Job;
 use crate::site::parts::{FixedParts, TaskModel};
+use crate::site::secure::Round;
 use crate::site::workspace::file_for;
 use crate::support::{blocking, files};
 
@@ -44,6 +48,7 @@ pub(super) struct TaskLoop<'a, U> {
     pub(super) upstream: &'a U,
     pub(super) egress: &'a Egress,
     pub(super) metrics: &'a MetricsQueue,
+    pub(super) secure: Option<Arc<SecureRounds>>,
 }
 
 impl<U: Upstream> TaskLoop<'_, U> {
@@ -83,6 +88,13 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 failure = trainer.failed() => return Err(failure),
             };
             let Some(task) = next else { return Ok(()) };
+            if self.brings_roster(&task) {
+                self.job.note_wait("the server to take the masked update");
+                let round = task.round;
+                self.return_result(self.egress.masked(task).await?, round)
+                    .await?;
+                continue;
+            }
             let model = self.model_file(&task);
             // Removed, never rewritten: a trainer that still has it mapped keeps its content.
             if let Some(older) = latest_model.replace(model.clone())
@@ -108,35 +120,30 @@ impl<U: Upstream> TaskLoop<'_, U> {
         task: Task,
         parts: Option<TaskModel>,
     ) -> Result<()> {
-        tracing::info!(
-            "round {}: the trainer has the task {}",
-            task.round,
-            task.name
-        );
+        if let Some(secure) = &self.secure {
+            let start = self
+                .upstream
+                .latest_model()
+                .context("the task has no model")?;
+            let frozen = parts.as_ref().map(|parts| parts.frozen.clone());
+            let (rounds, begun) = (secure.clone(), task.clone());
+            if let Some(round) =
+                blocking(move || rounds.begin(&begun, start, frozen.as_ref())).await?
+            {
+                return self
+                    .train_securely(trainer, work, task, parts, (secure, round))
+                    .await;
+            }
+        }
         let outcome = match self.ask_trainer(trainer, &mut work).await {
             // The next task has a new process, and may fare better.
             Err(error) if trainer.is_for_one_task() => {
-                tracing::warn!("round {}: {error:#}", task.round);
                 trainer.retire(false).await;
-                let failure = self
-                    .egress
-                    .failure(task, Failure::new(format!("{error:#}")))?;
-                return self.return_result(failure, work.round).await;
+                return self.return_failure(task, error).await;
             }
             outcome => outcome?,
         };
-        self.job.note_wait("the server to take the result");
-        self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
-        let outgoing = self
-            .egress
-            .result(
-                task,
-                outcome,
-                &work,
-                self.native.params_transfer_type,
-                parts,
-            )
-            .await?;
+        let outgoing = self.clear(task, outcome, &work, parts, None).await?;
         self.return_result(outgoing, work.round).await?;
         if trainer.is_for_one_task() {
             self.job.note_wait("its trainer to end");
@@ -145,7 +152,87 @@ impl<U: Upstream> TaskLoop<'_, U> {
         discard(work.result).await
     }
 
+    /// Announces the round's update, which is the stored one if the round is being repeated.
+    async fn train_securely(
+        &self,
+        trainer: &mut Trainer,
+        mut work: Work,
+        task: Task,
+        parts: Option<TaskModel>,
+        (secure, round): (&Arc<SecureRounds>, Round),
+    ) -> Result<()> {
+        let again = file_for(self.folder, "stored", &task.id);
+        let recall = {
+            let (secure, round, again) = (secure.clone(), round.clone(), again.clone());
+            move || secure.recall(&round, &again)
+        };
+        let (outcome, logged) = match blocking(recall).await {
+            Ok(Some(Answer { outcome, logged })) => {
+                tracing::info!(
+                    "round {}: it is repeated with the stored update",
+                    task.round
+                );
+                work.result = again;
+                self.metrics.add_copies(logged);
+                (outcome, None)
+            }
+            Ok(None) => {
+                self.metrics.begin_copying();
+                let outcome = self.ask_trainer(trainer, &mut work).await?;
+                (outcome, Some(self.metrics.take_copies()))
+            }
+            Err(error) => return self.return_failure(task, error).await,
+        };
+        let outgoing = self
+            .clear(task, outcome.clone(), &work, parts, Some(round.clone()))
+            .await?;
+        if let Some(logged) = logged.filter(|_| outgoing.result.announcement.is_some()) {
+            let (secure, result) = (secure.clone(), work.result.clone());
+            blocking(move || secure.store(&round, &result, Answer { outcome, logged })).await?;
+        }
+        self.return_result(outgoing, work.round).await?;
+        discard(work.result).await
+    }
+
+    async fn clear(
+        &self,
+        task: Task,
+        outcome: Outcome,
+        work: &Work,
+        parts: Option<TaskModel>,
+        round: Option<Round>,
+    ) -> Result<Cleared<OutgoingResult>> {
+        self.job.note_wait("the server to take the result");
+        self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
+        let trained = Trained {
+            outcome,
+            work: work.clone(),
+            transfer: self.native.params_transfer_type,
+            parts,
+            round,
+        };
+        self.egress.result(task, trained).await
+    }
+
+    async fn return_failure(&self, task: Task, error: anyhow::Error) -> Result<()> {
+        let round = task.round;
+        tracing::warn!("round {round}: {error:#}");
+        let failure = self
+            .egress
+            .failure(task, Failure::new(format!("{error:#}")))?;
+        self.return_result(failure, round).await
+    }
+
+    fn brings_roster(&self, task: &Task) -> bool {
+        self.secure.is_some() && task.name == MASK
+    }
+
     async fn ask_trainer(&self, trainer: &mut Trainer, work: &mut Work) -> Result<Outcome> {
+        tracing::info!(
+            "round {}: the trainer has the task {}",
+            work.round,
+            work.name
+        );
         self.job.note_wait(CONNECTING);
         trainer.wait_until_connected().await?;
         self.job.note_wait("its trainer to answer the task");
@@ -291,6 +378,9 @@ impl<U: Upstream> TaskLoop<'_, U> {
             let Some((task, reply)) = self.ask_for_task().await? else {
                 return Ok(None);
             };
+            if self.brings_roster(&task) {
+                return Ok(Some(task));
+            }
             let Task { name, round, .. } = &task;
             let is_for_the_site = name == DELIVER && self.native.tensors.has_local();
             if !self.native.takes(name) && !is_for_the_site {
@@ -363,7 +453,9 @@ impl<U: Upstream> TaskLoop<'_, U> {
     /// Says whether the server has taken the result.
     async fn deliver(&self, outgoing: &Cleared<OutgoingResult>, round: u64) -> Result<bool> {
         let mut refusal = None;
-        let weight = outgoing.model.as_ref().and(outgoing.result.weight());
+        let result = &outgoing.result;
+        let has_weight = result.params.is_some() && result.task_name != MASK;
+        let weight = result.weight().filter(|_| has_weight);
         while self
             .cell
             .is_wanted(&outgoing.result.task_id, weight)

@@ -4,6 +4,7 @@ mod ending;
 mod launch;
 mod properties;
 mod rounds;
+mod secure;
 mod studies;
 
 use std::ops::Range;
@@ -54,6 +55,7 @@ fn settings(sites: &str, min_sites: usize, rounds: Range<u64>) -> Settings {
         grace: None,
         deadline: Duration::MAX,
         restarts: 0,
+        is_secure: false,
         absence: Duration::from_secs(ABSENCE),
         may_have_leftovers: false,
     }

@@ -211,6 +211,10 @@ impl Upstream for Fedferry<'_> {
         Ok(arrival)
     }
 
+    fn latest_model(&self) -> Option<Model> {
+        self.models.shared.latest.lock().clone()
+    }
+
     async fn receive_part(&self, role: Role) -> Result<PathBuf, Error> {
         self.cell
             .ask(Call::get_part(&self.cell.context, role))

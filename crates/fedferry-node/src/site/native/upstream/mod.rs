@@ -6,7 +6,7 @@ mod nvflare;
 use std::path::{Path, PathBuf};
 
 use fedferry_core::{Map, Shareable};
-use fedferry_tensor::Error;
+use fedferry_tensor::{Error, Model};
 
 pub(super) use fedferry::Fedferry;
 pub(super) use nvflare::Nvflare;
@@ -37,6 +37,11 @@ pub(super) trait Upstream: Sync {
         task: &Task,
         file: &Path,
     ) -> impl Future<Output = Result<Arrival, Error>> + Send;
+
+    /// The model that has arrived last, if it has come with the hashes of its blocks.
+    fn latest_model(&self) -> Option<Model> {
+        None
+    }
 
     /// Fetches the starting model's frozen or local tensors, and returns their file.
     fn receive_part(&self, role: Role) -> impl Future<Output = Result<PathBuf, Error>> + Send;

@@ -231,6 +231,7 @@ impl Upstream for Nvflare<'_> {
             result,
             model,
             outline,
+            ..
         } = &**outgoing;
         let EncodedResult { envelope, mut dxo } = result.encode(&self.cell.context);
         let has_params = result.params.is_some();

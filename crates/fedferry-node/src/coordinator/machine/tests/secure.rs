@@ -1,0 +1,119 @@
+//! Rounds with secure aggregation.
+
+use super::*;
+
+const MASK: Step = Step {
+    round: 0,
+    kind: StepKind::Mask,
+};
+
+fn secure(sites: &str, min_sites: usize) -> Harness {
+    Harness::started(Settings {
+        is_secure: true,
+        ..settings(sites, min_sites, 0..2)
+    })
+}
+
+impl Harness {
+    fn announce(&mut self, sites: &str, weight: f64, bound_to: &str) {
+        for site in names(sites) {
+            let update = Update::Announced {
+                weight,
+                bound_to: names(bound_to).into_iter().collect(),
+            };
+            self.handle(Event::Result {
+                site,
+                step: Step::train(0),
+                update,
+            });
+        }
+    }
+
+    fn send_masked(&mut self, sites: &str) {
+        for site in names(sites) {
+            self.handle(Event::Result {
+                site,
+                step: MASK,
+                update: Update::Stored { weight: 1.0 },
+            });
+        }
+    }
+
+    fn roster(&mut self) -> Option<String> {
+        self.take().into_iter().find_map(|action| match action {
+            Action::Mask { sites } => Some(sites.concat()),
+            _ => None,
+        })
+    }
+}
+
+#[test]
+fn a_site_that_is_lost_before_the_roster_costs_nothing() {
+    let mut job = secure("abcde", 3);
+    job.announce("abcd", 1.0, "");
+    job.tell("d", SiteEvent::LinkLost);
+    assert_eq!(job.roster(), None);
+    job.tell("e", SiteEvent::Quit);
+    assert_eq!(job.roster().unwrap(), "abc");
+    job.send_masked("ab");
+    job.pass(10 * ABSENCE);
+    assert_eq!(job.averaged(), None);
+    job.send_masked("c");
+    assert_eq!(job.averaged().unwrap(), "abc");
+}
+
+#[test]
+fn a_site_that_is_lost_after_the_roster_is_waited_for_and_never_replaced() {
+    for comes_back in [true, false] {
+        let mut job = secure("abcde", 3);
+        job.announce("abcd", 1.0, "");
+        job.pass(15);
+        assert_eq!(job.roster().unwrap(), "abcd");
+        job.send_masked("ab");
+        job.tell("d", SiteEvent::Quit);
+        assert!(job.take().contains(&Action::Open(Step::train(0))));
+        job.announce("abce", 1.0, "");
+        job.pass(ABSENCE / 2);
+        assert_eq!(job.roster(), None);
+        if comes_back {
+            job.rejoin('d');
+            job.announce("d", 1.0, "");
+            assert_eq!(job.roster().unwrap(), "abcd");
+        } else {
+            job.pass(ABSENCE / 2);
+            let failure = job.failure();
+            assert!(
+                failure.contains("d: it has shut down") && failure.contains("reveal"),
+                "{failure}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_round_keeps_to_the_sites_of_an_earlier_sum_or_fails() {
+    let mut job = secure("abcde", 3);
+    job.announce("e", 1.0, "");
+    job.announce("abc", 1.0, "abcd");
+    job.pass(10 * ABSENCE);
+    assert_eq!(job.roster(), None);
+    job.announce("d", 1.0, "");
+    assert_eq!(job.roster().unwrap(), "abcd");
+
+    for (sites, bound_to) in [("abc", "abcd"), ("abcd", "abc")] {
+        let mut job = secure(sites, sites.len());
+        job.announce("a", 1.0, bound_to);
+        assert!(job.failure().contains("fedferry forget"));
+    }
+}
+
+#[test]
+fn three_sites_must_have_a_weight() {
+    let mut job = secure("abcd", 3);
+    job.announce("ab", 1.0, "");
+    job.announce("cd", 0.0, "");
+    assert!(
+        job.failure()
+            .contains("needs 3 sites with a weight above 0, and it has 2")
+    );
+}

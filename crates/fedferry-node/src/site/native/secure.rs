@@ -1,0 +1,104 @@
+//! What the task loop does before and after its trainer, in a job with secure aggregation.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use fedferry_tensor::Model;
+use serde_json::json;
+
+use super::stored::{Answer, StoredUpdate};
+use crate::proto::task::Task;
+use crate::site::secure::{Masker, Round, RoundTerms};
+
+/// Its methods block.
+pub(super) struct SecureRounds {
+    masker: Arc<Masker>,
+    stored: StoredUpdate,
+    /// The hash of the trainer's settings.
+    settings: String,
+    frozen: OnceLock<String>,
+    is_last_round: AtomicBool,
+}
+
+impl SecureRounds {
+    pub(super) fn new(masker: Arc<Masker>, folder: PathBuf, settings: String) -> Self {
+        Self {
+            masker,
+            stored: StoredUpdate(folder),
+            settings,
+            frozen: OnceLock::new(),
+            is_last_round: AtomicBool::new(false),
+        }
+    }
+
+    /// `start` is the task's model. A task that wants only scores has no round of its own.
+    pub(super) fn begin(
+        &self,
+        task: &Task,
+        start: Model,
+        frozen: Option<&Model>,
+    ) -> Result<Option<Round>> {
+        self.masker.forget_announced();
+        let model = start.fingerprint()?;
+        self.stored.discard_unless_of(&model);
+        if task.wants_scores_only {
+            return Ok(None);
+        }
+        if let (Some(frozen), None) = (frozen, self.frozen.get()) {
+            _ = self.frozen.set(frozen.fingerprint()?); // only this sets it
+        }
+        let is_last = task.total_rounds == task.round.checked_add(1);
+        self.is_last_round.store(is_last, Ordering::Relaxed);
+        let terms = RoundTerms {
+            round: task.round,
+            task: task.id.clone(),
+            model,
+            frozen: self.frozen.get().cloned(),
+        };
+        let job = &self.masker.job;
+        let sources = json!([
+            job.study,
+            job.app,
+            self.settings,
+            terms.round,
+            terms.model,
+            terms.frozen,
+            task.local_from
+        ]);
+        let update_id = blake3::hash(sources.to_string().as_bytes()).to_string();
+        Ok(Some(Round {
+            terms,
+            start,
+            update_id,
+        }))
+    }
+
+    /// The answer that the round has had before, if any. Its tensors are then in `result`.
+    pub(super) fn recall(&self, round: &Round, result: &Path) -> Result<Option<Answer>> {
+        let recalled = self
+            .stored
+            .recall(&round.update_id, result)
+            .unwrap_or_else(|error| {
+                tracing::warn!("the stored update cannot be used: {error:#}");
+                None
+            });
+        if recalled.is_none() {
+            self.masker.check_is_first_update(round)?;
+        }
+        Ok(recalled)
+    }
+
+    pub(super) fn store(&self, round: &Round, result: &Path, answer: Answer) -> Result<()> {
+        self.stored
+            .store(&round.update_id, &round.terms.model, result, answer)
+    }
+
+    /// The job has ended well. Before its last round that may only mean that this site was given up.
+    pub(super) fn finish(&self) {
+        if self.is_last_round.load(Ordering::Relaxed) {
+            self.stored.discard();
+        }
+    }
+}

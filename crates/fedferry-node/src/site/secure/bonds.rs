@@ -1,0 +1,129 @@
+//! The sums that a site has added to. Two sums that differ by one site reveal that site, so for one model and app it is
+//! bound to the sites of its first.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::statement::{Statement, Terms};
+use crate::site::workspace::Workspace;
+use crate::support::files;
+
+const FORMAT_VERSION: u32 = 1;
+const ID_DIGITS: usize = 32;
+
+/// Jobs run side by side, and only one process runs on a kit.
+static ENTERING: Mutex<()> = Mutex::new(());
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Bond {
+    format_version: u32,
+    model: String,
+    app: String,
+    /// Of the latest sum.
+    pub(crate) job: String,
+    pub(crate) round: u64,
+    pub(super) update: String,
+    /// Sorted, as is `weighted`.
+    pub(crate) sites: Vec<String>,
+    /// Those with a weight above 0. To lose its weight is to leave the sum.
+    weighted: Vec<String>,
+}
+
+impl Bond {
+    pub(super) fn new(terms: &Terms, statements: &[Statement], update: String) -> Self {
+        let names = |is_wanted: fn(&&Statement) -> bool| {
+            let mut names: Vec<_> = statements
+                .iter()
+                .filter(is_wanted)
+                .map(|it| it.site.clone())
+                .collect();
+            names.sort();
+            names
+        };
+        Self {
+            format_version: FORMAT_VERSION,
+            model: terms.round.model.clone(),
+            app: terms.job.app.clone(),
+            job: terms.job.job.clone(),
+            round: terms.round.round,
+            update,
+            sites: names(|_| true),
+            weighted: names(|it| it.weight > 0.0),
+        }
+    }
+
+    pub(crate) fn id(&self) -> String {
+        id_of(&self.model, &self.app)
+    }
+}
+
+fn id_of(model: &str, app: &str) -> String {
+    blake3::hash(format!("{model} {app}").as_bytes()).to_hex()[..ID_DIGITS].into()
+}
+
+pub(crate) struct Bonds(PathBuf);
+
+impl Bonds {
+    pub(crate) fn of_kit(kit: &Path) -> Self {
+        Self(Workspace::new(kit).bonds())
+    }
+
+    fn file(&self, id: &str) -> PathBuf {
+        self.0.join(format!("{id}.json"))
+    }
+
+    /// A file that cannot be read is an error, never a missing bond.
+    pub(super) fn find(&self, model: &str, app: &str) -> Result<Option<Bond>> {
+        let id = id_of(model, app);
+        let is_there = self.file(&id).try_exists()?;
+        is_there.then(|| self.read(&id)).transpose()
+    }
+
+    pub(crate) fn read(&self, id: &str) -> Result<Bond> {
+        let read = || {
+            anyhow::Ok(serde_json::from_value(files::read_versioned(
+                &self.file(id),
+                FORMAT_VERSION,
+            )?)?)
+        };
+        read().with_context(|| format!("the site cannot read its record of the sum {id}; restore that, or give it up with `fedferry forget KIT {id}`"))
+    }
+
+    /// Returns once it is on disk, unless the site is bound to other sites.
+    pub(super) fn enter(&self, bond: &Bond) -> Result<()> {
+        let _alone = ENTERING.lock();
+        if let Some(earlier) = self.find(&bond.model, &bond.app)? {
+            ensure!(
+                (&earlier.sites, &earlier.weighted) == (&bond.sites, &bond.weighted),
+                "for this model and app the site has added to a sum of {}, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {}`",
+                earlier.weighted.join(", "),
+                bond.id()
+            );
+        }
+        files::create_durable_folder(&self.0)?;
+        files::write_durably(&self.file(&bond.id()), &serde_json::to_vec(bond)?)
+    }
+
+    pub(crate) fn ids(&self) -> Vec<String> {
+        let id = |entry: std::fs::DirEntry| {
+            Some(
+                entry
+                    .file_name()
+                    .to_str()?
+                    .strip_suffix(".json")?
+                    .to_owned(),
+            )
+        };
+        files::entries(&self.0).filter_map(id).collect()
+    }
+
+    /// `id` is one of [`ids`](Self::ids).
+    pub(crate) fn lift(&self, id: &str) -> Result<()> {
+        let file = self.file(id);
+        std::fs::remove_file(&file)
+            .map_err(|error| anyhow!("cannot remove {}: {error}", file.display()))
+    }
+}

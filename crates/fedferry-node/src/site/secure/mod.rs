@@ -1,0 +1,143 @@
+//! A site's part in secure aggregation: it announces its update, checks the roster, and masks the update with it.
+
+mod bonds;
+mod statement;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use fedferry_tensor::Model;
+use fedferry_tensor::masks::{MaskKey, Update};
+use parking_lot::Mutex;
+
+pub(crate) use bonds::{Bond, Bonds};
+pub(super) use statement::{JobTerms, RoundTerms};
+
+use crate::kit::{Fingerprint, Kit};
+use crate::proto::secure::Announcement;
+use statement::{Statement, Terms};
+
+/// That of one job. All of its methods block.
+pub(super) struct Masker {
+    kit: Arc<Kit>,
+    peers: Option<Vec<Fingerprint>>,
+    pub(super) job: JobTerms,
+    bonds: Bonds,
+    announced: Mutex<Option<Announced>>,
+}
+
+/// A task whose result is to be masked.
+#[derive(Clone)]
+pub(super) struct Round {
+    pub(super) terms: RoundTerms,
+    pub(super) start: Model,
+    /// The same when the round is repeated, and otherwise not.
+    pub(super) update_id: String,
+}
+
+/// An update that waits for its roster. Its key is nowhere but here.
+struct Announced {
+    terms: Terms,
+    announcement: Announcement,
+    update_id: String,
+    update: Update,
+    key: MaskKey,
+}
+
+impl Masker {
+    pub(super) fn new(kit: Arc<Kit>, peers: Option<Vec<Fingerprint>>, job: JobTerms) -> Self {
+        Self {
+            bonds: Bonds::of_kit(&kit.folder),
+            kit,
+            peers,
+            job,
+            announced: Mutex::default(),
+        }
+    }
+
+    /// Gives up an update whose round has gone on without it.
+    pub(super) fn forget_announced(&self) {
+        self.announced.lock().take();
+    }
+
+    /// Fails if the site has masked an update in this very round, and so must not make another for it.
+    pub(super) fn check_is_first_update(&self, round: &Round) -> Result<()> {
+        let bond = self.bonds.find(&round.terms.model, &self.job.app)?;
+        match bond.filter(|bond| bond.update == round.update_id) {
+            Some(bond) => bail!(
+                "the site has lost the update that it has masked for this round before, and a second would show how the two differ; its operator can allow that with `fedferry forget KIT {}`",
+                bond.id()
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks the update against the range. Also returns the sites that this one is bound to, if any.
+    pub(super) fn announce(
+        &self,
+        round: Round,
+        result: Model,
+        is_difference: bool,
+        weight: f64,
+    ) -> Result<(Announcement, Vec<String>)> {
+        ensure!(
+            weight.is_finite() && weight >= 0.0,
+            "its weight must be a number, 0 or more"
+        );
+        let check = if is_difference {
+            Update::of_difference
+        } else {
+            Update::new
+        };
+        let update = check(round.start, result, self.job.range)?;
+        let bond = self.bonds.find(&round.terms.model, &self.job.app)?;
+        let key = MaskKey::generate()?;
+        let terms = Terms {
+            job: self.job.clone(),
+            round: round.terms,
+        };
+        let statement = Statement {
+            terms: terms.clone(),
+            site: self.kit.name.clone(),
+            weight,
+            key: key.public(),
+        };
+        let announcement = statement.sign(&self.kit.identity)?;
+        *self.announced.lock() = Some(Announced {
+            terms,
+            announcement: announcement.clone(),
+            update_id: round.update_id,
+            update,
+            key,
+        });
+        Ok((
+            announcement,
+            bond.map(|bond| bond.sites).unwrap_or_default(),
+        ))
+    }
+
+    /// Returns the masked update and the roster's sites, once the bond to those is on disk. The key is used up even by a
+    /// roster that is refused.
+    pub(super) fn mask(&self, roster: &[Announcement]) -> Result<(Model, Vec<String>)> {
+        let announced = self
+            .announced
+            .lock()
+            .take()
+            .context("the site has announced no update")?;
+        ensure!(
+            roster.contains(&announced.announcement),
+            "it lacks this site's own announcement"
+        );
+        let statements =
+            statement::verify_all(roster, &announced.terms, &self.kit, self.peers.as_deref())?;
+        let masked = announced.update.mask(
+            announced.key,
+            &statement::roster_of(&statements, &announced.terms)?,
+        )?;
+        let bond = Bond::new(&announced.terms, &statements, announced.update_id);
+        self.bonds.enter(&bond)?;
+        Ok((masked, bond.sites))
+    }
+}

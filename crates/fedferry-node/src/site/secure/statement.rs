@@ -1,0 +1,150 @@
+//! What each site signs, and the checks of a roster.
+
+use anyhow::{Context, Result, bail, ensure};
+use fedferry_net::{Certificate, Identity};
+use fedferry_tensor::masks::{Member, Roster};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::kit::{Fingerprint, Kit};
+use crate::proto::secure::Announcement;
+use crate::support::names::SERVER;
+
+/// It stands before a statement in what is signed. Nothing else that a site signs starts with a zero byte, so no server
+/// can have a statement signed as a challenge.
+const LABEL: &[u8] = b"\0fedferry announcement 1\n";
+/// A site's certificate has no role, or in NVFlare's kits this one.
+const SITE_ROLES: [&str; 2] = ["", "client"];
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(in crate::site) struct JobTerms {
+    /// The job's id, which ends with its attempt.
+    pub(in crate::site) job: String,
+    pub(in crate::site) study: String,
+    pub(in crate::site) range: f64,
+    /// `[tensors]`, as JSON.
+    pub(in crate::site) tensors: String,
+    /// The hash of the app's files.
+    pub(in crate::site) app: String,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(in crate::site) struct RoundTerms {
+    pub(in crate::site) round: u64,
+    /// The task's id, which is new when a round is repeated.
+    pub(in crate::site) task: String,
+    /// The hashes of the task's model, and of the frozen tensors if there are any.
+    pub(in crate::site) model: String,
+    pub(in crate::site) frozen: Option<String>,
+}
+
+/// What all sites of a roster must agree on.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Terms {
+    #[serde(flatten)]
+    pub(super) job: JobTerms,
+    #[serde(flatten)]
+    pub(super) round: RoundTerms,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Statement {
+    pub(super) terms: Terms,
+    pub(super) site: String,
+    pub(super) weight: f64,
+    pub(super) key: [u8; 32],
+}
+
+impl Terms {
+    fn first_difference(&self, other: &Self) -> Option<String> {
+        let (ours, theirs) = (json!(self), json!(other));
+        let mut keys = ours.as_object()?.keys();
+        keys.find(|key| ours[key] != theirs[key]).cloned()
+    }
+}
+
+impl Statement {
+    pub(super) fn sign(&self, identity: &Identity) -> Result<Announcement> {
+        let statement = serde_json::to_vec(self)?;
+        // A file of certificates could hold anything beside them.
+        let blocks = pem::parse_many(identity.certificate_pem())?;
+        let chain: Vec<_> = blocks
+            .into_iter()
+            .filter(|block| block.tag() == "CERTIFICATE")
+            .collect();
+        Ok(Announcement {
+            signature: identity.sign(&[LABEL, &statement].concat())?.into(),
+            statement: statement.into(),
+            certificate: pem::encode_many(&chain).into(),
+        })
+    }
+
+    fn verify(
+        announcement: &Announcement,
+        terms: &Terms,
+        kit: &Kit,
+    ) -> Result<(Self, Certificate)> {
+        let certificate = kit.roots.verify(&announcement.certificate)?;
+        let name = &certificate.name;
+        let is_of_site = SITE_ROLES.contains(&certificate.role.as_str())
+            && ![SERVER, &kit.server_identity].contains(&name.as_str());
+        ensure!(is_of_site, "the certificate of {name:?} is not a site's");
+        ensure!(
+            certificate.has_signed(
+                &[LABEL, &announcement.statement].concat(),
+                &announcement.signature
+            ),
+            "the announcement of {name:?} does not have its signature"
+        );
+        let statement: Self = serde_json::from_slice(&announcement.statement)
+            .with_context(|| format!("the announcement of {name:?} cannot be read"))?;
+        ensure!(
+            statement.site == *name,
+            "{name:?} has announced as {:?}",
+            statement.site
+        );
+        if statement.terms != *terms {
+            bail!(
+                "{name:?} has announced for another {}",
+                terms.first_difference(&statement.terms).unwrap_or_default()
+            );
+        }
+        Ok((statement, certificate))
+    }
+}
+
+/// Checks that each announcement is from a different site, under the same terms.
+pub(super) fn verify_all(
+    roster: &[Announcement],
+    terms: &Terms,
+    kit: &Kit,
+    peers: Option<&[Fingerprint]>,
+) -> Result<Vec<Statement>> {
+    let own = Fingerprint::of(kit.identity.certificate());
+    let mut seen = Vec::new();
+    let mut statements = Vec::new();
+    for announcement in roster {
+        let (statement, certificate) = Statement::verify(announcement, terms, kit)?;
+        let key = Fingerprint::of(&certificate);
+        ensure!(
+            !seen.contains(&key),
+            "it has the key of {:?} twice",
+            statement.site
+        );
+        ensure!(
+            key == own || peers.is_none_or(|peers| peers.contains(&key)),
+            "the key of {:?} is not among the peers in the site's policy; its fingerprint is {key}",
+            statement.site
+        );
+        seen.push(key);
+        statements.push(statement);
+    }
+    Ok(statements)
+}
+
+pub(super) fn roster_of(statements: &[Statement], terms: &Terms) -> Result<Roster> {
+    let members = statements
+        .iter()
+        .map(|it| Member::new(&it.site, it.weight, it.key));
+    Ok(Roster::new(members.collect(), &serde_json::to_vec(terms)?)?)
+}

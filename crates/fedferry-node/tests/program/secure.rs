@@ -1,0 +1,182 @@
+//! Secure aggregation.
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::federation::SERVE;
+use crate::harness::{Place, Running, until};
+use crate::members::with_authority;
+use crate::policy::POLICY;
+use crate::relay::Relay;
+
+const SITES: [&str; 4] = ["site-1", "site-3", "site-4", "site-5"];
+const SECURE: &str = "[secure_aggregation]\n";
+
+/// With site-3's 3 at a weight of 3, and the others' 1 at a weight of 1, a round of three sites adds 2.2.
+fn job(place: &Place, sites: usize, rounds: u32, keys: &str, tables: &str) {
+    place.study(rounds, keys, tables);
+    place.edit(
+        "job.toml",
+        "['site-1', 'site-3']",
+        &json!(SITES[..sites]).to_string(),
+    );
+}
+
+fn start(place: &Place, site: &str) -> Running {
+    place.start(&format!("site kits/{site}"))
+}
+
+fn assert_near(place: &Place, model: &str, first: f32) {
+    let values = place.values(model);
+    assert!((values[0] - first).abs() < 1e-6, "{:?}", values[0]);
+}
+
+#[test]
+fn a_secure_study_ends_as_the_plain_one() {
+    let place = Place::new();
+    let tables = "[strategy]\nname = 'fedavgm'\n[tensors]\nfrozen = ['body']\nlocal = ['head']\n";
+    for (out, secure) in [("plain", ""), ("secure", SECURE)] {
+        job(&place, 3, 2, "", &format!("{tables}{secure}"));
+        place.tensors(
+            "start.safetensors",
+            &[
+                ("body", &[1.0]),
+                ("head", &[2.0]),
+                ("w", &[0.0, f32::NEG_INFINITY]),
+            ],
+        );
+        let result = place.ok(&format!("run job.toml --out {out}"));
+        assert_eq!(
+            result["rounds"][1]["weights"],
+            json!({"site-1": 1.0, "site-3": 3.0, "site-4": 1.0})
+        );
+        assert_near(&place, &format!("{out}/model.safetensors"), 2.2 + 2.2 * 1.9);
+        assert_eq!(
+            place.values(&format!("{out}/model.safetensors"))[1],
+            f32::NEG_INFINITY
+        );
+    }
+}
+
+#[test]
+fn what_secure_aggregation_cannot_do_is_refused_with_the_reason() {
+    let place = Place::new();
+    for (sites, keys, tables, words) in [
+        (2, "", "", "at least 3 sites"),
+        (4, "min_sites = 2", "", "min_sites allows 2"),
+        (
+            3,
+            "",
+            "[strategy]\nname = 'median'",
+            "must see each site's values",
+        ),
+        (3, "", "rnage = 1", "range"),
+        (3, "", "range = 0", "range must be"),
+        (
+            3,
+            "",
+            "range = 2",
+            r#"site-3: its update is refused: the trainer's result is unusable: "w" has a value that has changed by more than the range of 2"#,
+        ),
+    ] {
+        job(&place, sites, 1, keys, &format!("{SECURE}{tables}"));
+        place.fails("run job.toml", &[words]);
+    }
+}
+
+#[test]
+fn a_site_can_insist_and_name_its_peers_and_adds_to_one_set_of_sites() {
+    let place = with_authority(&SITES);
+    let listed = place.ok("kit list ca")["certificates"].take();
+    let fingerprint = |name| {
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["name"] == name)
+            .unwrap()["fingerprint"]
+            .clone()
+    };
+    place.write(
+        POLICY,
+        format!(
+            "secure_aggregation = true\npeers = {}",
+            json!([fingerprint("site-3"), fingerprint("site-4")])
+        ),
+    );
+    let _sites = SITES.map(|site| start(&place, site));
+    let serve = |out: &str| format!("serve kits/server job.toml --out {out}");
+    job(&place, 3, 1, "", "");
+    place.fails(
+        &serve("plain"),
+        &["site-1", "only jobs with secure aggregation"],
+    );
+    job(&place, 3, 1, "", SECURE);
+    place.ok(&serve("first"));
+    place.ok(&serve("again"));
+    assert_near(&place, "first/model.safetensors", 2.2);
+    assert_eq!(
+        place.ok("audit kits/site-1")["jobs"][1]["results_masked"],
+        1
+    );
+
+    job(&place, 4, 1, "", SECURE);
+    place.fails(
+        &serve("four"),
+        &["two sums that differ by one site", "fedferry forget"],
+    );
+    for site in &SITES[..3] {
+        let sums = place.ok(&format!("forget kits/{site}"))["sums"].take();
+        assert_eq!(sums[0]["sites"], json!(SITES[..3]));
+        place.ok(&format!(
+            "forget kits/{site} {}",
+            sums[0]["id"].as_str().unwrap()
+        ));
+    }
+    place.fails(
+        &serve("four"),
+        &["site-1", r#"the key of "site-5" is not among the peers"#],
+    );
+}
+
+#[test]
+fn a_round_that_loses_a_site_after_its_roster_is_repeated_with_the_stored_updates() {
+    let place = with_authority(&SITES[..3]);
+    job(&place, 3, 1, "", SECURE);
+    place.model(
+        "start.safetensors",
+        &(0..4_000_000)
+            .map(|at| (at as f32).sin())
+            .collect::<Vec<_>>(),
+    );
+    let config: serde_json::Value =
+        serde_json::from_str(&place.read("kits/site-1/startup/fed_client.json")).unwrap();
+    let port = config["servers"][0]["service"]["target"]
+        .as_str()
+        .unwrap()
+        .rsplit(':')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    let relay = Relay::for_site(&place, "site-1", port);
+    let mut sites = [0, 1, 2].map(|at| start(&place, SITES[at]));
+    let mut serve = None;
+    // The model takes at most 16 MB, so this is within the masked update.
+    relay.hold_at(20_000_000, || serve = Some(place.start(SERVE)));
+    let mut serve = serve.unwrap();
+    until("it is bound", || {
+        place.path("kits/site-1/.fedferry/sums").exists()
+    });
+    sites[0].signal(Signal::KILL);
+    relay.cut();
+    sites[0] = start(&place, "site-1");
+    serve.logs("has lost site-1 after its roster was sent");
+    serve.ends_with(0);
+    for site in &mut sites {
+        site.logs("it is repeated with the stored update");
+    }
+    assert_near(&place, "out/model.safetensors", 2.2);
+    assert_eq!(place.lines("out/metrics.jsonl").len(), 3);
+    assert_eq!(place.list("kits/site-1/.fedferry/local"), [""; 0]);
+}

@@ -1,0 +1,18 @@
+//! Secure aggregation with pairwise masks, after Bonawitz et al. (2017), without the recovery of dropouts.
+//!
+//! Each site checks its [`Update`], makes a [`MaskKey`], and tells the others its weight and public key. From those they
+//! all make the same [`Roster`], and [mask](Update::mask) their updates with it. The masks cancel only in the sum of all,
+//! which [`Average::of_masked`](crate::Average::of_masked) turns into the mean. Nothing holds more than a block.
+//!
+//! The caller must make sure that each public key is really its site's, and that a site never adds to two sums which
+//! differ by few others.
+
+mod fixed;
+mod masked;
+mod roster;
+mod stream;
+mod sum;
+mod update;
+
+pub use roster::{MaskKey, Member, Roster};
+pub use update::Update;

@@ -1,0 +1,48 @@
+//! The mask of one pair of sites: AES-256 in counter mode, which can be read from any position.
+
+use std::panic::AssertUnwindSafe;
+
+use aws_lc_rs::cipher::{AES_256, EncryptingKey, EncryptionContext, UnboundCipherKey};
+use aws_lc_rs::iv::FixedLength;
+
+use super::fixed;
+use crate::Error;
+
+const AES_BLOCK: u64 = 16;
+/// The stream's first block masks the check value, and the data's mask follows.
+pub(super) const CHECK_BYTES: usize = 16;
+
+pub(super) struct Stream {
+    /// It never changes.
+    key: AssertUnwindSafe<EncryptingKey>,
+    sign: i32,
+}
+
+impl Stream {
+    pub(super) fn new(key: &[u8; 32], sign: i32) -> Option<Self> {
+        let key = EncryptingKey::ctr(UnboundCipherKey::new(&AES_256, key).ok()?).ok()?;
+        Some(Self {
+            key: AssertUnwindSafe(key),
+            sign,
+        })
+    }
+
+    /// Masks values of `width` bytes with the stream from `position` on. `buffer` may be used for anything.
+    pub(super) fn mask(
+        &self,
+        position: u64,
+        values: &mut [u8],
+        width: usize,
+        buffer: &mut Vec<u8>,
+    ) -> Result<(), Error> {
+        let skipped = (position % AES_BLOCK) as usize;
+        buffer.clear();
+        buffer.resize(skipped + values.len(), 0);
+        let counter = FixedLength::from(u128::from(position / AES_BLOCK).to_be_bytes());
+        self.key
+            .less_safe_encrypt(buffer, EncryptionContext::Iv128(counter))
+            .map_err(|_| Error::Invalid("a mask cannot be made".into()))?;
+        fixed::add(values, &buffer[skipped..], self.sign, width);
+        Ok(())
+    }
+}
