@@ -55,6 +55,14 @@ pub(crate) fn native_config(native: &Native) -> Json {
 }
 
 impl Native {
+    /// Masking takes the difference itself, from the result as the trainer has written it.
+    pub(crate) fn transfer_type(&self) -> TransferType {
+        match self.secure_aggregation {
+            Some(_) => TransferType::Full,
+            None => self.params_transfer_type,
+        }
+    }
+
     pub(crate) fn takes(&self, task: &str) -> bool {
         self.tasks
             .iter()

@@ -56,7 +56,7 @@ fn list(bonds: &Bonds) -> Result<Summary> {
             it.id(),
             it.job,
             it.round,
-            it.sites.join(", ")
+            it.sites().join(", ")
         ))
         .to_string()
     };
@@ -69,7 +69,7 @@ fn list(bonds: &Bonds) -> Result<Summary> {
         )
     });
     let as_json =
-        |it: &Bond| json!({"id": it.id(), "job": it.job, "round": it.round, "sites": it.sites});
+        |it: &Bond| json!({"id": it.id(), "job": it.job, "round": it.round, "sites": it.sites()});
     Ok(Summary {
         text: lines.join("\n"),
         json: json!({"ok": true, "sums": all.iter().map(as_json).collect::<Json>()}),

@@ -27,6 +27,8 @@ pub(super) struct TaskModel {
     pub(super) shared: Model,
     pub(super) local: Model,
     pub(super) frozen: Model,
+    /// The local tensors as the starting model has them.
+    first_local: Model,
     /// Where the local tensors of the task's result go.
     next_local: PathBuf,
 }
@@ -40,11 +42,12 @@ impl FixedParts {
         local_from: Option<&str>,
     ) -> Result<TaskModel> {
         let kept = local_from.map(|task| file_for(&self.store, "local", task));
+        let first_local = Model::open(&self.local_file)?;
         let local = match &kept {
             Some(file) => Model::open(file).context(
                 "the site has lost its local tensors of the last finished round; restore them, or start the job afresh with another --out",
             )?,
-            None => Model::open(&self.local_file)?,
+            None => first_local.clone(),
         };
         // The server names the file, and could name that of a job which keeps other tensors.
         let local = self.rules.select(&local, Role::Local)?;
@@ -57,12 +60,18 @@ impl FixedParts {
             shared: Model::open(shared)?,
             local,
             frozen: Model::open(&self.frozen_file)?,
+            first_local,
             next_local: file_for(&self.store, "local", task_id),
         })
     }
 }
 
 impl TaskModel {
+    /// All that has come once, and so is the same in every task.
+    pub(super) fn fixed(&self) -> Result<Model> {
+        Ok(self.frozen.overlay(&self.first_local)?)
+    }
+
     /// All that the site trains.
     pub(super) fn trained(&self) -> Result<Model> {
         Ok(self.shared.overlay(&self.local)?)

@@ -44,7 +44,10 @@ fn prune(folders: &JobFolders, keep_for: Duration) {
     {
         remove(
             &folder,
-            &format!("the folder of local tensors {}", folder.display()),
+            &format!(
+                "the folder {}, with what a study had kept here",
+                folder.display()
+            ),
         );
     }
 }

@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
+use fedferry_core::{Map, msgpack};
 use fedferry_tensor::Model;
 use serde_json::json;
 
 use super::stored::{Answer, StoredUpdate};
 use crate::proto::task::Task;
 use crate::site::secure::{Masker, Round, RoundTerms};
+use crate::support::hashes;
 
 /// Its methods block.
 pub(super) struct SecureRounds {
@@ -18,7 +20,8 @@ pub(super) struct SecureRounds {
     stored: StoredUpdate,
     /// The hash of the trainer's settings.
     settings: String,
-    frozen: OnceLock<String>,
+    /// The hash of the tensors that come once.
+    fixed: OnceLock<String>,
     is_last_round: AtomicBool,
 }
 
@@ -28,7 +31,7 @@ impl SecureRounds {
             masker,
             stored: StoredUpdate(folder),
             settings,
-            frozen: OnceLock::new(),
+            fixed: OnceLock::new(),
             is_last_round: AtomicBool::new(false),
         }
     }
@@ -38,7 +41,7 @@ impl SecureRounds {
         &self,
         task: &Task,
         start: Model,
-        frozen: Option<&Model>,
+        fixed: Option<&Model>,
     ) -> Result<Option<Round>> {
         self.masker.forget_announced();
         let model = start.fingerprint()?;
@@ -46,16 +49,21 @@ impl SecureRounds {
         if task.wants_scores_only {
             return Ok(None);
         }
-        if let (Some(frozen), None) = (frozen, self.frozen.get()) {
-            _ = self.frozen.set(frozen.fingerprint()?); // only this sets it
+        if let (Some(fixed), None) = (fixed, self.fixed.get()) {
+            _ = self.fixed.set(fixed.fingerprint()?); // only this sets it
         }
+        let told = Map::new()
+            .with("name", &task.name)
+            .with("rounds", task.total_rounds)
+            .with("meta", task.meta.clone());
         let is_last = task.total_rounds == task.round.checked_add(1);
         self.is_last_round.store(is_last, Ordering::Relaxed);
         let terms = RoundTerms {
             round: task.round,
             task: task.id.clone(),
             model,
-            frozen: self.frozen.get().cloned(),
+            told: hashes::of_bytes(&msgpack::encode(&told.into())?),
+            fixed: self.fixed.get().cloned(),
         };
         let job = &self.masker.job;
         let sources = json!([
@@ -64,7 +72,8 @@ impl SecureRounds {
             self.settings,
             terms.round,
             terms.model,
-            terms.frozen,
+            terms.told,
+            terms.fixed,
             task.local_from
         ]);
         let update_id = blake3::hash(sources.to_string().as_bytes()).to_string();

@@ -1,13 +1,14 @@
 //! The sums that a site has added to. Two sums that differ by one site reveal that site, so for one model and app it is
 //! bound to the sites of its first.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::statement::{Statement, Terms};
+use super::statement::{Terms, Verified};
 use crate::site::workspace::Workspace;
 use crate::support::files;
 
@@ -25,34 +26,37 @@ pub(crate) struct Bond {
     /// Of the latest sum.
     pub(crate) job: String,
     pub(crate) round: u64,
-    pub(super) update: String,
-    /// Sorted, as is `weighted`.
-    pub(crate) sites: Vec<String>,
-    /// Those with a weight above 0. To lose its weight is to leave the sum.
-    weighted: Vec<String>,
+    /// The fingerprint of each site's key. A name alone would not do, since the root can certify any name.
+    keys: BTreeMap<String, String>,
+    /// The sites with a weight above 0. To lose its weight is to leave the sum.
+    weighted: BTreeSet<String>,
+    /// Each study and round for which the site has masked an update of this model.
+    masked_in: BTreeSet<(String, u64)>,
 }
 
 impl Bond {
-    pub(super) fn new(terms: &Terms, statements: &[Statement], update: String) -> Self {
-        let names = |is_wanted: fn(&&Statement) -> bool| {
-            let mut names: Vec<_> = statements
-                .iter()
-                .filter(is_wanted)
-                .map(|it| it.site.clone())
-                .collect();
-            names.sort();
-            names
-        };
+    pub(super) fn new(terms: &Terms, roster: &[Verified]) -> Self {
+        let key_of = |it: &Verified| (it.statement.site.clone(), it.signer.to_string());
+        let weighted = roster.iter().filter(|it| it.statement.weight > 0.0);
         Self {
             format_version: FORMAT_VERSION,
             model: terms.round.model.clone(),
             app: terms.job.app.clone(),
             job: terms.job.job.clone(),
             round: terms.round.round,
-            update,
-            sites: names(|_| true),
-            weighted: names(|it| it.weight > 0.0),
+            keys: roster.iter().map(key_of).collect(),
+            weighted: weighted.map(|it| it.statement.site.clone()).collect(),
+            masked_in: [(terms.job.study.clone(), terms.round.round)].into(),
         }
+    }
+
+    /// In the order of their names.
+    pub(crate) fn sites(&self) -> Vec<String> {
+        self.keys.keys().cloned().collect()
+    }
+
+    pub(super) fn has_masked_in(&self, study: &str, round: u64) -> bool {
+        self.masked_in.contains(&(study.into(), round))
     }
 
     pub(crate) fn id(&self) -> String {
@@ -93,18 +97,19 @@ impl Bonds {
     }
 
     /// Returns once it is on disk, unless the site is bound to other sites.
-    pub(super) fn enter(&self, bond: &Bond) -> Result<()> {
+    pub(super) fn enter(&self, mut bond: Bond) -> Result<()> {
         let _alone = ENTERING.lock();
         if let Some(earlier) = self.find(&bond.model, &bond.app)? {
             ensure!(
-                (&earlier.sites, &earlier.weighted) == (&bond.sites, &bond.weighted),
-                "for this model and app the site has added to a sum of {}, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {}`",
-                earlier.weighted.join(", "),
+                (&earlier.keys, &earlier.weighted) == (&bond.keys, &bond.weighted),
+                "for this model and app the site has added to a sum of {} with the keys that they had then, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {}`",
+                Vec::from_iter(earlier.weighted).join(", "),
                 bond.id()
             );
+            bond.masked_in.extend(earlier.masked_in);
         }
         files::create_durable_folder(&self.0)?;
-        files::write_durably(&self.file(&bond.id()), &serde_json::to_vec(bond)?)
+        files::write_durably(&self.file(&bond.id()), &serde_json::to_vec(&bond)?)
     }
 
     pub(crate) fn ids(&self) -> Vec<String> {

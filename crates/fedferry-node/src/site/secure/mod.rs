@@ -41,7 +41,6 @@ pub(super) struct Round {
 struct Announced {
     terms: Terms,
     announcement: Announcement,
-    update_id: String,
     update: Update,
     key: MaskKey,
 }
@@ -65,9 +64,9 @@ impl Masker {
     /// Fails if the site has masked an update in this very round, and so must not make another for it.
     pub(super) fn check_is_first_update(&self, round: &Round) -> Result<()> {
         let bond = self.bonds.find(&round.terms.model, &self.job.app)?;
-        match bond.filter(|bond| bond.update == round.update_id) {
+        match bond.filter(|bond| bond.has_masked_in(&self.job.study, round.terms.round)) {
             Some(bond) => bail!(
-                "the site has lost the update that it has masked for this round before, and a second would show how the two differ; its operator can allow that with `fedferry forget KIT {}`",
+                "the site has masked an update for this round before, and that is lost or had other settings. A second would show how the two differ; restore the settings, use another --out, or have the site's operator allow it with `fedferry forget KIT {}`",
                 bond.id()
             ),
             None => Ok(()),
@@ -108,13 +107,12 @@ impl Masker {
         *self.announced.lock() = Some(Announced {
             terms,
             announcement: announcement.clone(),
-            update_id: round.update_id,
             update,
             key,
         });
         Ok((
             announcement,
-            bond.map(|bond| bond.sites).unwrap_or_default(),
+            bond.map(|bond| bond.sites()).unwrap_or_default(),
         ))
     }
 
@@ -130,14 +128,15 @@ impl Masker {
             roster.contains(&announced.announcement),
             "it lacks this site's own announcement"
         );
-        let statements =
+        let verified =
             statement::verify_all(roster, &announced.terms, &self.kit, self.peers.as_deref())?;
         let masked = announced.update.mask(
             announced.key,
-            &statement::roster_of(&statements, &announced.terms)?,
+            &statement::roster_of(&verified, &announced.terms)?,
         )?;
-        let bond = Bond::new(&announced.terms, &statements, announced.update_id);
-        self.bonds.enter(&bond)?;
-        Ok((masked, bond.sites))
+        let bond = Bond::new(&announced.terms, &verified);
+        let sites = bond.sites();
+        self.bonds.enter(bond)?;
+        Ok((masked, sites))
     }
 }

@@ -33,9 +33,12 @@ pub(in crate::site) struct RoundTerms {
     pub(in crate::site) round: u64,
     /// The task's id, which is new when a round is repeated.
     pub(in crate::site) task: String,
-    /// The hashes of the task's model, and of the frozen tensors if there are any.
+    /// A hash of what else the trainer is told: the task's name and meta, and the number of rounds.
+    pub(in crate::site) told: String,
+    /// The hash of the task's model.
     pub(in crate::site) model: String,
-    pub(in crate::site) frozen: Option<String>,
+    /// The hash of the starting model's frozen and local tensors, if the job has any.
+    pub(in crate::site) fixed: Option<String>,
 }
 
 /// What all sites of a roster must agree on.
@@ -53,6 +56,12 @@ pub(super) struct Statement {
     pub(super) site: String,
     pub(super) weight: f64,
     pub(super) key: [u8; 32],
+}
+
+/// A statement that has passed every check.
+pub(super) struct Verified {
+    pub(super) statement: Statement,
+    pub(super) signer: Fingerprint,
 }
 
 impl Terms {
@@ -119,15 +128,14 @@ pub(super) fn verify_all(
     terms: &Terms,
     kit: &Kit,
     peers: Option<&[Fingerprint]>,
-) -> Result<Vec<Statement>> {
+) -> Result<Vec<Verified>> {
     let own = Fingerprint::of(kit.identity.certificate());
-    let mut seen = Vec::new();
-    let mut statements = Vec::new();
+    let mut verified: Vec<Verified> = Vec::new();
     for announcement in roster {
         let (statement, certificate) = Statement::verify(announcement, terms, kit)?;
         let key = Fingerprint::of(&certificate);
         ensure!(
-            !seen.contains(&key),
+            verified.iter().all(|earlier| earlier.signer != key),
             "it has the key of {:?} twice",
             statement.site
         );
@@ -136,15 +144,18 @@ pub(super) fn verify_all(
             "the key of {:?} is not among the peers in the site's policy; its fingerprint is {key}",
             statement.site
         );
-        seen.push(key);
-        statements.push(statement);
+        verified.push(Verified {
+            statement,
+            signer: key,
+        });
     }
-    Ok(statements)
+    Ok(verified)
 }
 
-pub(super) fn roster_of(statements: &[Statement], terms: &Terms) -> Result<Roster> {
-    let members = statements
+pub(super) fn roster_of(verified: &[Verified], terms: &Terms) -> Result<Roster> {
+    let members = verified
         .iter()
+        .map(|it| &it.statement)
         .map(|it| Member::new(&it.site, it.weight, it.key));
     Ok(Roster::new(members.collect(), &serde_json::to_vec(terms)?)?)
 }

@@ -65,7 +65,8 @@ impl Federation {
             round: 0,
             task: task.into(),
             model: "model".into(),
-            frozen: None,
+            told: String::new(),
+            fixed: None,
         };
         Round {
             terms,
@@ -186,11 +187,27 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
     let mut stilled = federation.roster(&later[..3]);
     stilled.push(federation.announce(&later[3], "task", 0.0));
     assert!(refusal(&later[0], &stilled).contains("fedferry forget"));
+
+    // Another study with the same sites does not make the first one's round new again.
+    later[0].mask(&federation.roster(&later)).unwrap();
+    assert!(
+        sites[0]
+            .check_is_first_update(&federation.round("task"))
+            .is_err()
+    );
+
+    // The same names with other keys are other sites.
+    let invented = Federation::new();
+    let sums = "kits/a/.fedferry/sums";
+    std::fs::create_dir_all(invented.0.path().join(sums)).unwrap();
+    std::fs::rename(federation.0.path().join(sums), invented.0.path().join(sums)).unwrap();
+    let sites = invented.sites("job-2");
+    assert!(refusal(&sites[0], &invented.roster(&sites)).contains("fedferry forget"));
 }
 
 #[test]
 fn a_bond_of_format_1_still_holds() {
     let bonds =
         Bonds::of_kit(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/secure-v1"));
-    assert_eq!(bonds.find("model", "app").unwrap().unwrap().sites, SITES);
+    assert_eq!(bonds.find("model", "app").unwrap().unwrap().sites(), SITES);
 }

@@ -76,6 +76,7 @@ fn a_site_that_is_lost_after_the_roster_is_waited_for_and_never_replaced() {
         job.pass(ABSENCE / 2);
         assert_eq!(job.roster(), None);
         if comes_back {
+            job.beat("d", "second");
             job.rejoin('d');
             job.announce("d", 1.0, "");
             assert_eq!(job.roster().unwrap(), "abcd");

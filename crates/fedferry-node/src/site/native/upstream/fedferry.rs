@@ -10,6 +10,7 @@ use fedferry_tensor::net::{Offer, Placement, Received, TensorReceiver, TensorSen
 use fedferry_tensor::{Error, Model};
 use parking_lot::Mutex;
 use tokio::time::sleep;
+use uuid::Uuid;
 
 use super::{Arrival, Upstream};
 use crate::job::Role;
@@ -63,23 +64,25 @@ impl Models {
         }
     }
 
-    fn file(&self, task: &str) -> PathBuf {
-        file_for(&self.folder, "model", task)
+    /// Each offer has a file of its own there. So none can replace a model that the site has taken, and maybe signed.
+    fn offered(&self) -> PathBuf {
+        self.folder.join("offered")
     }
 
-    fn place(&self, offer: &Offer<'_>, job: &Arc<Job>) -> Placement {
+    fn place(&self, offer: &Offer<'_>, job: &Arc<Job>) -> anyhow::Result<Placement> {
+        files::create_folder(&self.offered())?;
         let slot = self.slot(Role::sent_once(offer.task).unwrap_or(Role::Shared));
-        let mut placement = Placement::at(self.file(offer.task));
+        let mut placement = Placement::at(self.offered().join(Uuid::new_v4().to_string()));
         // An earlier attempt that is still being ended may have the file.
         let is_taken = File::open(&slot.arriving_file).is_ok_and(|file| file.try_lock().is_err());
         if !is_taken {
             placement = placement.resume_from(&slot.arriving_file);
         }
         let mut meter = Meter::new(job, Direction::Receiving);
-        placement
+        Ok(placement
             .unsynced()
             .basis(slot.latest.lock().clone())
-            .on_progress(move |progress| meter.show(progress))
+            .on_progress(move |progress| meter.show(progress)))
     }
 }
 
@@ -94,12 +97,17 @@ impl Slot {
         }
     }
 
-    fn keep_as_latest(&self, model: Model, file: &Path) {
-        *self.latest.lock() = Some(model);
+    /// Gives a model that has arrived the name `file`.
+    fn take(&self, received: Received, file: &Path) -> Result<(), Error> {
+        let moved = received.path.map_or(Ok(()), |path| fs::rename(path, file));
+        moved
+            .map_err(|error| Error::Invalid(format!("cannot write {}: {error}", file.display())))?;
+        *self.latest.lock() = Some(received.model);
         files::discard(&self.latest_file);
         if let Err(error) = fs::hard_link(file, &self.latest_file) {
             tracing::debug!("the job's next attempt will need the whole model again: {error}");
         }
+        Ok(())
     }
 }
 
@@ -120,7 +128,11 @@ impl<'a> Fedferry<'a> {
         let place = {
             let models = models.clone();
             let job = job.clone();
-            move |offer: &Offer<'_>| Ok(models.place(offer, &job))
+            move |offer: &Offer<'_>| {
+                models
+                    .place(offer, &job)
+                    .map_err(|error| format!("{error:#}"))
+            }
         };
         let peer = cell.peer.clone();
         let receiver = TensorReceiver::builder(Topic::TaskData)
@@ -197,7 +209,7 @@ impl Upstream for Fedferry<'_> {
         };
         let arrival = match received {
             Some(Ok(received)) => {
-                self.models.shared.keep_as_latest(received.model, file);
+                self.models.shared.take(received, file)?;
                 Arrival::Whole
             }
             // The coordinator stops sending when the round closes, which looks like any other failure.
@@ -208,6 +220,9 @@ impl Upstream for Fedferry<'_> {
             Some(Err(_)) | None => Arrival::Withdrawn,
         };
         self.receiver.clear().await;
+        for unwanted in files::entries(&self.models.offered()) {
+            files::discard(&unwanted.path());
+        }
         Ok(arrival)
     }
 
@@ -222,8 +237,8 @@ impl Upstream for Fedferry<'_> {
         let received = self.receiver.take(&self.cell.peer, role.name());
         let received =
             received.ok_or_else(|| Error::Invalid("the coordinator has not sent them".into()))?;
-        let file = self.models.file(role.name());
-        self.models.slot(role).keep_as_latest(received.model, &file);
+        let file = file_for(&self.models.folder, "model", role.name());
+        self.models.slot(role).take(received, &file)?;
         Ok(file)
     }
 

@@ -1,0 +1,96 @@
+//! The tasks of a job with `[tensors]`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::{CONNECTING, TaskLoop, discard};
+use crate::job::Role;
+use crate::proto::task::{DELIVER, Task};
+use crate::site::native::trainer::Trainer;
+use crate::site::native::upstream::Upstream;
+use crate::site::parts::{FixedParts, TaskModel};
+use crate::site::workspace::file_for;
+use crate::support::{blocking, files};
+
+impl<U: Upstream> TaskLoop<'_, U> {
+    pub(super) async fn receive_fixed_parts(&self) -> Result<FixedParts> {
+        Ok(FixedParts {
+            rules: self.native.tensors.clone(),
+            frozen_file: self.receive_part(Role::Frozen).await?,
+            local_file: self.receive_part(Role::Local).await?,
+            store: self.own_files.local_tensors.clone(),
+        })
+    }
+
+    async fn receive_part(&self, role: Role) -> Result<PathBuf> {
+        loop {
+            match self.upstream.receive_part(role).await {
+                Err(error) if error.is_transient() => {
+                    self.cell.back_off("receiving the model", &error).await
+                }
+                other => {
+                    return other
+                        .with_context(|| format!("cannot receive the {} tensors", role.name()));
+                }
+            }
+        }
+    }
+
+    pub(super) async fn do_task_in_parts(
+        &self,
+        trainer: &mut Trainer,
+        task: Task,
+        fixed: &FixedParts,
+    ) -> Result<()> {
+        let mut work = self.for_trainer(&task);
+        let parts = {
+            let fixed = fixed.clone();
+            let work = work.clone();
+            let local_from = task.local_from.clone();
+            blocking(move || fixed.for_task(&work.id, &work.model, local_from.as_deref())).await?
+        };
+        if task.name == DELIVER {
+            return self.save_final_model(task, parts).await;
+        }
+
+        self.job.note_wait(CONNECTING);
+        let has_frozen = !parts.frozen.layout().tensors().is_empty();
+        let joined = if has_frozen && !trainer.accepts_frozen().await? {
+            Some(parts.whole()?)
+        } else {
+            work.frozen = has_frozen.then(|| fixed.frozen_file.clone());
+            fixed
+                .rules
+                .has_local()
+                .then(|| parts.trained())
+                .transpose()?
+        };
+        let joined_file = file_for(self.folder, "joined", &task.id);
+        if let Some(joined) = joined {
+            work.model = joined_file.clone();
+            let file = joined_file.clone();
+            blocking(move || Ok(joined.save_unsynced(&file)?)).await?;
+        }
+        self.train(trainer, work, task, Some(parts)).await?;
+        discard(joined_file).await
+    }
+
+    async fn save_final_model(&self, task: Task, parts: TaskModel) -> Result<()> {
+        let file = self.own_files.final_model.clone();
+        blocking(move || {
+            if let Some(folder) = file.parent() {
+                files::create_durable_folder(folder)?;
+                files::discard_drafts(folder);
+            }
+            Ok(parts.whole()?.save(&file)?)
+        })
+        .await?;
+        tracing::info!(
+            "the final model with this site's local tensors is {}",
+            self.own_files.final_model.display()
+        );
+        let round = task.round;
+        self.return_result(self.egress.receipt(task)?, round).await
+    }
+}
