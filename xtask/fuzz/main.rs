@@ -6,6 +6,9 @@
     reason = "the program has no library, so its parsers are borrowed as modules"
 )]
 
+#[path = "../../crates/fedferry-node/src/app/mod.rs"]
+mod app;
+mod blocks;
 #[path = "../../crates/fedferry-node/src/job/mod.rs"]
 mod job;
 #[path = "../../crates/fedferry-node/src/kit/mod.rs"]
@@ -14,6 +17,7 @@ mod kit;
 mod support {
     pub(crate) mod files;
     pub(crate) mod hashes;
+    pub(crate) mod limits;
     pub(crate) mod names;
 }
 
@@ -42,10 +46,16 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| match TARGET.as_str() {
     "pipe" => message(data),
     "job" => drop(job::Job::read(&file("job.toml", data), &[])),
     "kit" => kit(data),
+    "policy" => policy(data),
+    "membership" => membership(data),
+    "audit" => audit(data),
+    "app" => app_config(data),
+    "blocks" => blocks::receive(data),
     other => panic!("there is no target {other}"),
 });
 
 fn file(name: &str, content: &[u8]) -> PathBuf {
+    fs::create_dir_all(FOLDER.join(name).parent().unwrap()).unwrap();
     support::files::write(&FOLDER.join(name), content).unwrap();
     FOLDER.join(name)
 }
@@ -201,5 +211,69 @@ fn kit(data: &[u8]) {
     if !data.contains(&b'/') && !data.contains(&b'\\') && !data.contains(&0) {
         file("startup/fed_client.json", data);
         _ = kit::Kit::open(&FOLDER);
+    }
+}
+
+/// As a site's `policy.toml`, and as its `config.toml`.
+fn policy(data: &[u8]) {
+    file("local/policy.toml", data);
+    if let Ok(policy) = kit::SitePolicy::read(&FOLDER) {
+        _ = (
+            policy.may_vary("optimizer.lr"),
+            policy.lets_out("dice/liver"),
+        );
+    }
+    file("local/config.toml", data);
+    _ = kit::read_own_config(&FOLDER);
+}
+
+/// As a request for a certificate, as the answer to one, and as a revocation list.
+fn membership(data: &[u8]) {
+    static SERVER: LazyLock<kit::Kit> = LazyLock::new(|| {
+        let url = "tcp://localhost:1".parse().unwrap();
+        kit::provision(
+            &FOLDER.join("kits"),
+            &url,
+            &[],
+            Some(&FOLDER.join("authority")),
+            &Default::default(),
+        )
+        .unwrap();
+        kit::request(&FOLDER.join("site"), Some("site-1")).unwrap();
+        kit::Kit::open(&FOLDER.join("kits/server")).unwrap()
+    });
+    _ = fedferry_net::Revocations::from_pem(data, &SERVER.roots);
+    let path = file("file.pem", data);
+    _ = kit::accept(&FOLDER.join("site"), &path);
+    let mut register = kit::Register::open(&FOLDER.join("authority")).unwrap();
+    _ = register.sign(&path, kit::Signing::NewSite, &FOLDER.join("answer.pem"));
+}
+
+/// A record that was whole must be so after another line.
+fn audit(data: &[u8]) {
+    let log = fedferry_admin::AuditLog::new(file("audit.jsonl", data));
+    let was_whole = log.verify(|_| {}).is_ok();
+    if log
+        .append_unsynced(&serde_json::json!({"event": "end"}))
+        .is_ok()
+        && was_whole
+    {
+        log.verify(|_| {}).unwrap();
+    }
+}
+
+/// As an NVFlare app's config, in JSON and in HOCON.
+fn app_config(data: &[u8]) {
+    let variables = app::Variables {
+        site: "site-1",
+        job: "job",
+        kit: None,
+        app: &FOLDER,
+        environment: &|_| None,
+    };
+    for ending in ["json", "conf"] {
+        let path = file(&format!("config/config_fed_client.{ending}"), data);
+        _ = app::Runs::read(&variables);
+        fs::remove_file(path).unwrap();
     }
 }

@@ -3,19 +3,27 @@
 mod bare;
 mod relay;
 mod requests;
+mod round;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use fedferry_pipe::{Outcome, Trainer};
 use fedferry_resource::{ListPool, Manager, Requirement, Settings};
-use fedferry_tensor::{Average, Error, Model};
+use fedferry_tensor::{Average, Error, Model, ModelWriter};
 use serde_json::{Value as Json, json};
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let figures = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["bare", model, to] => json!({"seconds": bare::copy(&std::fs::read(model)?, to.as_ref())?}),
+        ["bare", model, to] => {
+            json!({"seconds": bare::timed_copy(&std::fs::read(model)?, to.as_ref())?})
+        }
+        ["round", model, folder, rounds, ref trainer @ ..] => {
+            json!({"model": round::run(model.as_ref(), folder.as_ref(), rounds.parse()?, trainer)?})
+        }
+        ["add"] => add()?,
         ["leases", held] => leases(held.parse()?)?,
         ["average", first, second, to] => average([first, second].map(Path::new), to.as_ref())?,
         ["answer", folder] => requests::answer(folder.as_ref())?,
@@ -30,6 +38,26 @@ fn main() -> Result<()> {
     };
     println!("{figures}");
     Ok(())
+}
+
+/// A trainer for `f32` models that is light enough to run a thousand times over. It adds 1.
+fn add() -> Result<Json> {
+    let trainer = Trainer::connect()?;
+    while let Some(task) = trainer.next_task()? {
+        let model = Model::open(&task.model)?;
+        let mut result = ModelWriter::create(&task.result, model.layout().clone())?;
+        model.scan(0, model.layout().data_len(), |piece| {
+            let added = piece
+                .as_chunks()
+                .0
+                .iter()
+                .map(|value| (f32::from_le_bytes(*value) + 1.0).to_le_bytes());
+            result.write(added.collect::<Vec<_>>().as_flattened())
+        })?;
+        result.finish_unsynced()?;
+        trainer.submit(&task, Outcome::weights(1.0))?;
+    }
+    Ok(Json::Null)
 }
 
 fn leases(held: usize) -> Result<Json> {

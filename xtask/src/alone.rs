@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use toml::Table;
 use xtask::{cargo, output, root, run, target};
 
@@ -112,7 +112,20 @@ pub(crate) fn check_linux() -> Result<()> {
 /// The checks that build the libraries many times over.
 pub(crate) fn check_all() -> Result<()> {
     check_features()?;
-    run_examples_alone()
+    run_examples_alone(&folder(""), &EXAMPLES)
+}
+
+/// Runs the examples of the workspace `earlier` with today's libraries.
+pub(crate) fn run_earlier_examples(earlier: &Path) -> Result<()> {
+    let crates = earlier.join("crates");
+    let mut examples = EXAMPLES.to_vec();
+    examples.retain(|(example, ..)| crates.join(example).exists());
+    ensure!(
+        !examples.is_empty(),
+        "{} has no examples",
+        earlier.display()
+    );
+    run_examples_alone(&crates, &examples)
 }
 
 /// A sample of [`check_all`]: the libraries whose features hold the most code, without them.
@@ -157,11 +170,11 @@ fn check_features() -> Result<()> {
 }
 
 /// Runs each example as a project of its own, outside the workspace.
-fn run_examples_alone() -> Result<()> {
+fn run_examples_alone(crates: &Path, examples: &[(&str, &str, &str)]) -> Result<()> {
     let workspace = fs::read_to_string(root().join("Cargo.toml"))?;
     // With the workspace's profiles and lock file, most of what it has built serves again.
     let profiles = &workspace[workspace.find("[profile.dev]").context("no profile")?..];
-    for (example, ours, others) in EXAMPLES {
+    for &(example, ours, others) in examples {
         let (name, features) = ours
             .split_once('/')
             .map_or((ours, vec![]), |(name, feature)| (name, vec![feature]));
@@ -178,7 +191,7 @@ fn run_examples_alone() -> Result<()> {
             format!("{package}\n[dependencies]\n{ours}{others}\n{profiles}"),
         )?;
         fs::copy(root().join("Cargo.lock"), project.path().join("Cargo.lock"))?;
-        fs::copy(folder(example), project.path().join("main.rs"))?;
+        fs::copy(crates.join(example), project.path().join("main.rs"))?;
         eprint!("{example}: ");
         output(
             cargo("run --quiet --offline")

@@ -13,7 +13,7 @@ use std::process::Command;
 use anyhow::{Result, bail};
 use xtask::{cargo, peers, python, run, target};
 
-const USAGE: &str = "usage: cargo xtask lint | test | ci | alone | conformance [CASE...] | bench [SECTION...] | soak | chaos [RUNS [SEED]] \
+const USAGE: &str = "usage: cargo xtask lint | test | ci | alone | conformance [CASE...] | bench [SECTION...] | soak | pairs | chaos [RUNS [SEED]] \
     | fuzz [SECONDS [TARGET...]] | dist | release-check COMMIT";
 
 fn main() -> Result<()> {
@@ -25,7 +25,8 @@ fn main() -> Result<()> {
         ["bench", ref sections @ ..] => bench(sections),
         ["conformance", ref cases @ ..] => conformance(cases),
         ["soak"] => bench(&["soak", "huge", "tenfold"]),
-        ["chaos"] => chaos("200", "0"),
+        ["pairs"] => run(long_test("pairs")?.env("FEDFERRY_PAIRS_EVERY", "1")),
+        ["chaos"] => chaos("500", "0"),
         ["chaos", runs] => chaos(runs, "0"),
         ["chaos", runs, seed] => chaos(runs, seed),
         ["fuzz"] => fuzz::run_targets("180", &[]),
@@ -60,15 +61,19 @@ fn conformance(cases: &[&str]) -> Result<()> {
 }
 
 fn chaos(runs: &str, seed: &str) -> Result<()> {
+    run(long_test("chaos")?
+        .env("FEDFERRY_CHAOS_RUNS", runs)
+        .env("FEDFERRY_CHAOS_SEED", seed))
+}
+
+/// The command for one module of the program's tests, in a release build.
+fn long_test(module: &str) -> Result<Command> {
     run(&mut cargo(
         "build --locked --release --package fedferry-node --examples",
     ))?;
-    let mut test = cargo(
-        "test --locked --release --package fedferry-node --test program chaos -- --nocapture",
-    );
-    run(test
-        .env("FEDFERRY_CHAOS_RUNS", runs)
-        .env("FEDFERRY_CHAOS_SEED", seed))
+    Ok(cargo(&format!(
+        "test --locked --release --package fedferry-node --test program {module}:: -- --nocapture"
+    )))
 }
 
 /// Runs the named sections of the benchmark, or its usual ones.
@@ -77,6 +82,12 @@ fn bench(sections: &[&str]) -> Result<()> {
     run(&mut cargo("build --locked --profile dist --package probe"))?;
     let requirements = peers().join("bench/requirements.txt");
     xtask::install(&python()?, &requirements)?;
+    // Flower has an environment of its own, since it and NVFlare want different versions of their libraries.
+    let flower = target().join("flower");
+    run(Command::new("python3").args(["-m", "venv"]).arg(&flower))?;
+    run(Command::new(flower.join("bin/pip"))
+        .args(["install", "--quiet", "--requirement"])
+        .arg(peers().join("bench/flower_app/requirements.txt")))?;
     let mut bench = Command::new(python()?);
     bench
         .args(["-B", "-m", "bench"])

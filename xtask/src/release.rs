@@ -1,10 +1,11 @@
 //! Checks that are too slow for CI, or that need the release before.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use tempfile::TempDir;
 use xtask::{cargo, output, peers, root, run, target, without_package_variables};
 
 use crate::alone::{self, LIBRARIES};
@@ -18,21 +19,13 @@ pub(crate) fn check(commit: &str) -> Result<()> {
         deny.arg("--offline"); // with the advisories that were fetched last
     }
     run(deny.args(["--locked", "--config", "xtask/deny.toml", "check"]))?;
-    // Nothing may break, whatever the version numbers would allow.
-    let mut semver = tool("cargo-semver-checks", "0.51")?;
-    semver.args([
-        "semver-checks",
-        "--all-features",
-        "--release-type",
-        "minor",
-        "--baseline-rev",
-        commit,
-    ]);
-    run(semver.args(LIBRARIES.map(|name| format!("--package={name}"))))?;
+    let release = Release::unpack(commit)?;
+    check_interfaces(&release)?;
+    alone::run_earlier_examples(&release.source)?;
     run(&mut cargo(
         "build --locked --package fedferry-node --bins --examples",
     ))?;
-    let earlier = build_release(commit)?;
+    let earlier = release.build()?;
     let installed = Installed::new()?;
     let mut pytest = installed.pytest(&peers())?;
     run(pytest
@@ -40,15 +33,21 @@ pub(crate) fn check(commit: &str) -> Result<()> {
         .env("FEDFERRY_EARLIER", earlier))
 }
 
-/// Builds the program of an earlier release and its example trainer, once, and returns the folder that has them.
-fn build_release(commit: &str) -> Result<PathBuf> {
-    let git = |arguments: &[&str]| output(Command::new("git").args(arguments).current_dir(root()));
-    let hash = git(&["rev-parse", "--verify", &format!("{commit}^{{commit}}")])?;
-    let built = target().join("releases").join(hash.trim());
-    if !built.join("debug/fedferry").exists() || !built.join("debug/examples/add_trainer").exists()
-    {
-        let source = tempfile::tempdir()?;
-        let archive = source.path().join("source.tar");
+/// An earlier release, under the target folder.
+struct Release {
+    source: PathBuf,
+    built: PathBuf,
+}
+
+impl Release {
+    fn unpack(commit: &str) -> Result<Self> {
+        let git =
+            |arguments: &[&str]| output(Command::new("git").args(arguments).current_dir(root()));
+        let hash = git(&["rev-parse", "--verify", &format!("{commit}^{{commit}}")])?;
+        let built = target().join("releases").join(hash.trim());
+        let source = built.join("source");
+        let archive = built.join("source.tar");
+        fs::create_dir_all(&source)?;
         git(&[
             "archive",
             "--output",
@@ -59,11 +58,56 @@ fn build_release(commit: &str) -> Result<PathBuf> {
             .arg("-xf")
             .arg(&archive)
             .current_dir(&source))?;
-        fs::create_dir_all(&built)?;
-        let mut build = cargo("build --locked --package fedferry-node --bins --examples");
-        run(build.current_dir(&source).env("CARGO_TARGET_DIR", &built))?;
+        Ok(Self { source, built })
     }
-    Ok(built.join("debug"))
+
+    /// Builds its program and its example trainer, and returns the folder that has them.
+    fn build(&self) -> Result<PathBuf> {
+        let mut build = cargo("build --locked --package fedferry-node --bins --examples");
+        run(build
+            .current_dir(&self.source)
+            .env("CARGO_TARGET_DIR", &self.built))?;
+        Ok(self.built.join("debug"))
+    }
+}
+
+/// Nothing may break, whatever the version numbers would allow.
+fn check_interfaces(release: &Release) -> Result<()> {
+    let before = describe_interfaces(&release.source)?;
+    let now = describe_interfaces(root())?;
+    for name in LIBRARIES {
+        let file = format!("{}.json", name.replace('-', "_"));
+        let mut semver = tool("cargo-semver-checks", "0.51")?;
+        semver.args(["semver-checks", "--release-type", "minor"]);
+        semver
+            .arg("--baseline-rustdoc")
+            .arg(before.path().join(&file));
+        run(semver.arg("--current-rustdoc").arg(now.path().join(&file)))?;
+    }
+    Ok(())
+}
+
+/// Rustdoc's JSON for each library, with all its features. cargo-semver-checks would make that without the lock file,
+/// and so with dependencies that may no longer resolve or build.
+fn describe_interfaces(workspace: &Path) -> Result<TempDir> {
+    let built = target().join("interfaces");
+    _ = fs::remove_dir_all(built.join("doc")); // the other workspace's
+    let mut doc = cargo("doc --locked --lib --all-features --no-deps");
+    doc.args(LIBRARIES.map(|name| format!("--package={name}")));
+    // As cargo-semver-checks does itself, since the JSON is not stable yet.
+    doc.env("RUSTC_BOOTSTRAP", "1");
+    doc.env("RUSTDOCFLAGS", "-Zunstable-options --output-format=json --document-private-items --document-hidden-items --cap-lints=allow");
+    run(doc.current_dir(workspace).env("CARGO_TARGET_DIR", &built))?;
+    let copy = tempfile::tempdir()?;
+    for file in built
+        .join("doc")
+        .read_dir()?
+        .flatten()
+        .filter(|it| it.path().is_file())
+    {
+        fs::copy(file.path(), copy.path().join(file.file_name()))?;
+    }
+    Ok(copy)
 }
 
 pub(crate) fn document() -> Result<()> {

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod average;
+mod blocks;
 mod dtype;
 mod error;
 mod folder;
@@ -18,7 +19,7 @@ mod writer;
 
 #[cfg(feature = "masks")]
 pub use average::masks;
-pub use average::{Average, Optimizer, Reducer, Stepped};
+pub use average::{Average, Bits, Optimizer, Quantized, Reducer, Stepped};
 pub use dtype::Dtype;
 pub use error::Error;
 pub use layout::{Layout, Metadata, TensorInfo};

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 use std::{fmt, io};
 
+use crate::average::quantize::Quantizer;
 use crate::{Error, Layout, Metadata, TensorInfo};
 
 /// A model on disk, in one file or several, read a piece at a time. Clones are cheap.
@@ -19,6 +20,8 @@ pub struct Model {
     /// Of the blocks that it travels in, as far as they have been sent or received.
     #[cfg_attr(not(feature = "net"), expect(dead_code))]
     pub(crate) hashes: Arc<OnceLock<Vec<OnceLock<[u8; 32]>>>>,
+    /// If it is an earlier model plus a quantised change: what has made it, and can give that change again.
+    pub(crate) quantizer: Option<Arc<Quantizer>>,
     left_out: Option<Arc<str>>,
 }
 
@@ -63,7 +66,6 @@ pub(crate) trait Computed: fmt::Debug + Send + Sync + RefUnwindSafe {
 #[derive(Debug, Clone)]
 enum Origin {
     File(Arc<Source>),
-    #[cfg_attr(not(feature = "masks"), expect(dead_code))]
     Computed(Arc<dyn Computed>),
 }
 
@@ -120,12 +122,12 @@ impl Model {
             .into(),
             layout,
             hashes: Arc::default(),
+            quantizer: None,
             left_out: None,
         }
     }
 
     /// A model with no file, whose every tensor is what `computed` gives for it.
-    #[cfg(feature = "masks")]
     pub(crate) fn computed(
         layout: Layout,
         mut computed: impl FnMut(&TensorInfo) -> Result<Arc<dyn Computed>, Error>,
@@ -143,6 +145,7 @@ impl Model {
             layout,
             extents: extents.into(),
             hashes: Arc::default(),
+            quantizer: None,
             left_out: None,
         })
     }
@@ -183,6 +186,7 @@ impl Model {
             layout,
             extents: extents.into(),
             hashes: Arc::default(),
+            quantizer: None,
             left_out: None,
         })
     }

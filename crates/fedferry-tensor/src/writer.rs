@@ -4,8 +4,18 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempPath;
 
+use crate::blocks::for_each_block;
 use crate::model::Source;
-use crate::{Error, Layout, Model};
+use crate::{Error, Layout, Model, Progress};
+
+/// While a file that is to be durable is filled, the disk gets what there is of it each time that this much is new.
+const SYNC_EVERY: u64 = 32 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Durability {
+    Synced,
+    Unsynced,
+}
 
 /// Writes a safetensors file, which gets its name only once it is whole. Dropping it unfinished leaves nothing behind.
 #[derive(Debug)]
@@ -108,13 +118,54 @@ impl ModelWriter {
         Ok(())
     }
 
-    /// Adds data anywhere. The caller writes each byte once, and uses no other way of writing.
-    pub(crate) fn write_scattered(&mut self, offset: u64, data: &[u8]) -> Result<(), Error> {
+    /// Writes data anywhere. Once the caller has written each byte, it says so with [`Self::set_whole`].
+    pub(crate) fn write_scattered(&self, offset: u64, data: &[u8]) -> Result<(), Error> {
         self.file
             .write_all_at(data, self.layout.data_start() + offset)
-            .map_err(|error| Error::write(&self.path, error))?;
-        self.written += data.len() as u64;
+            .map_err(|error| Error::write(&self.path, error))
+    }
+
+    pub(crate) fn set_whole(&mut self) {
+        self.written = self.layout.data_len();
+    }
+
+    /// Writes all the data, on several threads. Each gets a function from `maker`, which makes the block at an offset.
+    /// `go_on` cancels the work by returning false.
+    pub(crate) fn fill<M: FnMut(u64, &mut [u8]) -> Result<(), Error>>(
+        &mut self,
+        durability: Durability,
+        maker: impl Fn() -> M + Sync,
+        mut go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<(), Error> {
+        let writer = &*self;
+        let worker = || {
+            let (mut make, mut block) = (maker(), Vec::new());
+            move |offset, len| {
+                block.resize(len, 0);
+                make(offset, &mut block)?;
+                writer.write_scattered(offset, &block)
+            }
+        };
+        let mut synced = 0;
+        for_each_block(&self.layout, worker, |progress| {
+            if durability == Durability::Synced && progress.done >= synced + SYNC_EVERY {
+                synced = progress.done;
+                writer
+                    .file
+                    .sync_data()
+                    .map_err(|error| Error::write(&writer.path, error))?;
+            }
+            go_on(progress).then_some(()).ok_or(Error::Cancelled)
+        })?;
+        self.set_whole();
         Ok(())
+    }
+
+    pub(crate) fn finish_as(self, durability: Durability) -> Result<Model, Error> {
+        match durability {
+            Durability::Synced => self.finish(),
+            Durability::Unsynced => self.finish_unsynced(),
+        }
     }
 
     /// Gives the file its name, replacing any file that had it, and returns once both would survive a power cut.
@@ -169,18 +220,22 @@ impl ModelWriter {
 impl Model {
     /// Writes it as one safetensors file, and returns once that would survive a power cut.
     pub fn save(&self, path: &Path) -> Result<Self, Error> {
-        self.copy(path)?.finish()
+        self.copy(path, Durability::Synced)
     }
 
     /// As [`save`](Self::save), without waiting for the disk.
     pub fn save_unsynced(&self, path: &Path) -> Result<Self, Error> {
-        self.copy(path)?.finish_unsynced()
+        self.copy(path, Durability::Unsynced)
     }
 
-    fn copy(&self, path: &Path) -> Result<ModelWriter, Error> {
+    fn copy(&self, path: &Path, durability: Durability) -> Result<Self, Error> {
         let mut writer = ModelWriter::create(path, self.layout().clone())?;
-        self.scan(0, self.layout().data_len(), |piece| writer.write(piece))?;
-        self.check_unchanged().map(|()| writer)
+        let maker = || |offset, block: &mut [u8]| self.read_at(offset, block);
+        writer.fill(durability, maker, |_| true)?;
+        self.check_unchanged()?;
+        let mut copy = writer.finish_as(durability)?;
+        copy.quantizer = self.quantizer.clone();
+        Ok(copy)
     }
 }
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use fedferry_core::{Map, Value};
 use fedferry_net::{Body, Cell, Message, Security};
 use fedferry_tensor::net::{Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
-use fedferry_tensor::{Dtype, Error, Layout, Model, ModelWriter};
+use fedferry_tensor::{Bits, Dtype, Error, Layout, Model, ModelWriter, Quantized};
 use tokio::sync::Notify;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -259,4 +259,38 @@ fn a_spare_file_of_any_size_is_written_over_unless_it_has_another_name() {
         );
     }
     assert_eq!(std::fs::read(other).unwrap(), [7; 9000]);
+}
+
+#[tokio::test]
+async fn a_quantised_model_travels_as_its_steps_to_a_receiver_that_has_its_start() {
+    let pair = Pair::new().await;
+    let mut dice = fastrand::Rng::with_seed(1);
+    let out = pair.folder.path().join("out");
+    let mut noise = || {
+        let tensors = [
+            ("count".into(), Dtype::I64, vec![3]),
+            ("bias".into(), Dtype::F32, vec![77]),
+            ("w".into(), Dtype::F32, vec![3, 100_001]),
+        ];
+        let layout = Layout::new(tensors, None).unwrap();
+        let data: Vec<_> = (0..layout.data_len() / 4)
+            .flat_map(|_| dice.f32().to_le_bytes())
+            .collect();
+        let mut writer = ModelWriter::create(&out, layout).unwrap();
+        writer.write(&data).unwrap();
+        writer.finish_unsynced().unwrap()
+    };
+    for (bits, task, most) in [(Bits::Four, "four", 0.13), (Bits::Eight, "eight", 0.26)] {
+        let start = noise();
+        let whole = pair.send(task, &start).await.unwrap() as f64;
+        let quantized = Quantized::new(&noise(), &start, None, bits).unwrap();
+        let saved = quantized.model.save_unsynced(&out).unwrap();
+        let share = pair.send(task, &saved).await.unwrap() as f64 / whole;
+        assert!(share < most, "{share}");
+        let to_a_stranger = pair
+            .send(&format!("{task}-again"), &quantized.model)
+            .await
+            .unwrap();
+        assert!(to_a_stranger as f64 > 0.5 * whole);
+    }
 }

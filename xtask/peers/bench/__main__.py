@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from bench import reports, rounds, slow, small, soak, studies, table, transfers
+from bench import finetune, reports, rounds, sites, slow, small, soak, studies, table, transfers
 from bench.common import TARGET
 
 USUAL = {
@@ -13,7 +13,9 @@ USUAL = {
     "huge": transfers.huge,
     "rounds": rounds.rounds,
     "native": rounds.native,
-    "sites": rounds.sites,
+    "sites": sites.sites,
+    "secure": sites.secure,
+    "sandbox": sites.sandbox,
     "studies": studies.studies,
     "reports": reports.reports,
     "averaging": small.averaging,
@@ -22,6 +24,8 @@ USUAL = {
     "leases": small.leases,
     "idle": small.idle,
     "slow": slow.slow,
+    "bits": slow.bits,
+    "finetune": finetune.finetune,
 }
 SECTIONS = USUAL | {"soak": soak.soak, "tenfold": soak.tenfold}
 

@@ -107,6 +107,22 @@ class Unreclaimable(Peak):
                 self.mib = max(self.mib, kib / 1024)
 
 
+class DiskPeak(Peak):
+    """The most that the files in `folder` hold, with those that have lost their names but are still open."""
+
+    def __init__(self, process: psutil.Process, folder: Path) -> None:
+        super().__init__(process)
+        self._folder = folder
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.1):
+            with contextlib.suppress(OSError):
+                held = Path(f"/proc/{self._process.pid}/fd").iterdir()
+                paths = [*self._folder.rglob("*"), *(it for it in held if it.readlink().is_relative_to(self._folder))]
+                sizes = {about.st_ino: about.st_size for about in map(Path.stat, paths)}
+                self.mib = max(self.mib, sum(sizes.values()) / MIB)
+
+
 class Relay(contextlib.AbstractContextManager["Relay"]):
     """A link of 200 Mbit/s to a loopback port."""
 

@@ -13,11 +13,14 @@ import torch
 from safetensors.torch import load_file
 
 import jobs
-from bench.common import FEDFERRY, RAM, TARGET, Peak, Relay, Unreclaimable, finish, folder, gpt2, many_tensors, start
+from bench import flower
+from bench.common import FEDFERRY, PROBE, RAM, TARGET, Peak, Relay, Unreclaimable, finish, folder, gpt2, start
 from bench.table import Row
 from federation import SERVER, Federation, Json
 
 ROUNDS = 6
+# Their rounds are long, and vary little.
+PEERS_ROUNDS = 4
 
 ADDER = """\
 import sys, time
@@ -66,8 +69,28 @@ def ours(model: Path, sites: int, within: Path = RAM, rounds: int = ROUNDS) -> J
         return {"seconds": intervals(root), "server": result["mib"]}
 
 
+def bare(model: Path) -> list[float]:
+    with folder(TARGET) as root:
+        (root / "train.py").write_text(ADDER.replace("nvflare", "fedferry"))
+        result = finish(start(PROBE, "round", model, root, ROUNDS, "python3", root / "train.py", root))
+        check_sum(load_file(result["model"]), model, 2)
+        return intervals(root)
+
+
+def on_flower(model: Path) -> list[float]:
+    with folder(TARGET) as root:
+        check_sum(load_file(flower.run(root, model, PEERS_ROUNDS)), model, 2, PEERS_ROUNDS)
+        return intervals(root)
+
+
 def on_nvflare(
-    model: Path, native: bool = False, script: str = ADDER, sites: int = 2, slow: bool = False, within: Path = RAM
+    model: Path,
+    native: bool = False,
+    script: str = ADDER,
+    sites: int = 2,
+    slow: bool = False,
+    within: Path = RAM,
+    quantization: str | None = None,
 ) -> Json:
     """With its default, NumPy, on the wire; over the `slow` relay with torch, since NumPy has no bf16."""
     with folder(within) as root, contextlib.ExitStack() as stack:
@@ -81,13 +104,20 @@ def on_nvflare(
         stack.callback(federation.stop)
         torch.save(load_file(model), root / "initial.pt")
         server = jobs.fedavg("pytorch", sites=sites)
-        server.config["workflows"][0]["args"]["num_rounds"] = ROUNDS
+        server.config["workflows"][0]["args"]["num_rounds"] = PEERS_ROUNDS
         server.config["components"][0]["args"] = {
             "source_ckpt_file_full_name": str(root / "initial.pt"),
             "allow_numpy_conversion": not slow,
         }
         app = jobs.stock(tensors, script)
         app.config["executors"][0]["executor"]["args"]["task_script_args"] = str(root)
+        if quantization:
+            path = "app_opt.pt.quantization"
+            outgoing = jobs.component(f"{path}.quantizer.ModelQuantizer", quantization_type=quantization)
+            incoming = jobs.component(f"{path}.dequantizer.ModelDequantizer")
+            for end, of_tasks, of_results in [(server, outgoing, incoming), (app, incoming, outgoing)]:
+                end.config["task_data_filters"] = [{"tasks": ["train"], "filters": [of_tasks]}]
+                end.config["task_result_filters"] = [{"tasks": ["train"], "filters": [of_results]}]
         federation.start(SERVER)
         for name in names:
             if native:
@@ -103,10 +133,18 @@ def on_nvflare(
 
 def rounds() -> Iterator[Row]:
     model = gpt2()
+    before, stock, after = ours(model, 2, TARGET), on_nvflare(model, within=TARGET), ours(model, 2, TARGET)
+    check_sum(stock.pop("model"), model, 2, PEERS_ROUNDS)
+    work, on_disk = "A round of GPT-2, two sites, on a disk", before["seconds"] + after["seconds"]
+    yield Row(work, on_disk, "s", "NVFlare", stock["seconds"], 4)
+    yield Row(work, on_disk, "s", "a bare round", bare(model), 0.8)
+    yield Row(work, on_disk, "s", "Flower", on_flower(model), 8)
+
     before, stock, after = ours(model, 2), on_nvflare(model), ours(model, 2)
-    check_sum(stock.pop("model"), model, 2)
-    yield Row("A round of GPT-2, two sites", before["seconds"] + after["seconds"], "s", "NVFlare", stock["seconds"], 4)
-    yield Row("The same with every file on a disk", ours(model, 2, TARGET)["seconds"], "s")
+    check_sum(stock.pop("model"), model, 2, PEERS_ROUNDS)
+    yield Row(
+        "That round in a RAM-backed folder", before["seconds"] + after["seconds"], "s", "NVFlare", stock["seconds"], 5
+    )
     peaks = [before["server"], after["server"]]
     yield Row("The coordinator's peak memory", peaks, "MiB", "NVFlare", [stock["server"]], at_most=128)
     yield Row(
@@ -119,17 +157,8 @@ def native() -> Iterator[Row]:
     model, runs = gpt2(), []
     for is_native in [False, True]:
         runs.append(on_nvflare(model, is_native, within=TARGET))
-        check_sum(runs[-1].pop("model"), model, 2)
+        check_sum(runs[-1].pop("model"), model, 2, PEERS_ROUNDS)
     stock, ours = runs
     yield Row("A round of an unchanged NVFlare job, native", ours["seconds"], "s", "stock sites", stock["seconds"], 1)
     yield Row("Such a site's peak memory, without its trainer", [ours["site"]], "MiB", at_most=128)
     yield Row("With its trainer, what cannot be reclaimed", [ours["whole"]], "MiB", "a stock site", [stock["whole"]], 2)
-
-
-def sites() -> Iterator[Row]:
-    with folder() as root:
-        model = many_tensors(root / "model", 256)
-        for count in (10, 30, 100):
-            run = ours(model, count, rounds=8)
-            yield Row(f"A round of 1 MB, {count} sites", run["seconds"], "s")
-    yield Row("The coordinator's peak memory, 100 sites", [run["server"]], "MiB")

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bench.common import FEDFERRY, TARGET, Relay, finish, folder, provision, start, transfer
-from bench.rounds import ROUNDS, intervals, on_nvflare, write_job
+from bench.rounds import PEERS_ROUNDS, ROUNDS, intervals, on_nvflare, write_job
 from bench.table import Row
 from federation import Json
 
@@ -65,17 +65,18 @@ def replayer(models: list[Path]) -> str:
     return REPLAYER.format(tools=sysconfig.get_path("purelib"), models=[str(model) for model in models])
 
 
-def check(final: Json, models: list[Path]) -> None:
-    torch.testing.assert_close(dict(final), load_file(models[ROUNDS % 2]), rtol=0, atol=0)
+def check(final: Json, expected: Path, within: float = 0) -> None:
+    torch.testing.assert_close(dict(final), load_file(expected), rtol=within, atol=within)
 
 
-def ours(models: list[Path]) -> Json:
+def ours(models: list[Path], bits: int | None = None) -> Json:
     """Also the bytes on the wire in each round but the first, as a percentage of two whole models."""
     with folder() as root, Relay(port := provision(root)) as relay, contextlib.ExitStack() as stack:
         config, times, marks = root / "kits/site-1/startup/fed_client.json", root / "site-1.times", list[int]()
         config.write_text(config.read_text().replace(f":{port}", f":{relay.port}"))
         job = write_job(root, models[0], replayer(models), 1, ROUNDS, format="pytorch")
-        serve = start(FEDFERRY, "--json", "serve", root / "kits/server", job, "--out", root / "out")
+        options = [f"--set=transfer.bits={bits}"] if bits else []
+        serve = start(FEDFERRY, "--json", "serve", root / "kits/server", job, "--out", root / "out", *options)
         site = start(FEDFERRY, "site", root / "kits/site-1", stderr=subprocess.DEVNULL)
         stack.callback(site.communicate)
         stack.callback(site.terminate)
@@ -83,7 +84,7 @@ def ours(models: list[Path]) -> Json:
             if times.exists() and times.read_text().count("\n") > len(marks):
                 marks.append(relay.carried())
             time.sleep(0.005)
-        check(load_file(finish(serve)["model"]), models)
+        check(load_file(finish(serve)["model"]), models[ROUNDS % 2], 0.01 / 2**bits if bits else 0)
         percent = [
             50 * (after - before) / models[0].stat().st_size for before, after in zip(marks, marks[1:], strict=False)
         ]
@@ -93,7 +94,7 @@ def ours(models: list[Path]) -> Json:
 def slow() -> Iterator[Row]:
     halves = checkpoints("bf16")
     runs, theirs = ours(halves), on_nvflare(halves[0], script=replayer(halves), sites=1, slow=True)
-    check(theirs["model"], halves)
+    check(theirs["model"], halves[PEERS_ROUNDS % 2])
     yield Row("A bf16 round of distilgpt2 at 200 Mbit/s", runs["seconds"], "s", "NVFlare", theirs["seconds"], 3)
     yield Row("Its share of the raw bytes", runs["percent"], "%", at_most=30)
     yield Row("The same in f32", ours(checkpoints("f32"))["percent"], "%", at_most=65)
@@ -103,3 +104,16 @@ def slow() -> Iterator[Row]:
     yield Row("A first f32 model's share, by planes alone", [100 * run["wire"] / run["bytes"] for run in sent], "%")
     filled = [100 * 8 * run["wire"] / run["seconds"] / (Relay.MBIT * 1e6) for run in sent]
     yield Row("The link's use, with 100 ms of round trip", filled, "%", at_least=90)
+
+
+def bits() -> Iterator[Row]:
+    models = checkpoints("f32")
+    runs = {count: ours(models, count) for count in (8, 4)}
+    for count, most in [(8, 25), (4, 13)]:
+        yield Row(f"An f32 round's share of the raw bytes, bits = {count}", runs[count]["percent"], "%", at_most=most)
+    yield Row("That round at 200 Mbit/s, bits = 8", runs[8]["seconds"], "s")
+    # Its filters of 8 and 4 bits need a GPU.
+    for peer, quantization, target in [("NVFlare", None, 10), ("its float16 filters", "float16", None)]:
+        theirs = on_nvflare(models[0], script=replayer(models), sites=1, slow=True, quantization=quantization)
+        check(theirs["model"], models[PEERS_ROUNDS % 2], 1e-3 if quantization else 0)
+        yield Row("That round at 200 Mbit/s, bits = 4", runs[4]["seconds"], "s", peer, theirs["seconds"], target)

@@ -112,7 +112,7 @@ def averaging() -> Iterator[Row]:
                 torch.testing.assert_close(mean, exact.to(dtype), rtol=torch.finfo(dtype).eps, atol=1e-7)
             size = (root / "a").stat().st_size / 1e6
         ours, plain = ([size / seconds for seconds in each(runs, key)] for key in ["average_s", "plain_s"])
-        yield Row(f"Averaging two {name} models", ours, "MB/s", "reading and writing", plain, 0.5)
+        yield Row(f"Averaging two {name} models", ours, "MB/s", "reading and writing", plain, 0.6)
 
 
 def idle() -> Iterator[Row]:

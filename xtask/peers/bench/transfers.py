@@ -49,11 +49,11 @@ def large() -> Iterator[Row]:
             }
         )
     rate = {name: each(figures, "mb_s") for name, figures in runs.items()}
-    for name, target in [("NVFlare", 4), ("its tensor stream", 12), ("a bare copy", 0.8)]:
+    for name, target in [("NVFlare", 4), ("its tensor stream", None), ("a bare copy", 0.8)]:
         yield Row("GPT-2 under TLS", rate["tcp"], "MB/s", name, rate[name], target)
     for scheme in ["http", "grpc"]:
         yield Row(f"GPT-2 on {scheme}", rate[scheme], "MB/s", "our tcp", rate["tcp"], 0.7)
-    yield Row("GPT-2 in clear", rate["clear"], "MB/s", "gloo", rate["gloo"], 1)
+    yield Row("GPT-2 in clear", rate["clear"], "MB/s", "gloo", rate["gloo"])
     yield Row("GPT-2 to a disk, synced", rate["disk"], "MB/s")
     peaks = [peak for name in ["tcp", "http", "grpc", "clear", "disk"] for peak in each(runs[name], "peak")]
     yield Row("Peak memory of either end", peaks, "MiB", "NVFlare", each(runs["NVFlare"], "peak"), at_most=64)

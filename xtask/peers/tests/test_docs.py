@@ -68,6 +68,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/hospital.md": "toml",
         "docs/jobs.md": "toml sh",
         "docs/launchers.md": "toml toml",
+        "docs/links.md": "toml",
         "docs/machines.md": "sh sh sh sh",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
@@ -127,6 +128,12 @@ def test_the_study_its_settings_and_fedprox(shell, tmp_path):
     trainer.write_text(re.sub(loop, blocks(page, "python")[0], trainer.read_text()))
     shell("fedferry run study/job.toml --out prox --set rounds=1 --set=config.{lr=0.1,steps=5,mu=1}")
     assert loss("prox", 0) > loss("plain", 0)
+
+
+def test_fewer_bits(shell, tmp_path):
+    shell(f"fedferry new job\ncat >> job/job.toml <<END\n{blocks('docs/links.md', 'toml')[0]}END")
+    shell("fedferry run job/job.toml --out out --set rounds=1")
+    assert (tmp_path / "out/checkpoint/rounding-after-1.safetensors").exists()
 
 
 def test_watching_and_comparing_runs(shell, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from federation import free_port
+from federation import free_port, until
 
 SITES = ["site-1", "site-3"]
 
@@ -46,3 +46,54 @@ def test_a_job_runs_each_way_and_goes_on_under_today_s_coordinator(tmp_path, fir
         for site in sites:
             site.terminate()
     assert [site.wait(60) for site in sites] == [0, 0]
+
+
+@pytest.mark.earlier_release
+def test_what_was_killed_under_that_release_goes_on_under_today_s(tmp_path):
+    """Its kits, its sites' journals with a lease each, its output folder and its trainer."""
+    earlier, today = Path(os.environ["FEDFERRY_EARLIER"]), Path(os.environ["FEDFERRY"]).parent
+    settings = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "*", "NO_PROXY": "*"}}
+    settings["env"].pop("CUDA_VISIBLE_DEVICES", None)
+    provision = ["provision", "kits", "--server", f"127.0.0.1:{free_port()}", "--sites", ",".join(SITES)]
+    subprocess.run([earlier / "fedferry", *provision], check=True, **settings)
+    for path in tmp_path.glob("kits/site-*/local/resources.json"):
+        text = path.read_text().replace('"num_of_gpus": 0', '"num_of_gpus": 1')
+        path.write_text(text.replace('"ignore_host": false', '"ignore_host": true'))
+    start = np.arange(300_000, dtype="f4")
+    save_file({"w": start}, tmp_path / "start.safetensors")
+    job = {"name": "add", "model": "start.safetensors", "rounds": 60, "sites": SITES, "resources.num_of_gpus": 1}
+    job["trainer"] = [str(earlier / "examples/add_trainer")]
+    (tmp_path / "job.toml").write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in job.items()))
+
+    def start_all(build):
+        commands = [["serve", "kits/server", "job.toml", "--out", "out"], *(["site", f"kits/{it}"] for it in SITES)]
+        return [subprocess.Popen([build / "fedferry", *command], **settings) for command in commands]
+
+    def kill(processes):
+        for process in processes:
+            process.kill()
+            process.wait()
+
+    processes, rounds = start_all(earlier), tmp_path / "out/checkpoint/rounds.jsonl"
+    try:
+        until("some rounds are done", lambda: rounds.exists() and rounds.read_text().count("\n") > 2)
+    finally:
+        kill(processes)
+    assert not (tmp_path / "out/model.safetensors").exists()
+    processes = start_all(today)
+    try:
+        assert processes[0].wait(120) == 0
+    finally:
+        kill(processes)
+    np.testing.assert_array_equal(load_file(tmp_path / "out/model.safetensors")["w"], start + 150)
+
+
+@pytest.mark.earlier_release
+def test_that_release_s_python_job_runs_with_today_s_package(tmp_path):
+    earlier, installed = Path(os.environ["FEDFERRY_EARLIER"]), Path(os.environ["FEDFERRY_VENV"]) / "bin"
+    settings = {"cwd": tmp_path, "check": True, "env": os.environ | {"PATH": f"{installed}:{os.environ['PATH']}"}}
+    subprocess.run([earlier / "fedferry", "new", "job"], **settings)
+    for program, out in [(earlier, "earlier"), (installed, "today")]:
+        subprocess.run([program / "fedferry", "run", "job/job.toml", "--out", out], **settings)
+    models = [load_file(tmp_path / out / "model.safetensors") for out in ("earlier", "today")]
+    np.testing.assert_equal(*models)

@@ -215,6 +215,7 @@ impl Config {
             params_transfer_type: TransferType::Full,
             tensors: TensorRules::default(),
             secure_aggregation: None,
+            transfer: Default::default(),
             tasks: task_names([&entry["tasks"]]),
             client_api: Some(client_api),
         })

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::client_api::ClientApi;
-use crate::job::{Format, SecureAggregation, TensorRules};
+use crate::job::{Format, SecureAggregation, TensorRules, Transfer};
 
 pub(super) const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
 
@@ -23,6 +23,9 @@ pub(crate) struct Native {
     /// And this one, so that none of them sends its update unmasked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) secure_aggregation: Option<SecureAggregation>,
+    /// And this one.
+    #[serde(default, skip_serializing_if = "Transfer::is_exact")]
+    pub(crate) transfer: Transfer,
     /// The names of the tasks that it takes. A `*` stands for any text.
     #[serde(skip)]
     pub(crate) tasks: Vec<String>,
@@ -55,9 +58,17 @@ pub(crate) fn native_config(native: &Native) -> Json {
 }
 
 impl Native {
-    /// Masking takes the difference itself, from the result as the trainer has written it.
+    /// The name of any setting that works only with fedferry's coordinator.
+    pub(crate) fn needs_coordinator(&self) -> Option<&'static str> {
+        let bits = self.transfer.bits().map(|_| "bits");
+        self.secure_aggregation
+            .map(|_| "secure aggregation")
+            .or(bits)
+    }
+
+    /// Masking and quantising take the difference themselves, from the result as the trainer has written it.
     pub(crate) fn transfer_type(&self) -> TransferType {
-        match self.secure_aggregation {
+        match self.needs_coordinator() {
             Some(_) => TransferType::Full,
             None => self.params_transfer_type,
         }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use fedferry_tensor::{Average, Error, Progress};
+use fedferry_tensor::{Average, Bits, Error, Progress, Quantized};
 use tokio_util::sync::CancellationToken;
 
-use super::checkpoint::{Checkpoint, OutputFolder};
+use super::checkpoint::{Checkpoint, OutputFiles, OutputFolder};
 use super::inbox::Answer;
 use super::study::Study;
+use crate::support::spare;
 use crate::ui::Meter;
 
 /// One round's results, and what they were trained from.
@@ -25,30 +26,69 @@ impl Aggregation {
         output: &OutputFolder,
         stop: &CancellationToken,
     ) -> Result<Checkpoint, Error> {
-        let average = self.average(study)?;
+        let mut average = self.average(study)?;
+        let spare = output.result_files().spare_checkpoint();
+        if spare::claim(&spare) {
+            average.recycle(spare);
+        }
         let mut meter = Meter::new("averaging");
         let go_on = |progress: Progress| {
             meter.show(progress);
             !stop.is_cancelled()
         };
-        let path = output.files().model_after(self.round + 1);
-        let Some(optimizer) = &study.optimizer else {
-            return Ok(Checkpoint {
-                model: average.write(&path, go_on)?,
-                optimizer: None,
-            });
+        let names = output.files();
+        let bits = study.job.transfer.bits();
+        let path = match bits {
+            Some(_) => names.unrounded(),
+            None => names.model_after(self.round + 1),
         };
-        let state_path = output.files().optimizer_after(self.round + 1);
-        let stepped = average.write_step(
+        let (model, optimizer) = match &study.optimizer {
+            Some(optimizer) => {
+                let state = self.start.optimizer.as_ref();
+                let state_path = names.optimizer_after(self.round + 1);
+                let stepped = average.write_step(optimizer, state, &path, &state_path, go_on)?;
+                (stepped.model, Some(stepped.state))
+            }
+            None if bits.is_some() => (average.write_unsynced(&path, go_on)?, None),
+            None => (average.write(&path, go_on)?, None),
+        };
+        let exact = Checkpoint {
+            model,
             optimizer,
-            self.start.optimizer.as_ref(),
-            &path,
-            &state_path,
-            go_on,
+            rounding_error: None,
+        };
+        match bits {
+            Some(bits) => self.quantize(exact, bits, study, names),
+            None => Ok(exact),
+        }
+    }
+
+    /// The global model is what the sites will make of the quantised change.
+    fn quantize(
+        &self,
+        exact: Checkpoint,
+        bits: Bits,
+        study: &Study,
+        names: &OutputFiles,
+    ) -> Result<Checkpoint, Error> {
+        let start = &self.start.model;
+        let quantized = Quantized::new(
+            &exact.model,
+            start,
+            self.start.rounding_error.as_ref(),
+            bits,
         )?;
+        let is_kept_by_optimizer = |name: &str| {
+            let both = study.optimizer.as_ref().zip(start.layout().tensor(name));
+            both.is_some_and(|(optimizer, tensor)| optimizer.keeps_copy_of(tensor))
+        };
+        let error = quantized
+            .error
+            .select(|tensor| !is_kept_by_optimizer(&tensor.name))?;
         Ok(Checkpoint {
-            model: stepped.model,
-            optimizer: Some(stepped.state),
+            model: quantized.model.save(&names.model_after(self.round + 1))?,
+            rounding_error: Some(error.save(&names.rounding_error_after(self.round + 1))?),
+            ..exact
         })
     }
 

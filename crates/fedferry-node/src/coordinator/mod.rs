@@ -318,6 +318,7 @@ fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Packed> {
         params_transfer_type: TransferType::Full,
         tensors: job.tensors.clone(),
         secure_aggregation: job.secure_aggregation,
+        transfer: job.transfer,
         tasks: vec![TRAIN.into(), VALIDATE.into()],
         client_api: None,
     };

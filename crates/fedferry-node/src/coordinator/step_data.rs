@@ -109,6 +109,7 @@ impl StepData {
     /// Returns the answers of `sites`.
     pub(super) fn begin_aggregating(&mut self, sites: &[String]) -> BTreeMap<String, Answer> {
         self.aggregating_since = Some(Instant::now());
+        self.previous = None; // so that its file can be written over
         let answer_of = |site: &String| Some((site.clone(), self.answers.get(site)?.clone()));
         sites.iter().filter_map(answer_of).collect()
     }

@@ -99,6 +99,7 @@ impl Study {
             ("[site_config]", !job.site_config.is_empty()),
             ("[tensors]", !job.tensors.is_whole_model()),
             ("[secure_aggregation]", job.secure_aggregation.is_some()),
+            ("[transfer]", !job.transfer.is_exact()),
         ];
         keys.into_iter()
             .filter_map(|(key, is_used)| is_used.then_some(key))

@@ -53,6 +53,7 @@ impl Job {
             .try_for_each(|evaluate| evaluate.check())?;
         self.strategy.check()?;
         self.check_secure_aggregation()?;
+        self.check_transfer()?;
         require(
             self.tensors
                 .train

@@ -10,7 +10,7 @@ use super::source::Source;
 
 const RESOURCES: &str = "resources";
 const CONFIG: &str = "config";
-const KEYS: [&str; 21] = [
+const KEYS: [&str; 22] = [
     "name",
     "model",
     "rounds",
@@ -32,9 +32,10 @@ const KEYS: [&str; 21] = [
     "strategy",
     "tensors",
     "secure_aggregation",
+    "transfer",
 ];
 /// The tables whose keys are ours.
-const TABLES: [(&str, &[&str]); 5] = [
+const TABLES: [(&str, &[&str]); 6] = [
     (RESOURCES, &[GpuPool::COUNT, GpuPool::MEMORY]),
     ("evaluate", &["metric", "mode", "every", "patience"]),
     (
@@ -52,6 +53,7 @@ const TABLES: [(&str, &[&str]); 5] = [
     ),
     ("tensors", &["train", "frozen", "local"]),
     ("secure_aggregation", &["range"]),
+    ("transfer", &["bits"]),
 ];
 /// A trainer is unlikely to have settings with these names, so under `[config]` they are probably misplaced.
 const ONLY_OF_JOBS: [&str; 6] = [

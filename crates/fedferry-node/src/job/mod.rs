@@ -11,6 +11,7 @@ mod settings;
 mod source;
 mod strategy;
 mod tensors;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -31,6 +32,7 @@ pub(crate) use secure::SecureAggregation;
 pub(crate) use settings::{Settings, add_table};
 pub(crate) use strategy::DEFAULT_TRIM;
 pub(crate) use tensors::{Role, TensorRules};
+pub(crate) use transfer::Transfer;
 
 use crate::support::files;
 use source::Source;
@@ -71,6 +73,8 @@ pub(crate) struct Job {
     #[serde(default)]
     pub(crate) tensors: TensorRules,
     pub(crate) secure_aggregation: Option<SecureAggregation>,
+    #[serde(default)]
+    pub(crate) transfer: Transfer,
     #[serde(skip)]
     pub(crate) file: PathBuf,
     /// Where each list of patterns was written, for errors that show only once the model is open.
@@ -192,6 +196,7 @@ impl Job {
             evaluate: Some(self.evaluate.unwrap_or_default()),
             strategy: Strategy::default(),
             tensors: TensorRules::default(),
+            transfer: Transfer::default(),
             ..self
         }
     }

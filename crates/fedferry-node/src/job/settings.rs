@@ -55,6 +55,10 @@ impl Job {
             "secure_aggregation.range",
             self.secure_aggregation.map(|it| it.range.to_string()),
         );
+        add(
+            "transfer.bits",
+            self.transfer.bit_count().map(|count| count.to_string()),
+        );
         for (key, patterns) in self.patterns() {
             add(key, Some(patterns.to_toml()));
         }

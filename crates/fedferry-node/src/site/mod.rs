@@ -15,6 +15,7 @@ mod native;
 mod operate;
 mod options;
 mod parts;
+mod rounding;
 mod saved;
 mod secure;
 mod server;

@@ -1,6 +1,7 @@
 //! What only Linux has. Elsewhere a site sees no processes beyond a job's group, and no memory figures.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::process::Pid;
@@ -26,6 +27,37 @@ pub(crate) fn release_free_memory() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// Whether it is certain that no process, this one included, has the file open or mapped. The kernel grants a write lease
+/// only then.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code, reason = "no safe crate wraps leases")]
+pub(crate) fn is_unused(path: &Path) -> bool {
+    use rustix::fs::{Mode, OFlags};
+    use std::os::fd::AsRawFd;
+
+    /// ext4, XFS, Btrfs and tmpfs. On others, a reader may be on another machine or in another layer.
+    const LOCAL: [u32; 4] = [0xef53, 0x5846_5342, 0x9123_683e, 0x0102_1994];
+    const F_SETSIG: libc::c_int = 10;
+
+    let flags = OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let Ok(file) = rustix::fs::open(path, flags, Mode::empty()) else {
+        return false;
+    };
+    // SAFETY: the descriptor is open, and each of these commands takes a number and no pointer.
+    let set =
+        |command, value: libc::c_int| unsafe { libc::fcntl(file.as_raw_fd(), command, value) } == 0;
+    rustix::fs::fstatfs(&file).is_ok_and(|system| LOCAL.contains(&(system.f_type as u32)))
+        // Whoever opens the file meanwhile has us signalled. The usual signal would end the process, and this one is ignored.
+        && set(F_SETSIG, libc::SIGURG)
+        && set(libc::F_SETLEASE, libc::F_WRLCK)
+        && set(libc::F_SETLEASE, libc::F_UNLCK)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn is_unused(_: &Path) -> bool {
+    false
 }
 
 /// The machine's memory, in bytes.
@@ -116,5 +148,23 @@ pub(crate) fn lower_thread_priority() {
     #[cfg(target_os = "linux")]
     if let Err(error) = rustix::process::setpriority_process(None, 19) {
         tracing::debug!("cannot lower a thread's priority: {error}");
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_open_is_not_unused() {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        let path = folder.path().join("model");
+        assert!(!is_unused(&path));
+        fs::write(&path, "data").unwrap();
+        let reader = fs::File::open(&path).unwrap();
+        assert!(!is_unused(&path));
+        drop(reader);
+        // A process that another test is starting holds a copy of the descriptor for a moment.
+        assert!((0..1_000_000).any(|_| is_unused(&path)));
     }
 }

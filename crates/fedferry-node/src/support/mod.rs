@@ -10,6 +10,7 @@ pub(crate) mod names;
 mod proxy;
 pub(crate) mod signals;
 pub(crate) mod socket;
+pub(crate) mod spare;
 mod tasks;
 mod unfinished;
 mod words;

@@ -59,3 +59,8 @@ pub(crate) fn site_model_in(output: &Path, site: &str) -> PathBuf {
 pub(crate) fn local_tensors_in(output: &Path, site: &str) -> PathBuf {
     output.join("checkpoint/local").join(site)
 }
+
+/// Under `run`: where it keeps its rounding errors.
+pub(crate) fn rounding_errors_in(output: &Path, site: &str) -> PathBuf {
+    output.join("checkpoint/rounding").join(site)
+}

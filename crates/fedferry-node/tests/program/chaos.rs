@@ -39,11 +39,17 @@ const EVALUATION: u64 = 4;
 const SAMPLING: u64 = 8;
 const SECURE: u64 = 16;
 const CONFINED: u64 = 32;
-const ALL_FEATURES: u64 = 63;
+const BITS: u64 = 64;
+const MEDIAN: u64 = 128;
+const ALL_FEATURES: u64 = 255;
 
-/// Seed 0 has no feature, seed 1 has all, and the next go through every other choice.
+/// Seed 0 has no feature, and the next go through every other choice, those with the most features first.
 fn features_of(seed: u64) -> u64 {
-    seed.wrapping_neg() & ALL_FEATURES
+    let excluded = [SECURE | BITS, SECURE | MEDIAN, OPTIMIZER | MEDIAN];
+    let is_possible = |features: &u64| excluded.iter().all(|pair| features & pair != *pair);
+    let mut choices: Vec<_> = (0..=ALL_FEATURES).filter(is_possible).collect();
+    choices[1..].sort_by_key(|features| std::cmp::Reverse(features.count_ones()));
+    choices[seed as usize % choices.len()]
 }
 
 /// Writes the job with these features, and the sites' policies.
@@ -62,6 +68,8 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
         with(PARTS, "[tensors]\nfrozen = ['body']\nlocal = ['head']"),
         with(EVALUATION, EVALUATE),
         with(SECURE, "[secure_aggregation]"),
+        with(BITS, "[transfer]\nbits = 4"),
+        with(MEDIAN, "[strategy]\nname = 'median'"),
     ];
     place.study(ROUNDS, &keys, &(tables.concat() + ONE_GPU));
     place.edit(
@@ -130,12 +138,10 @@ fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
             }
         }
         if due == 0 {
+            // With `bits`, next to nothing travels after the first model.
+            let most = if has(BITS) { 1_000_000 } else { 20_000_000 };
             due = traffic()
-                + [
-                    dice.u64(1..30_000),
-                    dice.u64(1..20_000_000),
-                    dice.u64(1..20_000_000),
-                ][dice.usize(..3)];
+                + [dice.u64(1..30_000), dice.u64(1..most), dice.u64(1..most)][dice.usize(..3)];
         }
         if faults > 0 && traffic() >= due {
             let which = dice.usize(..names.len());
@@ -183,6 +189,11 @@ fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
             "out/checkpoint/optimizer-after-{ROUNDS}.safetensors"
         ));
     }
+    if has(BITS) {
+        files.push(format!(
+            "out/checkpoint/rounding-after-{ROUNDS}.safetensors"
+        ));
+    }
     if has(PARTS) {
         files.extend(
             names
@@ -211,7 +222,7 @@ fn logged_points(place: &Place) -> Vec<u8> {
 fn every_disturbed_run_ends_as_the_undisturbed_one() {
     let number = |name, usual| env::var(name).map_or(usual, |text| text.parse().unwrap());
     let (runs, first) = (
-        number("FEDFERRY_CHAOS_RUNS", 2),
+        number("FEDFERRY_CHAOS_RUNS", 3),
         number("FEDFERRY_CHAOS_SEED", 0),
     );
     let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();

@@ -2,6 +2,7 @@
 
 mod admin;
 mod audit;
+mod bits;
 mod causes;
 mod chaos;
 mod checkpoints;
@@ -15,6 +16,7 @@ mod jobs;
 mod links;
 mod members;
 mod operating;
+mod pairs;
 mod policy;
 mod quorum;
 mod relay;

@@ -85,15 +85,20 @@ pub(super) fn divide<const N: usize, T: Number<N>>(
             all_finite &= (sum / total).abs() <= T::LARGEST;
         }
         for (value, (mean, same)) in out.iter_mut().zip(means.iter().zip(same)) {
-            let (kept, mean) = (widen(*value), widen(*mean));
-            let chosen = if *same { kept } else { mean }.to_le_bytes();
-            *value = std::array::from_fn(|index| chosen[index]);
+            *value = choose(*same, *value, *mean);
         }
     }
     all_finite
 }
 
 /// The compiler chooses between two integers without a branch, which it does not for arrays.
+#[inline(always)]
+pub(super) fn choose<const N: usize>(is_first: bool, first: [u8; N], second: [u8; N]) -> [u8; N] {
+    let (first, second) = (widen(first), widen(second));
+    let chosen = if is_first { first } else { second }.to_le_bytes();
+    std::array::from_fn(|index| chosen[index])
+}
+
 #[inline(always)]
 fn widen<const N: usize>(bytes: [u8; N]) -> u64 {
     let mut wide = [0; 8];

@@ -7,18 +7,22 @@ mod kernel;
 pub mod masks;
 mod number;
 mod optimizer;
+pub(crate) mod quantize;
 mod reducer;
 mod step;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::blocks::pieces;
 use crate::parts::is_tied;
+use crate::writer::Durability;
 use crate::{Error, Model, ModelWriter, Progress, TensorInfo, mismatch};
 use block::{BLOCK, Block, Changes, Scratch};
-use step::Stepper;
+use step::States;
 
 pub use optimizer::Optimizer;
+pub use quantize::{Bits, Quantized};
 pub use reducer::Reducer;
 
 /// The weighted mean of models, or another [`Reducer`]. The same inputs give the same bytes, in whatever order they were added.
@@ -35,6 +39,7 @@ pub struct Average {
     reducer: Reducer,
     /// In place of inputs: their mean change of the starting model.
     changes: Option<Arc<dyn Changes>>,
+    spare: Option<PathBuf>,
 }
 
 /// What an optimiser's step has written.
@@ -112,10 +117,26 @@ impl Average {
         self.reducer = reducer;
     }
 
+    /// Has the model written over the file `spare`, as [`ModelWriter::recycle`] does.
+    pub fn recycle(&mut self, spare: impl Into<PathBuf>) {
+        self.spare = Some(spare.into());
+    }
+
     /// Writes the average, durably, with the metadata of the starting model or else the first input.
     /// `go_on` hears of the progress, and cancels the work by returning false.
     pub fn write(&self, path: &Path, go_on: impl FnMut(Progress) -> bool) -> Result<Model, Error> {
-        self.write_blocks(path, None, go_on)?.finish()
+        self.write_blocks(path, Durability::Synced, None, go_on)?
+            .finish()
+    }
+
+    /// As [`write`](Self::write), without waiting for the disk.
+    pub fn write_unsynced(
+        &self,
+        path: &Path,
+        go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<Model, Error> {
+        self.write_blocks(path, Durability::Unsynced, None, go_on)?
+            .finish_unsynced()
     }
 
     /// As [`write`](Self::write), but what is written to `path` is the starting model after one step of `optimizer`.
@@ -134,10 +155,10 @@ impl Average {
             .start
             .as_ref()
             .ok_or_else(|| Error::Invalid("an optimiser needs a starting model".into()))?;
-        let mut stepper = Stepper::new(optimizer, start, state, state_path)?;
-        let writer = self.write_blocks(path, Some(&mut stepper), go_on)?;
+        let states = States::new(optimizer, start, state, state_path)?;
+        let writer = self.write_blocks(path, Durability::Synced, Some(&states), go_on)?;
         Ok(Stepped {
-            state: stepper.finish()?,
+            state: states.finish()?,
             model: writer.finish()?,
         })
     }
@@ -145,8 +166,9 @@ impl Average {
     fn write_blocks(
         &self,
         path: &Path,
-        mut stepper: Option<&mut Stepper<'_>>,
-        mut go_on: impl FnMut(Progress) -> bool,
+        durability: Durability,
+        states: Option<&States<'_>>,
+        go_on: impl FnMut(Progress) -> bool,
     ) -> Result<ModelWriter, Error> {
         let inputs = self.checked_inputs()?;
         let inputs: Vec<_> = inputs.iter().collect();
@@ -167,34 +189,37 @@ impl Average {
             .aligned()?
             .layout()
             .clone();
-        let mut writer = ModelWriter::create(path, layout.clone())?;
-        let mut scratch = Scratch::default();
-        let mut out = Vec::new();
-        for tensor in layout.tensors() {
-            for offset in (0..tensor.bytes).step_by(block_len as usize) {
-                out.resize(block_len.min(tensor.bytes - offset) as usize, 0);
-                let block = Block {
-                    inputs: &inputs,
-                    changes: self.changes.as_deref(),
-                    start: self.start.as_ref(),
-                    divisor,
-                    dropped,
-                    tensor,
-                    offset,
-                };
-                block.average(&mut out, &mut scratch)?;
-                if let Some(stepper) = &mut stepper {
-                    stepper.step(&block, &scratch, &mut out)?;
+        let mut writer = match &self.spare {
+            Some(spare) => ModelWriter::recycle(spare, path, layout.clone())?,
+            None => ModelWriter::create(path, layout.clone())?,
+        };
+        let maker = || {
+            let (inputs, layout) = (&inputs, &layout);
+            let mut scratch = Scratch::default();
+            let mut stepper = states.map(States::stepper);
+            move |offset: u64, data: &mut [u8]| {
+                for piece in pieces(layout, offset, data.len()) {
+                    let data = &mut data[(piece.offset - offset) as usize..][..piece.len];
+                    for (index, out) in data.chunks_mut(block_len as usize).enumerate() {
+                        let block = Block {
+                            inputs,
+                            changes: self.changes.as_deref(),
+                            start: self.start.as_ref(),
+                            divisor,
+                            dropped,
+                            tensor: piece.tensor,
+                            offset: piece.offset - piece.tensor.offset + index as u64 * block_len,
+                        };
+                        block.average(out, &mut scratch)?;
+                        if let Some(stepper) = &mut stepper {
+                            stepper.step(&block, &scratch, out)?;
+                        }
+                    }
                 }
-                writer.write(&out)?;
-                if !go_on(Progress {
-                    done: tensor.offset + offset + out.len() as u64,
-                    total: layout.data_len(),
-                }) {
-                    return Err(Error::Cancelled);
-                }
+                Ok(())
             }
-        }
+        };
+        writer.fill(durability, maker, go_on)?;
         inputs
             .iter()
             .map(|input| &input.model)

@@ -12,11 +12,17 @@ const MOMENTUM: &str = "m/";
 const VARIANCE: &str = "v/";
 const COPY: &str = "x/";
 
-pub(super) struct Stepper<'a> {
+/// The state before a step, and the file of the one after it.
+pub(super) struct States<'a> {
     optimizer: &'a Optimizer,
     start: &'a Model,
     earlier: Option<&'a Model>,
     writer: ModelWriter,
+}
+
+/// One thread's share of a step.
+pub(super) struct Stepper<'a> {
+    states: &'a States<'a>,
     bytes: Vec<u8>,
     values: Values,
 }
@@ -58,14 +64,22 @@ fn state_layout(optimizer: &Optimizer, model: &Layout) -> Result<Layout, Error> 
         if optimizer.keeps_variance() {
             add(VARIANCE);
         }
-        if dtype != tensor.dtype {
+        if optimizer.keeps_copy_of(tensor) {
             add(COPY);
         }
     }
     Layout::new(described, None)
 }
 
-impl<'a> Stepper<'a> {
+impl Optimizer {
+    /// Whether its state has a more exact copy of `tensor`. What the model lacks of that then shows in every later step,
+    /// so the error of [`Quantized`](crate::Quantized) must not be carried for it as well.
+    pub fn keeps_copy_of(&self, tensor: &TensorInfo) -> bool {
+        state_dtype(self, tensor).is_some_and(|dtype| dtype != tensor.dtype)
+    }
+}
+
+impl<'a> States<'a> {
     /// Goes on from the `earlier` state, and writes the next to `path`.
     pub(super) fn new(
         optimizer: &'a Optimizer,
@@ -85,11 +99,26 @@ impl<'a> Stepper<'a> {
             start,
             earlier,
             writer: ModelWriter::create(path, layout)?,
-            bytes: Vec::new(),
-            values: Values::default(),
         })
     }
 
+    pub(super) fn stepper(&self) -> Stepper<'_> {
+        Stepper {
+            states: self,
+            bytes: Vec::new(),
+            values: Values::default(),
+        }
+    }
+
+    /// Returns the new state, once it is durable. Every block must have been stepped.
+    pub(super) fn finish(mut self) -> Result<Model, Error> {
+        self.earlier.map(Model::check_unchanged).transpose()?;
+        self.writer.set_whole();
+        self.writer.finish()
+    }
+}
+
+impl Stepper<'_> {
     /// Replaces the plain average of `block`, which is in `out` and `scratch`, with the stepped model.
     pub(super) fn step(
         &mut self,
@@ -97,7 +126,7 @@ impl<'a> Stepper<'a> {
         scratch: &Scratch,
         out: &mut [u8],
     ) -> Result<(), Error> {
-        let Some(dtype) = state_dtype(self.optimizer, block.tensor) else {
+        let Some(dtype) = state_dtype(self.states.optimizer, block.tensor) else {
             return Ok(());
         };
         let step_as = match (block.tensor.dtype, dtype) {
@@ -119,7 +148,7 @@ impl<'a> Stepper<'a> {
         let name = &block.tensor.name;
         let mut values = std::mem::take(&mut self.values);
         self.bytes.resize(out.len(), 0);
-        block.read(self.start, 0, &mut self.bytes)?;
+        block.read(self.states.start, 0, &mut self.bytes)?;
         values.start.resize(out.len() / N, 0.0);
         widen::<N, T>(&self.bytes, &mut values.start);
 
@@ -145,7 +174,7 @@ impl<'a> Stepper<'a> {
             let momentum = &mut values.momentum[place];
             let variance = &mut values.variance[place];
             let exact = &mut values.exact[place];
-            *exact += self.optimizer.step(mean - start, momentum, variance);
+            *exact += self.states.optimizer.step(mean - start, momentum, variance);
             *out = T::write(*exact);
             if !(exact.abs() <= T::LARGEST
                 && momentum.abs() <= S::LARGEST
@@ -169,7 +198,7 @@ impl<'a> Stepper<'a> {
         skip: u64,
         values: &mut [f64],
     ) -> Result<(), Error> {
-        if let Some(state) = self.earlier
+        if let Some(state) = self.states.earlier
             && let Some(tensor) = state.layout().tensor(name)
         {
             self.bytes.resize(values.len() * M, 0);
@@ -186,21 +215,16 @@ impl<'a> Stepper<'a> {
         skip: u64,
         values: &[f64],
     ) -> Result<(), Error> {
-        let Some(tensor) = self.writer.layout.tensor(name) else {
+        let Some(tensor) = self.states.writer.layout.tensor(name) else {
             return Ok(());
         };
         self.bytes.resize(values.len() * M, 0);
         for (bytes, value) in self.bytes.as_chunks_mut::<M>().0.iter_mut().zip(values) {
             *bytes = S::write(*value);
         }
-        self.writer
+        self.states
+            .writer
             .write_scattered(tensor.offset + skip, &self.bytes)
-    }
-
-    /// Returns the new state, once it is durable.
-    pub(super) fn finish(self) -> Result<Model, Error> {
-        self.earlier.map(Model::check_unchanged).transpose()?;
-        self.writer.finish()
     }
 }
 

@@ -15,7 +15,7 @@ use crate::job::Settings;
 use crate::support::{counted, files};
 
 /// The keys that the checkpoint's own form depends on.
-const FIXED: [&str; 2] = ["strategy", "tensors"];
+const FIXED: [&str; 3] = ["strategy", "tensors", "transfer"];
 /// The other keys that would have made another model, and that no folder of format 1 or 2 was made with.
 const NEWER_SHAPING: [&str; 5] = [
     "config",
@@ -178,7 +178,7 @@ fn check_and_announce(
     let fixed = next.changed_settings(before, |key| is_among(key, &FIXED));
     if !fixed.is_empty() {
         bail!(
-            "[strategy] and [tensors] cannot change after {}, but {}; change that back, or {AFRESH}",
+            "[strategy], [tensors] and [transfer] cannot change after {}, but {}; change that back, or {AFRESH}",
             counted(done, "round"),
             listed(&fixed)
         );

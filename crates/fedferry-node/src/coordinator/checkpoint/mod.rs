@@ -32,7 +32,7 @@ use super::scores::weighted_mean;
 use super::study::Study;
 use crate::app::FileHashes;
 use crate::job::Role;
-use crate::support::{Unfinished, counted, files};
+use crate::support::{Unfinished, counted, files, spare};
 use history::History;
 use names::{CHECKPOINT, EVALUATIONS, HISTORY, MODEL, ROUNDS, STATE};
 use publish::Publisher;
@@ -115,7 +115,7 @@ impl OutputFolder {
         self.state.lock().evaluations.best.clone()
     }
 
-    /// The task in which each site last trained local tensors that count.
+    /// The task in which each site last made local tensors or a rounding error that count.
     pub(super) fn local_from(&self) -> BTreeMap<String, String> {
         self.state.lock().local_from.clone()
     }
@@ -165,11 +165,10 @@ impl OutputFolder {
         metrics: Lengths,
     ) -> Result<()> {
         let model = checkpoint.model.fingerprint()?;
-        let optimizer = checkpoint
-            .optimizer
-            .as_ref()
-            .map(Model::fingerprint)
-            .transpose()?;
+        let fingerprint =
+            |model: &Option<Model>| model.as_ref().map(Model::fingerprint).transpose();
+        let optimizer = fingerprint(&checkpoint.optimizer)?;
+        let rounding_error = fingerprint(&checkpoint.rounding_error)?;
         let len = self.state.lock().rounds_bytes;
         let len = records::append(&self.files.private(ROUNDS), len, &[record])?;
         self.update(|state| {
@@ -178,10 +177,11 @@ impl OutputFolder {
             state.evaluations.is_current = false;
             state.checkpoint = Some(model);
             state.optimizer = optimizer;
+            state.rounding_error = rounding_error;
             state.rounds_done = record.round + 1;
             state.rounds_bytes = len;
             state.metrics = metrics;
-            if self.study.job.tensors.has_local() {
+            if self.study.job.has_state_at_sites() {
                 state.local_from.extend(
                     record
                         .sites
@@ -319,8 +319,8 @@ impl OutputFolder {
 
     /// Removes those of our own files that a later attempt does not go on from.
     fn clean_up_unfinished(&self) {
-        self.results.discard_whole();
         self.discard_old_models();
+        self.results.discard_whole();
     }
 
     fn discard_old_models(&self) {
@@ -328,11 +328,16 @@ impl OutputFolder {
         let mut kept = vec![
             self.files.model_after(done),
             self.files.optimizer_after(done),
+            self.files.rounding_error_after(done),
         ];
         kept.extend(
             self.best()
                 .map(|best| self.files.model_after(best.rounds())),
         );
+        let before = self.files.model_after(done.saturating_sub(1));
+        if !kept.contains(&before) {
+            spare::keep(&before, &self.results.spare_checkpoint());
+        }
         for entry in files::entries(&self.files.public(CHECKPOINT)) {
             let is_ours = entry
                 .file_name()

@@ -20,6 +20,8 @@ pub(super) const ROUNDS: &str = "rounds.jsonl";
 pub(super) const EVALUATIONS: &str = "evaluations.jsonl";
 const MODEL_AFTER: &str = "after-";
 const OPTIMIZER_AFTER: &str = "optimizer-after-";
+const ROUNDING_AFTER: &str = "rounding-after-";
+const UNROUNDED: &str = "unrounded.safetensors";
 
 #[derive(Clone)]
 pub(crate) struct OutputFiles(pub(super) PathBuf);
@@ -66,6 +68,15 @@ impl OutputFiles {
     pub(crate) fn optimizer_after(&self, rounds: u64) -> PathBuf {
         self.private(&format!("{OPTIMIZER_AFTER}{rounds}.safetensors"))
     }
+
+    pub(crate) fn rounding_error_after(&self, rounds: u64) -> PathBuf {
+        self.private(&format!("{ROUNDING_AFTER}{rounds}.safetensors"))
+    }
+
+    /// A round's model before its change is quantised.
+    pub(crate) fn unrounded(&self) -> PathBuf {
+        self.private(UNROUNDED)
+    }
 }
 
 /// Whether `path` is some job's output folder.
@@ -77,11 +88,12 @@ pub(crate) fn is_output(path: &Path) -> bool {
 pub(super) fn is_our_model_or_draft(name: &str) -> bool {
     let number = name
         .strip_prefix(MODEL_AFTER)
-        .or(name.strip_prefix(OPTIMIZER_AFTER));
+        .or(name.strip_prefix(OPTIMIZER_AFTER))
+        .or(name.strip_prefix(ROUNDING_AFTER));
     let number = number.and_then(|rest| rest.strip_suffix(".safetensors"));
     let is_checkpoint = number.is_some_and(|text| {
         text.parse::<u64>()
             .is_ok_and(|rounds| rounds.to_string() == text)
     });
-    is_checkpoint || name == MODEL || files::is_draft(name)
+    is_checkpoint || name == MODEL || name == UNROUNDED || files::is_draft(name)
 }

@@ -1,11 +1,11 @@
 //! The files in which the sites' results wait to be averaged.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::support::files;
+use crate::support::names::SERVER;
+use crate::support::{files, spare};
 
 #[derive(Clone)]
 pub(crate) struct ResultFiles {
@@ -39,19 +39,21 @@ impl ResultFiles {
         self.folder.join(format!("{site}.spare"))
     }
 
+    /// An earlier checkpoint, likewise. No site has that name.
+    pub(crate) fn spare_checkpoint(&self) -> PathBuf {
+        self.spare(SERVER)
+    }
+
     /// Makes spares of a finished round's results.
     pub(crate) fn recycle(&self) {
         for site in self.sites.iter() {
-            if let Err(error) = fs::rename(self.whole(site), self.spare(site))
-                && error.kind() != ErrorKind::NotFound
-            {
-                tracing::debug!("cannot use the file of {site}'s result again: {error}");
-            }
+            spare::keep(&self.whole(site), &self.spare(site));
         }
     }
 
     /// Removes all but the results that were on their way.
     pub(super) fn discard_whole(&self) {
+        files::discard(&self.spare_checkpoint());
         for site in self.sites.iter() {
             files::discard(&self.whole(site));
             files::discard(&self.spare(site));

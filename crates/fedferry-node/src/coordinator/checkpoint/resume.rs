@@ -16,6 +16,8 @@ pub(crate) struct Checkpoint {
     /// The shared tensors.
     pub(crate) model: Model,
     pub(crate) optimizer: Option<Model>,
+    /// What quantising has left out of `model`.
+    pub(crate) rounding_error: Option<Model>,
 }
 
 impl Checkpoint {
@@ -26,6 +28,7 @@ impl Checkpoint {
             return Ok(Self {
                 model: initial.clone(),
                 optimizer: None,
+                rounding_error: None,
             });
         }
         let model = open_checked(&files.model_after(done), state.checkpoint.as_ref())?;
@@ -46,9 +49,14 @@ impl Checkpoint {
             .optimizer
             .as_ref()
             .map(|hash| open_checked(&files.optimizer_after(done), Some(hash)));
+        let rounding_error = state
+            .rounding_error
+            .as_ref()
+            .map(|hash| open_checked(&files.rounding_error_after(done), Some(hash)));
         Ok(Self {
             model,
             optimizer: optimizer.transpose()?,
+            rounding_error: rounding_error.transpose()?,
         })
     }
 }

@@ -35,9 +35,11 @@ pub(super) struct State {
     pub(super) metrics: Lengths,
     /// The fingerprint of the optimiser's state after those rounds.
     pub(super) optimizer: Option<String>,
+    /// And that of the rounding error, if the job has `bits`.
+    pub(super) rounding_error: Option<String>,
     #[serde(default)]
     pub(super) evaluations: Evaluations,
-    /// If the job has local tensors: the latest task of each site whose result has counted.
+    /// If the job has local tensors or `bits`: the latest task of each site whose result has counted.
     #[serde(default)]
     pub(super) local_from: BTreeMap<String, String>,
     /// Whether the sites have been given the model after those rounds as the final one.
@@ -141,6 +143,7 @@ impl State {
             closed: false,
             metrics: Lengths::default(),
             optimizer: None,
+            rounding_error: None,
             evaluations: Evaluations::default(),
             local_from: BTreeMap::new(),
             delivered: false,

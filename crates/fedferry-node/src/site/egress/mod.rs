@@ -1,8 +1,8 @@
 //! A site's way out. All that a native job produces passes here before it leaves: tensors, scores, meta, metrics, and
 //! the text of its failure.
 //!
-//! The stages come in a fixed order: select the tensors, apply the site's policy, mask the tensors if the job has
-//! secure aggregation, and write the audit record.
+//! The stages come in a fixed order: select the tensors, apply the site's policy, quantise or mask the tensors if
+//! the job says so, and write the audit record.
 //!
 //! The upstreams, and the report of a job's end, take only a [`Cleared`] value, and only this file can make one. Two things leave by
 //! other ways: the replies to the server's own admin commands, and what NVFlare's worker sends for a stock job.
@@ -27,6 +27,7 @@ pub(super) use outgoing::{Failure, OutgoingResult};
 
 use super::audit::{Audit, Entry, short};
 use super::parts::TaskModel;
+use super::rounding::Rounding;
 use super::secure::{Masker, Round};
 use crate::app::TransferType;
 use crate::job::Patterns;
@@ -62,6 +63,8 @@ pub(super) struct Trained {
     pub(super) parts: Option<TaskModel>,
     /// Under secure aggregation, unless the task wants only scores.
     pub(super) round: Option<Round>,
+    /// If the job has `bits`.
+    pub(super) rounding: Option<Rounding>,
 }
 
 /// That of one job. Each of its methods fails if the audit record cannot be written.
@@ -150,6 +153,7 @@ impl Egress {
             transfer,
             parts,
             round,
+            rounding,
         } = trained;
         let outline = outcome.outline.take().filter(|_| work.outline.is_some());
         // An outlined result has a file even without params, for the arrays in its meta.
@@ -165,6 +169,15 @@ impl Egress {
                 tensors.drop_own_metadata(&work.model)?;
             }
             filter.lock().outcome(&mut outcome, work.round)?;
+        }
+
+        if let (Some(rounding), Some(tensors)) = (rounding, &mut tensors)
+            && let Some((model, error)) =
+                rounding.quantize(&tensors.model, tensors.kind, &work.result)?
+        {
+            tensors.kind = Params::Full;
+            tensors.model = model;
+            outgoing.rounding_error = Some(error);
         }
 
         let result = &mut outgoing.result;
@@ -213,6 +226,7 @@ impl Egress {
                 model: Some(model),
                 outline: None,
                 roster,
+                rounding_error: None,
             }),
             Err(error) => {
                 let cause = format!("the site refuses the roster: {error:#}");

@@ -4,6 +4,7 @@ use fedferry_core::Map;
 use fedferry_tensor::Model;
 
 use crate::proto::task::TaskResult;
+use crate::site::rounding::RoundingError;
 
 /// A task's result, with its tensors if it has any.
 pub(in crate::site) struct OutgoingResult {
@@ -13,6 +14,8 @@ pub(in crate::site) struct OutgoingResult {
     pub(in crate::site) outline: Option<Map>,
     /// If `model` is masked: the sites of its sum.
     pub(super) roster: Vec<String>,
+    /// If `model` is quantised.
+    pub(in crate::site) rounding_error: Option<RoundingError>,
 }
 
 impl OutgoingResult {
@@ -22,6 +25,7 @@ impl OutgoingResult {
             model: None,
             outline: None,
             roster: Vec::new(),
+            rounding_error: None,
         }
     }
 }

@@ -122,6 +122,7 @@ impl NativeRunner {
             workspace: self.workspace.clone(),
             egress,
             secure,
+            is_trainer_here: !matches!(self.launcher_settings, LauncherSettings::Slurm(_)),
         };
         Ok(Started {
             processes,
@@ -136,10 +137,15 @@ impl NativeRunner {
         Ok(match &self.run_output {
             Some(output) => OwnFiles {
                 local_tensors: names::local_tensors_in(output, &self.site),
+                rounding_errors: names::rounding_errors_in(output, &self.site),
                 final_model: names::site_model_in(output, &self.site),
             },
             None => OwnFiles {
                 local_tensors: self.workspace.local_tensors().join(study),
+                rounding_errors: self
+                    .workspace
+                    .local_tensors()
+                    .join(format!(".rounding-{study}")),
                 final_model: self.workspace.job(job).join(FINAL_MODEL),
             },
         })
@@ -236,6 +242,8 @@ struct NativeJob {
     workspace: Workspace,
     egress: Egress,
     secure: Option<Arc<SecureRounds>>,
+    /// Whether it runs on this machine.
+    is_trainer_here: bool,
 }
 
 impl NativeJob {
@@ -252,8 +260,13 @@ impl NativeJob {
         let folder = self.scratch.path();
         let ending = match greeting {
             Ok(hello) if hello.is_fedferry => {
-                let upstream =
-                    Fedferry::new(&self.cell, &self.job, folder, &self.workspace.partials());
+                let upstream = Fedferry::new(
+                    &self.cell,
+                    &self.job,
+                    folder,
+                    &self.workspace.partials(),
+                    self.is_trainer_here,
+                );
                 self.run_with(upstream, trainer).await
             }
             Ok(_) => {
@@ -275,8 +288,8 @@ impl NativeJob {
     /// Waits for the server's side of the job, unless the job ends first. What follows a failure depends on the server.
     async fn greet(&self, trainer: &mut Trainer) -> Result<Hello, Ending> {
         tokio::select! {
-            hello = self.cell.greet() => return match self.secure {
-                Some(_) if !hello.is_fedferry => Err(Ending::failed(code::EXCEPTION, "secure aggregation needs fedferry's coordinator")),
+            hello = self.cell.greet() => return match self.native.needs_coordinator() {
+                Some(setting) if !hello.is_fedferry => Err(Ending::failed(code::EXCEPTION, format!("{setting} needs fedferry's coordinator"))),
                 _ => Ok(hello),
             },
             () = self.cell.ended().cancelled() => {}

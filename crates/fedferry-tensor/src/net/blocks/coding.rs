@@ -9,7 +9,7 @@ use zstd::bulk;
 use crate::{Error, Layout};
 
 /// Higher levels find nothing more in weights.
-const LEVEL: i32 = 1;
+pub(super) const LEVEL: i32 = 1;
 
 /// The width of the values in the middle of a block, if they fill it.
 pub(in crate::net) fn width(layout: &Layout, offset: u64, len: usize) -> u8 {

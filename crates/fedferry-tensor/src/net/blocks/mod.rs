@@ -5,7 +5,9 @@
 mod coding;
 mod pace;
 mod partial;
+mod record;
 mod send;
+mod steps;
 
 pub(super) use pace::Appetite;
 pub(super) use partial::Partial;
@@ -16,22 +18,25 @@ use std::sync::OnceLock;
 use bytes::Bytes;
 
 use super::Topic;
+use crate::blocks::{BLOCK, for_each_block};
 use crate::{Error, Layout, Model};
 
 /// The name of this way to move a model, for peers that tell each other what they can do.
 pub const BLOCKS_FEATURE: &str = "blocks";
 
 pub(super) const CODING_FEATURE: &str = "coded_blocks";
+pub(super) const STEPS_FEATURE: &str = "quantized_blocks";
 
-/// Half a stream chunk, so that a block travels without being joined or split.
-const BLOCK: u64 = 512 << 10;
 /// Each block is announced by one of these, and its hash.
 pub(super) const HELD: u8 = 0;
 pub(super) const FOLLOWS: u8 = 1;
-/// These two go on with a length, and then the coded block.
+/// These three go on with a length, and then the coded block.
 pub(super) const PLANES: u8 = 2;
 pub(super) const DIFFERENCE: u8 = 3;
+pub(super) const STEPS: u8 = 4;
 pub(super) const RECORD_HEAD: usize = 1 + blake3::OUT_LEN;
+
+type Hash = [u8; blake3::OUT_LEN];
 
 /// What stands for one block.
 pub(super) enum Record {
@@ -39,6 +44,7 @@ pub(super) enum Record {
     Plain(Bytes),
     Planes(Bytes),
     Difference(Bytes),
+    Steps(Bytes),
 }
 
 pub(super) fn step(topic: Topic, step: &str) -> String {
@@ -54,25 +60,38 @@ pub(super) fn blocks(layout: &Layout) -> impl Iterator<Item = (u64, usize)> + us
 }
 
 /// The hashes of a model's blocks, which its clones share, so that one is computed once for any number of peers.
-fn hashes(model: &Model) -> &[OnceLock<[u8; blake3::OUT_LEN]>] {
+fn hashes(model: &Model) -> &[OnceLock<Hash>] {
     model
         .hashes
         .get_or_init(|| blocks(model.layout()).map(|_| OnceLock::new()).collect())
+}
+
+/// The hash of one block, which is read into `buffer` unless that is known.
+fn hash_of(model: &Model, offset: u64, len: usize, buffer: &mut Vec<u8>) -> Result<Hash, Error> {
+    let known = &hashes(model)[(offset / BLOCK) as usize];
+    if known.get().is_none() {
+        buffer.resize(len, 0);
+        model.read_at(offset, buffer)?;
+    }
+    Ok(*known.get_or_init(|| blake3::hash(buffer).into()))
 }
 
 impl Model {
     /// A hash of its layout and all its data, in hexadecimal: BLAKE3 of the header, and then of each 512 KiB of data's
     /// own BLAKE3. Sending the model or a clone afterwards uses those hashes again.
     pub fn fingerprint(&self) -> Result<String, Error> {
+        let known = hashes(self);
+        if known.iter().any(|hash| hash.get().is_none()) {
+            let worker = || {
+                let mut buffer = Vec::new();
+                move |offset, len| hash_of(self, offset, len, &mut buffer).map(drop)
+            };
+            for_each_block(self.layout(), worker, |_| Ok(()))?;
+        }
         let mut hasher = blake3::Hasher::new();
         hasher.update(self.layout().header());
-        let mut data = Vec::new();
-        for ((offset, len), known) in blocks(self.layout()).zip(hashes(self)) {
-            if known.get().is_none() {
-                data.resize(len, 0);
-                self.read_at(offset, &mut data)?;
-            }
-            hasher.update(known.get_or_init(|| blake3::hash(&data).into()));
+        for hash in known.iter().filter_map(OnceLock::get) {
+            hasher.update(hash);
         }
         Ok(hasher.finalize().to_string())
     }

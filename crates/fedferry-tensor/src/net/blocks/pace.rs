@@ -11,13 +11,18 @@ const SPELL: u32 = 64;
 const FAST: Duration = Duration::from_millis(2);
 /// Coding takes some six times as long as reading and hashing, on any processor and under any load.
 const CODING_COST: u32 = 8;
+/// Coding stops only once this many spells, or this many of the receiver's answers, have been against it in a row. Neither
+/// end waits while a transfer's buffers fill or a trainer takes the processor, and the link is no faster for that.
+const DOUBTS: u32 = 4;
 
 #[derive(Debug, Default, Clone, Copy)]
 pub(in crate::net) struct Pace {
     /// Whether the sender waits for long enough, which a slow receiver brings about too.
     pub(in crate::net) is_held_up: bool,
-    /// The receiver's latest word.
-    pub(in crate::net) is_starved: bool,
+    /// The receiver's word.
+    is_starved: bool,
+    own_doubts: u32,
+    receivers_doubts: u32,
     blocks: u32,
     worked: Duration,
     waited: Duration,
@@ -28,6 +33,16 @@ impl Pace {
         self.is_held_up && self.is_starved
     }
 
+    /// Notes whether the receiver says that it waits for data.
+    pub(in crate::net) fn hear(&mut self, is_starved: bool) {
+        self.receivers_doubts = if is_starved {
+            0
+        } else {
+            self.receivers_doubts.saturating_add(1)
+        };
+        self.is_starved = is_starved || (self.is_coding() && self.receivers_doubts < DOUBTS);
+    }
+
     /// Notes how long a block took to make, and how long it then waited for room.
     pub(in crate::net) fn note(&mut self, worked: Duration, waited: Duration) {
         (self.blocks, self.worked, self.waited) =
@@ -36,12 +51,18 @@ impl Pace {
             false if self.blocks >= SAMPLE => {
                 self.waited > (SAMPLE * FAST).max(CODING_COST * self.worked)
             }
-            true if self.blocks >= SPELL => self.waited > self.worked / 4,
+            true if self.blocks >= SPELL => {
+                let has_waited = self.waited > self.worked / 4;
+                self.own_doubts = if has_waited { 0 } else { self.own_doubts + 1 };
+                self.own_doubts < DOUBTS
+            }
             _ => return,
         };
         *self = Self {
             is_held_up,
             is_starved: self.is_starved,
+            own_doubts: if is_held_up { self.own_doubts } else { 0 },
+            receivers_doubts: self.receivers_doubts,
             ..Self::default()
         };
     }
@@ -86,11 +107,23 @@ mod tests {
             (1200, 2000, true),
             (1200, 50, false),
         ] {
-            (0..2 * SPELL).for_each(|_| {
+            (0..(DOUBTS + 1) * SPELL).for_each(|_| {
                 pace.note(Duration::from_micros(worked), Duration::from_micros(waited))
             });
             assert_eq!(pace.is_coding(), is_coding, "{worked} {waited}");
         }
+    }
+
+    #[test]
+    fn a_moment_without_waiting_does_not_stop_coding() {
+        let (mut pace, millis) = (Pace::default(), Duration::from_millis);
+        pace.hear(true);
+        (0..SAMPLE).for_each(|_| pace.note(millis(1), millis(20)));
+        (0..2 * SPELL).for_each(|_| pace.note(millis(3), millis(0)));
+        (1..DOUBTS).for_each(|_| pace.hear(false));
+        assert!(pace.is_coding());
+        pace.hear(false);
+        assert!(!pace.is_coding());
     }
 
     #[test]
@@ -100,7 +133,7 @@ mod tests {
         (0..SAMPLE).for_each(|_| pace.note(millis(1), millis(20)));
         for (waited, worked, is_coding) in [(1, 19, false), (19, 1, true)] {
             appetite.note(millis(waited), millis(worked), false);
-            pace.is_starved = appetite.is_starved().unwrap();
+            pace.hear(appetite.is_starved().unwrap());
             assert_eq!((pace.is_coding(), appetite.is_starved()), (is_coding, None));
         }
     }

@@ -9,7 +9,8 @@ use blake3::Hash;
 use fedferry_net::Buffer;
 use tempfile::TempPath;
 
-use super::{BLOCK, Record, blocks, coding, hashes};
+use super::{Record, blocks, coding, hashes, steps};
+use crate::blocks::BLOCK;
 use crate::net::Placement;
 use crate::net::store::Store;
 use crate::writer::{check_place, check_room, is_only_name};
@@ -20,6 +21,26 @@ pub(in crate::net) struct Partial {
     pub(in crate::net) placement: Placement,
     /// Of the blocks in the file, each computed from its data.
     hashes: Vec<Option<Hash>>,
+    stale_end: Option<StaleEnd>,
+}
+
+/// What a recycled file still holds of an older model. It is cut off if the transfer stops short, since the next would
+/// take it for the blocks that have arrived, and so have no use for its basis.
+struct StaleEnd {
+    file: File,
+    from: u64,
+}
+
+impl Drop for StaleEnd {
+    fn drop(&mut self) {
+        if self
+            .file
+            .metadata()
+            .is_ok_and(|about| about.len() > self.from)
+        {
+            _ = self.file.set_len(self.from); // that would only cost the next transfer some bytes
+        }
+    }
 }
 
 impl Partial {
@@ -61,8 +82,15 @@ impl Partial {
                     .ok()?;
                 Some(Some(blake3::hash(&buffer)))
             });
+        let stale_end = placement.spare.as_ref().and_then(|_| {
+            Some(StaleEnd {
+                file: writer.file.try_clone().ok()?,
+                from: writer.layout.data_start() + writer.written,
+            })
+        });
         Ok(Self {
             hashes: found.collect(),
+            stale_end,
             writer,
             placement,
         })
@@ -140,6 +168,11 @@ impl Partial {
             Record::Plain(data) => data,
             Record::Planes(coded) => coding::decode(&coded, None, len)?.into(),
             Record::Difference(coded) => coding::decode(&coded, Some(&held()?), len)?.into(),
+            Record::Steps(coded) => {
+                let mut data = held()?;
+                steps::decode(&coded, self.layout(), offset, &mut data)?;
+                data.freeze()
+            }
         };
         if blake3::hash(&data) != hash {
             return Err(damaged());
@@ -149,6 +182,9 @@ impl Partial {
         self.hashes[index] = None;
         self.writer.write_at(offset, &data)?;
         self.hashes[index] = Some(hash);
+        if let Some(stale) = &mut self.stale_end {
+            stale.from = self.writer.layout.data_start() + self.writer.written;
+        }
         Ok(())
     }
 

@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fedferry_core::{Map, Value};
-use fedferry_net::{Body, BodyWriter, Buffer, Cell, Encoding, Message};
+use fedferry_net::{Body, BodyWriter, Cell, Encoding, Message};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::pace::Pace;
-use super::{
-    BLOCKS_FEATURE, CODING_FEATURE, DIFFERENCE, FOLLOWS, HELD, PLANES, RECORD_HEAD, blocks, coding,
-    hashes, step,
-};
+use super::record::Block;
+use super::{BLOCKS_FEATURE, CODING_FEATURE, RECORD_HEAD, STEPS_FEATURE, blocks, step};
 use crate::net::{DEFAULT_CHANNEL, Topic, off_thread};
 use crate::{Error, Model, Progress};
 
@@ -21,8 +19,6 @@ use crate::{Error, Model, Progress};
 const FLUSH_EVERY: usize = 64;
 const LEAST_TIMED: u64 = 256;
 const ASK_EVERY: Duration = Duration::from_millis(200);
-
-type Hash = [u8; blake3::OUT_LEN];
 
 /// What a finished transfer took.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -157,7 +153,7 @@ impl TensorSender {
                     .await
                 && let Some(is_starved) = answer.get("starved").and_then(Value::as_bool)
             {
-                self.pace.lock().is_starved = is_starved;
+                self.pace.lock().hear(is_starved);
             }
         }
     }
@@ -189,6 +185,7 @@ impl TensorSender {
                 held,
                 is_coded,
                 can_decode: can_decode(answer),
+                takes_steps: answer.list("features").contains(&STEPS_FEATURE.into()),
             };
             let record = off_thread(&workers, move || block.record()).await?;
             let (made, size) = (Instant::now(), (record.len() - RECORD_HEAD) as u64);
@@ -216,64 +213,4 @@ impl TensorSender {
 
 fn can_decode(answer: &Map) -> bool {
     answer.list("features").contains(&CODING_FEATURE.into())
-}
-
-/// One block that is to be sent.
-struct Block {
-    model: Model,
-    basis: Option<Model>,
-    index: usize,
-    offset: u64,
-    len: usize,
-    /// What the receiver has in its place.
-    held: Option<Hash>,
-    /// Whether the link is so slow that any block is worth coding.
-    is_coded: bool,
-    can_decode: bool,
-}
-
-impl Block {
-    fn record(&self) -> Result<Bytes, Error> {
-        let known = &hashes(&self.model)[self.index];
-        let if_held = || {
-            known
-                .get()
-                .filter(|hash| self.held == Some(**hash))
-                .map(|hash| [&[HELD], &hash[..]].concat())
-        };
-        if let Some(record) = if_held() {
-            return Ok(record.into());
-        }
-        let mut record = Buffer::take(RECORD_HEAD + self.len);
-        let (head, data) = record.split_at_mut(RECORD_HEAD);
-        self.model.read_at(self.offset, data)?;
-        let hash = known.get_or_init(|| blake3::hash(data).into());
-        if let Some(record) = if_held() {
-            return Ok(record.into());
-        }
-        let is_sparse = self.can_decode && coding::is_mostly_zero(data);
-        if self.is_coded || is_sparse {
-            let before = if is_sparse { None } else { self.before() };
-            let width = coding::width(self.model.layout(), self.offset, self.len);
-            if let Some(coded) = coding::encode(data, before.as_deref(), width) {
-                let (kind, len) = (
-                    if before.is_some() { DIFFERENCE } else { PLANES },
-                    coded.len() as u32,
-                );
-                return Ok([&[kind], &hash[..], &len.to_le_bytes(), &coded]
-                    .concat()
-                    .into());
-            }
-        }
-        head[0] = FOLLOWS;
-        head[1..].copy_from_slice(hash);
-        Ok(record.freeze())
-    }
-
-    /// The receiver's block, if our basis has it too.
-    fn before(&self) -> Option<Vec<u8>> {
-        let (basis, held, mut data) = (self.basis.as_ref()?, self.held?, vec![0; self.len]);
-        basis.read_at(self.offset, &mut data).ok()?;
-        (blake3::hash(&data) == held).then_some(data)
-    }
 }

@@ -11,7 +11,7 @@ use super::inbox::{Ticket, UNNAMED};
 use super::{Intake, Received};
 use crate::net::blocks::{
     BLOCKS_FEATURE, CODING_FEATURE, DIFFERENCE, FOLLOWS, HELD, PLANES, Partial, RECORD_HEAD,
-    Record, blocks, step,
+    Record, STEPS, STEPS_FEATURE, blocks, step,
 };
 use crate::net::{Form, Offer};
 use crate::{Error, Layout, Progress};
@@ -73,7 +73,7 @@ async fn take_offer(
         .guard(prepare(intake, origin, message.body, &ticket))
         .await
         .map_err(fault)?;
-    let features = Value::from_iter([BLOCKS_FEATURE, CODING_FEATURE]);
+    let features = Value::from_iter([BLOCKS_FEATURE, CODING_FEATURE, STEPS_FEATURE]);
     Ok(Message::new(
         Map::new()
             .with("features", features)
@@ -228,6 +228,7 @@ async fn read_record(
         FOLLOWS => return Ok((hash, Record::Plain(body.read_exact(len).await?), len)),
         PLANES => Record::Planes,
         DIFFERENCE => Record::Difference,
+        STEPS => Record::Steps,
         other => return Err(damaged(&format!("is of the unknown kind {other}"))),
     };
     match body.read_exact(4).await?.get_u32_le() as usize {

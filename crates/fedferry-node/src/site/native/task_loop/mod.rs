@@ -27,9 +27,10 @@ use crate::support::{blocking, files};
 
 const CONNECTING: &str = "its trainer to connect, as `init()` does";
 
-/// Where a job with local tensors keeps them, and where it ends with its own whole model.
+/// What a job keeps at the site from round to round, and where one with local tensors ends with its own whole model.
 pub(super) struct OwnFiles {
     pub(super) local_tensors: PathBuf,
+    pub(super) rounding_errors: PathBuf,
     pub(super) final_model: PathBuf,
 }
 
@@ -93,7 +94,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 continue;
             }
             let model = self.model_file(&task);
-            // Removed, never rewritten: a trainer that still has it mapped keeps its content.
+            // A trainer that still has it mapped keeps its content.
             if let Some(older) = latest_model.replace(model.clone())
                 && older != model
             {

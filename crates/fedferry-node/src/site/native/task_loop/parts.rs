@@ -47,7 +47,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         let parts = {
             let fixed = fixed.clone();
             let work = work.clone();
-            let local_from = task.local_from.clone();
+            let local_from = task.local_from.clone().filter(|_| fixed.rules.has_local());
             blocking(move || fixed.for_task(&work.id, &work.model, local_from.as_deref())).await?
         };
         if task.name == DELIVER {

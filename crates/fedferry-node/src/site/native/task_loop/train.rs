@@ -13,6 +13,7 @@ use crate::site::native::stored::Answer;
 use crate::site::native::trainer::Trainer;
 use crate::site::native::upstream::Upstream;
 use crate::site::parts::TaskModel;
+use crate::site::rounding::Rounding;
 use crate::site::secure::Round;
 use crate::site::workspace::file_for;
 use crate::support::blocking;
@@ -113,6 +114,22 @@ impl<U: Upstream> TaskLoop<'_, U> {
         Ok(outcome)
     }
 
+    fn rounding(&self, task: &Task) -> Result<Option<Rounding>> {
+        let Some(bits) = self.native.transfer.bits() else {
+            return Ok(None);
+        };
+        let start = self
+            .upstream
+            .latest_model()
+            .context("the task has no model")?;
+        Ok(Some(Rounding::new(
+            bits,
+            start,
+            &self.own_files.rounding_errors,
+            task,
+        )))
+    }
+
     async fn clear(
         &self,
         task: Task,
@@ -129,6 +146,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             transfer: self.native.transfer_type(),
             parts,
             round,
+            rounding: self.rounding(&task)?,
         };
         self.egress.result(task, trained).await
     }

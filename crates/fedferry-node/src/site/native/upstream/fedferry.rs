@@ -21,8 +21,9 @@ use crate::site::egress::{Cleared, OutgoingResult};
 use crate::site::jobs::{Direction, Job};
 use crate::site::native::job_cell::JobCell;
 use crate::site::native::meter::Meter;
+use crate::site::rounding::RoundingError;
 use crate::site::workspace::file_for;
-use crate::support::{files, limits};
+use crate::support::{blocking, files, limits, spare};
 
 /// Time for a transfer that was under way at a cut to end by itself, well or not.
 const AFTER_CUT: Duration = Duration::from_secs(1);
@@ -53,6 +54,8 @@ struct Slot {
     arriving_file: PathBuf,
     /// Another name of the latest model, for the job's next attempt too.
     latest_file: PathBuf,
+    /// The model before that, if it is kept to be written over.
+    spare_file: Option<PathBuf>,
 }
 
 impl Models {
@@ -77,6 +80,9 @@ impl Models {
         let is_taken = File::open(&slot.arriving_file).is_ok_and(|file| file.try_lock().is_err());
         if !is_taken {
             placement = placement.resume_from(&slot.arriving_file);
+            if let Some(spare) = slot.spare_file.as_ref().filter(|spare| spare::claim(spare)) {
+                placement = placement.recycle(spare);
+            }
         }
         let mut meter = Meter::new(job, Direction::Receiving);
         Ok(placement
@@ -94,6 +100,7 @@ impl Slot {
             latest: Mutex::new(Model::open(&latest_file).ok()),
             arriving_file: file_for(partials, &format!("{prefix}arriving"), &job.name),
             latest_file,
+            spare_file: None,
         }
     }
 
@@ -103,7 +110,10 @@ impl Slot {
         moved
             .map_err(|error| Error::Invalid(format!("cannot write {}: {error}", file.display())))?;
         *self.latest.lock() = Some(received.model);
-        files::discard(&self.latest_file);
+        match &self.spare_file {
+            Some(spare) => spare::keep(&self.latest_file, spare),
+            None => files::discard(&self.latest_file),
+        }
         if let Err(error) = fs::hard_link(file, &self.latest_file) {
             tracing::debug!("the job's next attempt will need the whole model again: {error}");
         }
@@ -113,15 +123,20 @@ impl Slot {
 
 impl<'a> Fedferry<'a> {
     /// Models go into `folder`. What outlives a failure is kept in `partials`, under the job's name.
+    /// Files are used again only if the trainer is on this machine, where it shows whether that still reads them.
     pub(in crate::site::native) fn new(
         cell: &'a JobCell,
         job: &Arc<Job>,
         folder: &Path,
         partials: &Path,
+        is_trainer_here: bool,
     ) -> Self {
         let models = Arc::new(Models {
             folder: folder.into(),
-            shared: Slot::open(partials, "", job),
+            shared: Slot {
+                spare_file: is_trainer_here.then(|| folder.join("spare")),
+                ..Slot::open(partials, "", job)
+            },
             frozen: Slot::open(partials, "frozen-", job),
             local: Slot::open(partials, "local-", job),
         });
@@ -249,11 +264,14 @@ impl Upstream for Fedferry<'_> {
                 .clone()
                 .basis(self.models.shared.latest.lock().clone());
             let mut meter = Meter::new(&self.job, Direction::Sending);
-            sender
-                .send(&outgoing.result.task_id, model, |progress| {
-                    meter.show(progress)
-                })
-                .await?;
+            let sending = sender.send(&outgoing.result.task_id, model, |progress| {
+                meter.show(progress)
+            });
+            let error = outgoing.rounding_error.clone();
+            let saving = blocking(move || Ok(error.iter().try_for_each(RoundingError::save)?));
+            let (sent, saved) = tokio::join!(sending, saving);
+            saved.map_err(|error| Error::Invalid(format!("{error:#}")))?;
+            sent?;
         }
         self.cell
             .ask(Call::submit(&self.cell.context, &outgoing.result))

@@ -1,0 +1,242 @@
+//! A model's change in a few bits a value.
+
+pub(crate) mod group;
+
+use std::sync::Arc;
+
+use crate::blocks::Piece;
+use crate::model::Computed;
+use crate::{Dtype, Error, Layout, Model, TensorInfo};
+use group::{GROUP, Inputs, Rounded, width_of};
+
+/// Vectors up to this length go exactly. They are biases and the statistics of norms, which take next to no room, and a
+/// variance must not be rounded to below 0.
+const SHORT_VECTOR: u64 = 8192;
+/// The bytes of one value's rounding error.
+const ERROR_WIDTH: u64 = 4;
+
+/// How many bits the change of one value takes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Bits {
+    /// From -7 to 7 steps.
+    Four,
+    /// From -127 to 127 steps.
+    Eight,
+}
+
+impl Bits {
+    fn most_steps(self) -> f64 {
+        match self {
+            Self::Four => 7.0,
+            Self::Eight => 127.0,
+        }
+    }
+}
+
+/// A trained model whose change is rounded to whole steps, and the error of that rounding. Each group of 128 values has
+/// a step of its own. The same inputs give the same bytes.
+///
+/// These stay exact: tensors that are not `f16`, `bf16`, `f32` or `f64`, vectors of up to 8,192 values, and each group
+/// in which a value has changed to or from one that is not finite.
+///
+/// Both models are computed as they are read, from the files of the inputs.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Quantized {
+    /// The starting model plus the rounded change. To a receiver whose basis is that starting model, this or a saved
+    /// copy of it travels as the steps alone.
+    pub model: Model,
+    /// What the rounding has left out, in `f32`. Carry it into the next round, and nothing is lost for good.
+    pub error: Model,
+}
+
+impl Quantized {
+    /// Rounds the change from `start` to `trained`, plus the error that is `carried` from the round before.
+    ///
+    /// `trained` must have the tensors of `start`. For a tensor that `carried` lacks, nothing is carried.
+    pub fn new(
+        trained: &Model,
+        start: &Model,
+        carried: Option<&Model>,
+        bits: Bits,
+    ) -> Result<Self, Error> {
+        let aligned = start.aligned()?;
+        let layout = aligned.layout().clone();
+        let trained = trained.aligned()?;
+        if trained.layout().tensors() != layout.tensors() {
+            return Err(Error::Invalid(
+                "the trained model's names, dtypes or shapes are not those of the starting model"
+                    .into(),
+            ));
+        }
+        let rounded = layout.tensors().iter().filter(|tensor| is_rounded(tensor));
+        let errors = Layout::new(
+            rounded.map(|tensor| (tensor.name.clone(), Dtype::F32, tensor.shape.clone())),
+            None,
+        )?;
+        carried
+            .map(|carried| check_carried(carried.layout(), &errors))
+            .transpose()?;
+
+        // As it was given if possible, since it may know the hashes of its blocks.
+        let mut start = if start.layout().tensors() == layout.tensors() {
+            start.clone()
+        } else {
+            aligned
+        };
+        start.quantizer = None; // or each round's files would stay open for good
+        let quantizer = Arc::new(Quantizer {
+            trained,
+            start,
+            carried: carried.cloned(),
+            bits,
+        });
+        let computed = |made: &Layout, output| {
+            Model::computed(made.clone(), |tensor| {
+                let tensor = layout
+                    .tensor(&tensor.name)
+                    .ok_or_else(|| Error::Invalid("a tensor vanished".into()))?;
+                Ok(Arc::new(ComputedTensor {
+                    quantizer: quantizer.clone(),
+                    tensor: tensor.clone(),
+                    output,
+                }))
+            })
+        };
+        let mut model = computed(&layout, Output::Values)?;
+        let error = computed(&errors, Output::Error)?;
+        model.quantizer = Some(quantizer);
+        Ok(Self { model, error })
+    }
+}
+
+fn is_rounded(tensor: &TensorInfo) -> bool {
+    let is_short_vector = match tensor.shape[..] {
+        [] => true,
+        [len] => len <= SHORT_VECTOR,
+        _ => false,
+    };
+    width_of(tensor).is_some() && !is_short_vector
+}
+
+fn check_carried(carried: &Layout, expected: &Layout) -> Result<(), Error> {
+    let fits = |tensor: &&TensorInfo| {
+        let wanted = expected.tensor(&tensor.name);
+        wanted.is_some_and(|wanted| (wanted.dtype, &wanted.shape) == (tensor.dtype, &tensor.shape))
+    };
+    match carried.tensors().iter().find(|tensor| !fits(tensor)) {
+        Some(tensor) => Err(Error::Invalid(format!(
+            "the carried error of {:?} is that of another model",
+            tensor.name
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// What a [`Quantized`] is computed from. `trained` and `start` have the same layout.
+#[derive(Debug)]
+pub(crate) struct Quantizer {
+    trained: Model,
+    pub(crate) start: Model,
+    carried: Option<Model>,
+    pub(crate) bits: Bits,
+}
+
+impl Quantizer {
+    /// Adds a piece, which is of whole groups, to `rounded`.
+    pub(crate) fn round(&self, piece: Piece<'_>, rounded: &mut Rounded) -> Result<(), Error> {
+        let read = |model: &Model| {
+            let mut bytes = vec![0; piece.len];
+            model.read_at(piece.offset, &mut bytes).map(|()| bytes)
+        };
+        let trained = read(&self.trained)?;
+        match width_of(piece.tensor).filter(|_| is_rounded(piece.tensor)) {
+            Some(width) => {
+                let inputs = Inputs {
+                    trained: &trained,
+                    start: &read(&self.start)?,
+                    carried: &self.read_carried(piece, width)?,
+                    most_steps: self.bits.most_steps(),
+                };
+                group::round(piece, &inputs, rounded);
+            }
+            None => group::keep_exact(piece, &trained, rounded),
+        }
+        Ok(())
+    }
+
+    fn read_carried(&self, piece: Piece<'_>, width: u64) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; (piece.len as u64 / width * ERROR_WIDTH) as usize];
+        if let Some(carried) = &self.carried
+            && let Some(tensor) = carried.layout().tensor(&piece.tensor.name)
+        {
+            let skipped = (piece.offset - piece.tensor.offset) / width;
+            carried.read_at(tensor.offset + skipped * ERROR_WIDTH, &mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
+        let models = [&self.trained, &self.start].into_iter();
+        models
+            .chain(&self.carried)
+            .try_for_each(Model::check_unchanged)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Output {
+    Values,
+    Error,
+}
+
+#[derive(Debug)]
+struct ComputedTensor {
+    quantizer: Arc<Quantizer>,
+    /// In the trained model.
+    tensor: TensorInfo,
+    output: Output,
+}
+
+impl Computed for ComputedTensor {
+    fn fill(&self, position: u64, buffer: &mut [u8]) -> Result<(), Error> {
+        let Self {
+            quantizer,
+            tensor,
+            output,
+        } = self;
+        let Some(width) = width_of(tensor).filter(|_| is_rounded(tensor)) else {
+            quantizer
+                .trained
+                .read_at(tensor.offset + position, buffer)?;
+            return quantizer.check_unchanged();
+        };
+        let made_width = if *output == Output::Error {
+            ERROR_WIDTH
+        } else {
+            width
+        };
+        // What is asked for, in the trained model's data and widened to whole groups.
+        let from = tensor.offset + position / made_width * width;
+        let to = tensor.offset + (position + buffer.len() as u64).div_ceil(made_width) * width;
+        let from = (from - from % (GROUP * width)).max(tensor.offset);
+        let to = to
+            .next_multiple_of(GROUP * width)
+            .min(tensor.offset + tensor.bytes);
+
+        let mut rounded = Rounded::new(*output == Output::Error);
+        quantizer.round(
+            Piece {
+                tensor,
+                offset: from,
+                len: (to - from) as usize,
+            },
+            &mut rounded,
+        )?;
+        let made = rounded.error.unwrap_or(rounded.values);
+        let skipped = position - (from - tensor.offset) / width * made_width;
+        buffer.copy_from_slice(&made[skipped as usize..][..buffer.len()]);
+        quantizer.check_unchanged()
+    }
+}
