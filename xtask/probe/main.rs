@@ -4,12 +4,12 @@ mod bare;
 mod relay;
 mod requests;
 mod round;
+mod sites;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use fedferry_pipe::{Outcome, Trainer};
 use fedferry_resource::{ListPool, Manager, Requirement, Settings};
 use fedferry_tensor::{Average, Error, Model, ModelWriter};
 use serde_json::{Value as Json, json};
@@ -23,7 +23,9 @@ fn main() -> Result<()> {
         ["round", model, folder, rounds, ref trainer @ ..] => {
             json!({"model": round::run(model.as_ref(), folder.as_ref(), rounds.parse()?, trainer)?})
         }
-        ["add"] => add()?,
+        ["sites", kits, count, url] => {
+            json!(sites::run(kits.as_ref(), count.parse()?, url.parse()?)?)
+        }
         ["leases", held] => leases(held.parse()?)?,
         ["average", first, second, to] => average([first, second].map(Path::new), to.as_ref())?,
         ["answer", folder] => requests::answer(folder.as_ref())?,
@@ -40,24 +42,18 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// A trainer for `f32` models that is light enough to run a thousand times over. It adds 1.
-fn add() -> Result<Json> {
-    let trainer = Trainer::connect()?;
-    while let Some(task) = trainer.next_task()? {
-        let model = Model::open(&task.model)?;
-        let mut result = ModelWriter::create(&task.result, model.layout().clone())?;
-        model.scan(0, model.layout().data_len(), |piece| {
-            let added = piece
-                .as_chunks()
-                .0
-                .iter()
-                .map(|value| (f32::from_le_bytes(*value) + 1.0).to_le_bytes());
-            result.write(added.collect::<Vec<_>>().as_flattened())
-        })?;
-        result.finish_unsynced()?;
-        trainer.submit(&task, Outcome::weights(1.0))?;
-    }
-    Ok(Json::Null)
+/// Writes an `f32` model with 1 added to each value.
+fn add_one(model: &Model, to: &Path) -> Result<Model> {
+    let mut result = ModelWriter::create(to, model.layout().clone())?;
+    model.scan(0, model.layout().data_len(), |piece| {
+        let added = piece
+            .as_chunks()
+            .0
+            .iter()
+            .map(|value| (f32::from_le_bytes(*value) + 1.0).to_le_bytes());
+        result.write(added.collect::<Vec<_>>().as_flattened())
+    })?;
+    Ok(result.finish_unsynced()?)
 }
 
 fn leases(held: usize) -> Result<Json> {

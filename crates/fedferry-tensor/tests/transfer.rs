@@ -280,7 +280,7 @@ async fn a_quantised_model_travels_as_its_steps_to_a_receiver_that_has_its_start
         writer.write(&data).unwrap();
         writer.finish_unsynced().unwrap()
     };
-    for (bits, task, most) in [(Bits::Four, "four", 0.13), (Bits::Eight, "eight", 0.26)] {
+    for (bits, task, most) in [(Bits::Four, "four", 0.13), (Bits::Eight, "eight", 0.25)] {
         let start = noise();
         let whole = pair.send(task, &start).await.unwrap() as f64;
         let quantized = Quantized::new(&noise(), &start, None, bits).unwrap();

@@ -18,7 +18,8 @@ from bench.common import FEDFERRY, PROBE, RAM, TARGET, Peak, Relay, Unreclaimabl
 from bench.table import Row
 from federation import SERVER, Federation, Json
 
-ROUNDS = 6
+# The first two find no files to write over, and are the slowest.
+ROUNDS = 8
 # Their rounds are long, and vary little.
 PEERS_ROUNDS = 4
 

@@ -121,13 +121,16 @@ def sandbox() -> Iterator[Row]:
 
 def sites() -> Iterator[Row]:
     runs, rounds = {}, 6
-    for count in (100, 1000):
-        with folder(RAM) as root:
-            model = many_tensors(root / "model", 256)
-            job = write_job(root, model, "", count, rounds)
-            trainer = json.dumps([str(PROBE), "add"])
-            runs[count] = follow("run", job, f"--set=trainer={trainer}", out=root / "out")
-            final = load_file(runs[count]["model"])
+    with folder(RAM) as hub:
+        url = f"tcp://127.0.0.1:{provision(hub, 1000)}"
+        model = many_tensors(hub / "model", 256)
+        for count in (100, 1000):
+            with folder(RAM) as root:
+                simulated = start(PROBE, "sites", hub / "kits", count, url, stderr=None)
+                job = write_job(root, model, "", count, rounds)
+                runs[count] = follow("serve", hub / "kits/server", job, out=root / "out")
+                simulated.communicate()
+                final = load_file(runs[count]["model"])
             for name, value in load_file(model).items():
                 torch.testing.assert_close(final[name], value + rounds)
     for work, key, unit in [

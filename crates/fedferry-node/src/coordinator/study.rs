@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use fedferry_tensor::{Error, Model, Optimizer};
+use fedferry_tensor::{Error, Model, Optimizer, Quantized};
 
 use super::plan::{Plan, Sampling};
 use crate::job::{Job, Role};
@@ -24,8 +24,20 @@ impl Study {
     pub(super) fn open(job: Job) -> Result<Self> {
         let initial = open_model(&job.model)?.aligned()?;
         job.check_patterns(initial.layout())?;
+        let shared = job.tensors.select(&initial, Role::Shared)?;
+        if let Some(bits) = job.transfer.bits()
+            && Quantized::new(&shared, &shared, None, bits)?
+                .error
+                .layout()
+                .data_len()
+                == 0
+        {
+            tracing::warn!(
+                "bits saves nothing here, since integers and short vectors always travel exactly"
+            );
+        }
         Ok(Self {
-            shared: job.tensors.select(&initial, Role::Shared)?,
+            shared,
             frozen: job.tensors.select(&initial, Role::Frozen)?,
             local: job.tensors.select(&initial, Role::Local)?,
             optimizer: job.strategy.optimizer(initial.layout())?,

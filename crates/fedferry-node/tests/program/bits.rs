@@ -74,7 +74,10 @@ fn a_stored_job_goes_on_with_its_rounding_errors() {
             fs::remove_dir_all(place.path(folder)).unwrap();
         }
         place.says("run job.toml --out out --set rounds=3", words);
-        (place.values("out/model.safetensors"), place.values("out/checkpoint/rounding-after-3.safetensors"))
+        (
+            place.values("out/model.safetensors"),
+            place.values("out/checkpoint/rounding-after-3.safetensors"),
+        )
     };
     let stored = run(None, &["holds 2 finished rounds"]);
     assert_eq!(stored, run(Some("out"), &[]));

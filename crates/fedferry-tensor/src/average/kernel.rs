@@ -4,10 +4,7 @@
 
 use multiversion::multiversion;
 
-use super::number::Number;
-
-/// Values that pass from one loop to the next on the stack.
-const PART: usize = 512;
+use super::number::{Number, PART};
 
 /// Adds one input. `same` stays true where it has the bytes of `first`.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
@@ -19,8 +16,8 @@ pub(super) fn add<const N: usize, T: Number<N>>(
     same: &mut [bool],
 ) {
     let values = values.as_chunks::<N>().0;
-    for (sum, value) in sums.iter_mut().zip(values) {
-        *sum += weight * T::read(*value);
+    for (sums, values) in sums.chunks_mut(PART).zip(values.chunks(PART)) {
+        T::add_part(values, weight, sums);
     }
     for (same, (value, first)) in same
         .iter_mut()
@@ -73,17 +70,18 @@ pub(super) fn divide<const N: usize, T: Number<N>>(
     sums: &[f64],
     same: &[bool],
 ) -> bool {
-    let (mut all_finite, mut means) = (true, [[0; N]; PART]);
+    let (mut all_finite, mut exact, mut means) = (true, [0.0; PART], [[0; N]; PART]);
     for (out, (sums, same)) in out
         .as_chunks_mut::<N>()
         .0
         .chunks_mut(PART)
         .zip(sums.chunks(PART).zip(same.chunks(PART)))
     {
-        for (mean, sum) in means.iter_mut().zip(sums) {
-            *mean = T::write(sum / total);
-            all_finite &= (sum / total).abs() <= T::LARGEST;
+        for (exact, sum) in exact.iter_mut().zip(sums) {
+            *exact = sum / total;
+            all_finite &= exact.abs() <= T::LARGEST;
         }
+        T::write_part(&exact[..sums.len()], &mut means);
         for (value, (mean, same)) in out.iter_mut().zip(means.iter().zip(same)) {
             *value = choose(*same, *value, *mean);
         }

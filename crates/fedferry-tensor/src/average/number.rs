@@ -1,5 +1,11 @@
 //! Each dtype's way to and from `f64`.
 
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+/// Values that pass from one loop to the next on the stack.
+pub(super) const PART: usize = 512;
+
 /// A value of `N` little-endian bytes.
 pub(super) trait Number<const N: usize> {
     /// No value up to this size is written as an infinity.
@@ -7,6 +13,22 @@ pub(super) trait Number<const N: usize> {
     fn read(bytes: [u8; N]) -> f64;
     /// Rounds once, to nearest with ties to even.
     fn write(value: f64) -> [u8; N];
+
+    /// Adds each value times `weight` to its sum. There are at most [`PART`].
+    #[inline(always)]
+    fn add_part(values: &[[u8; N]], weight: f64, sums: &mut [f64]) {
+        for (sum, value) in sums.iter_mut().zip(values) {
+            *sum += weight * Self::read(*value);
+        }
+    }
+
+    /// Writes each of at most [`PART`] values.
+    #[inline(always)]
+    fn write_part(values: &[f64], out: &mut [[u8; N]; PART]) {
+        for (out, value) in out.iter_mut().zip(values) {
+            *out = Self::write(*value);
+        }
+    }
 }
 
 macro_rules! numbers {
@@ -112,6 +134,32 @@ impl Number<2> for F16 {
                 normal
             }) as u16)
             .to_le_bytes()
+    }
+
+    // Processors convert many at once, between `f16` and `f32`. Both ways are exact here.
+
+    #[inline(always)]
+    fn add_part(values: &[[u8; 2]], weight: f64, sums: &mut [f64]) {
+        let (mut narrow, mut wide) = ([f16::ZERO; PART], [0.0; PART]);
+        for (narrow, value) in narrow.iter_mut().zip(values) {
+            *narrow = f16::from_le_bytes(*value);
+        }
+        narrow.convert_to_f32_slice(&mut wide);
+        for (sum, value) in sums.iter_mut().zip(wide.iter()) {
+            *sum += weight * f64::from(*value);
+        }
+    }
+
+    #[inline(always)]
+    fn write_part(values: &[f64], out: &mut [[u8; 2]; PART]) {
+        let (mut narrow, mut wide) = ([f16::ZERO; PART], [0.0; PART]);
+        for (wide, value) in wide.iter_mut().zip(values) {
+            *wide = rounded(*value, 10, -14);
+        }
+        narrow.convert_from_f32_slice(&wide);
+        for (out, value) in out.iter_mut().zip(narrow.iter()) {
+            *out = value.to_le_bytes();
+        }
     }
 }
 

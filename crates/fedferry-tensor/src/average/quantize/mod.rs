@@ -21,7 +21,7 @@ const ERROR_WIDTH: u64 = 4;
 pub enum Bits {
     /// From -7 to 7 steps.
     Four,
-    /// From -127 to 127 steps.
+    /// From -100 to 100 steps, so that a coded value takes less than 8 bits with its share of the step.
     Eight,
 }
 
@@ -29,7 +29,7 @@ impl Bits {
     fn most_steps(self) -> f64 {
         match self {
             Self::Four => 7.0,
-            Self::Eight => 127.0,
+            Self::Eight => 100.0,
         }
     }
 }
