@@ -14,6 +14,7 @@ use fedferry_resource::{ListPool, Manager};
 use fedferry_tensor::net::{ReceiverSettings, TensorReceiver, TensorSender, Topic};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
+use uuid::Uuid;
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
@@ -72,7 +73,8 @@ impl Site {
         cell.keep_connected(url, &Security::Mutual(trust), "server")?;
         cell.connected("server").await;
 
-        let challenge = Message::new(Shareable::new()).with_header("nonce", name);
+        let challenge =
+            Message::new(Shareable::new()).with_header("nonce", Uuid::new_v4().to_string());
         let challenge =
             Shareable::try_from(ask(&cell, "server", "task", "challenge", challenge).await?)?;
         let nonce = challenge.fields.str("nonce").context("there is no nonce")?;

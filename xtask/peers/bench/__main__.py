@@ -12,6 +12,8 @@ USUAL = {
     "small": transfers.small,
     "huge": transfers.huge,
     "rounds": rounds.rounds,
+    "flower": rounds.beside_flower,
+    "ram": rounds.in_memory,
     "native": rounds.native,
     "sites": sites.sites,
     "secure": sites.secure,

@@ -139,8 +139,16 @@ def rounds() -> Iterator[Row]:
     work, on_disk = "A round of GPT-2, two sites, on a disk", before["seconds"] + after["seconds"]
     yield Row(work, on_disk, "s", "NVFlare", stock["seconds"], 4)
     yield Row(work, on_disk, "s", "a bare round", bare(model), 0.8)
-    yield Row(work, on_disk, "s", "Flower", on_flower(model), 8)
 
+
+def beside_flower() -> Iterator[Row]:
+    model = gpt2()
+    theirs = on_flower(model)
+    yield Row("A round of GPT-2, two sites, on a disk", ours(model, 2, TARGET)["seconds"], "s", "Flower", theirs, 8)
+
+
+def in_memory() -> Iterator[Row]:
+    model = gpt2()
     before, stock, after = ours(model, 2), on_nvflare(model), ours(model, 2)
     check_sum(stock.pop("model"), model, 2, PEERS_ROUNDS)
     yield Row(

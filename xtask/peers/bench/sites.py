@@ -129,6 +129,7 @@ def sites() -> Iterator[Row]:
                 simulated = start(PROBE, "sites", hub / "kits", count, url, stderr=None)
                 job = write_job(root, model, "", count, rounds)
                 runs[count] = follow("serve", hub / "kits/server", job, out=root / "out")
+                simulated.kill()
                 simulated.communicate()
                 final = load_file(runs[count]["model"])
             for name, value in load_file(model).items():

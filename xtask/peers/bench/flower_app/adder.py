@@ -30,6 +30,7 @@ def train(message: Any, context: Any) -> Any:
     return Message(RecordDict({"arrays": arrays, "metrics": weight}), reply_to=message)
 
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
 server.main()(coordinate)
+client = ClientApp()
 client.train()(train)
