@@ -18,7 +18,7 @@ struct Pair {
     folder: tempfile::TempDir,
     receiver: TensorReceiver,
     site: Cell,
-    _server: Cell,
+    server: Cell,
 }
 
 impl Pair {
@@ -51,7 +51,7 @@ impl Pair {
             folder,
             receiver,
             site,
-            _server: server,
+            server,
         }
     }
 
@@ -292,5 +292,57 @@ async fn a_quantised_model_travels_as_its_steps_to_a_receiver_that_has_its_start
             .await
             .unwrap();
         assert!(to_a_stranger as f64 > 0.5 * whole);
+    }
+
+    let start = noise();
+    let start_file = fs::File::options().write(true).open(&out).unwrap();
+    pair.send("touched", &start).await.unwrap();
+    let saved = Quantized::new(&noise(), &start, None, Bits::Four)
+        .unwrap()
+        .model
+        .save_unsynced(&out)
+        .unwrap();
+    start_file.set_len(0).unwrap();
+    pair.send("touched", &saved).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_attempt_that_is_replaced_has_let_go_of_its_file_when_the_next_is_placed() {
+    let pair = Pair::new().await;
+    let (whole, partial) = (
+        pair.folder.path().join("whole"),
+        pair.folder.path().join("partial"),
+    );
+    let _receiver = TensorReceiver::builder(Topic::TaskData)
+        .place(
+            move |_| match fs::File::open(&partial).map(|file| file.try_lock()) {
+                Ok(Err(_)) => Err("the file is in use".into()),
+                _ => Ok(Placement::at(&whole).resume_from(&partial)),
+            },
+        )
+        .register(&pair.server);
+    let model = pair.model(2, 0);
+    let header = fs::read(pair.folder.path().join("out")).unwrap()
+        [8..model.layout().data_start() as usize]
+        .to_vec();
+    let offer = Map::new()
+        .with("features", Value::from_iter(["blocks"]))
+        .with(
+            "layout_hash",
+            Bytes::copy_from_slice(blake3::hash(&header).as_bytes()),
+        )
+        .with("layout", Bytes::from(header));
+    for _ in 0..2 {
+        let message = Message::new(offer.clone()).with_header("task", "task");
+        pair.site
+            .request(
+                "server",
+                "tensor_stream",
+                "task_data.offer",
+                message,
+                PATIENCE,
+            )
+            .await
+            .unwrap();
     }
 }

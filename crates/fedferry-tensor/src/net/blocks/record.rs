@@ -25,10 +25,7 @@ pub(super) struct Block {
 
 impl Block {
     pub(super) fn record(&self) -> Result<Bytes, Error> {
-        if let Some(record) = self.as_held() {
-            return Ok(record);
-        }
-        if let Some(record) = self.as_steps()? {
+        if let Some(record) = self.as_held().or_else(|| self.as_steps()) {
             return Ok(record);
         }
         let mut record = Buffer::take(RECORD_HEAD + self.len);
@@ -54,24 +51,16 @@ impl Block {
         (self.held == Some(*hash)).then(|| [&[HELD], &hash[..]].concat().into())
     }
 
-    /// If it is quantised, and the receiver has the block that it started from.
-    fn as_steps(&self) -> Result<Option<Bytes>, Error> {
-        let Some(quantizer) = self.model.quantizer.as_ref().filter(|_| self.takes_steps) else {
-            return Ok(None);
-        };
-        if self.held
-            != Some(hash_of(
-                &quantizer.start,
-                self.offset,
-                self.len,
-                &mut Vec::new(),
-            )?)
-        {
-            return Ok(None);
+    /// If it is quantised, and the receiver has the block that it started from. A saved model can still be sent in other
+    /// ways when what it was made from can no longer be read.
+    fn as_steps(&self) -> Option<Bytes> {
+        let quantizer = self.model.quantizer.as_ref().filter(|_| self.takes_steps)?;
+        if self.held? != hash_of(&quantizer.start, self.offset, self.len, &mut Vec::new()).ok()? {
+            return None;
         }
-        let rounded = steps::round(quantizer, self.offset, self.len)?;
-        let coded = steps::encode(&rounded.codes, quantizer.bits, self.len);
-        Ok(coded.map(|coded| coded_record(STEPS, self.hash(&rounded.values), &coded)))
+        let rounded = steps::round(quantizer, self.offset, self.len).ok()?;
+        let coded = steps::encode(&rounded.codes, quantizer.bits, self.len)?;
+        Some(coded_record(STEPS, self.hash(&rounded.values), &coded))
     }
 
     /// If lossless coding pays.

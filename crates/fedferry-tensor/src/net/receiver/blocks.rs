@@ -120,6 +120,8 @@ async fn prepare(
         }
         let layout = Layout::parse(header.into()).map_err(Error::Damaged)?;
         intake.inbox.settings.check(&layout)?;
+        // An earlier attempt must let go of its file, or whoever places this one would find that in use.
+        drop(unfinished.blocks.take_if(|earlier| earlier.is_on_disk()));
         let placement = (intake.place)(&Offer {
             peer: &peer,
             task: own.task(),
