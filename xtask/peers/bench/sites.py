@@ -23,7 +23,6 @@ from bench.common import (
     TARGET,
     DiskPeak,
     Peak,
-    finish,
     folder,
     gpt2,
     many_tensors,
@@ -40,7 +39,7 @@ SANDBOX = "[launcher]\nkind = 'sandbox'\nwrite = [{}]"
 
 def follow(*arguments: object, out: Path, watches_disk: bool = False) -> Json:
     """Runs a coordinator to its end."""
-    server, marks, log = start(FEDFERRY, "--json", *arguments, "--out", out), [], []
+    server, marks, log = start(FEDFERRY, *arguments, "--out", out, stdout=subprocess.DEVNULL), [], []
     with contextlib.ExitStack() as stack:
         memory, disk = stack.enter_context(Peak(server)), DiskPeak(server, out)
         if watches_disk:
@@ -59,7 +58,7 @@ def follow(*arguments: object, out: Path, watches_disk: bool = False) -> Json:
         "server": memory.mib,
         "disk": disks[-2],  # after the last round, the model is published too
         "received": [record["traffic"]["received"] for record in records],
-        "model": finish(server)["model"],
+        "model": out / "model.safetensors",
     }
 
 
