@@ -104,7 +104,7 @@ impl Ends {
         let attempt = answer.and_then(Value::into_map).unwrap().u64("attempt");
         let (writer, body) = Body::pipe(Encoding::Bytes, None);
         let write = async {
-            writer.write(record.into()).await;
+            _ = writer.write(record.into()).await; // the reply says why if it fails
             writer.finish(Ok(())).await;
         };
         tokio::join!(

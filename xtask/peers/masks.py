@@ -31,7 +31,7 @@ def secret_of(site: str) -> bytes:
 
 
 def public_of(site: str) -> bytes:
-    return X25519PrivateKey.from_private_bytes(secret_of(site)).public_key().public_bytes_raw()
+    return bytes(X25519PrivateKey.from_private_bytes(secret_of(site)).public_key().public_bytes_raw())
 
 
 def stored(dtype: str, values: list[float]) -> bytes:
@@ -57,7 +57,7 @@ def stream(site: str, other: str, length: int) -> bytes:
     secret = X25519PrivateKey.from_private_bytes(secret_of(site)).exchange(theirs)
     info = LABEL + b"".join(map(public_of, sorted([site, other])))
     key = HKDF(SHA256(), 32, roster, info).derive(secret)
-    return Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(length))
+    return bytes(Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(length)))
 
 
 def fixed_point(site: str) -> list[tuple[int, int]]:

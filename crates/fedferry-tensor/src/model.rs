@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::panic::RefUnwindSafe;
@@ -6,7 +7,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 use std::{fmt, io};
 
-use crate::average::quantize::Quantizer;
 use crate::{Error, Layout, Metadata, TensorInfo};
 
 /// A model on disk, in one file or several, read a piece at a time. Clones are cheap.
@@ -21,7 +21,7 @@ pub struct Model {
     #[cfg_attr(not(feature = "net"), expect(dead_code))]
     pub(crate) hashes: Arc<OnceLock<Vec<OnceLock<[u8; 32]>>>>,
     /// If it is an earlier model plus a quantised change: what has made it, and can give that change again.
-    pub(crate) quantizer: Option<Arc<Quantizer>>,
+    pub(crate) quantizer: Option<Arc<dyn Maker>>,
     left_out: Option<Arc<str>>,
 }
 
@@ -57,6 +57,9 @@ fn stamp(file: &File) -> Option<(u64, SystemTime)> {
         .and_then(|about| Ok((about.len(), about.modified()?)))
         .ok()
 }
+
+/// What has made a model. Only the module that it is from looks into it.
+pub(crate) trait Maker: Any + fmt::Debug + Send + Sync + RefUnwindSafe {}
 
 /// A tensor whose bytes are made as they are read.
 pub(crate) trait Computed: fmt::Debug + Send + Sync + RefUnwindSafe {

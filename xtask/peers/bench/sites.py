@@ -66,7 +66,7 @@ def served(model: Path, sites: int, rounds: int, *settings: str, is_confined: bo
     """With files on a disk."""
     with folder(TARGET) as root, contextlib.ExitStack() as stack:
         provision(root, sites)
-        job, peaks = write_job(root, model, ADDER, sites, rounds), []
+        job, peaks = write_job(root, model, ADDER, sites, rounds), list[Peak]()
         (root / "times").mkdir()
         job.write_text(job.read_text().replace(json.dumps(str(root)), json.dumps(str(root / "times"))))
         for kit in (root / "kits").glob("site-*"):

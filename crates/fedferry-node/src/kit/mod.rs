@@ -43,6 +43,9 @@ const SITE_CONFIG: &str = "fed_client.json";
 const SERVER_CONFIG: &str = "fed_server.json";
 const ROOT: &str = "rootCA.pem";
 const REQUEST: &str = "request.pem";
+/// How the names of the files with a kit's certificates and keys begin.
+const CLIENT: &str = "client";
+const SUBMITTER: &str = "submitter";
 
 /// What a site or a server needs to take part.
 pub(crate) struct Kit {

@@ -12,13 +12,9 @@ use tokio_util::sync::CancellationToken;
 use super::authority::{Authority, Holder, Issued, PROJECT};
 use super::register::{Register, check_not_host};
 use super::resources::resources_for;
-use super::{FORMAT_VERSION, ROOT, SERVER_CONFIG, SITE_CONFIG, keys};
+use super::{CLIENT, FORMAT_VERSION, ROOT, SERVER_CONFIG, SITE_CONFIG, SUBMITTER, keys};
 use crate::support::files;
 use crate::support::names::{self, SERVER};
-
-/// How the names of the files with a kit's certificates and keys begin.
-pub(super) const CLIENT: &str = "client";
-pub(super) const SUBMITTER: &str = "submitter";
 
 /// Writes `folder/server` and a kit for each site: all of them, or none. The root key is kept only if `authority`
 /// names a folder for it.

@@ -12,9 +12,8 @@ use time::OffsetDateTime;
 use super::answer::Answer;
 use super::authority::{Authority, Holder, Issued, Kind};
 use super::keys::{self, Request};
-use super::provision::SUBMITTER;
 use super::revoked::REVOKED;
-use super::{ROOT, find_config};
+use super::{ROOT, SUBMITTER, find_config};
 use crate::support::files;
 use crate::support::names::{self, SERVER};
 

@@ -8,8 +8,8 @@ use fedferry_net::{Identity, Roots};
 
 use super::answer::Answer;
 use super::keys::{self, CERTIFICATE, Request};
-use super::provision::{CLIENT, SUBMITTER, write_site_settings};
-use super::{REQUEST, ROOT, find_config, is_of_server};
+use super::provision::write_site_settings;
+use super::{CLIENT, REQUEST, ROOT, SUBMITTER, find_config, is_of_server};
 use crate::support::files;
 use crate::support::names::{self, SERVER};
 

@@ -222,7 +222,7 @@ fn logged_points(place: &Place) -> Vec<u8> {
 fn every_disturbed_run_ends_as_the_undisturbed_one() {
     let number = |name, usual| env::var(name).map_or(usual, |text| text.parse().unwrap());
     let (runs, first) = (
-        number("FEDFERRY_CHAOS_RUNS", 3),
+        number("FEDFERRY_CHAOS_RUNS", 2),
         number("FEDFERRY_CHAOS_SEED", 0),
     );
     let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();

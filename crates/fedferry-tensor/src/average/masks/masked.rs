@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::fixed::{CHECK, FRACTION_BITS, Format, encode, for_dtype};
-use super::roster::Part;
+use super::roster::{MaskKey, Part, Roster};
 use super::stream::CHECK_BYTES;
 use super::update::{Buffers, Update};
 use crate::model::Computed;
@@ -29,7 +29,16 @@ impl fmt::Debug for MaskedTensor {
     }
 }
 
-pub(super) fn model(update: Update, part: Part) -> Result<Model, Error> {
+impl Update {
+    /// Its share of the mean change under the masks of `key`, as a model of unsigned integers that can be sent or saved.
+    ///
+    /// That has no file. Each part is made as it is read, always the same, and reading fails if a file has changed.
+    pub fn mask(self, key: MaskKey, roster: &Roster) -> Result<Model, Error> {
+        model(self, roster.part_of(&key)?)
+    }
+}
+
+fn model(update: Update, part: Part) -> Result<Model, Error> {
     let range = update.range;
     let metadata = Metadata::from([
         (FRACTION_BITS.into(), range.fraction_bits().to_string()),

@@ -1,8 +1,6 @@
 //! A site's update, checked against the range.
 
 use super::fixed::{Pair, Range, fits, for_dtype, has_non_finite};
-use super::masked;
-use super::roster::{MaskKey, Roster};
 use crate::average::block::BLOCK;
 use crate::{Average, Error, Model, TensorInfo};
 
@@ -116,12 +114,5 @@ impl Update {
         self.start
             .check_unchanged()
             .and_then(|()| self.result.check_unchanged())
-    }
-
-    /// Its share of the mean change under the masks of `key`, as a model of unsigned integers that can be sent or saved.
-    ///
-    /// That has no file. Each part is made as it is read, always the same, and reading fails if a file has changed.
-    pub fn mask(self, key: MaskKey, roster: &Roster) -> Result<Model, Error> {
-        masked::model(self, roster.part_of(&key)?)
     }
 }

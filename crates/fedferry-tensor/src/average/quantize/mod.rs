@@ -5,7 +5,7 @@ pub(crate) mod group;
 use std::sync::Arc;
 
 use crate::blocks::Piece;
-use crate::model::Computed;
+use crate::model::{Computed, Maker};
 use crate::{Dtype, Error, Layout, Model, TensorInfo};
 use group::{GROUP, Inputs, Rounded, width_of};
 
@@ -143,7 +143,16 @@ pub(crate) struct Quantizer {
     pub(crate) bits: Bits,
 }
 
+impl Maker for Quantizer {}
+
 impl Quantizer {
+    /// The one that has made `model`, if that is quantised.
+    #[cfg(feature = "net")]
+    pub(crate) fn of(model: &Model) -> Option<&Self> {
+        let maker: &dyn std::any::Any = model.quantizer.as_deref()?;
+        maker.downcast_ref()
+    }
+
     /// Adds a piece, which is of whole groups, to `rounded`.
     pub(crate) fn round(&self, piece: Piece<'_>, rounded: &mut Rounded) -> Result<(), Error> {
         let read = |model: &Model| {

@@ -6,6 +6,7 @@ use fedferry_net::Buffer;
 use super::{
     DIFFERENCE, FOLLOWS, HELD, Hash, PLANES, RECORD_HEAD, STEPS, coding, hash_of, hashes, steps,
 };
+use crate::average::quantize::Quantizer;
 use crate::{Error, Model};
 
 /// One block that is to be sent.
@@ -54,7 +55,7 @@ impl Block {
     /// If it is quantised, and the receiver has the block that it started from. A saved model can still be sent in other
     /// ways when what it was made from can no longer be read.
     fn as_steps(&self) -> Option<Bytes> {
-        let quantizer = self.model.quantizer.as_ref().filter(|_| self.takes_steps)?;
+        let quantizer = Quantizer::of(&self.model).filter(|_| self.takes_steps)?;
         if self.held? != hash_of(&quantizer.start, self.offset, self.len, &mut Vec::new()).ok()? {
             return None;
         }
