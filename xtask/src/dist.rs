@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use serde_json::Value as Json;
 use xtask::{cargo, output, root, run, target};
 
 use crate::alone::LIBRARIES;
@@ -21,7 +22,8 @@ pub(crate) fn build_and_try() -> Result<()> {
         environment.path().join("bin/fedferry"),
         dist.join("fedferry"),
     )?;
-    try_demo(environment.path())?;
+    let trainers = environment.path();
+    try_installed(environment.path(), trainers)?;
 
     // It refuses uncommitted changes, so all three ways install the same code.
     _ = fs::remove_dir_all(target().join("package"));
@@ -49,11 +51,11 @@ pub(crate) fn build_and_try() -> Result<()> {
         };
     }
     run(&mut from_packages)?;
-    try_demo(&elsewhere.path().join("from-packages"))?;
+    try_installed(&elsewhere.path().join("from-packages"), trainers)?;
 
     let url = format!("file://{}", root().display());
     run(install(elsewhere.path(), "from-git").args(["--locked", "--git", &url, PROGRAM]))?;
-    try_demo(&elsewhere.path().join("from-git"))?;
+    try_installed(&elsewhere.path().join("from-git"), trainers)?;
     eprintln!(
         "the program, the packages and the wheel are in {}",
         dist.display()
@@ -71,6 +73,42 @@ fn install(within: &Path, name: &str) -> Command {
     command
 }
 
+/// `trainers` is the Python environment that has the wheel.
+fn try_installed(installed: &Path, trainers: &Path) -> Result<()> {
+    try_demo(installed)?;
+    try_study(installed, trainers)?;
+    eprintln!("the demo and a study work from {}", installed.display());
+    Ok(())
+}
+
+/// A job with a Python trainer, an optimiser, evaluation and secure aggregation.
+fn try_study(installed: &Path, trainers: &Path) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let fedferry = |arguments: &str| {
+        output(
+            Command::new(installed.join("bin/fedferry"))
+                .args(["--json", "--log-level=warning"])
+                .args(arguments.split(' '))
+                .env("PATH", trainers.join("bin"))
+                .current_dir(&folder),
+        )
+    };
+    fedferry("new study")?;
+    let printed = fedferry(
+        "run study/job.toml --set=sites=['a','b','c'] --set=strategy.name=fedavgm \
+         --set=strategy.momentum=0.1 --set=secure_aggregation.range=16",
+    )?;
+    let result: Json = serde_json::from_str(&printed)?;
+    // The made-up data's noise alone gives a loss of 0.01, and the first model has one above 100.
+    ensure!(
+        result["best"]["value"]
+            .as_f64()
+            .is_some_and(|loss| loss < 0.1),
+        "the study has not learnt:\n{printed}"
+    );
+    Ok(())
+}
+
 fn try_demo(installed: &Path) -> Result<()> {
     let printed = output(
         Command::new(installed.join("bin/fedferry"))
@@ -83,6 +121,6 @@ fn try_demo(installed: &Path) -> Result<()> {
         together.is_some_and(|line| expected.contains(line)),
         "the demo does not end as in the README:\n{printed}"
     );
-    eprintln!("the demo works from {}", installed.display());
+
     Ok(())
 }

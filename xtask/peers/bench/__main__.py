@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from bench import finetune, reports, rounds, sites, slow, small, soak, studies, table, transfers
+from bench import finetune, reports, rounds, sites, slow, small, soak, studies, table, tenfold, transfers
 from bench.common import TARGET
 
 USUAL = {
@@ -29,7 +29,7 @@ USUAL = {
     "bits": slow.bits,
     "finetune": finetune.finetune,
 }
-SECTIONS = USUAL | {"soak": soak.soak, "tenfold": soak.tenfold}
+SECTIONS = USUAL | {"soak": soak.soak, "tenfold": tenfold.tenfold}
 
 
 def main() -> None:

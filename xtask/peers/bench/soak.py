@@ -1,20 +1,17 @@
-"""Many rounds, and ten times the usual size of what has a limit."""
+"""Many rounds, to show that nothing grows with their number."""
 
 from __future__ import annotations
 
 import contextlib
 import subprocess
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
 import psutil
 from safetensors.torch import load_file
 
-from bench.common import FEDFERRY, MIB, TARGET, finish, folder, many_tensors, provision, start, transfer
+from bench.common import FEDFERRY, MIB, TARGET, finish, folder, many_tensors, provision, start
 from bench.rounds import ADDER, check_sum, write_job
-from bench.small import log
 from bench.table import Row
 
 
@@ -48,31 +45,3 @@ def soak() -> Iterator[Row]:
     names = [(f"{who} {what}", unit) for who in whose for what, unit in [("memory", "MiB"), ("descriptors", "")]]
     for column, (name, unit) in zip(zip(*samples, strict=True), [*names, ("Disk in all", "MiB")], strict=True):
         yield Row(f"{name}, rounds 400 to 500", column[400:], unit, "rounds 50 to 150", column[50:150], 0.9)
-
-
-def tenfold() -> Iterator[Row]:
-    def tensors(count: int) -> float:
-        with folder() as root:
-            return float(transfer(many_tensors(root / "model", count, 16), None)["seconds"])
-
-    def app_files(count: int) -> float:
-        with folder() as root:
-            job = write_job(root, many_tensors(root / "model", 1), ADDER, 1, 1)
-            for number in range(count):
-                (root / f"app/{number}.txt").write_text(str(number) * 1000)
-            began = time.monotonic()
-            finish(start(FEDFERRY, "--json", "run", job, "--out", root / "out"))
-            return time.monotonic() - began
-
-    def metrics(count: int) -> float:
-        return float(count / log(count)["written"])
-
-    works: list[tuple[str, Callable[[int], float], int]]
-    works = [("tensors sent", tensors, 20_000), ("files in an app", app_files, 1000), ("metrics", metrics, 60_000)]
-    for name, work, usual in works:
-        few, many = ([work(count) for _ in range(3)] for count in (usual, 10 * usual))
-        yield Row(
-            f"Time for {10 * usual:,} {name}, as a multiple of that for {usual:,}",
-            [it / median(few) for it in many],
-            "",
-        )
