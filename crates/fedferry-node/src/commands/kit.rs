@@ -8,6 +8,7 @@ use time::OffsetDateTime;
 
 use crate::cli::KitCommand;
 use crate::kit::{self, Issued, Register, Signing};
+use crate::support::names;
 use crate::ui::{Summary, printable};
 
 pub(super) fn run(command: KitCommand) -> Result<Summary> {
@@ -103,7 +104,7 @@ fn list(authority: &Path) -> Result<Summary> {
     let mut certificates = register.certificates().to_vec();
     certificates.sort_by(|a, b| a.name.cmp(&b.name));
     let width = certificates.iter().map(|issued| issued.name.len()).max();
-    let width = width.unwrap_or(0);
+    let width = width.unwrap_or(0).min(names::MAX_NAME);
     let mut lines = Vec::new();
     let mut listed = Vec::new();
     for issued in &certificates {

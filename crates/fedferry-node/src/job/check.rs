@@ -4,14 +4,13 @@ use anyhow::{Result, bail, ensure};
 use fedferry_tensor::Layout;
 
 use super::diagnostics::nearest;
+use super::settings::check_size;
 use super::source::{Mistake, require};
 use super::{FORMAT_VERSION, Job, Role};
 use crate::support::{files, names};
 
 /// Over thirty years. Longer spans than this are written as `inf`.
 const MAX_SECONDS: f64 = 1e9;
-/// Keys are looked up one by one when tables are laid over each other.
-const MAX_SETTINGS: usize = 20_000;
 const NAMES_SHOWN: usize = 6;
 
 impl Job {
@@ -62,13 +61,8 @@ impl Job {
             "tensors.train",
             "train is empty; name some tensors, or leave it out to train all",
         )?;
-        require(
-            self.settings().len() <= MAX_SETTINGS,
-            "config",
-            format!(
-                "the job is past the limit of {MAX_SETTINGS} settings; put large tables into a file of the app"
-            ),
-        )
+        let tables = self.site_config.values().chain([&self.config]);
+        check_size(tables).map_err(|error| Mistake::new("config", error))
     }
 
     fn check_sites(&self) -> Result<(), Mistake> {

@@ -29,7 +29,7 @@ pub(crate) use evaluate::Evaluate;
 pub(crate) use overrides::Override;
 pub(crate) use patterns::Patterns;
 pub(crate) use secure::SecureAggregation;
-pub(crate) use settings::{Settings, add_table};
+pub(crate) use settings::{Settings, add_table, check_size};
 pub(crate) use strategy::DEFAULT_TRIM;
 pub(crate) use tensors::{Role, TensorRules};
 pub(crate) use transfer::Transfer;

@@ -2,9 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use toml::{Table, Value};
 
 use super::Job;
+
+/// Keys are looked up one by one when tables are laid over each other.
+const MAX_SETTINGS: usize = 20_000;
+/// Of a dotted key, in bytes. Each value within a table repeats the table's key.
+const MAX_KEY: usize = 1024;
 
 /// Values in TOML, by their dotted keys. The name and the paths of the model and the app are not among them.
 pub(crate) type Settings = BTreeMap<String, String>;
@@ -68,6 +74,30 @@ impl Job {
         }
         settings
     }
+}
+
+/// Checks that these tables are small enough for [`add_table`].
+pub(crate) fn check_size<'a>(tables: impl IntoIterator<Item = &'a Table>) -> Result<()> {
+    let mut count = 0;
+    let mut waiting: Vec<_> = tables.into_iter().map(|table| (0, table)).collect();
+    while let Some((prefix_len, table)) = waiting.pop() {
+        for (key, value) in table {
+            let len = prefix_len + key.len();
+            ensure!(
+                len <= MAX_KEY,
+                "the key that ends in {key:.40} is past the limit of {MAX_KEY} bytes; shorten it"
+            );
+            match value {
+                Value::Table(inner) if !inner.is_empty() => waiting.push((len + 1, inner)),
+                _ => count += 1,
+            }
+        }
+    }
+    ensure!(
+        count <= MAX_SETTINGS,
+        "the job is past the limit of {MAX_SETTINGS} settings; put large tables into a file of the app"
+    );
+    Ok(())
 }
 
 /// Adds each value within `table`, under its dotted key.

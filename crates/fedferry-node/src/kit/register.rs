@@ -20,6 +20,8 @@ use crate::support::names::{self, SERVER};
 const FORMAT_VERSION: u32 = 1;
 pub(crate) const REGISTER: &str = "authority.json";
 const ROOT_KEY: &str = "root.key";
+/// With more, the register could grow past the size of file that is read, and no site could be revoked.
+const MAX_CERTIFICATES: usize = 40_000;
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -149,6 +151,10 @@ impl Register {
         let refused = || format!("cannot sign {}", request.display());
         let requests = Request::all_in(&files::read_text(request)?).with_context(refused)?;
         let holders = self.holders(&requests, signing).with_context(refused)?;
+        ensure!(
+            self.stored.certificates.len() + requests.len() <= MAX_CERTIFICATES,
+            "the authority has reached its limit of {MAX_CERTIFICATES} certificates; provision a new one"
+        );
         let mut answer = Answer {
             certificates: Vec::new(),
             root: self.root_der()?,

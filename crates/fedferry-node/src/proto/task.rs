@@ -8,6 +8,7 @@ use fedferry_pipe::{Outcome, Params};
 
 use super::JobContext;
 use super::secure::Announcement;
+use crate::support::names::{MAX_NAME, MAX_SITES};
 
 pub(crate) const TRAIN: &str = "train";
 pub(crate) const VALIDATE: &str = "validate";
@@ -154,6 +155,10 @@ impl Task {
                 meta.insert(key, value.clone());
             }
         }
+        ensure!(
+            headers.list(ROSTER).len() <= MAX_SITES,
+            "the server's roster is past the limit of {MAX_SITES} sites"
+        );
         Ok(Self {
             id: headers
                 .str(ID)
@@ -325,8 +330,9 @@ impl TaskResult {
                 .headers
                 .list(BOUND_TO)
                 .iter()
+                .take(MAX_SITES)
                 .filter_map(Value::as_str)
-                .map(String::from)
+                .map(|name| format!("{name:.MAX_NAME$}"))
                 .collect(),
             scores,
             meta,

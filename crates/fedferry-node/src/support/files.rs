@@ -194,7 +194,7 @@ pub(crate) fn lock_folder(folder: &Path, taken: &str) -> Result<File> {
     }
 }
 
-/// The last lines of a log after its first `skip` bytes, or nothing if it cannot be read.
+/// The last lines of a log, or nothing if it cannot be read.
 pub(crate) fn tail(path: &Path, lines: usize) -> String {
     let bytes = last_bytes(path, MAX_TAIL).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);

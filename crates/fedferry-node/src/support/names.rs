@@ -7,12 +7,16 @@ use anyhow::{Result, ensure};
 /// The name of the server's cell and kit.
 pub(crate) const SERVER: &str = "server";
 
+/// Of a site's or a job's name, in bytes.
+pub(crate) const MAX_NAME: usize = 64;
+pub(crate) const MAX_SITES: usize = 4096;
+
 /// Checks a name that becomes one segment of a cell's name and one folder's name.
 pub(crate) fn check_segment(what: &str, name: &str) -> Result<()> {
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
     ensure!(
-        (1..=64).contains(&name.len()) && name.bytes().all(allowed),
-        "{name:?} cannot be {what}: use 1 to 64 letters (A to Z), digits, '-' and '_'"
+        (1..=MAX_NAME).contains(&name.len()) && name.bytes().all(allowed),
+        "{name:?} cannot be {what}: use 1 to {MAX_NAME} letters (A to Z), digits, '-' and '_'"
     );
     Ok(())
 }
@@ -20,8 +24,8 @@ pub(crate) fn check_segment(what: &str, name: &str) -> Result<()> {
 /// Checks the sites of a job or a federation.
 pub(crate) fn check_sites(sites: &[String]) -> Result<()> {
     ensure!(
-        (1..=4096).contains(&sites.len()),
-        "there must be 1 to 4096 sites, not {}",
+        (1..=MAX_SITES).contains(&sites.len()),
+        "there must be 1 to {MAX_SITES} sites, not {}",
         sites.len()
     );
     let mut seen = std::collections::HashSet::new();

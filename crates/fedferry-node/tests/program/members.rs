@@ -305,3 +305,23 @@ fn the_register_of_format_1_opens() {
     let (_, shown) = openssl(&place, "crl -in ca/revoked.pem -noout -text");
     assert_eq!(shown.matches("Serial Number:").count(), 2, "{shown}");
 }
+
+#[test]
+fn a_full_register_signs_no_more_and_still_lists_and_revokes() {
+    let place = with_authority(&["site-1"]);
+    let mut register: Json = serde_json::from_str(&place.read("ca/authority.json")).unwrap();
+    let certificates = register["certificates"].as_array_mut().unwrap();
+    let mut other = certificates.last().unwrap().clone();
+    other["name"] = "x".repeat(64).into();
+    certificates.resize(40_000, other);
+    certificates[39_999]["name"] = "x".repeat(70_000).into();
+    place.write("ca/authority.json", register.to_string());
+    place.ok("kit request kits/site-2 --name site-2");
+    place.fails(
+        "kit sign ca kits/site-2/request.pem --out other.pem",
+        &["limit of 40000 certificates"],
+    );
+    place.ok("kit revoke ca site-1");
+    let listed = place.ok("kit list ca");
+    assert_eq!(listed["certificates"].as_array().unwrap().len(), 40_000);
+}

@@ -139,6 +139,12 @@ async fn a_server_that_does_not_wait_is_refused_and_cannot_change_what_is_approv
                 .contains("has yet to approve")
         );
     }
+    let long = Map::new().with("a", Map::new().with(&"b".repeat(1024), 1));
+    let many: Map = (0..20_001).map(|key| (key.to_string(), 1)).collect();
+    for (config, limit) in [(long, "1024 bytes"), (many, "20000 settings")] {
+        let refusal = start(Map::new().with("fedferry_config", config)).await;
+        assert!(refusal.contains(limit), "{refusal}");
+    }
     place.write("kits/site-1/job/app_site-1/custom/train.py", "Pass");
     assert!(start(Map::new()).await.contains("has yet to approve"));
     assert_eq!(place.ok("status kits/site-1")["leases"], json!([]));

@@ -34,7 +34,10 @@ fn assert_near(place: &Place, model: &str, first: f32) {
 #[test]
 fn a_secure_study_ends_as_the_plain_one() {
     let place = Place::new();
-    let tables = "[strategy]\nname = 'fedavgm'\n[tensors]\nfrozen = ['body']\nlocal = ['head']\n";
+    // More than would fit into an announcement.
+    let frozen = json!(vec!["body"; 3000]);
+    let tables =
+        format!("[strategy]\nname = 'fedavgm'\n[tensors]\nfrozen = {frozen}\nlocal = ['head']\n");
     for (out, secure) in [("plain", ""), ("secure", SECURE)] {
         job(&place, 3, 2, "", &format!("{tables}{secure}"));
         place.tensors(

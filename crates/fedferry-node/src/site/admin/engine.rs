@@ -87,7 +87,9 @@ impl Engine {
                     job: job.id.clone(),
                     study: details.study.clone().unwrap_or_default(),
                     range: native.secure_aggregation?.range,
-                    tensors: serde_json::json!(native.tensors).to_string(),
+                    tensors: hashes::of_bytes(
+                        serde_json::json!(native.tensors).to_string().as_bytes(),
+                    ),
                     app: files_hash,
                 },
             ))

@@ -18,6 +18,9 @@ pub(crate) struct AuditSummary {
     pub(crate) until: Option<String>,
     /// In the order in which they came.
     pub(crate) jobs: Vec<JobSummary>,
+    /// Where in `jobs` each id is.
+    #[serde(skip)]
+    places: BTreeMap<String, usize>,
     pub(crate) approvals: Vec<ApprovalSummary>,
     /// By sender, and then by topic.
     pub(crate) commands: BTreeMap<String, BTreeMap<String, Verdicts>>,
@@ -167,8 +170,7 @@ impl AuditSummary {
     }
 
     fn job(&mut self, id: &str) -> &mut JobSummary {
-        let known = self.jobs.iter().rposition(|job| job.id == id);
-        let index = known.unwrap_or_else(|| {
+        let index = *self.places.entry(id.into()).or_insert_with(|| {
             self.jobs.push(JobSummary {
                 id: id.into(),
                 ..JobSummary::default()

@@ -15,6 +15,10 @@ use crate::job::Patterns;
 pub(in crate::site) const WITHHELD: &str = "withheld.jsonl";
 /// Past this size, what is withheld is only counted.
 const MAX_FILE: u64 = 1 << 30;
+/// Lines are written once they come to this many bytes.
+const MAX_PENDING: usize = 1 << 20;
+/// A map with a longer name is withheld whole, since the name of each value in it would repeat that.
+const MAX_MAP_NAME: usize = 1024;
 /// The tag under which MLflow's and W&B's writers log a map, whose keys are then the names that users know.
 const TRACKERS_TAG: &str = "metrics";
 
@@ -125,7 +129,9 @@ impl Filter {
 
     fn value(&mut self, name: &str, value: Value, origin: Origin) -> Option<Value> {
         match value {
-            Value::Map(map) => unless_empty(self.map(map, &format!("{name}/"), origin)),
+            Value::Map(map) if name.len() <= MAX_MAP_NAME => {
+                unless_empty(self.map(map, &format!("{name}/"), origin))
+            }
             number if is_number(&number) && self.allowed.matches(name) => Some(number),
             other => {
                 self.withhold(name, other, origin);
@@ -146,6 +152,9 @@ impl Filter {
         let value = without_arrays(value);
         let line = json!({"kind": kind, "tag": name, "value": value, "round": round, "step": step});
         self.lines.extend(format!("{line}\n").as_bytes());
+        if self.lines.len() >= MAX_PENDING {
+            self.write();
+        }
     }
 
     /// A file that cannot be written does not stop the job.
@@ -208,5 +217,16 @@ mod tests {
         let params = Map::new().with("w", tensor).with("steps", 3);
         assert!(check_outline(&params).is_ok());
         assert!(check_outline(&params.with("ids", Value::from_iter(["patient 1"]))).is_err());
+    }
+
+    #[test]
+    fn a_map_under_a_very_long_name_is_withheld_in_one_line() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut filter = Filter::new(Patterns::default(), folder.path());
+        let values: Map = (0..1000).map(|key| (key.to_string(), 1)).collect();
+        let mut outcome = Outcome::scores(Map::new().with(&"x".repeat(2000), values));
+        filter.outcome(&mut outcome, 0).unwrap();
+        let withheld = std::fs::read_to_string(folder.path().join(WITHHELD)).unwrap();
+        assert_eq!((withheld.lines().count(), outcome.metrics.len()), (1, 0));
     }
 }

@@ -61,11 +61,7 @@ impl Record {
             bytes: layout.map_or(0, |layout| layout.data_len()),
             scores: names_in(&result.scores),
             meta: names_in(&result.meta),
-            roster: roster
-                .iter()
-                .take(MAX_NAMES)
-                .map(|name| short(name))
-                .collect(),
+            roster: roster.iter().map(|name| short(name)).collect(),
             ..Sending::default()
         })
     }
@@ -96,11 +92,15 @@ impl Record {
     /// A line for each batch would dwarf the rest. So a tag gets one before it first leaves, and is counted after.
     pub(super) fn before_metrics(&mut self, metrics: &[Metric]) -> Result<()> {
         let mut counts = BTreeMap::<String, u64>::new();
-        for tag in metrics.iter().flat_map(tags_of) {
-            let has_room = self.known_tags.len() < MAX_TAGS || self.known_tags.contains(&tag);
-            *counts
-                .entry(if has_room { tag } else { OTHER_TAGS.into() })
-                .or_default() += 1;
+        let mut room = MAX_TAGS.saturating_sub(self.known_tags.len());
+        for mut tag in metrics.iter().flat_map(tags_of) {
+            if !self.known_tags.contains(&tag) && !counts.contains_key(&tag) {
+                match room.checked_sub(1) {
+                    Some(left) => room = left,
+                    None => tag = OTHER_TAGS.into(),
+                }
+            }
+            *counts.entry(tag).or_default() += 1;
         }
         let new: Vec<_> = counts
             .keys()
@@ -163,12 +163,33 @@ fn names_in(map: &Map) -> Vec<String> {
 
 /// A map of values has a tag for each, as TensorBoard shows them.
 fn tags_of(metric: &Metric) -> Vec<String> {
-    let tag = &metric.tag;
+    let tag = short(&metric.tag);
     match metric.value.as_map() {
         Some(map) => map
             .iter()
             .map(|(key, _)| short(&format!("{tag}/{}", key.to_key())))
             .collect(),
-        None => vec![short(tag)],
+        None => vec![tag],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fedferry_core::Value;
+    use fedferry_pipe::DataType;
+
+    use super::*;
+
+    #[test]
+    fn one_batch_cannot_pass_the_limit_of_tags() {
+        let kit = tempfile::tempdir().unwrap();
+        let mut record = Record::new(&Audit::of_kit(kit.path()), "job");
+        record.known_tags = (1..MAX_TAGS).map(|tag| tag.to_string()).collect();
+        let metric = |tag| Metric::new(tag, Value::from(1), DataType::Scalar, None).unwrap();
+        record
+            .before_metrics(&["a", "b", "a", "c"].map(metric))
+            .unwrap();
+        let counts = BTreeMap::from([("a".into(), 2), (OTHER_TAGS.into(), 2)]);
+        assert_eq!(record.counts, counts);
     }
 }

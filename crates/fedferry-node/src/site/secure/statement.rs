@@ -22,7 +22,7 @@ pub(in crate::site) struct JobTerms {
     pub(in crate::site) job: String,
     pub(in crate::site) study: String,
     pub(in crate::site) range: f64,
-    /// `[tensors]`, as JSON.
+    /// The hash of `[tensors]` as JSON.
     pub(in crate::site) tensors: String,
     /// The hash of the app's files.
     pub(in crate::site) app: String,

@@ -142,7 +142,7 @@ impl LaunchFolder {
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
         look_again(&self.0);
-        serde_json::from_slice(&fs::read(self.0.join(name)).ok()?).ok()
+        files::read_json(&self.0.join(name)).ok()
     }
 
     async fn await_file<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
