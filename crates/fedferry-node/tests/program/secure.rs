@@ -1,6 +1,5 @@
 //! Secure aggregation.
 
-use rustix::process::Signal;
 use serde_json::json;
 
 use crate::federation::SERVE;
@@ -171,7 +170,7 @@ fn a_round_that_loses_a_site_after_its_roster_is_repeated_with_the_stored_update
     until("it is bound", || {
         place.path("kits/site-1/.fedferry/sums").exists()
     });
-    sites[0].signal(Signal::KILL);
+    sites[0].kill();
     relay.cut();
     sites[0] = start(&place, "site-1");
     serve.logs("has lost site-1 after its roster was sent");
