@@ -44,7 +44,8 @@ impl Exception {
     pub(in crate::site) fn last_in(printed: &str, app: &Path) -> Option<Self> {
         let mut place = None;
         let mut last = None;
-        for line in printed.lines().map(without_prefixes) {
+        let lines = printed.lines().map(without_prefixes);
+        for line in lines.filter(|line| !starts_with_time(line)) {
             if line.starts_with(' ') {
                 place = place_in(line, app).or(place);
             } else if let Some((place, kind)) = place.take().zip(type_in(line)) {
@@ -67,6 +68,11 @@ fn without_prefixes(line: &str) -> &str {
         .strip_prefix("[rank")
         .and_then(|rest| rest.split_once("]: "));
     rest.map_or(line, |(_, rest)| rest)
+}
+
+/// Another thread may log between any two lines of a traceback, none of which starts with a digit.
+fn starts_with_time(line: &str) -> bool {
+    line.starts_with(|char: char| char.is_ascii_digit())
 }
 
 fn place_in(line: &str, app: &Path) -> Option<Place> {
@@ -129,5 +135,19 @@ mod tests {
         assert_eq!(found(launcher), None);
         let private = "  File \"train.py\", line 4\nSmith_John: no label";
         assert_eq!(found(private).unwrap(), "an exception at train.py, line 4");
+    }
+
+    #[test]
+    fn log_lines_amid_a_traceback_do_not_hide_it() {
+        let app = tempfile::tempdir().unwrap();
+        std::fs::write(app.path().join("train.py"), "").unwrap();
+        let printed = "\
+2026-01-01 09:00:00,001 - ExternalProcessBackend - INFO -   File \"train.py\", line 7, in <module>
+2026-01-01 09:00:00,002 - ClientAPIExecutor - INFO - waiting for a result
+2026-01-01 09:00:00,003 - ExternalProcessBackend - INFO -     raise KeyError(name)
+09:00:00 the trainer's own log
+2026-01-01 09:00:00,004 - ExternalProcessBackend - INFO - KeyError: 'name'";
+        let found = Exception::last_in(printed, app.path()).unwrap();
+        assert_eq!(found.to_string(), "KeyError at train.py, line 7");
     }
 }
