@@ -3,7 +3,7 @@
 #![allow(
     dead_code,
     unused_imports,
-    reason = "the program has no library, so its parsers are borrowed as modules"
+    reason = "the program's parsers are private, so they are borrowed as modules"
 )]
 
 #[path = "../../crates/fedferry-node/src/app/mod.rs"]

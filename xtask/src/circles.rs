@@ -53,7 +53,7 @@ fn read_folder(
         let path = entry?.path();
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         let mut name = parent.to_vec();
-        if !["lib", "main", "mod"].contains(&&*stem) {
+        if !["lib", "mod"].contains(&&*stem) {
             name.push(stem.into());
         }
         if path.is_dir() {
