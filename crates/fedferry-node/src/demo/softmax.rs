@@ -61,14 +61,7 @@ impl Softmax {
     }
 
     fn probabilities(&self, image: &Image) -> [f32; DIGITS] {
-        let score = |digit: usize| {
-            self.bias[digit]
-                + self.weight[digit]
-                    .iter()
-                    .zip(&image.pixels)
-                    .map(|(w, x)| w * x)
-                    .sum::<f32>()
-        };
+        let score = |digit: usize| self.bias[digit] + dot(&self.weight[digit], &image.pixels);
         let scores: [f32; DIGITS] = std::array::from_fn(score);
         let top = scores.into_iter().fold(f32::MIN, f32::max);
         let powers = scores.map(|score| (score - top).exp());
@@ -92,10 +85,7 @@ impl Softmax {
                 for (digit, probability) in guess.into_iter().enumerate() {
                     let change = rate * (f32::from(digit == image.digit) - probability);
                     self.bias[digit] += change;
-                    self.weight[digit]
-                        .iter_mut()
-                        .zip(&image.pixels)
-                        .for_each(|(weight, pixel)| *weight += change * pixel);
+                    add_scaled(&mut self.weight[digit], change, &image.pixels);
                 }
             }
         }
@@ -108,5 +98,25 @@ impl Softmax {
             (0..DIGITS).max_by(|a, b| guess[*a].total_cmp(&guess[*b])) == Some(image.digit)
         };
         images.iter().filter(is_right).count() as f64 / images.len() as f64
+    }
+}
+
+// The demo's build does not optimise this crate, and there an iterator takes several times as long as these loops.
+
+fn dot(weights: &[f32; PIXELS], pixels: &[f32; PIXELS]) -> f32 {
+    let mut sum = 0.0;
+    let mut at = 0;
+    while at < PIXELS {
+        sum += weights[at] * pixels[at];
+        at += 1;
+    }
+    sum
+}
+
+fn add_scaled(weights: &mut [f32; PIXELS], scale: f32, pixels: &[f32; PIXELS]) {
+    let mut at = 0;
+    while at < PIXELS {
+        weights[at] += scale * pixels[at];
+        at += 1;
     }
 }
