@@ -139,6 +139,9 @@ def rounds() -> Iterator[Row]:
     work, on_disk = "A round of GPT-2, two sites, on a disk", before["seconds"] + after["seconds"]
     yield Row(work, on_disk, "s", "NVFlare", stock["seconds"], 4)
     yield Row(work, on_disk, "s", "a bare round", bare(model), 0.8)
+    # On a disk, since the files of eight sites and their coordinator take 19 GB.
+    more = ours(model, 8, TARGET, rounds=2)["server"] - max(before["server"], after["server"])
+    yield Row("The coordinator's memory for each further site up to 8, on a disk", [more / 6], "MiB", at_most=4)
 
 
 def beside_flower() -> Iterator[Row]:
@@ -156,9 +159,6 @@ def in_memory() -> Iterator[Row]:
     )
     peaks = [before["server"], after["server"]]
     yield Row("The coordinator's peak memory", peaks, "MiB", "NVFlare", [stock["server"]], at_most=128)
-    yield Row(
-        "More for each further site, up to 8", [(ours(model, 8, rounds=2)["server"] - max(peaks)) / 6], "MiB", at_most=4
-    )
 
 
 def native() -> Iterator[Row]:
