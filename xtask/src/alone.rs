@@ -33,7 +33,7 @@ const EXAMPLES: [(&str, &str, &str); 11] = [
     (
         "fedferry-tensor/examples/optimize.rs",
         "fedferry-tensor",
-        "",
+        r#"tempfile = "3""#,
     ),
     (
         "fedferry-tensor/examples/secure.rs",
