@@ -163,6 +163,7 @@ impl Driver {
                     data.map(|data| Awaited {
                         step: data.step,
                         model: data.model.clone(),
+                        given_up: data.given_up.clone(),
                     }),
                 );
             }

@@ -65,6 +65,8 @@ pub(super) enum Input {
 pub(super) struct Awaited {
     pub(super) step: Step,
     pub(super) model: Model,
+    /// If the step repeats a round: the task whose masked updates are no longer wanted.
+    pub(super) given_up: Option<String>,
 }
 
 /// What a site has returned for a task.

@@ -16,6 +16,8 @@ pub(super) struct StepData {
     pub(super) step: Step,
     /// The round's second step under secure aggregation has an id that follows from it.
     task_id: String,
+    /// If this step repeats a round: the task whose masked updates are no longer wanted.
+    pub(super) given_up: Option<String>,
     pub(super) model: Model,
     /// The model of the step before, which the sites are likely to have.
     pub(super) previous: Option<Model>,
@@ -40,9 +42,13 @@ impl StepData {
         before: Option<Self>,
         local_from: BTreeMap<String, String>,
     ) -> Self {
+        let is_repeated = |before: &&Self| {
+            before.step.kind == StepKind::Mask && step == Step::train(before.step.round)
+        };
         Self {
             step,
             task_id: uuid::Uuid::new_v4().to_string(),
+            given_up: before.as_ref().filter(is_repeated).map(Self::task_id),
             model,
             previous: before.map(|before| before.model),
             traffic: Traffic::default(),

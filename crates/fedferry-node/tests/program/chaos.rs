@@ -234,10 +234,12 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
             .take_while(|seed| *seed < first + runs);
         let fails = |seed: &u64| {
             let outcome = thread::scope(|scope| scope.spawn(|| run(*seed, 6)).join());
-            !outcome.is_ok_and(|(files, faults)| {
+            let is_same = outcome.is_ok_and(|(files, faults)| {
                 struck.fetch_add(faults, Ordering::Relaxed);
                 files == *expected(*seed)
-            })
+            });
+            println!("seed {seed} {}", if is_same { "passes" } else { "fails" });
+            !is_same
         };
         seeds.filter(fails).collect::<Vec<_>>()
     };

@@ -25,6 +25,14 @@ fn start(place: &Place, site: &str) -> Running {
     place.start(&format!("site kits/{site}"))
 }
 
+fn relay_for_site_1(place: &Place) -> Relay {
+    let config: serde_json::Value =
+        serde_json::from_str(&place.read("kits/site-1/startup/fed_client.json")).unwrap();
+    let target = config["servers"][0]["service"]["target"].as_str().unwrap();
+    let port = target.rsplit(':').next().unwrap().parse().unwrap();
+    Relay::for_site(place, "site-1", port)
+}
+
 fn assert_near(place: &Place, model: &str, first: f32) {
     let values = place.values(model);
     assert!((values[0] - first).abs() < 1e-6, "{:?}", values[0]);
@@ -151,17 +159,7 @@ fn a_round_that_loses_a_site_after_its_roster_is_repeated_with_the_stored_update
             .map(|at| (at as f32).sin())
             .collect::<Vec<_>>(),
     );
-    let config: serde_json::Value =
-        serde_json::from_str(&place.read("kits/site-1/startup/fed_client.json")).unwrap();
-    let port = config["servers"][0]["service"]["target"]
-        .as_str()
-        .unwrap()
-        .rsplit(':')
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap();
-    let relay = Relay::for_site(&place, "site-1", port);
+    let relay = relay_for_site_1(&place);
     let mut sites = [0, 1, 2].map(|at| start(&place, SITES[at]));
     let mut serve = None;
     // The model takes at most 16 MB, so this is within the masked update.
@@ -181,4 +179,24 @@ fn a_round_that_loses_a_site_after_its_roster_is_repeated_with_the_stored_update
     assert_near(&place, "out/model.safetensors", 2.2);
     assert_eq!(place.lines("out/metrics.jsonl").len(), 3);
     assert_eq!(place.list("kits/site-1/.fedferry/local"), [""; 0]);
+}
+
+#[test]
+fn an_upload_that_a_lost_site_has_only_offered_does_not_fail_the_repeated_round() {
+    let place = with_authority(&SITES[..3]);
+    job(&place, 3, 1, "", SECURE);
+    let relay = relay_for_site_1(&place);
+    relay.hold_at(0, || ());
+    let mut serve = place.start(SERVE);
+    let mut sites = [0, 1, 2].map(|at| start(&place, SITES[at]));
+    // Piece by piece, until the coordinator has opened the file for the offer. No block has come by then.
+    while !place.path("out/checkpoint/results/site-1.partial").exists() {
+        relay.hold_at(relay.carried() + 1, || ());
+    }
+    sites[0].kill();
+    relay.cut();
+    sites[0] = start(&place, "site-1");
+    serve.logs("has lost site-1 after its roster was sent");
+    serve.ends_with(0);
+    assert_near(&place, "out/model.safetensors", 2.2);
 }

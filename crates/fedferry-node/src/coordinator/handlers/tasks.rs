@@ -145,9 +145,14 @@ impl TaskHandler {
 
     async fn take_result(&self, origin: &str, result: TaskResult) -> Result<(), Fault> {
         let site = site_of(origin);
-        let Some(Awaited { step, .. }) = self.awaited(site, &result.task_id).await? else {
+        let Some(Awaited { step, given_up, .. }) = self.awaited(site, &result.task_id).await?
+        else {
             return Ok(()); // a repeat, or too late
         };
+        // An upload that has stopped short may still hold the file which the site's next one needs.
+        if let Some(task_id) = given_up {
+            self.results.cancel(origin, &task_id).await;
+        }
         if result.lacks_local {
             self.unkept_local.call_once(|| {
                 tracing::warn!("the trainer of {site} sends none of the local tensors, so they keep their starting values. Send them with the others; the site keeps them, and they do not leave it");
