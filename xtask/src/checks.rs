@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use xtask::{cargo, keeping_bytecode, output, peers, python, root, run, target};
 
 use crate::wheel::{self, Installed};
-use crate::{alone, circles, release};
+use crate::{alone, circles, failures, release};
 
 const TEST: &str = "test --locked --workspace --exclude fedferry-python --all-features";
 /// More than a small machine has cores, since the tests often wait for other processes.
@@ -89,7 +89,9 @@ fn build_tests() -> Result<()> {
 
 fn test_rust() -> Result<()> {
     let arguments = format!("{TEST} --no-fail-fast -- --test-threads {TEST_THREADS}");
-    timed("the Rust tests", || run(&mut cargo(&arguments)))?;
+    timed("the Rust tests", || {
+        failures::run_tests(&mut cargo(&arguments))
+    })?;
     timed("the examples", alone::run_examples)
 }
 

@@ -4,11 +4,12 @@ mod alone;
 mod checks;
 mod circles;
 mod dist;
+mod failures;
 mod fuzz;
 mod release;
 mod wheel;
 
-use std::process::Command;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Result, bail};
 use xtask::{cargo, peers, python, run, target};
@@ -16,8 +17,17 @@ use xtask::{cargo, peers, python, run, target};
 const USAGE: &str = "usage: cargo xtask lint | test | ci | alone | conformance [CASE...] | bench [SECTION...] | soak | pairs | chaos [RUNS [SEED]] \
     | fuzz [SECONDS [TARGET...]] | dist | release-check COMMIT";
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let Err(error) = run_task(&arguments) else {
+        return ExitCode::SUCCESS;
+    };
+    // Without a backtrace, which would push the cause out of the log's last lines.
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run_task(arguments: &[String]) -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["lint"] => checks::lint(),
         ["test"] => checks::test(),
