@@ -2,6 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::Command;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -19,6 +20,35 @@ use crate::studies::EVALUATE;
 const SITES: [&str; 4] = ["site-1", "site-3", "site-4", "site-5"];
 const ROUNDS: u32 = 10;
 const AT_ONCE: usize = 4;
+const SCHEMES: [&str; 3] = ["tcp", "http", "grpc"];
+
+/// Made once for each scheme, since making the keys costs as much as a run.
+#[derive(Default)]
+struct Kits([OnceLock<Place>; SCHEMES.len()]);
+
+impl Kits {
+    /// Returns the port that the copies have.
+    fn copy_into(&self, place: &Place, scheme: usize) -> u16 {
+        let made = self.0[scheme].get_or_init(|| {
+            let made = Place::new();
+            made.ok(&format!(
+                "provision kits --server 127.0.0.1:8002 --sites {} --scheme {}",
+                SITES.join(","),
+                SCHEMES[scheme]
+            ));
+            made
+        });
+        let mut copy = Command::new("cp");
+        xtask::run(copy.arg("-a").args([made.path("kits"), place.path("kits")])).unwrap();
+        let port = xtask::free_port();
+        let of_sites = SITES.map(|site| format!("kits/{site}/startup/fed_client.json"));
+        let of_server = "kits/server/startup/fed_server.json".to_owned();
+        for file in of_sites.into_iter().chain([of_server]) {
+            place.edit(&file, ":8002", &format!(":{port}"));
+        }
+        port
+    }
+}
 
 /// Whether a site has ended, which it may do only by one of the test's signals.
 fn has_stopped(site: &mut Running) -> bool {
@@ -89,17 +119,12 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
 }
 
 /// Returns the files and the metrics that the job ends with, and how many faults struck before it did.
-fn run(seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
+fn run(kits: &Kits, seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
     let (place, mut dice, mut struck) = (Place::new(), fastrand::Rng::with_seed(seed), 0);
     let features = features_of(seed);
     let has = |feature: u64| features & feature != 0;
     let names = &SITES[..2 + usize::from(has(SECURE)) + usize::from(has(SAMPLING))];
-    let port = xtask::free_port();
-    let scheme = ["tcp", "http", "grpc"][dice.usize(..3)];
-    place.ok(&format!(
-        "provision kits --server 127.0.0.1:{port} --sites {} --scheme {scheme}",
-        names.join(",")
-    ));
+    let port = kits.copy_into(&place, dice.usize(..SCHEMES.len()));
     let values: Vec<_> = (0..300_000)
         .map(|index| (index % 9973) as f32 / 7001.0)
         .collect();
@@ -225,15 +250,17 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
         number("FEDFERRY_CHAOS_RUNS", 2),
         number("FEDFERRY_CHAOS_SEED", 0),
     );
+    let kits = Kits::default();
     let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();
-    let expected = |seed| undisturbed[features_of(seed) as usize].get_or_init(|| run(seed, 0).0);
+    let expected =
+        |seed| undisturbed[features_of(seed) as usize].get_or_init(|| run(&kits, seed, 0).0);
     let next = AtomicU64::new(first);
     let struck = AtomicU64::new(0);
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|seed| *seed < first + runs);
         let fails = |seed: &u64| {
-            let outcome = thread::scope(|scope| scope.spawn(|| run(*seed, 6)).join());
+            let outcome = thread::scope(|scope| scope.spawn(|| run(&kits, *seed, 6)).join());
             let is_same = outcome.is_ok_and(|(files, faults)| {
                 struck.fetch_add(faults, Ordering::Relaxed);
                 files == *expected(*seed)
