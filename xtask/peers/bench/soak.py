@@ -23,6 +23,12 @@ def disk_mib(root: Path) -> float:
     return sum(sizes.values()) / MIB
 
 
+def trainer_of(site: psutil.Process) -> psutil.Process:
+    """The site's other child is the trainer's watchdog."""
+    (trainer,) = (child for child in site.children() if "train.py" in child.cmdline())
+    return trainer
+
+
 def soak() -> Iterator[Row]:
     """Compares rounds 50 to 150 with the last 100 of 500, after each of which it takes a sample."""
     with folder(TARGET) as root:
@@ -33,7 +39,7 @@ def soak() -> Iterator[Row]:
         sites = [start(FEDFERRY, "site", root / f"kits/site-{n}", stderr=subprocess.DEVNULL) for n in (1, 2)]
         try:
             for _ in zip(range(499), (line for line in serve.stderr if " round " in line), strict=False):
-                family: list[psutil.Process] = [serve, sites[0], *sites[0].children()]
+                family: list[psutil.Process] = [serve, sites[0], trainer_of(sites[0])]
                 usage = [figure for one in family for figure in (one.memory_info().rss / MIB, one.num_fds())]
                 samples.append([*usage, disk_mib(root)])
             check_sum(load_file(finish(serve)["model"]), model, 2, 500)
