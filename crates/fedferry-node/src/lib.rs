@@ -40,6 +40,7 @@ pub fn main() -> ExitCode {
         log_format,
         log_level,
     } = Cli::read();
+    support::linux::limit_heaps();
     support::limits::set(limit);
     ui::logs::start(log_format, log_level);
     let ending = tokio::runtime::Runtime::new()

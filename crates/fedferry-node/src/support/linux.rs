@@ -18,6 +18,22 @@ pub(crate) fn adopt_orphans() {
     }
 }
 
+/// Gives the process one heap for each core, unless the user has chosen a number. glibc would give each new thread its
+/// own, up to eight for each core, and each keeps megabytes that were freed. Call it before any thread is started.
+pub(crate) fn limit_heaps() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    if std::env::var_os("MALLOC_ARENA_MAX").is_none()
+        && let Ok(cores) = std::thread::available_parallelism()
+        && let Ok(heaps) = libc::c_int::try_from(cores.get())
+    {
+        #[allow(unsafe_code, reason = "no safe crate wraps it")]
+        // SAFETY: it takes no pointer, and changes only a number that glibc reads when a thread first allocates.
+        unsafe {
+            libc::mallopt(libc::M_ARENA_MAX, heaps);
+        }
+    }
+}
+
 /// Returns the heap's free pages to the system. glibc keeps the holes between long-lived allocations, and over hundreds
 /// of rounds those add up.
 pub(crate) fn release_free_memory() {
