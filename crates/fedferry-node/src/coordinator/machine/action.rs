@@ -12,7 +12,7 @@ pub(crate) enum Action {
         site: String,
         command: Command,
     },
-    /// A site is starting afresh, and will log the metrics of this round and later ones again.
+    /// A site is starting afresh or repeats a task, and will log the metrics of this round and later ones again.
     ForgetMetrics {
         site: String,
         from_round: u64,

@@ -77,6 +77,8 @@ pub(super) enum Invitation {
 pub(super) struct Run {
     /// The step whose task it was given last, until it answers or asks for another.
     pub(super) busy_with: Option<Step>,
+    /// The step in which its announcement was withdrawn, until it is given a task again.
+    pub(super) withdrawn_from: Option<Step>,
     pub(super) is_aborted: bool,
     /// While its link is down: when it is given up.
     link_deadline: Option<Instant>,
@@ -145,6 +147,13 @@ impl Site {
         }
     }
 
+    pub(super) fn run_mut(&mut self) -> Option<&mut Run> {
+        match &mut self.state {
+            SiteState::Running(run) => Some(run),
+            _ => None,
+        }
+    }
+
     pub(super) fn absence(&self) -> Option<&Absence> {
         match &self.state {
             SiteState::Absent(absence) => Some(absence),
@@ -202,7 +211,7 @@ impl Site {
     }
 
     pub(super) fn set_busy(&mut self, step: Option<Step>) {
-        if let SiteState::Running(run) = &mut self.state {
+        if let Some(run) = self.run_mut() {
             run.busy_with = step;
         }
     }

@@ -258,7 +258,7 @@ impl OpenStep {
         context: &mut Context,
     ) -> Result<(), Failure> {
         self.repeat_if_one_is_lost(sites, context);
-        self.withdraw_lost_announcements(sites, context);
+        self.withdraw_lost_announcements(sites);
         self.grace.advance(context.now);
         self.deadline.advance(context.now);
         for site in sites.values_mut() {
@@ -283,6 +283,7 @@ impl OpenStep {
         if site.is_asking && self.awaits(site) {
             site.is_asking = false;
             site.set_busy(Some(self.step));
+            self.forget_withdrawn_metrics(site, context);
             context.act(Action::Assign {
                 site: site.name.clone(),
             });

@@ -49,6 +49,8 @@ struct Files {
 struct SiteState {
     /// A batch with a lower number is a repeat.
     next_batch: u64,
+    /// The latest round whose scores stand in the files.
+    scored_round: Option<u64>,
     quota: Quota,
 }
 
@@ -101,6 +103,7 @@ impl MetricsLog {
             return Ok(());
         };
         earlier.next_batch = 0;
+        earlier.scored_round = None;
         match Files::open(
             &self.folder,
             &state.kept,
@@ -126,16 +129,17 @@ impl MetricsLog {
         self.append(&mut state, site, numbered.batch)
     }
 
-    /// Takes the scores that came with a site's result.
+    /// Takes the scores that came with a site's result, unless that result has come before.
     pub(super) fn append_scores(&self, site: &str, round: u64, scores: &Scores) -> Result<()> {
+        let mut state = self.state.lock();
+        let scored_round = &mut state.sites.entry(site.into()).or_default().scored_round;
+        if scored_round.replace(round) == Some(round) {
+            return Ok(());
+        }
         let scores = scores
             .iter()
             .map(|(tag, value)| (tag.clone(), value.clone()));
-        self.append(
-            &mut self.state.lock(),
-            site,
-            scores::as_batch(site, round, scores),
-        )
+        self.append(&mut state, site, scores::as_batch(site, round, scores))
     }
 
     /// Shows an evaluation's numbers in TensorBoard. Their lines have a file of their own.
@@ -218,5 +222,25 @@ impl State {
             Some(failure) => bail!("{failure}"),
             None => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_round_s_scores_stand_once_however_often_its_result_comes() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = MetricsLog::open(folder.path(), Lengths::default(), 0).unwrap();
+        let scores = Scores::new(&fedferry_core::Map::new().with("loss", 0.5));
+        let lines_after = |round| {
+            log.append_scores("a", round, &scores).unwrap();
+            let lines = std::fs::read_to_string(folder.path().join(LINES)).unwrap();
+            lines.lines().count()
+        };
+        assert_eq!([lines_after(0), lines_after(0)], [1, 1]);
+        log.forget("a", 0).unwrap();
+        assert_eq!([lines_after(0), lines_after(1)], [1, 2]);
     }
 }

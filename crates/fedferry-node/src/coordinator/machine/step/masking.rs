@@ -9,6 +9,7 @@
 use std::collections::BTreeSet;
 
 use super::{Answer, OpenStep};
+use crate::coordinator::machine::site::Site;
 use crate::coordinator::machine::{Action, Context, Notice, Sites};
 use crate::coordinator::plan::{Step, StepKind};
 
@@ -67,18 +68,28 @@ impl OpenStep {
     }
 
     /// Such a site is given the task again if it is back in time.
-    pub(super) fn withdraw_lost_announcements(&mut self, sites: &Sites, context: &mut Context) {
+    pub(super) fn withdraw_lost_announcements(&mut self, sites: &mut Sites) {
         if !self.is_announcing {
             return;
         }
         for site in sites
-            .values()
+            .values_mut()
             .filter(|site| !(site.is_running() && site.is_present))
         {
             if let Some(Answer::Usable { .. }) = self.answers.get(&site.name) {
                 self.answers.remove(&site.name);
-                forget_metrics(&site.name, self.step, context);
+                if let Some(run) = site.run_mut() {
+                    run.withdrawn_from = Some(self.step);
+                }
             }
+        }
+    }
+
+    /// For a site that is being given the task. Until then it may just send its announcement again, without its metrics.
+    pub(super) fn forget_withdrawn_metrics(&self, site: &mut Site, context: &mut Context) {
+        let withdrawn_from = site.run_mut().and_then(|run| run.withdrawn_from.take());
+        if withdrawn_from == Some(self.step) {
+            forget_metrics(&site.name, self.step, context);
         }
     }
 

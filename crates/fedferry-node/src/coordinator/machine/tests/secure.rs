@@ -118,3 +118,30 @@ fn three_sites_must_have_a_weight() {
             .contains("needs 3 sites with a weight above 0, and it has 2")
     );
 }
+
+#[test]
+fn a_withdrawn_announcement_loses_its_metrics_only_when_its_task_is_given_again() {
+    let forget = Action::ForgetMetrics {
+        site: "a".into(),
+        from_round: 0,
+    };
+    let withdrawn = || {
+        let mut job = secure("abc", 3);
+        job.announce("a", 1.0, "");
+        job.tell("a", SiteEvent::LinkLost);
+        job.beat("a", "first");
+        job
+    };
+
+    // A site that has missed the reply sends its announcement again, and nothing else.
+    let mut job = withdrawn();
+    job.announce("abc", 1.0, "");
+    job.ask("a");
+    assert!(!job.actions.contains(&forget));
+    assert_eq!(job.roster().unwrap(), "abc");
+
+    let mut job = withdrawn();
+    job.take();
+    job.ask("a");
+    assert_eq!(job.take(), [forget, Action::Assign { site: "a".into() }]);
+}
