@@ -1,5 +1,6 @@
 //! A job whose coordinator, sites, trainers and links are killed at seeded moments. `cargo xtask chaos` runs more seeds.
 
+use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
@@ -118,8 +119,35 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
     );
 }
 
-/// Returns the files and the metrics that the job ends with, and how many faults struck before it did.
-fn run(kits: &Kits, seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
+/// What a job has ended with.
+struct Outcome {
+    /// By name.
+    files: BTreeMap<String, Vec<u8>>,
+    /// The site, tag and step of each metric, sorted.
+    points: Vec<String>,
+    /// How many faults struck before the end.
+    struck: u64,
+    /// Of every process that it had.
+    logs: String,
+}
+
+impl Outcome {
+    fn assert_same_as(&self, undisturbed: &Self) {
+        let other_files: Vec<_> = self
+            .files
+            .keys()
+            .filter(|name| self.files[*name] != undisturbed.files[*name])
+            .collect();
+        assert!(
+            other_files.is_empty(),
+            "{other_files:?} differ\n{}",
+            self.logs
+        );
+        assert_eq!(self.points, undisturbed.points, "{}", self.logs);
+    }
+}
+
+fn run(kits: &Kits, seed: u64, mut faults: u32) -> Outcome {
     let (place, mut dice, mut struck) = (Place::new(), fastrand::Rng::with_seed(seed), 0);
     let features = features_of(seed);
     let has = |feature: u64| features & feature != 0;
@@ -141,7 +169,9 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
     let start_site = |index: usize| place.start(&format!("site kits/{}", names[index]));
     let mut serve = place.start(SERVE);
     let mut sites: Vec<_> = (0..names.len()).map(start_site).collect();
-    let began = Instant::now();
+    let (began, mut logs) = (Instant::now(), String::new());
+    let mut keep_log =
+        |whose: &str, ended: &Running| logs += &format!("--- {whose}\n{}", ended.log);
     // Measured in traffic, so that faults fall anywhere in the job whatever the machine's speed.
     let (traffic, mut due) = (|| relays.iter().map(Relay::carried).sum::<u64>(), 0);
     loop {
@@ -153,12 +183,14 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
                 let is_trainer = exit.code() == Some(1)
                     && serve.log.contains("the trainer was killed by signal 9");
                 assert!(exit.signal() == Some(9) || is_trainer, "{exit}");
+                keep_log("the coordinator", &serve);
                 serve = place.start(SERVE);
             }
             None => {}
         }
         for (index, site) in sites.iter_mut().enumerate() {
             if has_stopped(site) {
+                keep_log(names[index], site);
                 *site = start_site(index);
             }
         }
@@ -187,9 +219,11 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
         thread::sleep(Duration::from_millis(2));
     }
 
+    keep_log("the coordinator", &serve);
     for (index, site) in names.iter().enumerate() {
         until("the site runs and its GPU is free", || {
             if has_stopped(&mut sites[index]) {
+                keep_log(site, &sites[index]);
                 sites[index] = start_site(index);
             }
             let status = place
@@ -201,9 +235,10 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
         });
     }
     assert_eq!(place.trainers(), []);
-    for site in &mut sites {
+    for (name, site) in names.iter().zip(&mut sites) {
         site.kill();
         assert!(has_stopped(site));
+        keep_log(name, site);
     }
     let mut files = vec!["out/model.safetensors".to_owned()];
     if has(EVALUATION) {
@@ -219,28 +254,34 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> (Vec<Vec<u8>>, u64) {
             "out/checkpoint/rounding-after-{ROUNDS}.safetensors"
         ));
     }
-    if has(PARTS) {
-        files.extend(
-            names
-                .iter()
-                .map(|site| place.job_folder(site) + "/model.safetensors"),
-        );
-    }
-    let contents = files
+    let read = |name: &str| fs::read(place.path(name)).expect(name);
+    let mut contents: BTreeMap<_, _> = files
         .iter()
-        .map(|name| fs::read(place.path(name)).expect(name));
-    (contents.chain([logged_points(&place)]).collect(), struck)
+        .map(|name| (name.clone(), read(name)))
+        .collect();
+    if has(PARTS) {
+        for site in names {
+            let model = read(&(place.job_folder(site) + "/model.safetensors"));
+            contents.insert(format!("the model of {site}"), model);
+        }
+    }
+    Outcome {
+        files: contents,
+        points: logged_points(&place),
+        struck,
+        logs,
+    }
 }
 
-fn logged_points(place: &Place) -> Vec<u8> {
-    let point = |line: &Json| format!("{} {} {}\n", line["site"], line["tag"], line["step"]);
+fn logged_points(place: &Place) -> Vec<String> {
+    let point = |line: &Json| format!("{} {} {}", line["site"], line["tag"], line["step"]);
     let mut points: Vec<_> = place.lines("out/metrics.jsonl").iter().map(point).collect();
     points.sort();
     assert!(
         points.len() >= 2 * ROUNDS as usize && points.is_sorted_by(|a, b| a < b),
         "{points:?}"
     );
-    points.concat().into()
+    points
 }
 
 #[test]
@@ -253,18 +294,19 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
     let kits = Kits::default();
     let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();
     let expected =
-        |seed| undisturbed[features_of(seed) as usize].get_or_init(|| run(&kits, seed, 0).0);
+        |seed| undisturbed[features_of(seed) as usize].get_or_init(|| run(&kits, seed, 0));
     let next = AtomicU64::new(first);
     let struck = AtomicU64::new(0);
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|seed| *seed < first + runs);
         let fails = |seed: &u64| {
-            let outcome = thread::scope(|scope| scope.spawn(|| run(&kits, *seed, 6)).join());
-            let is_same = outcome.is_ok_and(|(files, faults)| {
-                struck.fetch_add(faults, Ordering::Relaxed);
-                files == *expected(*seed)
-            });
+            let check = || {
+                let outcome = run(&kits, *seed, 6);
+                struck.fetch_add(outcome.struck, Ordering::Relaxed);
+                outcome.assert_same_as(expected(*seed));
+            };
+            let is_same = thread::scope(|scope| scope.spawn(check).join()).is_ok();
             println!("seed {seed} {}", if is_same { "passes" } else { "fails" });
             !is_same
         };
