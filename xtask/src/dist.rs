@@ -63,12 +63,13 @@ pub(crate) fn build_and_try() -> Result<()> {
     Ok(())
 }
 
+/// It builds afresh, since cargo would take an earlier commit's build for that of a git URL's latest.
 fn install(within: &Path, name: &str) -> Command {
     let mut command = cargo("install --quiet --root");
     command
         .arg(within.join(name))
         .arg("--target-dir")
-        .arg(target().join("install"))
+        .arg(within.join("build"))
         .current_dir(within);
     command
 }
