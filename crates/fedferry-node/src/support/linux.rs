@@ -103,16 +103,36 @@ pub(crate) fn memory() -> Result<Memory> {
     })
 }
 
+/// In a container, a process's parent, group and session may lie outside, and then have no id.
 pub(crate) struct Process {
     pub(crate) pid: Pid,
     pub(crate) parent: Option<Pid>,
-    pub(crate) group: Pid,
+    pub(crate) group: Option<Pid>,
     pub(crate) session: Option<Pid>,
     pub(crate) started: u64,
     pub(crate) is_zombie: bool,
 }
 
 impl Process {
+    pub(crate) fn with_id(pid: Pid) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The program's name comes first, in brackets, and may hold anything.
+        let stat = String::from_utf8_lossy(&stat);
+        let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
+        let [state, parent, group, session, ..] = fields[..] else {
+            return None;
+        };
+        Some(Self {
+            pid,
+            parent: parse_id(parent),
+            group: parse_id(group),
+            session: parse_id(session),
+            started: fields.get(19)?.parse().ok()?,
+            // A process whose first thread has ended shows as a zombie while its others still run.
+            is_zombie: state == "Z" && fields.get(17) == Some(&"1"),
+        })
+    }
+
     pub(crate) fn has_variable(&self, name: &str, value: &str) -> bool {
         let environment = fs::read(format!("/proc/{}/environ", self.pid));
         let wanted = format!("{name}={value}");
@@ -123,34 +143,17 @@ impl Process {
     }
 }
 
+fn parse_id(text: &str) -> Option<Pid> {
+    Pid::from_raw(text.parse().ok().filter(|id| *id > 0)?)
+}
+
 pub(crate) fn processes() -> impl Iterator<Item = Process> {
-    let id = |text: &str| Pid::from_raw(text.parse().ok().filter(|id| *id > 0)?);
-    fs::read_dir("/proc")
+    fs::read_dir(PROCESSES)
         .into_iter()
         .flatten()
         .flatten()
-        .filter_map(move |entry| {
-            let pid = id(entry.file_name().to_str()?)?;
-            let stat = fs::read(entry.path().join("stat")).ok()?;
-            // The program's name comes first, in brackets, and may hold anything.
-            let stat = String::from_utf8_lossy(&stat);
-            let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-            let ([state, parent, group, session, ..], started) =
-                (&fields[..], fields.get(19)?.parse().ok()?)
-            else {
-                return None;
-            };
-            // A process whose first thread has ended shows as a zombie while its others still run.
-            let is_zombie = *state == "Z" && fields.get(17) == Some(&"1");
-            Some(Process {
-                pid,
-                parent: id(parent),
-                group: id(group)?,
-                session: id(session),
-                started,
-                is_zombie,
-            })
-        })
+        .filter_map(|entry| parse_id(entry.file_name().to_str()?))
+        .filter_map(Process::with_id)
 }
 
 /// A process's arguments, or nothing if there is no such process.

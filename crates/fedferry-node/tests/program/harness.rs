@@ -237,19 +237,25 @@ pub(crate) fn until(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// The same command, started by a shell that first runs `prelude`.
 pub(crate) fn after(prelude: &str, program: &Command) -> Command {
-    let mut shell = Command::new("sh");
-    shell
-        .args(["-c", &format!(r#"{prelude}; exec "$@""#), "sh"])
+    let script = format!(r#"{prelude}; exec "$@""#);
+    started_by("sh", &["-c", &script, "sh"], program)
+}
+
+/// The same command, as the last arguments of `starter`.
+pub(crate) fn started_by(starter: &str, arguments: &[&str], program: &Command) -> Command {
+    let mut command = Command::new(starter);
+    command
+        .args(arguments)
         .arg(program.get_program())
         .args(program.get_args());
-    shell.current_dir(program.get_current_dir().unwrap());
+    command.current_dir(program.get_current_dir().unwrap());
     for (name, value) in program.get_envs() {
         match value {
-            Some(value) => shell.env(name, value),
-            None => shell.env_remove(name),
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
         };
     }
-    shell
+    command
 }
 
 /// A whole GPU, as a status shows it.

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::Signal;
 use serde_json::{Value as Json, json};
 
-use crate::harness::{Place, is_alive, until};
+use crate::harness::{Place, Running, is_alive, started_by, until};
 
 /// Starts a grandchild that ignores SIGTERM, notes its id and the site's, and never answers.
 pub(crate) const STUBBORN: &str =
@@ -349,4 +349,32 @@ fn a_running_trainer_s_orphans_leave_no_zombies() {
     let orphans = place.pids(2);
     until("they are reaped", || !orphans.iter().any(is_alive));
     assert_eq!(place.trainers().len(), 2);
+}
+
+/// Its session and its group are those of a process outside, and so have no id there.
+#[test]
+fn a_site_in_a_container_reaps_a_daemon_and_tells_how_its_trainer_ended() {
+    let place = Place::new();
+    place.provision("tcp");
+    let container = "--dev-bind / / --unshare-pid --proc /proc --die-with-parent";
+    let container: Vec<_> = container.split(' ').collect();
+    let site = place.command("site kits/site-1");
+    let _site = Running::start(&mut started_by("bwrap", &container, &site));
+    let fails_with = |script: &str, words: &str| {
+        place.job(1, script, "");
+        place.edit("job.toml", ", 'site-3'", "");
+        place.fails("serve kits/server job.toml", &[words]);
+    };
+    let leave_a_zombie = r#"
+        daemon=$(setsid sleep 1000 >/dev/null & echo $!)
+        echo "$daemon" > "$PLACE/daemon"
+        until grep -qx sleep "/proc/$daemon/comm"; do :; done
+        kill "$daemon"
+        until grep -q zombie "/proc/$daemon/status"; do :; done
+        exit 7"#;
+    fails_with(leave_a_zombie, "status 7");
+    fails_with(
+        r#"test -e "/proc/$(cat "$PLACE/daemon")" || exit 8"#,
+        "status 8",
+    );
 }

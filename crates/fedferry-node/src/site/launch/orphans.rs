@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 
 use fedferry_resource::Token;
-use rustix::process::{Pid, Signal, WaitOptions, getpid, getsid, kill_process, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
@@ -14,7 +14,7 @@ const MARK: &str = "FEDFERRY_GROUP";
 
 /// Lets go of the orphans of a running group that have ended. Its leader is waited for elsewhere.
 pub(super) fn reap(group: Pid) {
-    let ended = processes().filter(|it| it.is_zombie && it.group == group && it.pid != group);
+    let ended = processes().filter(|it| it.is_zombie && it.group == Some(group) && it.pid != group);
     for orphan in ended {
         reap_one(orphan.pid);
     }
@@ -22,6 +22,10 @@ pub(super) fn reap(group: Pid) {
 
 fn reap_one(pid: Pid) {
     _ = waitpid(Some(pid), WaitOptions::NOHANG); // fails if its parent still lives, and then that reaps it
+}
+
+fn has_another_session(process: &Process) -> bool {
+    Process::with_id(getpid()).is_some_and(|site| site.session != process.session)
 }
 
 fn send(pid: Pid, signal: Signal) {
@@ -63,15 +67,14 @@ impl Escaped {
     pub(super) fn end(&mut self, group: Pid, signal: Signal) -> bool {
         self.known
             .retain(|pid| matches!(waitpid(Some(*pid), WaitOptions::NOHANG), Ok(None)));
-        for child in
-            processes().filter(|process| process.parent == Some(getpid()) && process.group != group)
+        for child in processes()
+            .filter(|process| process.parent == Some(getpid()) && process.group != Some(group))
         {
             if self.known.contains(&child.pid) || child.has_variable(MARK, &self.mark) {
                 if self.known.insert(child.pid) || signal == Signal::KILL {
                     send(child.pid, signal);
                 }
-            } else if child.is_zombie && getsid(None).is_ok_and(|ours| Some(ours) != child.session)
-            {
+            } else if child.is_zombie && has_another_session(&child) {
                 reap_one(child.pid); // nothing that we started has a session of its own
             }
         }
@@ -106,11 +109,11 @@ impl Orphans {
         let groups: HashSet<_> = living
             .iter()
             .filter(is_job)
-            .map(|process| process.group)
+            .filter_map(|process| process.group)
             .collect();
         for process in living
             .iter()
-            .filter(|process| groups.contains(&process.group))
+            .filter(|process| process.group.is_some_and(|group| groups.contains(&group)))
         {
             if self.known.insert((process.pid, process.started)) || signal == Signal::KILL {
                 send(process.pid, signal);
