@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use fedferry_tensor::masks::{MaskKey, Member, Roster, Update};
 use fedferry_tensor::{Average, Dtype, Error, Layout, Model, ModelWriter, Optimizer, Reducer};
-use serde_json::Value as Json;
 
 const NAMES: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
 
@@ -104,52 +103,6 @@ fn masked_with(
 
 fn secure(start: &Model, results: &[(Model, f64)]) -> Average {
     Average::of_masked(start.clone(), masked_with(start, results, |_| 0), 16.0).unwrap()
-}
-
-/// `xtask/peers/masks.py` has made them.
-#[test]
-fn the_masks_are_the_known_answers() {
-    let known: Json = serde_json::from_str(include_str!("golden/masks-v1.json")).unwrap();
-    let bytes = |hex: &Json| -> Vec<u8> {
-        let pairs = hex.as_str().unwrap().as_bytes().chunks(2);
-        pairs
-            .map(|pair| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap())
-            .collect()
-    };
-    let folder = Folder::new();
-    let model = |tensors: &Json| {
-        let dtype = |name: &str| Dtype::from_name(known["dtypes"][name].as_str().unwrap()).unwrap();
-        let tensors = tensors.as_object().unwrap().iter();
-        folder.model(
-            &tensors
-                .map(|(name, hex)| (name.as_str(), dtype(name), bytes(hex)))
-                .collect::<Vec<_>>(),
-        )
-    };
-    let key =
-        |site: &Json| MaskKey::from_secret(&bytes(&site["secret"]).try_into().unwrap()).unwrap();
-    let sites = known["sites"].as_object().unwrap();
-    let members = sites.iter().map(|(name, site)| {
-        Member::new(name, site["weight"].as_f64().unwrap(), key(site).public())
-    });
-    let roster = Roster::new(
-        members.collect(),
-        known["context"].as_str().unwrap().as_bytes(),
-    )
-    .unwrap();
-    for site in sites.values() {
-        let update = Update::new(
-            model(&known["start"]),
-            model(&site["trained"]),
-            known["range"].as_f64().unwrap(),
-        );
-        let masked = update.unwrap().mask(key(site), &roster).unwrap();
-        assert_eq!(data(&masked), bytes(&site["masked"]));
-        assert_eq!(
-            masked.layout().metadata().unwrap()["fedferry_check"],
-            site["check"]
-        );
-    }
 }
 
 #[test]

@@ -8,6 +8,8 @@
 //! differ by few others.
 
 mod fixed;
+#[cfg(test)]
+mod known_answers;
 mod masked;
 mod roster;
 mod stream;

@@ -31,8 +31,9 @@ impl MaskKey {
         Self::of(PrivateKey::generate(&X25519).ok())
     }
 
-    /// One with known answers, for tests. A secret that is used twice gives the updates away.
-    pub fn from_secret(secret: &[u8; 32]) -> Result<Self, Error> {
+    /// Only for known answers, since a secret that is used twice gives the updates away.
+    #[cfg(test)]
+    pub(super) fn from_secret(secret: &[u8; 32]) -> Result<Self, Error> {
         Self::of(PrivateKey::from_private_key(&X25519, secret).ok())
     }
 
