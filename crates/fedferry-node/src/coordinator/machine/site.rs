@@ -311,7 +311,7 @@ impl Site {
         }
         self.instance = instance;
         self.is_present = true;
-        if let SiteState::Running(run) = &mut self.state {
+        if let Some(run) = self.run_mut() {
             run.link_deadline = None;
         }
     }
@@ -323,7 +323,7 @@ impl Site {
     }
 
     fn wait_for_link(&mut self, context: &mut Context) {
-        if let SiteState::Running(run) = &mut self.state
+        if let Some(run) = self.run_mut()
             && run.link_deadline.is_none()
         {
             let limit = context.settings.absence;
