@@ -49,12 +49,11 @@ fn the_rank_of_the_site_itself_is_not_passed_on() {
 #[test]
 fn what_a_trainer_prints_is_bounded_and_keeps_its_start_and_its_end() {
     let place = Place::new();
-    place.job(
+    place.job_at_site_1(
         1,
         "echo the start; yes | head -c 3000000; echo the end; exit 3",
         "",
     );
-    place.edit("job.toml", ", 'site-3'", "");
     place.fails(
         "run job.toml --out out --limit log=300KiB",
         &["status 3", "y\nthe end"],
@@ -106,8 +105,7 @@ fn a_site_or_trainer_may_be_paused_for_as_long_as_idle_allows() {
 #[test]
 fn a_site_s_log_and_status_name_each_job_and_its_end() {
     let (place, mut sites) = federation("tcp");
-    place.job(1, "exit 3", "");
-    place.edit("job.toml", ", 'site-3'", "");
+    place.job_at_site_1(1, "exit 3", "");
     let mut serve = place.start(SERVE);
     serve.fails(&["status 3"]);
     assert!(!serve.log.contains("nothing"), "{}", serve.log);

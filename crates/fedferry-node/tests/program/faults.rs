@@ -92,8 +92,7 @@ fn a_job_s_transfer_goes_on_after_either_end_is_killed_and_frozen_layers_stay_ho
     let (place, mut running) = (Place::new(), None);
     let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
     // Adding so little changes nothing, so after the first model no block has to move.
-    place.job(2, r#"exec "$ADD" 1e-30"#, "");
-    place.edit("job.toml", ", 'site-3'", "");
+    place.job_at_site_1(2, r#"exec "$ADD" 1e-30"#, "");
     large_model(&place, "start.safetensors");
     relay.hold_at(SIZE / 3, || {
         running = Some([place.start(SERVE), place.start("site kits/site-1")])
@@ -113,8 +112,7 @@ fn a_job_s_transfer_goes_on_after_either_end_is_killed_and_frozen_layers_stay_ho
 fn a_cut_between_a_task_and_its_model_is_not_waited_out() {
     let (place, mut running) = (Place::new(), None);
     let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
-    place.job(1, r#"exec "$ADD""#, "");
-    place.edit("job.toml", ", 'site-3'", "");
+    place.job_at_site_1(1, r#"exec "$ADD""#, "");
     place.model("start.safetensors", &vec![1.0; 300_000]);
     relay.hold_at(1, || {
         running = Some([
@@ -135,12 +133,11 @@ fn a_cut_between_a_task_and_its_model_is_not_waited_out() {
 fn a_trainer_hears_from_its_site_while_its_first_model_is_on_its_way() {
     let (place, mut running) = (Place::new(), None);
     let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
-    place.job(
+    place.job_at_site_1(
         1,
         r#"printf %s "$FEDFERRY_PIPE" > "$PLACE/pipe"; echo $$ > "$PLACE/pids"; exec sleep 1000"#,
         "",
     );
-    place.edit("job.toml", ", 'site-3'", "");
     large_model(&place, "start.safetensors");
     relay.hold_at(MIB, || {
         running = Some([place.start(SERVE), place.start("site kits/site-1")])
@@ -332,8 +329,7 @@ fn a_quick_bad_update_does_not_close_the_round_on_a_slow_good_one() {
 fn a_result_s_upload_outlives_its_trainer_and_a_cut() {
     let (place, mut running) = (Place::new(), None);
     let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
-    place.job(1, r#"echo $$ > "$PLACE/pids"; exec "$ADD""#, "");
-    place.edit("job.toml", ", 'site-3'", "");
+    place.job_at_site_1(1, r#"echo $$ > "$PLACE/pids"; exec "$ADD""#, "");
     large_model(&place, "start.safetensors");
     relay.hold_at(SIZE * 16 / 10, || {
         running = Some([place.start(SERVE), place.start("site kits/site-1")])

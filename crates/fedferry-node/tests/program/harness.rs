@@ -114,6 +114,12 @@ impl Place {
         );
     }
 
+    /// As [`job`](Self::job), without `site-3`.
+    pub(crate) fn job_at_site_1(&self, rounds: u32, script: &str, more: &str) {
+        self.job(rounds, script, more);
+        self.edit("job.toml", ", 'site-3'", "");
+    }
+
     /// A job whose trainer is the example `$STUDY`. `keys` go above its tables and `tables` below. Each round adds 2.5, as
     /// the sites add 1 and 3 at those weights.
     pub(crate) fn study(&self, rounds: u32, keys: &str, tables: &str) {

@@ -361,8 +361,7 @@ fn a_site_in_a_container_reaps_a_daemon_and_tells_how_its_trainer_ended() {
     let site = place.command("site kits/site-1");
     let _site = Running::start(&mut started_by("bwrap", &container, &site));
     let fails_with = |script: &str, words: &str| {
-        place.job(1, script, "");
-        place.edit("job.toml", ", 'site-3'", "");
+        place.job_at_site_1(1, script, "");
         place.fails("serve kits/server job.toml", &[words]);
     };
     let leave_a_zombie = r#"

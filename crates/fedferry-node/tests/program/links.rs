@@ -35,8 +35,7 @@ fn a_copy_of_a_running_site_s_kit_is_refused_and_the_job_goes_on() {
 fn a_site_that_is_not_in_the_job_is_told_once_and_keeps_asking_each_second() {
     let place = Place::new();
     place.provision("tcp");
-    place.job(1, ON_GO, "");
-    place.edit("job.toml", ", 'site-3'", "");
+    place.job_at_site_1(1, ON_GO, "");
     let mut serve = place.start(&format!("{SERVE} --log-level debug"));
     serve.logs("listening");
     let mut other = place.start("site kits/site-3");

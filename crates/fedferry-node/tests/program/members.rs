@@ -75,8 +75,7 @@ fn sites_join_by_request_renew_and_enter_a_resumed_job() {
         [0o700, 0o600, 0o600]
     );
     let mut first = site(&place, "site-1");
-    place.job(1, r#"exec "$ADD""#, "");
-    place.edit("job.toml", ", 'site-3'", "");
+    place.job_at_site_1(1, r#"exec "$ADD""#, "");
     place.ok(SERVE);
 
     let before = place.read("kits/site-1/startup/client.key");

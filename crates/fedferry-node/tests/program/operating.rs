@@ -28,12 +28,11 @@ fn status_shows_a_transfer_and_a_lease_and_the_doctor_disturbs_neither() {
     let (place, mut running) = (Place::new(), None);
     let relay = Relay::for_site(&place, "site-1", place.provision("tcp"));
     give_a_gpu(&place, "site-1");
-    place.job(
+    place.job_at_site_1(
         1,
         r#"until [ -e "$PLACE/go" ]; do sleep 0.1; done; exec "$ADD""#,
         ONE_GPU,
     );
-    place.edit("job.toml", ", 'site-3'", "");
     large_model(&place, "start.safetensors");
     relay.hold_at(SIZE / 2, || {
         running = Some([place.start(SERVE), place.start("site kits/site-1")])

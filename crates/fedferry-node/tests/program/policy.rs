@@ -224,8 +224,7 @@ fn approvals_of_format_1_still_hold() {
     place.copy_golden("apps-v1", "kits/site-1/.fedferry/apps");
     place.write(POLICY, "approve = true");
     let _site = place.start("site kits/site-1");
-    place.job(1, r#"exec "$ADD""#, "[config]\nlr = 0.1");
-    place.edit("job.toml", ", 'site-3'", "");
+    place.job_at_site_1(1, r#"exec "$ADD""#, "[config]\nlr = 0.1");
     assert_eq!(
         place.ok("review kits/site-1")["approved"][0]["name"],
         "test"

@@ -81,16 +81,14 @@ fn a_sandboxed_trainer_s_end_is_told_and_nothing_outlives_it() {
     place.provision("tcp");
     sandbox(&place, &[]);
     let mut sites = start_sites(&place);
-    let at_site_1 = |script: &str| {
-        place.job(1, script, "");
-        place.edit("job.toml", ", 'site-3'", "");
-    };
-    at_site_1("kill -9 $$");
+    place.job_at_site_1(1, "kill -9 $$", "");
     place.fails(SERVE, &["killed by signal 9"]);
     sites[0].logs("the trainer ran in a sandbox, which hid from it the network");
 
-    at_site_1(
+    place.job_at_site_1(
+        1,
         r#"trap 'touch "$PLACE/notes/told"; exit' TERM; setsid sleep 600 & touch "$PLACE/notes/runs"; wait"#,
+        "",
     );
     let mut serve = place.start(SERVE);
     until("it runs", || place.path("notes/runs").exists());

@@ -23,11 +23,6 @@ fn start(cluster: &Cluster, place: &Place, arguments: &str) -> Running {
     Running::start(cluster.give_to(&mut place.command(arguments)))
 }
 
-fn job(place: &Place, rounds: u32, script: &str, more: &str) {
-    place.job(rounds, script, more);
-    place.edit("job.toml", ", 'site-3'", "");
-}
-
 /// Takes both of the node's GPUs.
 fn occupy(cluster: &Cluster, partition: &str) -> String {
     cluster.run(&format!(
@@ -43,7 +38,7 @@ fn a_job_waits_in_the_queue_outlasts_an_outage_and_gets_its_gpus() {
     let script = format!(
         r#"echo "$FROM_SETUP $SLURM_GPUS_ON_NODE $CUDA_VISIBLE_DEVICES '; $(echo %j)" > "$PLACE/seen"; {TRAINER}"#
     );
-    job(&place, 3, &script, "[resources]\nnum_of_gpus = 2");
+    place.job_at_site_1(3, &script, "[resources]\nnum_of_gpus = 2");
     place.write("stall", "");
     let mut serve = place.start(SERVE);
     serve.logs("the trainer of site-1 waits in Slurm's queue: Resources");
@@ -73,7 +68,7 @@ fn a_job_waits_in_the_queue_outlasts_an_outage_and_gets_its_gpus() {
 fn each_end_that_is_slurm_s_doing_is_named_and_counts_as_a_restart() {
     let (cluster, place) = cluster_and_place();
     let _site = start(&cluster, &place, "site kits/site-1");
-    job(&place, 1, TRAINER, &format!("restarts = 2\n{ONE_GPU}"));
+    place.job_at_site_1(1, TRAINER, &format!("restarts = 2\n{ONE_GPU}"));
     place.write("stall", "");
     let mut serve = place.start(SERVE);
 
@@ -96,7 +91,7 @@ fn each_end_that_is_slurm_s_doing_is_named_and_counts_as_a_restart() {
 fn neither_an_abort_nor_a_killed_site_leaves_a_job_behind() {
     let (cluster, place) = cluster_and_place();
     let mut site = start(&cluster, &place, "site kits/site-1");
-    job(&place, 1, TRAINER, ONE_GPU);
+    place.job_at_site_1(1, TRAINER, ONE_GPU);
     place.write("stall", "");
     let mut serve = place.start(SERVE);
     let aborted = place.pids(1)[0];
@@ -132,11 +127,11 @@ fn what_cannot_work_under_slurm_is_named() {
         SLURM.replace("export FROM_SETUP=yes", r#"[ -e "$PLACE/ready" ]"#),
     );
     let _site = start(&cluster, &place, "site kits/site-1");
-    job(&place, 1, "exit 3", "");
+    place.job_at_site_1(1, "exit 3", "");
     place.fails(SERVE, &["whose script exited with status 1", "slurm.txt"]);
     place.write("ready", "");
     place.fails(SERVE, &["the trainer exited with status 3"]);
-    job(&place, 1, TRAINER, "[resources]\nnum_of_gpus = 3");
+    place.job_at_site_1(1, TRAINER, "[resources]\nnum_of_gpus = 3");
     place.fails(
         SERVE,
         &[
