@@ -9,6 +9,9 @@ use crate::job::{Format, SecureAggregation, TensorRules, Transfer};
 pub(super) const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
 
 /// An app whose tasks the site fetches itself, and hands to a command.
+///
+/// Its JSON is a file of the app, and so part of the hash that approvals and sums are stored by. A field must therefore
+/// be left out while it is unset.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Native {
@@ -17,13 +20,10 @@ pub(crate) struct Native {
     pub(crate) format: Format,
     #[serde(default, skip_serializing_if = "TransferType::is_full")]
     pub(crate) params_transfer_type: TransferType,
-    /// Sites of earlier releases refuse this argument too.
     #[serde(default, skip_serializing_if = "TensorRules::is_whole_model")]
     pub(crate) tensors: TensorRules,
-    /// And this one, so that none of them sends its update unmasked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) secure_aggregation: Option<SecureAggregation>,
-    /// And this one.
     #[serde(default, skip_serializing_if = "Transfer::is_exact")]
     pub(crate) transfer: Transfer,
     /// The names of the tasks that it takes. A `*` stands for any text.
@@ -46,7 +46,6 @@ pub(crate) enum TransferType {
 }
 
 impl TransferType {
-    /// Sites of earlier releases refuse the argument, so it is left out where it says nothing.
     fn is_full(&self) -> bool {
         *self == Self::Full
     }

@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 use crate::deploy::{Scripted, app, identity, signed, zipped};
 use crate::federation::{ONE_GPU, SERVE, assert_idle, federation};
 use crate::harness::{Place, until};
+use crate::members::with_authority;
 
 pub(crate) const POLICY: &str = "kits/site-1/local/policy.toml";
 
@@ -19,6 +20,40 @@ fn waiting(place: &Place) -> Json {
 
 fn hash(app: &Json) -> &str {
     app["hash"].as_str().unwrap()
+}
+
+/// Stored approvals, sums and updates are found by this hash, so no release may change it.
+#[test]
+fn an_app_keeps_the_hash_that_it_was_approved_by() {
+    let sites = ["site-1", "site-3", "site-4"];
+    let place = with_authority(&sites);
+    place.write(POLICY, "approve = true");
+    place.write("app/train.sh", "exec true\n");
+    let _sites = sites.map(|site| place.start(&format!("site kits/{site}")));
+    let mut hashes = Vec::new();
+    for tables in [
+        "",
+        "[secure_aggregation]",
+        "[secure_aggregation]\nrange = 2",
+        "[transfer]\nbits = 4\n[tensors]\ntrain = ['w']",
+    ] {
+        place.study(1, "app = 'app'", tables);
+        place.edit("job.toml", "'site-3']", "'site-3', 'site-4']");
+        place.edit("job.toml", "site_config.site-3", "site_config.site-1");
+        place.start(SERVE).logs("site-1 is waiting for approval");
+        let app = waiting(&place);
+        place.ok(&format!("reject kits/site-1 {}", hash(&app)));
+        hashes.push(hash(&app).to_owned());
+    }
+    assert_eq!(
+        hashes,
+        [
+            "6aec515a00c15965cdda3be818da20989b2e30eb6541ac77ac1e91f2482e00c0",
+            "425ba4aefcd6c00a991ef677e5e467f5004fd80daf9d944f3319ff4f2e5a335c",
+            "8a761e4c1355fdfbda612e43abecd7389c701df14730b4ac82e2a6fb23651ada",
+            "a5b5532e6a1132feddff9709d731d4c216d6f94c23414ee38ada98cc3303a504"
+        ]
+    );
 }
 
 #[test]
