@@ -280,3 +280,169 @@ fn a_saved_folder_has_the_same_shards_and_small_files_and_no_older_weights() {
     );
     assert!(trained.save_folder(like.path(), like.path()).is_err());
 }
+
+const ROUTER_FIRST: (&str, &str) = (
+    "modules.json",
+    r#"[{"path": "", "type": "sentence_transformers.base.modules.router.Router"}]"#,
+);
+const ADAPTER_CONFIG: (&str, &str) = ("adapter_config.json", "{}");
+const CONFIG: (&str, &str) = ("config.json", "{}");
+
+/// Saves the model of the folder `like` in that form, with every value changed to 9.
+fn train_and_save(like: &Path) -> tempfile::TempDir {
+    let out = tempfile::tempdir().unwrap();
+    let layout = Model::open(like).unwrap().layout().clone();
+    let values = vec![9; layout.tensors().len()];
+    let mut writer = ModelWriter::create(&out.path().join(".trained"), layout).unwrap();
+    writer.write(&values).unwrap();
+    let trained = writer.finish_unsynced().unwrap();
+    trained.save_folder(out.path(), like).unwrap();
+    out
+}
+
+/// Each of the `files` is saved: one of weights with its own tensor, trained, and any other as it was.
+fn assert_all_are_saved(files: &[(&str, &str)]) {
+    let out = train_and_save(write(files).path());
+    for (name, text) in files {
+        let path = out.path().join(name);
+        assert!(path.exists(), "{name} is missing");
+        if name.ends_with(".safetensors") {
+            let saved = Model::open(&path).unwrap();
+            assert_eq!(names(&saved), [*text]);
+            assert_eq!(saved.read(text).unwrap(), [9]);
+        } else {
+            assert_eq!(fs::read_to_string(path).unwrap(), *text);
+        }
+    }
+}
+
+#[test]
+fn the_modules_of_a_router_are_read_and_saved() {
+    let files = [
+        ROUTER_FIRST,
+        (
+            "router_config.json",
+            r#"{"types": {"query": "Transformer", "document": "Transformer", "pool": "Pooling"}}"#,
+        ),
+        ("query/model.safetensors", "w"),
+        ("query/tokenizer.json", "{}"),
+        ("query/additional_chat_templates/tools.jinja", "text"),
+        ("document/model.safetensors", "w"),
+        ("pool/config.json", "{}"),
+    ];
+    let model = open(&files).unwrap();
+    assert_eq!(names(&model), ["document/w", "query/w"]);
+    assert_eq!(model.left_out(), None);
+    assert_all_are_saved(&files);
+}
+
+#[test]
+fn a_router_may_be_of_the_older_kind_or_of_a_custom_class_or_within_another() {
+    assert_all_are_saved(&[
+        (
+            "modules.json",
+            r#"[{"path": "1_Asym", "type": "sentence_transformers.models.Asym"}]"#,
+        ),
+        ("model.safetensors", "w"),
+        ("1_Asym/config.json", r#"{"types": {"inner": "my.Switch"}}"#),
+        (
+            "1_Asym/inner/router_config.json",
+            r#"{"types": {"dense": "Dense"}}"#,
+        ),
+        ("1_Asym/inner/dense/model.safetensors", "linear.weight"),
+    ]);
+}
+
+#[test]
+fn what_an_earlier_model_left_in_the_folder_is_left_out() {
+    let mut files = [
+        ROUTER_FIRST,
+        ("router_config.json", r#"{"types": {"query": "Dense"}}"#),
+        ("query/model.safetensors", "v"),
+        ("model.safetensors", "w"),
+    ];
+    let router = open(&files).unwrap();
+    assert_eq!(names(&router), ["query/v"]);
+    assert!(router.left_out().is_some());
+
+    files[0].1 = r#"[{"path": "", "type": "sentence_transformers.models.Transformer"}]"#;
+    let plain = open(&files).unwrap();
+    assert_eq!(names(&plain), ["w"]);
+    assert!(plain.left_out().is_some());
+}
+
+#[test]
+fn what_is_wrong_with_a_router_is_named() {
+    let many: Vec<_> = (0..1001).map(|n| format!(r#""{n}": "Pooling""#)).collect();
+    let many = format!(r#"{{"types": {{{}}}}}"#, many.join(","));
+    for (config, words) in [
+        (r#"{"types": {"a": "Dense"}}"#, "its weights are missing"),
+        (r#"{"types": {"../a": "Dense"}}"#, "lies outside its folder"),
+        (r#"{"types": {".": "my.Switch"}}"#, "holds no .safetensors"),
+        ("{}", "it is not a router's config"),
+        (&many, "limit of 1000 modules"),
+    ] {
+        let error = open(&[ROUTER_FIRST, ("router_config.json", config)]).unwrap_err();
+        assert!(error.contains(words), "{error}");
+    }
+    let error = open(&[ROUTER_FIRST]).unwrap_err();
+    assert!(error.contains("router_config.json is missing"), "{error}");
+}
+
+#[test]
+fn full_weights_and_their_adapter_are_one_model() {
+    let adapter = [
+        CONFIG,
+        ADAPTER_CONFIG,
+        ("adapter_model.safetensors", "lora"),
+    ];
+    let single = [("model.safetensors", "w")];
+    let sharded = [
+        (
+            "model.safetensors.index.json",
+            r#"{"weight_map": {"w": "1.safetensors"}}"#,
+        ),
+        ("1.safetensors", "w"),
+    ];
+    for full in [&single[..], &sharded] {
+        let files = [&adapter, full].concat();
+        let model = open(&files).unwrap();
+        assert_eq!(names(&model), ["lora", "w"]);
+        assert!(model.left_out().unwrap().contains("AutoPeftModel"));
+        assert_all_are_saved(&files);
+    }
+    assert_eq!(open(&adapter).unwrap().left_out(), None);
+    assert_all_are_saved(&adapter);
+}
+
+#[test]
+fn without_a_config_the_weights_beside_an_adapter_are_left_out() {
+    let model = open(&[
+        ADAPTER_CONFIG,
+        ("adapter_model.safetensors", "lora"),
+        ("model.safetensors", "w"),
+    ])
+    .unwrap();
+    assert_eq!(names(&model), ["lora"]);
+    let note = model.left_out().unwrap();
+    assert!(note.contains("in model.safetensors are left out"), "{note}");
+}
+
+#[test]
+fn neither_half_of_a_model_with_an_adapter_may_be_a_pickle() {
+    for (full, adapter, words) in [
+        (
+            "model.safetensors",
+            "adapter_model.bin",
+            "its adapter is adapter_model.bin",
+        ),
+        (
+            "pytorch_model.bin",
+            "adapter_model.safetensors",
+            "its model is pytorch_model.bin",
+        ),
+    ] {
+        let error = open(&[CONFIG, ADAPTER_CONFIG, (full, "w"), (adapter, "lora")]).unwrap_err();
+        assert!(error.contains(words), "{error}");
+    }
+}

@@ -1,5 +1,7 @@
 //! From a path to a model. Within a folder, the choices are those of transformers and sentence-transformers.
 
+mod adapter;
+mod modules;
 mod save;
 
 use std::fs;
@@ -8,9 +10,12 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use self::adapter::{adapter_in, note_on_base, uses_own_base};
+use self::modules::{Module, modules_in};
 use crate::open::{is_index, open_one, read_json};
 use crate::{Error, Model};
 
+const CONFIG: &str = "config.json";
 /// In the order in which transformers looks for them.
 const USUAL: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 /// The models of transformers, PEFT and diffusers in formats that are not read. No other file may pass for one.
@@ -21,17 +26,6 @@ const UNREADABLE: [&str; 6] = [
     "diffusion_pytorch_model.bin",
     "tf_model.h5",
     "flax_model.msgpack",
-];
-/// The classes of sentence-transformers' modules that have weights.
-const WITH_WEIGHTS: [&str; 8] = [
-    "Transformer",
-    "Dense",
-    "LayerNorm",
-    "CNN",
-    "LSTM",
-    "WordEmbeddings",
-    "StaticEmbedding",
-    "WeightedLayerPooling",
 ];
 const PICKLE_ENDINGS: [&str; 4] = [".bin", ".pt", ".pth", ".ckpt"];
 const OTHER_ENDINGS: [&str; 6] = [".safetensors", ".npz", ".h5", ".msgpack", ".onnx", ".gguf"];
@@ -54,28 +48,12 @@ struct Config {
     transformers_weights: Option<PathBuf>,
 }
 
-/// An entry of `modules.json`.
-#[derive(Deserialize)]
-struct Module {
-    path: PathBuf,
-    #[serde(default, rename = "type")]
-    class: String,
-}
-
-impl Module {
-    fn has_weights(&self) -> bool {
-        self.class
-            .rsplit('.')
-            .next()
-            .is_some_and(|name| WITH_WEIGHTS.contains(&name))
-    }
-}
-
 impl Model {
     /// Opens a safetensors file, a shard index, an `.npz` file, or a folder that holds one of them.
     ///
     /// A folder is read as transformers reads it, with the modules of a sentence-transformers model under names such as
-    /// `2_Dense/linear.weight`. See also [`left_out`](Self::left_out).
+    /// `2_Dense/linear.weight`. Full weights and a peft adapter beside them are one model.
+    /// See also [`left_out`](Self::left_out).
     ///
     /// Arrays that are compressed, column-major or big-endian are first rewritten into the temporary folder.
     pub fn open(path: &Path) -> Result<Self, Error> {
@@ -87,7 +65,7 @@ impl Model {
     }
 }
 
-/// The weights of one module.
+/// The weights of one module, or of its adapter.
 struct Part {
     /// Its folder within the model's.
     module: PathBuf,
@@ -106,63 +84,83 @@ impl Part {
     }
 }
 
+/// Those of one module follow one another.
 fn parts_in(folder: &Path) -> Result<Vec<Part>, Error> {
     let mut parts = Vec::new();
     for module in modules_in(folder)? {
-        let place = folder.join(&module.path);
-        // A module without weights often has no folder.
-        let file = if place.is_dir() {
-            choose_in(&place)?
-        } else {
-            None
-        };
-        if let Some(file) = file {
-            parts.push(Part {
-                module: module.path,
-                model: open_one(&file)?,
-                file,
-            });
-        } else if module.has_weights() {
+        let files = files_of(&module, folder)?;
+        if files.is_empty() && module.has_weights() {
             return Err(Error::read(
-                &place,
+                &folder.join(&module.path),
                 format!(
-                    "modules.json lists a {} here, and its weights are missing; download them",
+                    "the model lists a {} here, and its weights are missing; download them",
                     module.class
                 ),
             ));
+        }
+        for file in files {
+            parts.push(Part {
+                module: module.path.clone(),
+                model: open_one(&file)?,
+                file,
+            });
         }
     }
     Ok(parts)
 }
 
+/// The files or indexes that a module is loaded from: its full weights, its adapter, or both.
+fn files_of(module: &Module, folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let place = folder.join(&module.path);
+    // A module without weights often has no folder.
+    if !place.is_dir() || module.is_plain_router() {
+        return Ok(Vec::new());
+    }
+    let adapter = adapter_in(&place)?;
+    let mut files = Vec::new();
+    if adapter.is_none() || uses_own_base(folder) {
+        files.extend(choose_in(&place)?);
+    }
+    files.extend(adapter);
+    // An adapter that is alone has been found twice.
+    files.dedup();
+    Ok(files)
+}
+
 fn open_folder(folder: &Path) -> Result<Model, Error> {
     let folder = &main_snapshot(folder).unwrap_or(folder.into());
     let parts = parts_in(folder)?;
-    let chosen: Vec<_> = parts.iter().map(|part| part.file.clone()).collect();
-    let found = weights_within(folder);
     let model = match &parts[..] {
-        [] => return Err(holds_no_model(folder, &found)),
+        [] => return Err(holds_no_model(folder, &weights_within(folder))),
         [only] if only.prefix().is_empty() => only.model.clone(),
         _ => join(&parts).map_err(|error| Error::read(folder, error))?,
     };
-    let is_read = |name: &PathBuf| {
-        let path = folder.join(name);
-        chosen.contains(&path) || model.reads(&path)
-    };
-    let unread: Vec<_> = found.into_iter().filter(|name| !is_read(name)).collect();
-    if unread.is_empty() {
+    let mut notes = Vec::new();
+    notes.extend(note_on_unread(folder, &parts, &model));
+    notes.extend(note_on_base(folder, &parts));
+    if notes.is_empty() {
         return Ok(model);
     }
-    let chosen: Vec<_> = chosen
+    Ok(model.with_left_out(notes.join(". ")))
+}
+
+/// A sentence for the user, if the folder may have weights that are not in the model.
+fn note_on_unread(folder: &Path, parts: &[Part], model: &Model) -> Option<String> {
+    let chosen: Vec<PathBuf> = parts
         .iter()
-        .filter_map(|file| Some(file.strip_prefix(folder).ok()?.into()))
+        .filter_map(|part| Some(part.file.strip_prefix(folder).ok()?.into()))
         .collect();
-    Ok(model.with_left_out(format!(
+    let mut unread = weights_within(folder);
+    unread.retain(|name| !chosen.contains(name) && !model.reads(&folder.join(name)));
+    if unread.is_empty() {
+        return None;
+    }
+    Some(format!(
         "in {} the model is {}, so any weights in {} are left out; to use another file, name it",
         folder.display(),
         listed(&chosen),
         listed(&unread)
-    )))
+    ))
 }
 
 /// A repository in Hugging Face's cache stands for its main snapshot.
@@ -171,22 +169,6 @@ fn main_snapshot(folder: &Path) -> Option<PathBuf> {
     let snapshot = folder.join("snapshots").join(name.trim());
     let is_hash = name.trim().bytes().all(|byte| byte.is_ascii_hexdigit());
     (is_hash && snapshot.is_dir()).then_some(snapshot)
-}
-
-/// The modules of a sentence-transformers model. The folder itself is always one, with an empty path.
-fn modules_in(folder: &Path) -> Result<Vec<Module>, Error> {
-    let list = folder.join("modules.json");
-    let mut modules: Vec<Module> = read_if_there(&list, "a list of modules")?.unwrap_or_default();
-    modules.push(Module {
-        path: PathBuf::new(),
-        class: String::new(),
-    });
-    for module in &mut modules {
-        module.path = inside(&list, &module.path)?;
-    }
-    modules.sort_by(|a, b| a.path.cmp(&b.path));
-    modules.dedup_by(|a, b| a.path == b.path);
-    Ok(modules)
 }
 
 fn read_if_there<T: DeserializeOwned>(path: &Path, what: &str) -> Result<Option<T>, Error> {
@@ -211,7 +193,7 @@ fn inside(list: &Path, name: &Path) -> Result<PathBuf, Error> {
 
 /// The file or index of the weights in one folder, if it has any.
 fn choose_in(folder: &Path) -> Result<Option<PathBuf>, Error> {
-    let config = folder.join("config.json");
+    let config = folder.join(CONFIG);
     // A folder that is not from transformers may hold anything under this name.
     if let Ok(Some(Config {
         transformers_weights: Some(name),

@@ -105,12 +105,14 @@ impl Model {
 
 /// Returns the files that are too large. Other folders than the modules' may hold anything, and are passed over.
 fn copy_small_files(from: &Path, to: &Path, parts: &[Part]) -> Result<Vec<PathBuf>, Error> {
-    let modules = modules_in(from)?.into_iter().map(|module| module.path);
+    let mut places = Vec::new();
+    for module in modules_in(from)? {
+        places.push(module.path.join(TEMPLATES));
+        places.push(module.path);
+    }
+    places.retain(|place| from.join(place).is_dir());
     let mut too_large = Vec::new();
-    for place in modules
-        .chain([TEMPLATES.into()])
-        .filter(|place| from.join(place).is_dir())
-    {
+    for place in places {
         for name in names_in(&from.join(&place))? {
             let source = from.join(&place).join(&name);
             let is_our_index = is_index(&name) && parts.iter().any(|part| part.file == source);
