@@ -203,6 +203,14 @@ pub(crate) enum Command {
         /// The sum's id, or at least its first 8 digits [default: only list them]
         id: Option<String>,
     },
+    /// List the models and state that a site keeps of each study, or remove those of one
+    #[command(after_help = "Example:\n  fedferry discard kits/site-1 3fa85f64")]
+    Discard {
+        /// The site's kit
+        kit: PathBuf,
+        /// The study's id, or at least its first 8 digits [default: only list them]
+        study: Option<String>,
+    },
     /// Verify a site's audit record, and sum up what has left the site
     #[command(after_help = "Example:\n  fedferry audit kits/site-1")]
     Audit {
@@ -344,7 +352,7 @@ pub(crate) struct JobArguments {
     /// Change a key of the job file, such as config.lr=0.1; it may be given several times
     #[arg(long, value_name = "KEY=VALUE")]
     pub(crate) set: Vec<Override>,
-    /// Train nothing, and score this model at every site
+    /// Train nothing, and score this model, or the best one of this output folder, at every site
     #[arg(long, value_name = "MODEL")]
     pub(crate) evaluate: Option<PathBuf>,
 }

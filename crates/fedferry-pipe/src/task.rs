@@ -113,7 +113,7 @@ pub struct Outcome {
 impl Outcome {
     /// The topic of its pipe message.
     pub const TOPIC: &str = "result";
-    /// The key in `meta` of the result's weight in the average, which is 1 if it is absent.
+    /// The key in `meta` of the result's weight in the average. Either every site's result has one, or none.
     pub const WEIGHT: &str = "NUM_STEPS_CURRENT_ROUND";
 
     /// A trained model, which counts `weight` times in the average.

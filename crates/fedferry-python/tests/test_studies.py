@@ -36,11 +36,11 @@ def expected(start, name, is_plain, learning_rate=None, momentum=0.9, beta1=None
         mean, dropped = np.average(results, 0, SITES), int(trim * len(SITES))
         d = mean - x
         if name == "median":
-            exact = np.median(results, 0)
+            exact = exact - x + np.median(results, 0)
         elif name == "trimmed_mean":
-            exact = np.sort(results, 0)[dropped : len(SITES) - dropped].mean(0)
+            exact = exact - x + np.sort(results, 0)[dropped : len(SITES) - dropped].mean(0)
         elif name == "fedavg" or is_plain:
-            exact = mean
+            exact = exact + d
         elif name == "fedavgm":
             m = momentum * m + d
             exact = exact + learning_rate * m
@@ -53,6 +53,7 @@ def expected(start, name, is_plain, learning_rate=None, momentum=0.9, beta1=None
             }[name]
             exact = exact + learning_rate * m / (np.sqrt(v) + tau)
         x = (exact if start.dtype.kind == "f" else exact.round()).astype(start.dtype)
+        exact = (exact.astype("f4") if start.dtype == "f2" else x).astype("f8")
     return x
 
 
@@ -171,3 +172,49 @@ def test_a_trainer_that_keeps_its_local_tensors_back_is_told_to_send_them(place)
     place.job(script, "[tensors]\nlocal = ['head']")
     place.fedferry("run", "job.toml")
     assert "sends none of the local tensors" in place.log
+
+
+HEAD_TRAINER = """
+flare.init()
+while model := flare.receive():
+    params = {name: x.astype(WIDTH) for name, x in model.params.items()}
+    for name in ["lora_a"] + ["head.weight"] * (model.current_round >= FROM_ROUND):
+        params[name] += 1
+    flare.send(flare.FLModel(params=params))
+"""
+
+
+def adapter_and_head(place):
+    start = {"lora_a": np.zeros(2, "f4"), "head.weight": np.zeros(2, "f4"), "body": np.array([0.1, np.nan], "f4")}
+    save_file(start, place.path / "start.safetensors")
+
+
+@pytest.mark.parametrize(("width", "from_round"), [("f4", 0), ("f2", 0), ("f8", 2)])
+def test_a_trained_tensor_that_no_pattern_names_stops_the_job_with_the_lines_that_would(place, width, from_round):
+    adapter_and_head(place)
+    script = HEAD_TRAINER.replace("WIDTH", repr(width)).replace("FROM_ROUND", str(from_round))
+    place.job(script, "[tensors]\ntrain = ['lora_*']", rounds=3)
+    error = place.fedferry("run", "job.toml", "--out", "out", ok=False)["error"]
+    assert f"round {from_round} failed" in error and 'changed "head.weight", which' in error, error
+    for line in ['train = ["lora_*", "head.*"]', 'local = ["head.*"]', 'frozen = ["head.*"]']:
+        assert line in error
+
+    result = place.fedferry("run", "job.toml", "--out", "out", "--set", 'tensors.frozen=["head.*"]')
+    final = load_file(result["model"])
+    assert (final["lora_a"][0], final["head.weight"][0]) == (3, 0)
+    again = place.fedferry("run", "job.toml", "--out", "out", "--set", 'tensors.frozen=["body"]', "--set", "rounds=4", ok=False)
+    assert "head.weight" in again["error"]
+
+
+def test_renamed_tensors_are_recognised_and_freezing_them_is_not_offered(place):
+    start = {"vit.encoder.layer.0.key.weight": np.zeros(2, "f4"), "classifier.weight": np.ones(3, "f4")}
+    save_file(start, place.path / "start.safetensors")
+    script = """
+    flare.init()
+    while model := flare.receive():
+        flare.send(flare.FLModel(params={"vit.layers.0.k_proj.weight": np.ones(2, "f4"), "classifier.weight": np.ones(3, "f4")}))
+    """
+    error = place.run(script, ok=False)["error"]
+    for words in ["renamed", "vit.encoder.layer.0.key.weight", "vit.layers.0.k_proj.weight", "save_original_format=False"]:
+        assert words in error
+    assert "frozen" not in error

@@ -60,6 +60,18 @@ dtypes! {
     U64 "U64" 64,
 }
 
+impl Dtype {
+    /// Whether it is one of the floats that a model can be trained in.
+    pub(crate) fn is_real(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// Whether it is a float too coarse for small steps.
+    pub(crate) fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+}
+
 impl fmt::Display for Dtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())

@@ -39,6 +39,14 @@ pub struct TensorInfo {
     pub bytes: u64,
 }
 
+impl TensorInfo {
+    /// Whether it can be a trained form of `start`: it has its shape, and its dtype or, for a float, any other.
+    pub(crate) fn can_follow(&self, start: &Self) -> bool {
+        let are_real = self.dtype.is_real() && start.dtype.is_real();
+        self.shape == start.shape && (self.dtype == start.dtype || are_real)
+    }
+}
+
 /// What a model holds and where: everything but the data. Clones are cheap.
 #[derive(Debug, Clone)]
 pub struct Layout(Arc<Inner>);
@@ -161,6 +169,21 @@ impl Layout {
             .by_name
             .get(name)
             .map(|index| &self.0.tensors[*index])
+    }
+
+    /// Whether it has the names and shapes of `start`, and its dtypes but for those of floats, which may be any.
+    pub fn can_follow(&self, start: &Self) -> bool {
+        let follows = |old: &TensorInfo| {
+            let new = self.tensor(&old.name);
+            new.is_some_and(|new| new.can_follow(old))
+        };
+        self.tensors().len() == start.tensors().len() && start.tensors().iter().all(follows)
+    }
+
+    /// As [`tensor`](Self::tensor), for a name that has been checked.
+    pub(crate) fn known_tensor(&self, name: &str) -> Result<&TensorInfo, Error> {
+        self.tensor(name)
+            .ok_or_else(|| Error::Invalid("a tensor vanished".into()))
     }
 
     /// The text beside the tensors, if there is any.

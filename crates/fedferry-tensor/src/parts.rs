@@ -1,5 +1,7 @@
 //! Parts of models, and models made of parts. No data is copied.
 
+use std::collections::HashSet;
+
 use crate::{Error, Layout, Model, TensorInfo, mismatch};
 
 /// Bytes of two tensors that are compared at a time.
@@ -38,22 +40,27 @@ impl Model {
     /// Its tensors that `start`, the model that it was trained from, has too. Any other must be tied to one of those,
     /// which is to say that it has the same values.
     pub fn without_tied(&self, start: &Layout) -> Result<Self, Error> {
-        let is_expected = |info: &TensorInfo| start.tensor(&info.name).is_some();
-        for extra in self
-            .layout()
-            .tensors()
-            .iter()
-            .filter(|info| !is_expected(info))
-        {
-            if !is_tied(self, extra, start)? {
-                let names = mismatch::describe(self.layout(), start, "the starting model");
-                return Err(Error::Invalid(format!(
-                    "it has the tensor {:?}, which the starting model lacks {names}",
-                    extra.name
-                )));
+        let untied = self.less_tied(start)?;
+        let mut tensors = untied.layout().tensors().iter();
+        let Some(extra) = tensors.find(|info| start.tensor(&info.name).is_none()) else {
+            return Ok(untied);
+        };
+        let names = mismatch::describe(untied.layout(), start, "the starting model");
+        Err(Error::Invalid(format!(
+            "it has the tensor {:?}, which the starting model lacks {names}",
+            extra.name
+        )))
+    }
+
+    /// As [`without_tied`](Self::without_tied), but any other tensor stays.
+    pub fn less_tied(&self, start: &Layout) -> Result<Self, Error> {
+        let mut tied = HashSet::new();
+        for info in self.layout().tensors() {
+            if start.tensor(&info.name).is_none() && is_tied(self, info, start)? {
+                tied.insert(&info.name);
             }
         }
-        self.select(is_expected)
+        self.select(|info| !tied.contains(&info.name))
     }
 }
 

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use fedferry_tensor::masks::{MaskKey, Member, Roster, Update};
 use fedferry_tensor::{Average, Dtype, Error, Layout, Model, ModelWriter, Optimizer, Reducer};
 
-const NAMES: [&str; 7] = ["a", "b", "c", "d", "e", "f", "g"];
+const NAMES: [&str; 16] = [
+    "a", "b", "c", "d", "e", "f", "g", "h", "i", "j", "k", "l", "m", "n", "o", "p",
+];
 
 struct Folder(tempfile::TempDir, AtomicU32);
 
@@ -81,34 +83,40 @@ fn values(model: &Model) -> Vec<f32> {
 }
 
 /// Each site's roster has the context that `context` gives for it.
-fn masked_with(
+fn masked_within(
+    range: f64,
     start: &Model,
     results: &[(Model, f64)],
     context: impl Fn(usize) -> u8,
 ) -> Vec<(&'static str, Model)> {
-    let keys: Vec<_> = results
-        .iter()
-        .map(|_| MaskKey::generate().unwrap())
-        .collect();
-    let members: Vec<_> = (0..keys.len())
-        .map(|at| Member::new(NAMES[at], results[at].1, keys[at].public()))
-        .collect();
-    let mask = |(at, key): (usize, _)| {
+    let mut members = Vec::new();
+    let mut sites = Vec::new();
+    for (name, (result, weight)) in NAMES.iter().zip(results) {
+        let update = Update::new(start.clone(), result.clone(), range).unwrap();
+        let key = MaskKey::generate().unwrap();
+        members.push(Member::new(name, *weight, key.public()).wide_if(update.is_wide()));
+        sites.push((update, key));
+    }
+    let mask = |(at, (update, key)): (usize, (Update, _))| {
         let roster = Roster::new(members.clone(), &[context(at)]).unwrap();
-        let update = Update::new(start.clone(), results[at].0.clone(), 16.0).unwrap();
         (NAMES[at], update.mask(key, &roster).unwrap())
     };
-    keys.into_iter().enumerate().map(mask).collect()
+    sites.into_iter().enumerate().map(mask).collect()
 }
 
 fn secure(start: &Model, results: &[(Model, f64)]) -> Average {
-    Average::of_masked(start.clone(), masked_with(start, results, |_| 0), 16.0).unwrap()
+    Average::of_masked(
+        start.clone(),
+        masked_within(16.0, start, results, |_| 0),
+        16.0,
+    )
+    .unwrap()
 }
 
 #[test]
 fn the_mean_is_within_the_bound_and_the_same_under_any_keys() {
     let folder = Folder::new();
-    for count in 3..=NAMES.len() {
+    for count in 3..=7 {
         let mut dice = fastrand::Rng::with_seed(count as u64);
         let mut start: Vec<_> = (0..40_000).map(|_| dice.f32() - 0.5).collect();
         start[..4].copy_from_slice(&[f32::NEG_INFINITY, f32::NAN, -0.0, 0.0]);
@@ -215,7 +223,7 @@ fn a_masked_update_is_noise_and_any_part_can_be_made_alone() {
     let ramp: Vec<_> = (0..100_000).map(|at| at as f32 / 1e4).collect();
     let start = folder.floats(&vec![0.0; ramp.len()]);
     let results = [1.0; 3].map(|weight| (folder.floats(&ramp), weight));
-    let masked = &masked_with(&start, &results, |_| 0)[1].1;
+    let masked = &masked_within(16.0, &start, &results, |_| 0)[1].1;
     let all = data(masked);
     assert_eq!(all.len(), 4 * ramp.len());
     let mut counts = [0u32; 256];
@@ -241,11 +249,14 @@ fn masks_that_do_not_cancel_are_an_error() {
             .unwrap_err()
             .to_string()
     };
-    let good = masked_with(&start, &results, |_| 0);
+    let good = masked_within(16.0, &start, &results, |_| 0);
     assert!(cause(&good[1..], 16.0).contains("do not cancel"));
     assert!(
-        cause(&masked_with(&start, &results, |at| (at == 2).into()), 16.0)
-            .contains("do not cancel")
+        cause(
+            &masked_within(16.0, &start, &results, |at| (at == 2).into()),
+            16.0
+        )
+        .contains("do not cancel")
     );
     assert!(cause(&good, 32.0).contains("with this range"));
     let mut median = Average::of_masked(start.clone(), good, 16.0).unwrap();
@@ -331,11 +342,59 @@ fn an_update_whose_file_has_changed_is_not_masked_again() {
     let start = folder.floats(&[0.0]);
     let file = folder.file();
     let results = [1.0; 3].map(|weight| (folder.floats(&[1.0]).save(&file).unwrap(), weight));
-    let masked = &masked_with(&start, &results, |_| 0)[2].1;
+    let masked = &masked_within(16.0, &start, &results, |_| 0)[2].1;
     assert!(masked.read("w").is_ok());
     std::fs::File::open(file)
         .unwrap()
         .set_modified(std::time::UNIX_EPOCH)
         .unwrap();
     assert!(matches!(masked.read("w"), Err(Error::Read { .. })));
+}
+
+#[test]
+fn small_steps_move_a_tensor_of_any_size_as_far_as_in_the_plain_mean() {
+    let folder = Folder::new();
+    let small_sites = [(0.0, 100_000.0), (1e-5, 50.0), (1e-5, 50.0), (1e-5, 50.0)];
+    for (steps, range) in [
+        (&[(1e-7, 1.0); 16][..], 16.0),
+        (&small_sites, 16.0),
+        (&small_sites, 1e7),
+        (&[(1e-5, 1.0); 3], 1e4),
+        (&[(1e-9, 1.0); 3], 16.0),
+    ] {
+        for size in [1, 8192, 8193, 50_000] {
+            let start = folder.floats(&vec![0.0; size]);
+            let train = |(step, weight): &(f32, f64)| (folder.floats(&vec![*step; size]), *weight);
+            let results: Vec<_> = steps.iter().map(train).collect();
+            let moved = |average: Average| {
+                let values = values(&folder.write(&average)).into_iter();
+                values.map(f64::from).sum::<f64>()
+            };
+            let masked = masked_within(range, &start, &results, |_| 0);
+            let secure = moved(Average::of_masked(start.clone(), masked, range).unwrap());
+            let plain = moved(Folder::plain(&start, &results));
+            assert!(
+                (secure / plain - 1.0).abs() < 0.01,
+                "{steps:?} {range} {size}: {secure} {plain}"
+            );
+        }
+    }
+}
+
+#[test]
+fn one_large_change_makes_every_update_wide() {
+    let folder = Folder::new();
+    let model = |value| folder.floats(&[value; 10_000]);
+    let results = [900.0, 0.0, 0.0].map(|value| (model(value), 1.0));
+    let masked = masked_within(1e4, &model(0.0), &results, |_| 0);
+    assert_eq!(masked[2].1.layout().data_len(), 80_000);
+    let mean = folder.write(&Average::of_masked(model(0.0), masked, 1e4).unwrap());
+    assert_eq!(values(&mean), [300.0; 10_000]);
+
+    let keys = [(); 3].map(|()| MaskKey::generate().unwrap());
+    let members = (0..3).map(|at| Member::new(NAMES[at], 1.0, keys[at].public()));
+    let unaware = Roster::new(members.collect(), b"").unwrap();
+    let [key, ..] = keys;
+    let update = Update::new(model(0.0), model(900.0), 1e4).unwrap();
+    assert!(update.mask(key, &unaware).is_err());
 }

@@ -95,7 +95,7 @@ def secure() -> Iterator[Row]:
         "A masked update's share of the raw bytes",
         [100 * it / 3 / size for it in masked["received"]],
         "%",
-        at_most=100.01,
+        at_most=100.1,
     )
     yield Row(
         "Disk at the coordinator of a plain job, in models beside one for each site",

@@ -2,6 +2,7 @@
 
 mod client_api;
 mod config;
+mod contents;
 mod native;
 mod pack;
 mod unpack;

@@ -1,5 +1,6 @@
 //! An app that a site runs itself, with no NVFlare worker.
 
+use glob::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
@@ -74,13 +75,44 @@ impl Native {
     }
 
     pub(crate) fn takes(&self, task: &str) -> bool {
-        self.tasks
-            .iter()
-            .any(|pattern| match pattern.split_once('*') {
-                Some((start, end)) => task
-                    .strip_prefix(start)
-                    .is_some_and(|rest| rest.ends_with(end)),
-                None => pattern == task,
-            })
+        self.tasks.iter().any(|pattern| matches(pattern, task))
+    }
+}
+
+/// As in NVFlare: a name with a `*` is a pattern of Python's `fnmatch`.
+fn matches(pattern: &str, task: &str) -> bool {
+    if pattern == task || !pattern.contains('*') {
+        return pattern == task;
+    }
+    // To `glob`, two stars mean folders, and a bracket that is never closed is a mistake.
+    let mut letters: Vec<_> = pattern.chars().collect();
+    letters.dedup_by(|a, b| (*a, *b) == ('*', '*'));
+    let pattern = String::from_iter(letters);
+    let (closed, rest) = pattern.split_at(pattern.rfind(']').map_or(0, |end| end + 1));
+    let pattern = Pattern::new(&format!("{closed}{}", rest.replace('[', "[[]")));
+    pattern.is_ok_and(|pattern| pattern.matches(task))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_task_is_matched_as_by_fnmatch() {
+        for (pattern, task, is_taken) in [
+            ("*train*", "train", true),
+            ("*train*", "pre_training", true),
+            ("*train*", "validate", false),
+            ("a*b*c", "a/xbyc", true),
+            ("tr**", "train", true),
+            ("tr?in_*", "train_1", true),
+            ("step_[0-4]*", "step_5", false),
+            ("step_[!0-4]*", "step_5", true),
+            ("odd[*", "odd[1", true),
+            ("tr?in", "train", false),
+            ("train*rain", "train", false),
+        ] {
+            assert_eq!(matches(pattern, task), is_taken, "{pattern} {task}");
+        }
     }
 }

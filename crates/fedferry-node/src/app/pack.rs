@@ -3,25 +3,17 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{Cursor, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use fedferry_net::Identity;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
-use super::{
-    CONFIG_FILE, CONFIG_FOLDER, CUSTOM, MAX_DEPTH, MAX_ENTRIES, Native, SIGNATURES, SIGNER,
-    native_config,
-};
-use crate::kit::REGISTER;
-
-/// An app travels in one frame.
-const MAX_BYTES: u64 = 200 << 20;
-const LEFT_OUT: [&str; 5] = [".git", "__pycache__", ".venv", SIGNATURES, SIGNER];
+use super::contents::{self, Content, Entry};
+use super::{CONFIG_FILE, CONFIG_FOLDER, CUSTOM, Native, SIGNATURES, SIGNER, native_config};
 
 /// The BLAKE3 hash of each of an app's own files, by its path.
 pub(crate) type FileHashes = BTreeMap<String, String>;
@@ -41,9 +33,6 @@ pub(crate) fn pack(
     let mut packer = Packer {
         zip: ZipWriter::new(Cursor::default()),
         signer,
-        is_left_out,
-        bytes: 0,
-        entries: 0,
         files: FileHashes::new(),
     };
     let config = packer.add_file(
@@ -56,8 +45,8 @@ pub(crate) fn pack(
         BTreeMap::from([(CONFIG_FILE.into(), config)]),
     )?;
     match custom {
-        Some(folder) => packer
-            .add_folder(folder, &format!("{CUSTOM}/"))
+        Some(folder) => contents::list(folder, is_left_out)
+            .and_then(|entries| packer.add_folder(entries, &format!("{CUSTOM}/")))
             .with_context(|| format!("cannot pack the app {}", folder.display()))?,
         None => packer.seal(&format!("{CUSTOM}/"), BTreeMap::new())?,
     }
@@ -74,78 +63,28 @@ pub(crate) fn pack(
 struct Packer<'a> {
     zip: ZipWriter<Cursor<Vec<u8>>>,
     signer: &'a Identity,
-    is_left_out: &'a dyn Fn(&Path) -> bool,
-    bytes: u64,
-    entries: usize,
     files: FileHashes,
 }
 
 impl Packer<'_> {
-    /// Links are followed, since a site takes none.
-    fn add_folder(&mut self, folder: &Path, prefix: &str) -> Result<()> {
-        ensure!(
-            prefix.matches('/').count() < MAX_DEPTH,
-            "its folders nest deeper than {MAX_DEPTH}; does a link lead in a circle?"
-        );
-        let mut paths = fs::read_dir(folder)?
-            .map(|entry| Ok(entry?.path()))
-            .collect::<Result<Vec<PathBuf>>>()?;
-        paths.sort();
-        let is_kit = ["fed_server.json", "fed_client.json", "fed_admin.json"]
-            .iter()
-            .any(|name| folder.join(name).exists());
-        ensure!(
-            !(is_kit
-                && paths
-                    .iter()
-                    .any(|path| path.extension() == Some("key".as_ref()))),
-            "{} belongs to a kit, whose private key would go to every site; keep kits outside the app",
-            folder.display()
-        );
-        ensure!(
-            !(folder.join(REGISTER).exists() && folder.join("root.key").exists()),
-            "{} holds the federation's root key, which would go to every site; keep it outside the app",
-            folder.display()
-        );
+    fn add_folder(&mut self, entries: Vec<Entry>, prefix: &str) -> Result<()> {
         let mut signatures = BTreeMap::new();
-        for path in paths {
-            let name = path
-                .file_name()
-                .and_then(|name| name.to_str())
-                .filter(|name| !name.contains('\\'));
-            let name = name.with_context(|| {
-                format!("rename {path:?}: a name must be UTF-8, with no backslash")
-            })?;
-            if LEFT_OUT.contains(&name) || (self.is_left_out)(&path) {
-                continue;
-            }
-            let unreadable = || format!("cannot read {}", path.display());
-            let about = fs::metadata(&path).with_context(unreadable)?;
-            self.bytes += about.len();
-            self.entries += if about.is_dir() { 2 } else { 1 };
-            ensure!(
-                self.bytes <= MAX_BYTES && self.entries < MAX_ENTRIES - 8,
-                "with {} it is past the limit of {} MiB or {MAX_ENTRIES} files; keep models and data outside it",
-                path.display(),
-                MAX_BYTES >> 20
-            );
-            let signature = if about.is_dir() {
-                self.add_folder(&path, &format!("{prefix}{name}/"))?;
-                self.sign(name.as_bytes())?
-            } else {
-                ensure!(
-                    about.is_file(),
-                    "{} is neither a file nor a folder",
-                    path.display()
-                );
-                let executable = about.permissions().mode() & 0o100 != 0;
-                self.add_file(
-                    &format!("{prefix}{name}"),
-                    &fs::read(&path).with_context(unreadable)?,
-                    executable,
-                )?
+        for Entry { name, content } in entries {
+            let signature = match content {
+                Content::Folder(inner) => {
+                    self.add_folder(inner, &format!("{prefix}{name}/"))?;
+                    self.sign(name.as_bytes())?
+                }
+                Content::File {
+                    path,
+                    is_executable,
+                } => {
+                    let unreadable = || format!("cannot read {}", path.display());
+                    let bytes = fs::read(&path).with_context(unreadable)?;
+                    self.add_file(&format!("{prefix}{name}"), &bytes, is_executable)?
+                }
             };
-            signatures.insert(name.into(), signature);
+            signatures.insert(name, signature);
         }
         self.seal(prefix, signatures)
     }

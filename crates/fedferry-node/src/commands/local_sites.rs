@@ -1,6 +1,6 @@
 //! The site processes of `run`.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::coordinator::SiteSupervisor;
 use crate::job::Job;
 use crate::kit::Authority;
 use crate::site;
-use crate::support::{files, limits};
+use crate::support::{files, limits, names};
 use crate::ui::logs;
 
 /// A site gives its processes 5 s before it kills them.
@@ -28,17 +28,24 @@ pub(super) struct LocalSites {
     kits: PathBuf,
     out: PathBuf,
     logs: PathBuf,
+    /// The names that each site writes in its folder of the output.
+    own_names: Vec<&'static str>,
     supervisor: SiteSupervisor,
     watchers: TaskTracker,
     stopping: CancellationToken,
 }
 
 impl LocalSites {
-    pub(super) fn new(out: &Path, supervisor: SiteSupervisor) -> Self {
+    pub(super) fn new(job: &Job, out: &Path, supervisor: SiteSupervisor) -> Self {
+        let mut own_names = vec![site::WITHHELD];
+        if job.tensors.has_local() {
+            own_names.extend([names::MODEL, names::BEST_MODEL]);
+        }
         Self {
             kits: out.join(".fedferry-sites"),
             out: out.into(),
             logs: out.join("logs"),
+            own_names,
             supervisor,
             watchers: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -47,7 +54,13 @@ impl LocalSites {
 
     /// Clears away what a killed `run` left, and makes the folders.
     pub(super) async fn prepare(&self) -> Result<()> {
+        // Its sites stop by themselves, and clear their kits as they do.
+        for kit in files::entries(&self.kits) {
+            let kit = kit.path();
+            _ = timeout(STOP_WITHIN, site::until_stopped(&kit)).await; // its processes are ended next
+        }
         self.end_orphans().await;
+        self.keep_trainers_files()?;
         files::fresh_folder(&self.kits)?;
         files::create_folder(&self.logs)
     }
@@ -77,6 +90,9 @@ impl LocalSites {
             authority
                 .write_site_kit(&kit, name, server, Some(&job.requirement()))
                 .context("in [resources]")?;
+            if let Some(study) = &job.scored_study {
+                copy_local_tensors(name, &study.folder, &self.out)?;
+            }
             let process = spawn(&kit, &log, &self.out)
                 .with_context(|| format!("cannot start the site {name}"))?;
             let site = LocalSite {
@@ -97,7 +113,18 @@ impl LocalSites {
         self.watchers.close();
         self.watchers.wait().await;
         self.end_orphans().await;
-        files::discard_folder(&self.kits);
+        match self.keep_trainers_files() {
+            Ok(()) => files::discard_folder(&self.kits),
+            Err(error) => tracing::warn!("{error:#}"),
+        }
+    }
+
+    fn keep_trainers_files(&self) -> Result<()> {
+        for kit in files::entries(&self.kits) {
+            let folder = names::site_folder_in(&self.out, &kit.file_name().to_string_lossy());
+            site::keep_trainers_files(&kit.path(), &folder, &self.own_names)?;
+        }
+        Ok(())
     }
 
     async fn end_orphans(&self) {
@@ -106,6 +133,17 @@ impl LocalSites {
             .collect();
         site::end_orphans(&kits).await;
     }
+}
+
+/// Gives a site the local tensors that it has had in another output folder.
+fn copy_local_tensors(site: &str, from: &Path, to: &Path) -> Result<()> {
+    let folder = names::local_tensors_in(to, site);
+    for file in files::entries(&names::local_tensors_in(from, site)) {
+        files::create_private_folder(&folder)?;
+        fs::copy(file.path(), folder.join(file.file_name()))
+            .with_context(|| format!("cannot copy {}", file.path().display()))?;
+    }
+    Ok(())
 }
 
 fn spawn(kit: &Path, log: &Path, out: &Path) -> Result<Child> {

@@ -3,6 +3,7 @@
 mod approval;
 mod audit;
 mod demo;
+mod discard;
 mod forget;
 mod inspect_job;
 mod kit;
@@ -63,6 +64,9 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         Command::Approve { kit, hash } => blocking(move || approval::approve(&kit, &hash)).await,
         Command::Reject { kit, hash, reason } => {
             blocking(move || approval::reject(&kit, &hash, reason)).await
+        }
+        Command::Discard { kit, study } => {
+            blocking(move || discard::run(&kit, study.as_deref())).await
         }
         Command::Forget { kit, id } => blocking(move || forget::run(&kit, id.as_deref())).await,
         Command::Audit { kit, job } => {
@@ -168,7 +172,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
 fn read_job(arguments: JobArguments) -> Result<Job> {
     let job = Job::read(&arguments.job, &arguments.set)?;
     Ok(match arguments.evaluate {
-        Some(model) => job.evaluating(model),
+        Some(model) => coordinator::evaluating(job, model)?,
         None => job,
     })
 }

@@ -10,6 +10,7 @@ use indicatif::DecimalBytes;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use crate::job::LEAST_TO_TRIM;
 use crate::support::{counted, files, hashes, open_model};
 use crate::ui::{Meter, Summary, printable};
 
@@ -90,6 +91,11 @@ pub(super) fn average(
     out: &Path,
     stop: &CancellationToken,
 ) -> Result<Summary> {
+    let trims = matches!(reducer, Reducer::TrimmedMean(trim) if trim > 0.0 && trim < 0.5);
+    ensure!(
+        !trims || paths.len() >= LEAST_TO_TRIM,
+        "trimmed_mean drops a value at each end, and so needs at least {LEAST_TO_TRIM} models; add some, or use fedavg"
+    );
     prepare(out)?;
     let mut average = Average::new();
     average.set_reducer(reducer);

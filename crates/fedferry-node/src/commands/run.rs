@@ -27,7 +27,7 @@ pub(super) async fn run(
         Coordinator::open(Kit::open(server_kit.path())?, job.clone(), &out, &loopback).await?;
     drop(server_kit);
 
-    let mut sites = LocalSites::new(&out, coordinator.supervisor());
+    let mut sites = LocalSites::new(&job, &out, coordinator.supervisor());
     let start = async {
         sites.prepare().await?;
         if coordinator.is_finished() {

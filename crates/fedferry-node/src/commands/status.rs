@@ -7,6 +7,7 @@ use fedferry_resource::Share;
 use indicatif::DecimalBytes;
 use serde_json::Value as Json;
 
+use super::discard;
 use crate::ui::{Summary, printable};
 use crate::{coordinator, kit, site};
 
@@ -37,6 +38,10 @@ fn describe_site(json: Json) -> Summary {
         format!("  ended:  {}", each(&json["ended"], ended, BELOW)),
         format!("  leases: {}", each(&json["leases"], lease, BELOW)),
         format!("  free:   {}", each(&json["free"], share, ", ")),
+        format!(
+            "  kept:   {}",
+            each(&json["kept"], discard::describe, BELOW)
+        ),
     ];
     if json["waiting"].is_string() {
         lines.insert(1, format!("  waits:  for {}", text(&json["waiting"])));

@@ -6,7 +6,7 @@ use fedferry_tensor::{Average, Bits, Error, Progress, Quantized};
 use tokio_util::sync::CancellationToken;
 
 use super::checkpoint::{Checkpoint, OutputFiles, OutputFolder};
-use super::inbox::Answer;
+use super::inbox::{Answer, weights_of};
 use super::study::Study;
 use crate::support::spare;
 use crate::ui::Meter;
@@ -27,6 +27,7 @@ impl Aggregation {
         stop: &CancellationToken,
     ) -> Result<Checkpoint, Error> {
         let mut average = self.average(study)?;
+        average.set_positive(study.positive.clone());
         let spare = output.result_files().spare_checkpoint();
         if spare::claim(&spare) {
             average.recycle(spare);
@@ -72,11 +73,12 @@ impl Aggregation {
         names: &OutputFiles,
     ) -> Result<Checkpoint, Error> {
         let start = &self.start.model;
-        let quantized = Quantized::new(
+        let quantized = Quantized::keeping_positive(
             &exact.model,
             start,
             self.start.rounding_error.as_ref(),
             bits,
+            study.positive.clone(),
         )?;
         let is_kept_by_optimizer = |name: &str| {
             let both = study.optimizer.as_ref().zip(start.layout().tensor(name));
@@ -93,21 +95,26 @@ impl Aggregation {
     }
 
     fn average(&self, study: &Study) -> Result<Average, Error> {
-        let start = self.start.model.clone();
+        let mut start = self.start.model.clone();
+        // The mean then reaches quantising in `f32`, and the rounding error keeps all that the model leaves out.
+        if study.optimizer.is_none() && !study.job.transfer.is_exact() {
+            start = start.widened()?;
+        }
+        let weights = weights_of(&self.answers);
         let mut results = Vec::new();
         for (site, answer) in &self.answers {
             let lacking = || Error::Invalid(format!("the result of {site} has no tensors"));
             results.push((
                 site.as_str(),
                 answer.tensors.as_ref().ok_or_else(lacking)?,
-                answer.weight,
+                weights[site],
             ));
         }
         if let Some(secure) = study.job.secure_aggregation {
             let masked = results
                 .into_iter()
                 .map(|(site, tensors, _)| (site, tensors.model.clone()));
-            return Average::of_masked(start, masked, secure.range);
+            return Average::of_masked(start, masked, secure.range());
         }
         let mut average = Average::starting_from(start);
         average.set_reducer(study.job.strategy.reducer());
@@ -127,11 +134,10 @@ impl Aggregation {
             .answers
             .get(site)
             .and_then(|answer| answer.tensors.as_ref());
+        let expected = self.start.model.layout();
         let line = result.and_then(|result| {
-            study
-                .job
-                .tensors
-                .line_to_freeze(self.start.model.layout(), result.model.layout())
+            let untied = result.model.less_tied(expected).ok()?;
+            study.job.tensors.line_to_freeze(expected, untied.layout())
         });
         match line {
             Some(line) => format!(

@@ -77,7 +77,9 @@ impl Commander {
             }
             Command::Start { token } => {
                 let config = self.study.job.config_for(site);
-                self.ask(site, self.commands.start(&token, config)).await?;
+                let site_keys = self.study.job.keys_only_for(site);
+                self.ask(site, self.commands.start(&token, config, site_keys))
+                    .await?;
                 Ok(Reply::Done)
             }
             Command::Release { token } => {

@@ -164,6 +164,7 @@ impl Driver {
                         step: data.step,
                         model: data.model.clone(),
                         given_up: data.given_up.clone(),
+                        latest_weight: self.parts.recorder.tally().given_weight(&site),
                     }),
                 );
             }
@@ -182,7 +183,7 @@ impl Driver {
                 }
             }
             Input::Weight { site, weight } => {
-                self.parts.recorder.tally().note_weight(&site, Some(weight))
+                self.parts.recorder.tally().note_weight(&site, weight)
             }
             Input::Snapshot(channel) => _ = reply(channel, self.snapshot()), // whoever asked may have given up
             Input::Averaged(checkpoint) => {
@@ -241,6 +242,13 @@ impl Driver {
                 weight: answer.weight,
                 bound_to: answer.bound_to.iter().cloned().collect(),
             },
+            // A site that no round has drawn yet cannot have a weight. Its scores are recorded, and do not count.
+            Ok(Answer { weight: None, .. })
+                if step.kind == StepKind::Evaluate
+                    && self.parts.recorder.tally().has_yet_to_weigh_in(&site) =>
+            {
+                Update::Stored { weight: Some(0.0) }
+            }
             Ok(answer) => Update::Stored {
                 weight: answer.weight,
             },
@@ -346,20 +354,26 @@ impl Driver {
     }
 
     fn open_step(&mut self, step: Step) {
-        let model = self.checkpoint.model.clone();
-        self.step = Some(StepData::open(
-            step,
-            model,
-            self.step.take(),
-            self.parts.output.local_from(),
-        ));
+        let output = &self.parts.output;
+        let model = if step.kind == StepKind::DeliverBest {
+            output.best_checkpoint()
+        } else {
+            Ok(self.checkpoint.model.clone())
+        };
+        let before = self.step.take();
+        match model {
+            Ok(model) => {
+                self.step = Some(StepData::open(step, model, before, output.local_sources()))
+            }
+            Err(error) => self.parts.inbox.stop(error),
+        }
     }
 
     fn assign(&mut self, site: &str) {
         let (Some(data), Some(channel)) = (&self.step, self.asking.remove(site)) else {
             return;
         };
-        let task = data.task_for(site, self.parts.study.job.rounds);
+        let task = data.task_for(site, &self.parts.study);
         if reply(channel, NextTask::Ready(Box::new(task))) && data.step.kind != StepKind::Mask {
             self.parts.senders.send(
                 site,

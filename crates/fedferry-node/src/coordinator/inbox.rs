@@ -1,5 +1,7 @@
 //! How handlers and background work reach the driver, which alone owns the machine.
 
+use std::collections::BTreeMap;
+
 use fedferry_net::Fault;
 use fedferry_tensor::Model;
 use tokio::sync::{mpsc, oneshot};
@@ -11,7 +13,7 @@ use super::scores::Scores;
 use super::snapshot::Snapshot;
 use crate::proto::job::Hello;
 use crate::proto::secure::Announcement;
-use crate::proto::task::NextTask;
+use crate::proto::task::{NextTask, Withheld};
 
 pub(super) enum Input {
     Event(Event),
@@ -67,17 +69,35 @@ pub(super) struct Awaited {
     pub(super) model: Model,
     /// If the step repeats a round: the task whose masked updates are no longer wanted.
     pub(super) given_up: Option<String>,
+    /// That of the site's latest result, if that had one.
+    pub(super) latest_weight: Option<f64>,
 }
 
 /// What a site has returned for a task.
 #[derive(Clone)]
 pub(super) struct Answer {
-    pub(super) weight: f64,
+    pub(super) weight: Option<f64>,
     pub(super) scores: Scores,
+    pub(super) withheld: Withheld,
+    /// The keys of the job's `[config]` to which the site has given other values.
+    pub(super) overridden: Vec<String>,
     /// Only a round's training has them, or under secure aggregation its second step.
     pub(super) tensors: Option<Tensors>,
     pub(super) announcement: Option<Announcement>,
     pub(super) bound_to: Vec<String>,
+}
+
+/// How much each of a step's answers counts. If none has a weight, all count alike. Otherwise only the scores of a site
+/// that has yet to train can lack one, and they do not count.
+pub(super) fn weights_of(answers: &BTreeMap<String, Answer>) -> BTreeMap<String, f64> {
+    let otherwise = if are_unweighted(answers) { 1.0 } else { 0.0 };
+    let weight_of =
+        |(site, answer): (&String, &Answer)| (site.clone(), answer.weight.unwrap_or(otherwise));
+    answers.iter().map(weight_of).collect()
+}
+
+pub(super) fn are_unweighted(answers: &BTreeMap<String, Answer>) -> bool {
+    answers.values().all(|answer| answer.weight.is_none())
 }
 
 #[derive(Clone)]

@@ -12,8 +12,10 @@ mod members;
 mod metrics;
 mod plan;
 mod recorder;
+mod remarks;
 mod report;
 mod revocation;
+mod scored_study;
 mod scores;
 mod senders;
 mod snapshot;
@@ -32,9 +34,10 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use report::{Finished, Viewers, ask_status, write_reports};
+pub(crate) use scored_study::evaluating;
 
 use crate::app::{self, Native, Packed, TransferType};
-use crate::job::Job;
+use crate::job::{Job, SecureAggregation};
 use crate::kit::{Kit, expiry};
 use crate::proto::admin::JobCommands;
 use crate::proto::task::{TRAIN, VALIDATE};
@@ -126,6 +129,9 @@ impl Coordinator {
                 .map(|(key, amount)| (key, *amount))
                 .collect(),
             metric: study.metric().map(String::from),
+            is_range_unset: job
+                .secure_aggregation
+                .is_some_and(SecureAggregation::is_range_unset),
             submitter,
             app: app.zip,
         };

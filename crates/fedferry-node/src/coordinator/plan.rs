@@ -18,13 +18,19 @@ pub(crate) enum StepKind {
     Mask,
     /// Every site scores the model that the round has made.
     Evaluate,
-    /// Every site gets the final model, and saves it with its own local tensors.
+    /// Every site gets the best model, and saves it with the local tensors that it had then.
+    DeliverBest,
+    /// Likewise, the final model.
     Deliver,
 }
 
 impl StepKind {
     pub(super) fn makes_a_model(self) -> bool {
         matches!(self, Self::Train | Self::Mask)
+    }
+
+    pub(super) fn is_delivery(self) -> bool {
+        matches!(self, Self::DeliverBest | Self::Deliver)
     }
 }
 
@@ -42,6 +48,7 @@ impl fmt::Display for Step {
         match self.kind {
             StepKind::Train | StepKind::Mask => write!(f, "round {}", self.round),
             StepKind::Evaluate => write!(f, "the evaluation of round {}", self.round),
+            StepKind::DeliverBest => f.write_str("the delivery of the best model"),
             StepKind::Deliver => f.write_str("the delivery of the final model"),
         }
     }
@@ -66,6 +73,8 @@ pub(crate) struct Progress {
     pub(super) evaluations_since_best: u64,
     /// Whether the sites have that model.
     pub(super) is_delivered: bool,
+    /// Whether there is a best model that they can put together, and have yet to.
+    pub(super) is_best_due: bool,
 }
 
 impl Plan {
@@ -81,6 +90,8 @@ impl Plan {
             StepKind::Evaluate
         } else if !is_last {
             return Some(Step::train(done));
+        } else if self.delivers && progress.is_best_due {
+            StepKind::DeliverBest
         } else if self.delivers && !progress.is_delivered {
             StepKind::Deliver
         } else {
@@ -139,6 +150,7 @@ mod tests {
                     progress.evaluations_since_best += u64::from(steps.concat().contains('E'));
                     progress.is_evaluated = true;
                 }
+                StepKind::DeliverBest => progress.is_best_due = false,
                 StepKind::Deliver => progress.is_delivered = true,
             }
             steps.push(format!("{kind:?}")[..1].to_owned() + &round.to_string());

@@ -1,6 +1,6 @@
 //! Recording a step that has closed, and logging its round's line. All of it blocks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,17 +11,15 @@ use super::checkpoint::{
     Checkpoint, EvaluationLine, EvaluationRecord, LeftOut, OutputFolder, RoundRecord, SiteScore,
     StoredRun, Timing, Traffic,
 };
-use super::inbox::Answer;
+use super::inbox::{Answer, are_unweighted, weights_of};
 use super::metrics::MetricsLog;
 use super::plan::{Progress, Step, StepKind};
-use super::scores::{self, Numbers};
+use super::remarks::Remarks;
+use super::scores::Means;
 use super::study::Study;
 use super::tally::Tally;
 use crate::support::names::SERVER;
 use crate::support::{counted, linux};
-
-/// While a job runs, a site is warned of only once it has been left out this often.
-const LEFT_OUT_TO_WARN: u64 = 3;
 
 pub(super) struct ClosedStep {
     pub(super) step: Step,
@@ -40,27 +38,28 @@ pub(super) struct ClosedStep {
 impl ClosedStep {
     /// Those of the sites that have a say in the mean.
     fn scores_in(&self, metric: Option<&str>) -> BTreeMap<String, SiteScore> {
-        let score_of = |(site, answer): (&String, &Answer)| {
-            let value = *answer.scores.numbers().get(metric?)?;
-            (answer.weight > 0.0).then(|| {
-                (
-                    site.clone(),
-                    SiteScore {
-                        value,
-                        weight: answer.weight,
-                    },
-                )
-            })
+        let score_of = |(site, weight): (String, f64)| {
+            let value = *self.answers[&site].scores.numbers().get(metric?)?;
+            (weight > 0.0 && !value.is_nan()).then_some((site, SiteScore { value, weight }))
         };
-        self.answers.iter().filter_map(score_of).collect()
+        let weights = weights_of(&self.answers).into_iter();
+        weights.filter_map(score_of).collect()
     }
 
-    fn means(&self) -> Numbers {
-        scores::weighted_means(
-            self.answers
-                .values()
-                .map(|answer| (&answer.scores, answer.weight)),
-        )
+    /// A site that has given the weight 0 is not missed in them.
+    fn means(&self) -> Means {
+        let weights = weights_of(&self.answers);
+        let expected = self
+            .answers
+            .iter()
+            .filter(|(_, answer)| answer.weight != Some(0.0));
+        Means::of(expected.map(|(site, answer)| (site, &answer.scores, weights[site])))
+    }
+
+    fn withheld(&self) -> BTreeMap<String, u64> {
+        let answers = self.answers.iter();
+        let counts = answers.map(|(site, answer)| (site.clone(), answer.withheld.values));
+        counts.filter(|(_, count)| *count > 0).collect()
     }
 }
 
@@ -71,8 +70,7 @@ pub(super) struct Recorder {
     /// That of a round whose evaluation is still to come.
     waiting_line: Mutex<Option<RoundLine>>,
     tally: Mutex<Tally>,
-    /// The sites of which the user has been told that they are mostly left out.
-    warned_of: Mutex<BTreeSet<String>>,
+    remarks: Mutex<Remarks>,
 }
 
 #[derive(Default)]
@@ -80,7 +78,7 @@ struct RoundLine {
     sites: usize,
     seconds: f64,
     traffic: Traffic,
-    numbers: Numbers,
+    numbers: Means,
 }
 
 impl Recorder {
@@ -93,13 +91,16 @@ impl Recorder {
         let mut earlier = StoredRun::open(output.files().folder())?;
         earlier.new_rounds(|record| tally.add_round(&record))?;
         earlier.new_evaluations(|record| tally.add_evaluation(&record))?;
+        for (site, weight) in study.job.scored_study.iter().flat_map(|it| &it.weights) {
+            tally.note_weight(site, *weight);
+        }
         Ok(Self {
             study,
             output,
             metrics,
             waiting_line: Mutex::default(),
             tally: Mutex::new(tally),
-            warned_of: Mutex::default(),
+            remarks: Mutex::default(),
         })
     }
 
@@ -110,27 +111,30 @@ impl Recorder {
     /// Records the step for good, and returns how far the job has come with it.
     pub(super) fn commit(&self, closed: ClosedStep) -> Result<Progress> {
         self.output.result_files().recycle();
+        for (site, answer) in &closed.answers {
+            self.output.note_overridden(site, &answer.overridden)?;
+        }
         match closed.step.kind {
             StepKind::Train | StepKind::Mask => self.commit_round(&closed)?,
             StepKind::Evaluate => self.commit_evaluation(&closed)?,
-            StepKind::Deliver => self.commit_delivery(&closed)?,
+            StepKind::DeliverBest | StepKind::Deliver => self.commit_delivery(&closed)?,
         }
         linux::release_free_memory();
         Ok(self.output.progress())
     }
 
     fn commit_round(&self, closed: &ClosedStep) -> Result<()> {
-        let mut numbers = self.metrics.take_latest();
-        numbers.extend(closed.means());
+        let mut numbers = closed.means();
+        for (tag, value) in self.metrics.take_latest() {
+            numbers.values.entry(tag).or_insert(value);
+        }
         let record = RoundRecord {
             round: closed.step.round,
             seconds: closed.seconds,
             sites: closed.answers.keys().cloned().collect(),
-            weights: closed
-                .answers
-                .iter()
-                .map(|(site, answer)| (site.clone(), answer.weight))
-                .collect(),
+            weights: weights_of(&closed.answers),
+            is_unweighted: are_unweighted(&closed.answers),
+            withheld: closed.withheld(),
             left_out: self.left_out_of(closed),
             traffic: Some(closed.traffic),
             timing: closed.timing.clone(),
@@ -142,7 +146,9 @@ impl Recorder {
             self.metrics.sync()?,
         )?;
         self.tally.lock().add_round(&record);
-        self.warn_of_newly_left_out(&record);
+        let mut remarks = self.remarks.lock();
+        remarks.on_answers(&closed.answers);
+        remarks.on_left_out(&record, &self.tally.lock());
 
         let line = RoundLine {
             sites: closed.answers.len(),
@@ -163,20 +169,21 @@ impl Recorder {
     fn commit_evaluation(&self, closed: &ClosedStep) -> Result<()> {
         let round = closed.step.round;
         let means = closed.means();
+        let weights = weights_of(&closed.answers);
         let mut lines = Vec::new();
         for (site, answer) in &closed.answers {
             self.metrics
                 .show_evaluation(site, round, &answer.scores.numbers())?;
-            lines.push(EvaluationLine::new(
-                round,
-                Some(site),
-                answer.scores.iter(),
-                answer.weight,
-            ));
+            lines.push(EvaluationLine {
+                withheld: Some(answer.withheld.scores).filter(|count| *count > 0),
+                ..EvaluationLine::new(round, Some(site), answer.scores.iter(), weights[site])
+            });
         }
-        self.metrics.show_evaluation(SERVER, round, &means)?;
-        let total_weight = closed.answers.values().map(|answer| answer.weight).sum();
-        lines.push(EvaluationLine::new(round, None, means.iter(), total_weight));
+        self.metrics.show_evaluation(SERVER, round, &means.values)?;
+        lines.push(EvaluationLine {
+            partial: means.partial.clone(),
+            ..EvaluationLine::new(round, None, means.values.iter(), weights.values().sum())
+        });
         self.metrics.take_latest(); // what was logged while evaluating does not describe the next round
 
         let record = EvaluationRecord {
@@ -184,12 +191,16 @@ impl Recorder {
             seconds: closed.seconds,
             traffic: closed.traffic,
             timing: closed.timing.clone(),
+            withheld: closed.withheld(),
         };
         let deciding = closed.scores_in(self.study.metric());
         let is_best =
             self.output
                 .commit_evaluation(&record, &lines, deciding, self.metrics.sync()?)?;
         self.tally.lock().add_evaluation(&record);
+        let mut remarks = self.remarks.lock();
+        remarks.on_answers(&closed.answers);
+        remarks.on_means(round, &means, &closed.answers);
 
         let training = self.waiting_line.lock().take().map(|mut line| {
             line.seconds += closed.seconds;
@@ -199,22 +210,29 @@ impl Recorder {
         tracing::info!(
             "{} at {}: {}{}",
             training.unwrap_or(format!("round {round} evaluated")),
-            counted(closed.answers.len(), "site"),
-            scores::shown(&means, self.study.metric()).join(", "),
+            counted(means.sites.len(), "site"),
+            means.shown(self.study.metric()).join(", "),
             if is_best { " (the best so far)" } else { "" }
         );
         Ok(())
     }
 
     fn commit_delivery(&self, closed: &ClosedStep) -> Result<()> {
-        self.output.commit_delivery(!closed.left_out.is_empty())?;
+        let kind = closed.step.kind;
+        self.output
+            .commit_delivery(kind, !closed.left_out.is_empty())?;
+        let which = if kind == StepKind::Deliver {
+            "final"
+        } else {
+            "best"
+        };
         tracing::info!(
-            "the final model is saved with the local tensors at {}",
+            "the {which} model is saved with the local tensors at {}",
             counted(closed.answers.len(), "site")
         );
         for site in closed.left_out.keys() {
             tracing::warn!(
-                "{site} has no final model of its own; to give it one, run the job again with the same --out"
+                "{site} has no {which} model of its own; to give it one, run the job again with the same --out"
             );
         }
         Ok(())
@@ -235,21 +253,6 @@ impl Recorder {
         closed.left_out.iter().map(with_weight).collect()
     }
 
-    fn warn_of_newly_left_out(&self, record: &RoundRecord) {
-        let tally = self.tally.lock();
-        for site in record.left_out.keys() {
-            if tally
-                .sites
-                .get(site)
-                .is_some_and(|it| it.left_out >= LEFT_OUT_TO_WARN)
-                && let Some(warning) = tally.warning_of(site)
-                && self.warned_of.lock().insert(site.clone())
-            {
-                tracing::warn!("{warning}");
-            }
-        }
-    }
-
     /// At the job's end, where the user will see it.
     pub(super) fn warn_of_left_out(&self) {
         let tally = self.tally.lock();
@@ -265,7 +268,7 @@ impl Recorder {
             format!("{} out", DecimalBytes(line.traffic.sent)),
             format!("{} in", DecimalBytes(line.traffic.received)),
         ];
-        parts.extend(scores::shown(&line.numbers, None));
+        parts.extend(line.numbers.shown(None));
         format!(
             "round {round} ({} of {}): {}",
             round + 1,

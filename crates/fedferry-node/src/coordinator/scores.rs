@@ -2,13 +2,20 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use fedferry_core::{Map, Value};
+use serde::{Deserialize, Serialize};
 
+use crate::support::{a_few, counted};
 use crate::ui::printable;
 
 /// How many numbers a log line shows, and how many tags an error lists.
 pub(super) const SHOWN: usize = 4;
 const LISTED: usize = 20;
+/// In bytes, as for a logged metric. Each value in a nested map repeats that map's name in its tag.
+const MAX_TAG: usize = 1024;
+/// Of one answer with all its tags. Those of every site stay in memory until their step closes.
+const MAX_BYTES: usize = 64 << 20;
 
 /// Numbers by their tags.
 pub(super) type Numbers = BTreeMap<String, f64>;
@@ -18,20 +25,32 @@ pub(super) type Numbers = BTreeMap<String, f64>;
 pub(super) struct Scores(Vec<(String, Value)>);
 
 impl Scores {
-    pub(super) fn new(map: &Map) -> Self {
+    pub(super) fn new(map: &Map) -> Result<Self> {
         let mut scores = Self::default();
-        scores.add(map, "");
-        scores
+        scores.add(map, "", &mut map.memory())?;
+        Ok(scores)
     }
 
-    fn add(&mut self, map: &Map, prefix: &str) {
+    fn add(&mut self, map: &Map, prefix: &str, bytes: &mut usize) -> Result<()> {
         for (key, value) in map.iter() {
             let tag = format!("{prefix}{}", key.to_key());
+            ensure!(
+                tag.len() <= MAX_TAG,
+                "the name of its metric {:?}… is past the limit of {MAX_TAG} bytes; shorten it",
+                &tag[..tag.floor_char_boundary(40)]
+            );
+            *bytes += prefix.len();
+            ensure!(
+                *bytes <= MAX_BYTES,
+                "its metrics are past the limit of {} MiB",
+                MAX_BYTES >> 20
+            );
             match value.as_map().filter(|nested| !nested.is_empty()) {
-                Some(nested) => self.add(nested, &format!("{tag}/")),
+                Some(nested) => self.add(nested, &format!("{tag}/"), bytes)?,
                 None => self.0.push((tag, value.clone())),
             }
         }
+        Ok(())
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -71,18 +90,78 @@ impl Scores {
     }
 }
 
-/// Each number's mean over the sites that have sent it. A site of weight 0 has no say, even with a NaN.
-pub(super) fn weighted_means<'a>(sites: impl IntoIterator<Item = (&'a Scores, f64)>) -> Numbers {
-    let mut values = BTreeMap::<_, Vec<_>>::new();
-    for (scores, weight) in sites.into_iter().filter(|(_, weight)| *weight > 0.0) {
-        for (tag, value) in scores.numbers() {
-            values.entry(tag).or_default().push((value, weight));
+/// The sites that a mean is of, if those are not all that have answered.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Partial {
+    pub(crate) sites: Vec<String>,
+    pub(crate) weight: f64,
+}
+
+/// The weighted means of one step's scores.
+#[derive(Default)]
+pub(super) struct Means {
+    /// A mean is NaN if no site has a number for it.
+    pub(super) values: Numbers,
+    pub(super) partial: BTreeMap<String, Partial>,
+    /// Those that a whole mean is of.
+    pub(super) sites: Vec<String>,
+}
+
+impl Means {
+    /// Each tag's mean over the sites that have a weight above 0 and a number for it. A NaN is none, since a score such
+    /// as an AUC is not defined for all data. An infinity is one, or a model that is infinitely bad at one site could win.
+    pub(super) fn of<'a>(sites: impl IntoIterator<Item = (&'a String, &'a Scores, f64)>) -> Self {
+        let mut means = Self::default();
+        let mut by_tag = BTreeMap::<_, Vec<_>>::new();
+        for (site, scores, weight) in sites {
+            means.sites.push(site.clone());
+            for (tag, value) in scores.numbers().into_iter().filter(|_| weight > 0.0) {
+                let score = (!value.is_nan()).then_some((site, (value, weight)));
+                by_tag.entry(tag).or_default().extend(score);
+            }
         }
+        for (tag, scores) in by_tag {
+            let (sites, values): (Vec<_>, Vec<_>) = scores.into_iter().unzip();
+            if (1..means.sites.len()).contains(&sites.len()) {
+                let partial = Partial {
+                    sites: sites.into_iter().cloned().collect(),
+                    weight: values.iter().map(|(_, weight)| weight).sum(),
+                };
+                means.partial.insert(tag.clone(), partial);
+            }
+            means.values.insert(tag, weighted_mean(&values));
+        }
+        means
     }
-    values
-        .into_iter()
-        .map(|(tag, values)| (tag, weighted_mean(&values)))
-        .collect()
+
+    /// The first few, each as its tag and value, with the tag `first` before the others.
+    pub(super) fn shown(&self, first: Option<&str>) -> Vec<String> {
+        let mut values: Vec<_> = self.values.iter().collect();
+        values.sort_by_key(|(tag, _)| Some(tag.as_str()) != first);
+        let show = |(tag, value): (&String, &f64)| {
+            let remark = self.partial.get(tag).map_or(String::new(), |partial| {
+                format!(" ({})", partial.describe(&self.sites))
+            });
+            format!("{} {}{remark}", printable(tag), rounded(*value))
+        };
+        values.into_iter().take(SHOWN).map(show).collect()
+    }
+}
+
+impl Partial {
+    /// Such as `only 3 sites, weight 20, without site-4`.
+    pub(super) fn describe(&self, all: &[String]) -> String {
+        format!(
+            "only {}, weight {}, without {}",
+            counted(self.sites.len(), "site"),
+            self.weight,
+            a_few(all.iter().filter(|site| !self.has(site)))
+        )
+    }
+
+    pub(super) fn has(&self, site: &String) -> bool {
+        self.sites.binary_search(site).is_ok()
+    }
 }
 
 /// Of values with their weights. It is NaN if there are none.
@@ -102,10 +181,19 @@ pub(super) fn rounded(value: f64) -> String {
     format!("{:?}", format!("{value:.3e}").parse().unwrap_or(value))
 }
 
-/// The first few, each as its tag and value, with the tag `first` before the others.
-pub(super) fn shown(numbers: &Numbers, first: Option<&str>) -> Vec<String> {
-    let mut numbers: Vec<_> = numbers.iter().collect();
-    numbers.sort_by_key(|(tag, _)| Some(tag.as_str()) != first);
-    let show = |(tag, value): (&String, &f64)| format!("{} {}", printable(tag), rounded(*value));
-    numbers.into_iter().take(SHOWN).map(show).collect()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_that_would_fill_the_memory_are_refused() {
+        let refusal = |name_len: usize, count: u64| {
+            let numbers: Map = (0..count).map(|key| (key.to_string(), 1)).collect();
+            let scores = Scores::new(&Map::new().with(&"x".repeat(name_len), numbers));
+            scores.err().map(|error| error.to_string())
+        };
+        assert_eq!(refusal(1000, 5000), None);
+        assert!(refusal(1 << 20, 5000).unwrap().contains("1024 bytes"));
+        assert!(refusal(1000, 70_000).unwrap().contains("64 MiB"));
+    }
 }

@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use fedferry_tensor::Model;
 
-use super::checkpoint::{Checkpoint, Timing, Traffic};
+use super::checkpoint::{Checkpoint, LocalSources, Timing, Traffic};
 use super::inbox::Answer;
 use super::plan::{Step, StepKind};
 use super::recorder::ClosedStep;
+use super::study::Study;
 use crate::proto::secure::Announcement;
-use crate::proto::task::{DELIVER, MASK, TRAIN, Task, VALIDATE};
+use crate::proto::task::{DELIVER, DELIVER_BEST, MASK, TRAIN, Task, VALIDATE};
 
 pub(super) struct StepData {
     pub(super) step: Step,
@@ -28,8 +29,7 @@ pub(super) struct StepData {
     masking_since: Option<Instant>,
     roster: Vec<Announcement>,
     aggregating_since: Option<Instant>,
-    /// By site: the task whose local tensors it is to use.
-    local_from: BTreeMap<String, String>,
+    local_sources: LocalSources,
     answers: BTreeMap<String, Answer>,
     /// In the order in which the sites have answered.
     timings: Vec<Timing>,
@@ -40,7 +40,7 @@ impl StepData {
         step: Step,
         model: Model,
         before: Option<Self>,
-        local_from: BTreeMap<String, String>,
+        local_sources: LocalSources,
     ) -> Self {
         let is_repeated = |before: &&Self| {
             before.step.kind == StepKind::Mask && step == Step::train(before.step.round)
@@ -57,7 +57,7 @@ impl StepData {
             masking_since: None,
             roster: Vec::new(),
             aggregating_since: None,
-            local_from,
+            local_sources,
             answers: BTreeMap::new(),
             timings: Vec::new(),
         }
@@ -85,17 +85,28 @@ impl StepData {
         self.roster = sites.iter().filter_map(announcement_of).collect();
     }
 
-    pub(super) fn task_for(&self, site: &str, total_rounds: u64) -> Task {
+    pub(super) fn task_for(&self, site: &str, study: &Study) -> Task {
         let name = match self.step.kind {
             StepKind::Train => TRAIN,
             StepKind::Mask => MASK,
             StepKind::Evaluate => VALIDATE,
+            StepKind::DeliverBest => DELIVER_BEST,
             StepKind::Deliver => DELIVER,
         };
+        let latest = self.local_sources.latest.get(site).cloned();
+        let best = self.local_sources.best.get(site).cloned();
+        let (local_from, local_kept) = match self.step.kind {
+            StepKind::DeliverBest => (best, latest),
+            _ => (latest, best),
+        };
+        let is_quantised = !study.job.transfer.is_exact();
+        let positive = study.positive.iter().filter(|_| is_quantised);
         Task {
-            local_from: self.local_from.get(site).cloned(),
+            local_from,
+            local_kept,
+            positive: positive.cloned().collect(),
             roster: self.roster.clone(),
-            ..Task::new(&self.task_id(), name, self.step.round, total_rounds)
+            ..Task::new(&self.task_id(), name, self.step.round, study.job.rounds)
         }
     }
 

@@ -1,5 +1,6 @@
 //! A job together with its starting model, and what follows from the two.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -17,7 +18,10 @@ pub(super) struct Study {
     shared: Model,
     frozen: Model,
     local: Model,
+    /// The strategy's, or else the plain one if the model needs that.
     pub(super) optimizer: Option<Optimizer>,
+    /// The shared tensors that are all above 0 at the start, as variances are.
+    pub(super) positive: BTreeSet<String>,
 }
 
 impl Study {
@@ -36,11 +40,14 @@ impl Study {
                 "bits saves nothing here, since integers and short vectors always travel exactly"
             );
         }
+        // With `bits`, the rounding error keeps what a 16-bit model leaves out.
+        let plain = Optimizer::plain_if_needed(shared.layout()).filter(|_| job.transfer.is_exact());
         Ok(Self {
+            positive: shared.positive_tensors()?,
             shared,
             frozen: job.tensors.select(&initial, Role::Frozen)?,
             local: job.tensors.select(&initial, Role::Local)?,
-            optimizer: job.strategy.optimizer(initial.layout())?,
+            optimizer: job.strategy.optimizer(initial.layout())?.or(plain),
             initial,
             job,
         })
@@ -84,7 +91,7 @@ impl Study {
             rounds: self.job.rounds,
             evaluate_every: evaluate.map(|evaluate| evaluate.every()),
             patience: evaluate.and_then(|evaluate| evaluate.patience),
-            delivers: self.job.tensors.has_local(),
+            delivers: self.job.tensors.has_local() && !self.job.only_evaluates(),
         }
     }
 

@@ -24,6 +24,10 @@ pub(super) struct Attendance {
     pub(super) left_out: u64,
     /// That of its latest result, whether that counted or came too late.
     pub(super) weight: Option<f64>,
+    /// Whether its trainer has given that weight.
+    is_weight_given: bool,
+    /// How many values it has kept back.
+    pub(super) withheld: u64,
     /// Why it was left out last.
     cause: String,
 }
@@ -33,26 +37,51 @@ impl Tally {
         remember(&mut self.round_seconds, record.seconds);
         self.traffic += record.traffic.unwrap_or_default();
         for site in &record.sites {
-            self.sites.entry(site.clone()).or_default().counted += 1;
-            self.note_weight(site, record.weights.get(site).copied());
+            let attendance = self.sites.entry(site.clone()).or_default();
+            attendance.counted += 1;
+            attendance.weight = record.weights.get(site).copied().or(attendance.weight);
+            attendance.is_weight_given = !record.is_unweighted;
         }
+        self.add_withheld(&record.withheld);
         for (site, left_out) in &record.left_out {
             let attendance = self.sites.entry(site.clone()).or_default();
             attendance.left_out += 1;
             attendance.cause.clone_from(&left_out.cause);
-            self.note_weight(site, left_out.weight);
+            attendance.weight = left_out.weight.or(attendance.weight);
         }
     }
 
     pub(super) fn add_evaluation(&mut self, record: &EvaluationRecord) {
         remember(&mut self.evaluation_seconds, record.seconds);
         self.traffic += record.traffic;
+        self.add_withheld(&record.withheld);
     }
 
-    pub(super) fn note_weight(&mut self, site: &str, weight: Option<f64>) {
-        if let Some(weight) = weight.filter(|weight| weight.is_finite() && *weight >= 0.0) {
-            self.sites.entry(site.into()).or_default().weight = Some(weight);
+    fn add_withheld(&mut self, by_site: &BTreeMap<String, u64>) {
+        for (site, count) in by_site {
+            let total = &mut self.sites.entry(site.clone()).or_default().withheld;
+            *total = total.saturating_add(*count);
         }
+    }
+
+    /// Notes the weight that a site's trainer has given to a result.
+    pub(super) fn note_weight(&mut self, site: &str, weight: f64) {
+        if weight.is_finite() && weight >= 0.0 {
+            let attendance = self.sites.entry(site.into()).or_default();
+            attendance.weight = Some(weight);
+            attendance.is_weight_given = true;
+        }
+    }
+
+    /// That of the site's latest result, if its trainer has given one.
+    pub(super) fn given_weight(&self, site: &str) -> Option<f64> {
+        self.sites.get(site).filter(|it| it.is_weight_given)?.weight
+    }
+
+    /// Whether no result of the site has counted, while the weights of others have.
+    pub(super) fn has_yet_to_weigh_in(&self, site: &str) -> bool {
+        let has_counted = self.sites.get(site).is_some_and(|it| it.counted > 0);
+        !has_counted && self.sites.values().any(|it| it.is_weight_given)
     }
 
     /// The median time of the latest steps of this kind.
@@ -60,7 +89,7 @@ impl Tally {
         let mut recent = Vec::from(match kind {
             StepKind::Train | StepKind::Mask => self.round_seconds.clone(),
             StepKind::Evaluate => self.evaluation_seconds.clone(),
-            StepKind::Deliver => return None,
+            StepKind::DeliverBest | StepKind::Deliver => return None,
         });
         recent.sort_by(f64::total_cmp);
         recent.get(recent.len() / 2).copied()

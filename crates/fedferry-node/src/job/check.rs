@@ -14,7 +14,7 @@ const MAX_SECONDS: f64 = 1e9;
 const NAMES_SHOWN: usize = 6;
 
 impl Job {
-    pub(super) fn check(&self) -> Result<(), Mistake> {
+    pub(super) fn check(&self, sites_in_file: &[String]) -> Result<(), Mistake> {
         let version = self.format_version.unwrap_or(FORMAT_VERSION);
         files::check_version(version.into(), FORMAT_VERSION)
             .map_err(|error| Mistake::new("format_version", error))?;
@@ -45,7 +45,7 @@ impl Job {
                 format!("{key} under [resources] must be 0 or more, not {amount}"),
             )?;
         }
-        self.check_sites()?;
+        self.check_sites(sites_in_file)?;
         self.check_times()?;
         self.evaluate
             .iter()
@@ -65,7 +65,7 @@ impl Job {
         check_size(tables).map_err(|error| Mistake::new("config", error))
     }
 
-    fn check_sites(&self) -> Result<(), Mistake> {
+    fn check_sites(&self, sites_in_file: &[String]) -> Result<(), Mistake> {
         names::check_sites(&self.sites)
             .map_err(|error| Mistake::new("sites", error.context("in sites")))?;
         let count = self.sites.len();
@@ -88,7 +88,7 @@ impl Job {
         if let Some(site) = self
             .site_config
             .keys()
-            .find(|site| !self.sites.contains(site))
+            .find(|site| !self.sites.contains(site) && !sites_in_file.contains(site))
         {
             let near = nearest(site, self.sites.iter().map(String::as_str)).0;
             let message =

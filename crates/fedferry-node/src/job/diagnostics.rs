@@ -37,7 +37,10 @@ const KEYS: [&str; 22] = [
 /// The tables whose keys are ours.
 const TABLES: [(&str, &[&str]); 6] = [
     (RESOURCES, &[GpuPool::COUNT, GpuPool::MEMORY]),
-    ("evaluate", &["metric", "mode", "every", "patience"]),
+    (
+        "evaluate",
+        &["metric", "mode", "every", "patience", "min_delta"],
+    ),
     (
         "strategy",
         &[
@@ -152,7 +155,7 @@ fn fault_within(table: &str, key: &str) -> Option<String> {
     }
     if table == RESOURCES {
         // Any other name may be a kind that the sites list.
-        return (likeness >= ALIKE)
+        return (likeness >= ALIKE && speaks_of_gpus(key))
             .then(|| format!("{key:?} is not a resource; the nearest is {near}"));
     }
     Some(match table_of(key) {
@@ -162,6 +165,13 @@ fn fault_within(table: &str, key: &str) -> Option<String> {
             nearest(key, own.iter().copied()).0
         ),
     })
+}
+
+/// Whether a name has "gpu" in it, even with those letters swapped.
+fn speaks_of_gpus(name: &str) -> bool {
+    let letters: Vec<_> = name.to_lowercase().chars().collect();
+    let is_gpu = |three: &[char]| "gpu".chars().all(|letter| three.contains(&letter));
+    letters.windows(3).any(is_gpu)
 }
 
 /// The parser's error, with a remedy where the line shows one.
@@ -205,6 +215,15 @@ pub(super) fn explain(source: &Source<'_>, error: &toml::de::Error) -> Error {
         "{place}, `{}`: {message}{remedy}",
         &line[..line.floor_char_boundary(120)]
     )
+}
+
+/// The job file's own `sites`, whatever `--set` makes of them.
+pub(super) fn sites_in_file(text: &str) -> Vec<String> {
+    let mut file: Table = text.parse().unwrap_or_default();
+    let sites = file.remove("sites");
+    sites
+        .and_then(|sites| sites.try_into().ok())
+        .unwrap_or_default()
 }
 
 /// `[config]` takes any key, so a misspelt `--set` would otherwise leave the intended one as it was, with no word.

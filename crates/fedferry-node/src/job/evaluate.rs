@@ -16,6 +16,8 @@ pub(crate) struct Evaluate {
     pub(crate) mode: Option<String>,
     every: Option<u64>,
     pub(crate) patience: Option<u64>,
+    /// How much better a score must be to count against `patience`.
+    pub(crate) min_delta: Option<f64>,
 }
 
 impl Evaluate {
@@ -32,12 +34,12 @@ impl Evaluate {
         self.every.unwrap_or(1)
     }
 
-    /// Whether `value` beats `other`. A tie does not, and nor does a NaN.
-    pub(crate) fn is_better(&self, value: f64, other: f64) -> bool {
+    /// Whether `value` beats `other` by more than `margin`. A tie does not, and nor does a NaN.
+    pub(crate) fn is_better(&self, value: f64, other: f64, margin: f64) -> bool {
         if self.mode.as_deref() == Some(MIN) {
-            value < other
+            value < other - margin
         } else {
-            value > other
+            value > other + margin
         }
     }
 
@@ -80,6 +82,19 @@ impl Evaluate {
             has_metric || self.patience.is_none(),
             "evaluate.patience",
             "patience needs a metric and a mode; add those",
+        )?;
+        let Some(min_delta) = self.min_delta else {
+            return Ok(());
+        };
+        require(
+            min_delta.is_finite() && min_delta >= 0.0,
+            "evaluate.min_delta",
+            format!("min_delta must be 0 or more, not {min_delta}"),
+        )?;
+        require(
+            self.patience.is_some(),
+            "evaluate.min_delta",
+            "min_delta only says what patience takes for an improvement; add patience, such as patience = 3",
         )
     }
 }

@@ -29,8 +29,8 @@ pub(crate) use evaluate::Evaluate;
 pub(crate) use overrides::Override;
 pub(crate) use patterns::Patterns;
 pub(crate) use secure::SecureAggregation;
-pub(crate) use settings::{Settings, add_table, check_size};
-pub(crate) use strategy::DEFAULT_TRIM;
+pub(crate) use settings::{Settings, check_size, of_config};
+pub(crate) use strategy::{DEFAULT_TRIM, LEAST_TO_TRIM};
 pub(crate) use tensors::{Role, TensorRules};
 pub(crate) use transfer::Transfer;
 
@@ -80,6 +80,20 @@ pub(crate) struct Job {
     /// Where each list of patterns was written, for errors that show only once the model is open.
     #[serde(skip)]
     pub(crate) places: BTreeMap<&'static str, String>,
+    /// If it only scores another job's model: what it takes over from that job.
+    #[serde(skip)]
+    pub(crate) scored_study: Option<ScoredStudy>,
+}
+
+/// A study whose model is scored as that study would have scored it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct ScoredStudy {
+    /// Its output folder.
+    pub(crate) folder: PathBuf,
+    /// By site: the task that has made the local tensors which go with the model.
+    pub(crate) local_from: BTreeMap<String, String>,
+    /// By site: the weight of its latest result.
+    pub(crate) weights: BTreeMap<String, f64>,
 }
 
 /// What a Python trainer is handed.
@@ -106,7 +120,10 @@ impl Job {
     pub(crate) fn read(path: &Path, overrides: &[Override]) -> Result<Self> {
         let text = files::read_toml_text(path)?;
         let read = || {
-            let mut job = Self::parse(&Source::new(&text, overrides))?;
+            let mut job = Self::parse(
+                &Source::new(&text, overrides),
+                &diagnostics::sites_in_file(&text),
+            )?;
             job.resolve_paths(path.parent().unwrap_or(Path::new("")), overrides)?;
             job.file = path.into();
             anyhow::Ok(job)
@@ -116,13 +133,13 @@ impl Job {
         Ok(job)
     }
 
-    fn parse(source: &Source<'_>) -> Result<Self> {
+    fn parse(source: &Source<'_>, sites_in_file: &[String]) -> Result<Self> {
         let explain = |error| diagnostics::explain(source, &error);
         let table = source.parse().map_err(explain)?;
         let top = table.get_ref();
         diagnostics::check_keys(source, top)?;
         let mut job = Self::deserialize(Deserializer::from(table.clone())).map_err(explain)?;
-        job.check()
+        job.check(sites_in_file)
             .map_err(|mistake| source.explain(top, mistake))?;
         let places = job
             .patterns()
@@ -182,21 +199,28 @@ impl Job {
             .filter_map(|(key, list)| Some((key, list?)))
     }
 
-    /// This job changed so that it trains nothing, and has every site score all of `model`.
-    pub(crate) fn evaluating(self, model: PathBuf) -> Self {
-        if self.tensors.has_local() {
+    /// This job changed so that it trains nothing, and has every site score `model`. That has each site's local
+    /// tensors if it is the model of a `study`.
+    pub(crate) fn evaluating(self, model: PathBuf, study: Option<ScoredStudy>) -> Self {
+        if self.tensors.has_local() && study.is_none() {
             tracing::warn!(
-                "every site scores {} as it is, and not with local tensors of its own",
+                "every site scores {} as it is; to score it with each site's local tensors, give --evaluate its output folder",
                 model.display()
             );
         }
+        let has_local = self.tensors.has_local() && study.is_some();
         Self {
             model,
             rounds: 0,
             evaluate: Some(self.evaluate.unwrap_or_default()),
             strategy: Strategy::default(),
-            tensors: TensorRules::default(),
+            tensors: if has_local {
+                self.tensors
+            } else {
+                TensorRules::default()
+            },
             transfer: Transfer::default(),
+            scored_study: study,
             ..self
         }
     }
@@ -220,6 +244,12 @@ impl Job {
             config::lay_over(&mut merged, config::to_map(own));
         }
         merged
+    }
+
+    /// The keys of those settings that are for this site alone.
+    pub(crate) fn keys_only_for(&self, site: &str) -> Vec<String> {
+        let own = self.site_config.get(site).map(of_config);
+        own.unwrap_or_default().into_keys().collect()
     }
 
     pub(crate) fn requirement(&self) -> Requirement {

@@ -7,30 +7,60 @@ use serde::{Deserialize, Serialize};
 use super::Job;
 use super::source::{Mistake, require};
 
-const DEFAULT_RANGE: f64 = 16.0;
+/// What stands for a `range` that is not set, in an app and in a folder's settings. Approvals hang on that text.
+const UNSET_RANGE: f64 = 16.0;
+/// Batch norm's variances change by thousands. In 64 bits this still leaves steps of 4e-12.
+const DEFAULT_RANGE: f64 = (1 << 24) as f64;
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Deserialize, Serialize)]
 #[serde(
-    default,
     deny_unknown_fields,
-    expecting = "a table, [secure_aggregation], which may be empty"
+    expecting = "a table, [secure_aggregation], which may be empty",
+    into = "Recorded"
 )]
 pub(crate) struct SecureAggregation {
-    /// The most that a float may change by in a round.
-    pub(crate) range: f64,
+    range: Option<f64>,
 }
 
-impl Default for SecureAggregation {
-    fn default() -> Self {
+#[derive(Serialize)]
+struct Recorded {
+    range: f64,
+}
+
+impl From<SecureAggregation> for Recorded {
+    fn from(secure: SecureAggregation) -> Self {
         Self {
-            range: DEFAULT_RANGE,
+            range: secure.recorded_range(),
+        }
+    }
+}
+
+impl SecureAggregation {
+    /// The most that a float may change by in a round.
+    pub(crate) fn range(self) -> f64 {
+        self.range.unwrap_or(DEFAULT_RANGE)
+    }
+
+    pub(super) fn recorded_range(self) -> f64 {
+        self.range.unwrap_or(UNSET_RANGE)
+    }
+
+    pub(crate) fn is_range_unset(self) -> bool {
+        self.range.is_none()
+    }
+
+    /// The table that an app's was recorded from. The app alone cannot say whether its range was set.
+    pub(crate) fn as_written(self, is_range_unset: bool) -> Self {
+        let stands_for_unset = is_range_unset && self.range == Some(UNSET_RANGE);
+        Self {
+            range: self.range.filter(|_| !stands_for_unset),
         }
     }
 }
 
 impl Job {
     pub(super) fn check_secure_aggregation(&self) -> Result<(), Mistake> {
-        let Some(SecureAggregation { range }) = self.secure_aggregation else {
+        let Some(range) = self.secure_aggregation.map(SecureAggregation::range) else {
             return Ok(());
         };
         require(

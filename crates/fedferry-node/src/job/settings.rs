@@ -52,6 +52,10 @@ impl Job {
                 "evaluate.patience",
                 evaluate.patience.map(|count| count.to_string()),
             );
+            add(
+                "evaluate.min_delta",
+                evaluate.min_delta.map(|delta| delta.to_string()),
+            );
         }
         add("strategy.name", Some(text(self.strategy.name())));
         for (key, number) in self.strategy.numbers() {
@@ -59,7 +63,8 @@ impl Job {
         }
         add(
             "secure_aggregation.range",
-            self.secure_aggregation.map(|it| it.range.to_string()),
+            self.secure_aggregation
+                .map(|it| it.recorded_range().to_string()),
         );
         add(
             "transfer.bits",
@@ -76,7 +81,14 @@ impl Job {
     }
 }
 
-/// Checks that these tables are small enough for [`add_table`].
+/// A trainer's settings, each under a key such as `config.lr`.
+pub(crate) fn of_config(config: &Table) -> Settings {
+    let mut settings = Settings::new();
+    add_table(&mut settings, "config", config);
+    settings
+}
+
+/// Checks that these tables are small enough for [`of_config`].
 pub(crate) fn check_size<'a>(tables: impl IntoIterator<Item = &'a Table>) -> Result<()> {
     let mut count = 0;
     let mut waiting: Vec<_> = tables.into_iter().map(|table| (0, table)).collect();
@@ -101,7 +113,7 @@ pub(crate) fn check_size<'a>(tables: impl IntoIterator<Item = &'a Table>) -> Res
 }
 
 /// Adds each value within `table`, under its dotted key.
-pub(crate) fn add_table(settings: &mut Settings, prefix: &str, table: &Table) {
+fn add_table(settings: &mut Settings, prefix: &str, table: &Table) {
     for (key, value) in table {
         // In quotes if it could pass for two keys.
         let key = if key.contains(['.', '"']) {

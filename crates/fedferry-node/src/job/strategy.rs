@@ -24,6 +24,8 @@ const TAU: &str = "tau";
 const TRIM: &str = "trim";
 
 pub(crate) const DEFAULT_TRIM: f64 = 0.2;
+/// One result to drop at each end, and one to keep.
+pub(crate) const LEAST_TO_TRIM: usize = 3;
 type Defaults = &'static [(&'static str, f64)];
 const OF_ADAM: Defaults = &[
     (LEARNING_RATE, 0.01),
@@ -117,6 +119,10 @@ impl Strategy {
             None if self.name() == MEDIAN => Reducer::Median,
             None => Reducer::Mean,
         }
+    }
+
+    pub(crate) fn trims(&self) -> bool {
+        self.number(TRIM).is_some_and(|trim| trim > 0.0)
     }
 
     /// Its optimiser for a model, if it has one.

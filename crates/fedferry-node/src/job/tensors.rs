@@ -1,9 +1,12 @@
 //! `[tensors]`: which parts of the model are trained together, which are not trained, and which each site keeps.
 
+use std::collections::BTreeSet;
+
 use fedferry_tensor::{Layout, Model};
 use serde::{Deserialize, Serialize};
 
 use super::patterns::Patterns;
+use super::settings::Settings;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table, [tensors]")]
@@ -42,6 +45,20 @@ impl Role {
 }
 
 impl TensorRules {
+    /// Those that an output folder has recorded.
+    pub(crate) fn from_settings(settings: &Settings) -> Option<Self> {
+        let lines = settings.iter().filter_map(|(key, list)| {
+            Some(format!("{} = {list}\n", key.strip_prefix("tensors.")?))
+        });
+        toml::from_str(&lines.collect::<String>()).ok()
+    }
+
+    /// Whether both give each tensor of `model` the same role.
+    pub(crate) fn agrees_with(&self, other: &Self, model: &Layout) -> bool {
+        let mut names = model.tensors().iter().map(|tensor| &tensor.name);
+        names.all(|name| self.role(name) == other.role(name))
+    }
+
     pub(crate) fn is_whole_model(&self) -> bool {
         self.train.is_none() && self.frozen.is_empty() && self.local.is_empty()
     }
@@ -69,6 +86,29 @@ impl TensorRules {
         }
     }
 
+    /// Whether a tensor is frozen only because `train` does not name it.
+    pub(crate) fn is_unnamed(&self, name: &str) -> bool {
+        self.role(name) == Role::Frozen && !self.frozen.matches(name)
+    }
+
+    /// The lines of a job file that would each give a role to the tensors of `model` that are named in `changed`.
+    pub(crate) fn lines_for(&self, changed: &BTreeSet<String>, model: &Layout) -> String {
+        let names = model.tensors().iter().map(|tensor| tensor.name.as_str());
+        let (wanted, others): (Vec<_>, Vec<_>) = names.partition(|name| changed.contains(*name));
+        let train = self.train.clone().unwrap_or_default();
+        let choices = [
+            ("train", &train, "to average them over the sites"),
+            ("local", &self.local, "to let each site keep its own"),
+            ("frozen", &self.frozen, "to drop their changes"),
+        ];
+        let lines = choices.map(|(key, patterns, purpose)| {
+            let list = patterns.covering(&wanted, &others);
+            let list = list.map_or("[...]".into(), |list| list.to_toml());
+            format!("{key} = {list}    # {purpose}")
+        });
+        lines.join("\n")
+    }
+
     pub(crate) fn select(
         &self,
         model: &Model,
@@ -82,7 +122,7 @@ impl TensorRules {
         let names = expected.tensors().iter().map(|tensor| tensor.name.as_str());
         let (sent, lacking): (Vec<_>, Vec<_>) =
             names.partition(|name| result.tensor(name).is_some());
-        if sent.is_empty() || lacking.is_empty() {
+        if sent.is_empty() || lacking.is_empty() || result.looks_renamed_from(expected) {
             return None;
         }
         Some(format!(

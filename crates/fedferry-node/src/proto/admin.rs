@@ -4,8 +4,10 @@
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use fedferry_admin::{AdminMessage, Person, header, topic};
-use fedferry_core::{Map, Shareable};
+use fedferry_core::{Map, Shareable, Value};
 use serde_json::{Value as Json, json};
+
+use super::texts;
 
 /// Both the channel and the cell topic of every admin command.
 pub(crate) const CHANNEL: &str = "admin";
@@ -23,6 +25,8 @@ pub(crate) const REFUSED_BY_POLICY: &str = "the site's operator does not allow i
 const APP_NAME: &str = "app_name";
 const BYOC: &str = "byoc";
 const CONFIG: &str = "fedferry_config";
+const SITE_KEYS: &str = "fedferry_site_keys";
+const RANGE_UNSET: &str = "fedferry_range_unset";
 const STUDY: &str = "fedferry_study";
 const METRIC: &str = "fedferry_metric";
 const WAITS_FOR_APPROVAL: &str = "fedferry_waits_for_approval";
@@ -36,6 +40,8 @@ pub(crate) struct JobCommands {
     pub(crate) resources: Map,
     /// The score that decides the best model.
     pub(crate) metric: Option<String>,
+    /// Whether it has secure aggregation with no `range`.
+    pub(crate) is_range_unset: bool,
     pub(crate) submitter: Person,
     /// A signed zip.
     pub(crate) app: Bytes,
@@ -60,9 +66,14 @@ impl JobCommands {
             .with_header(header::JOB_META, self.meta().with(CONFIG, config))
     }
 
-    /// `config` is as in [`deploy`](Self::deploy).
-    pub(crate) fn start(&self, token: &str, config: Map) -> AdminMessage {
-        let meta = self.meta().with(CONFIG, config).with(STUDY, &self.study);
+    /// `config` is as in [`deploy`](Self::deploy), and its `site_keys` are from `[site_config]`.
+    pub(crate) fn start(&self, token: &str, config: Map, site_keys: Vec<String>) -> AdminMessage {
+        let meta = self
+            .meta()
+            .with(CONFIG, config)
+            .with(SITE_KEYS, Value::from_iter(site_keys))
+            .with(RANGE_UNSET, self.is_range_unset)
+            .with(STUDY, &self.study);
         self.about_resources(topic::START_JOB)
             .with_header(header::JOB_META, meta)
             .with_header(header::TOKEN, token)
@@ -97,8 +108,11 @@ impl JobCommands {
 /// What fedferry's coordinator adds to a job's meta for one site.
 pub(crate) struct JobDetails {
     pub(crate) config: Map,
-    /// Only a start has it.
+    /// Only a start has this and the next two.
     pub(crate) study: Option<String>,
+    /// Those in `config` that the job sets for this site alone.
+    pub(crate) site_keys: Vec<String>,
+    pub(crate) is_range_unset: bool,
     pub(crate) metric: Option<String>,
     /// Whether the server sends the app when asked, and asks again until that is approved.
     pub(crate) waits_for_approval: bool,
@@ -109,6 +123,8 @@ impl JobDetails {
         Self {
             config: meta.map(CONFIG).cloned().unwrap_or_default(),
             study: meta.str(STUDY).map(String::from),
+            site_keys: texts(meta.list(SITE_KEYS)),
+            is_range_unset: meta.is_set(RANGE_UNSET),
             metric: meta.str(METRIC).map(String::from),
             waits_for_approval: meta.is_set(WAITS_FOR_APPROVAL),
         }

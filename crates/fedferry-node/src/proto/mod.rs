@@ -16,3 +16,9 @@ pub(crate) use context::{JobContext, SiteContext};
 
 /// The NVFlare whose protocol this is, and whose worker a site can start.
 pub(crate) const NVFLARE_RELEASE: &str = "2.9";
+
+/// The items of a list that are text.
+fn texts(list: &[fedferry_core::Value]) -> Vec<String> {
+    let texts = list.iter().filter_map(|item| item.as_str());
+    texts.map(String::from).collect()
+}

@@ -6,14 +6,16 @@ use anyhow::{Context, Result, ensure};
 use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_pipe::{Outcome, Params};
 
-use super::JobContext;
 use super::secure::Announcement;
+use super::{JobContext, texts};
 use crate::support::names::{MAX_NAME, MAX_SITES};
 
 pub(crate) const TRAIN: &str = "train";
 pub(crate) const VALIDATE: &str = "validate";
 /// Brings the final model of a job with local tensors. The site does it without its trainer.
 pub(crate) const DELIVER: &str = "fedferry_deliver";
+/// Likewise, the best model.
+pub(crate) const DELIVER_BEST: &str = "fedferry_deliver_best";
 
 /// Brings a roster and no model. The site answers it with its masked update.
 pub(crate) const MASK: &str = "fedferry_mask";
@@ -36,6 +38,11 @@ const FAILED: &str = "EXECUTION_EXCEPTION";
 const ABORTED: &str = "TASK_ABORTED";
 const FAILURE: &str = "fedferry_failure";
 const LOCAL_FROM: &str = "fedferry_local_from";
+const LOCAL_KEPT: &str = "fedferry_local_kept";
+const POSITIVE: &str = "fedferry_positive";
+const OVERRIDDEN: &str = "fedferry_overridden";
+const WITHHELD_SCORES: &str = "fedferry_withheld_scores";
+const WITHHELD_VALUES: &str = "fedferry_withheld_values";
 const SCORES_ONLY: &str = "fedferry_scores_only";
 const LACKS_LOCAL: &str = "fedferry_lacks_local";
 const WITHHELD: &str = "fedferry_withheld";
@@ -74,6 +81,10 @@ pub(crate) struct Task {
     pub(crate) cookies: Option<Value>,
     /// The earlier task whose local tensors go with this one's model. Without one, they are the starting model's.
     pub(crate) local_from: Option<String>,
+    /// Another task whose local tensors are still needed, such as those of the best model.
+    pub(crate) local_kept: Option<String>,
+    /// If the job has `bits`: the tensors that were all above 0 in its starting model.
+    pub(crate) positive: Vec<String>,
     /// Whether the server has no use for any tensors of the result.
     pub(crate) wants_scores_only: bool,
     /// Only in the task [`MASK`].
@@ -117,6 +128,8 @@ impl Task {
             outline: None,
             cookies: Some(Map::new().with(ID, id).into()),
             local_from: None,
+            local_kept: None,
+            positive: Vec::new(),
             wants_scores_only: ![TRAIN, MASK].contains(&name),
             roster: Vec::new(),
         }
@@ -140,6 +153,8 @@ impl Task {
             .with_header(ROUND, self.round)
             .with_header(ROUNDS, self.total_rounds)
             .with_header(LOCAL_FROM, self.local_from)
+            .with_header(LOCAL_KEPT, self.local_kept)
+            .with_header(POSITIVE, Value::from_iter(self.positive))
             .with_header(SCORES_ONLY, self.wants_scores_only)
             .with_dxo(dxo)
     }
@@ -169,6 +184,8 @@ impl Task {
             total_rounds: headers.u64(ROUNDS),
             cookies: headers.get(COOKIES).cloned(),
             local_from: headers.str(LOCAL_FROM).map(String::from),
+            local_kept: headers.str(LOCAL_KEPT).map(String::from),
+            positive: texts(headers.list(POSITIVE)),
             wants_scores_only: headers.is_set(SCORES_ONLY),
             roster: headers
                 .list(ROSTER)
@@ -180,6 +197,11 @@ impl Task {
             meta,
             outline: None,
         })
+    }
+
+    /// Whether it only brings a model for the site to keep.
+    pub(crate) fn is_delivery(&self) -> bool {
+        [DELIVER, DELIVER_BEST].contains(&self.name.as_str())
     }
 
     pub(crate) fn check_brings_weights(&self) -> Result<()> {
@@ -207,6 +229,9 @@ pub(crate) struct TaskResult {
     pub(crate) lacks_local: bool,
     pub(crate) scores: Map,
     pub(crate) meta: Map,
+    pub(crate) withheld: Withheld,
+    /// The keys of the job's `[config]` to which the site has given other values.
+    pub(crate) overridden: Vec<String>,
     /// In place of its tensors, under secure aggregation.
     pub(crate) announcement: Option<Announcement>,
     /// The only sites with which this one may add to a sum of the task's model, if it has done so before.
@@ -215,6 +240,15 @@ pub(crate) struct TaskResult {
     pub(crate) failure: Option<String>,
     /// Whether that failure is to have NVFlare's code for an aborted task.
     pub(crate) is_aborted: bool,
+}
+
+/// How many values a site has kept back.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Withheld {
+    /// Of this result's scores.
+    pub(crate) scores: u64,
+    /// Of all scores, meta and metrics since its last result.
+    pub(crate) values: u64,
 }
 
 /// A result as NVFlare has it, before any tensors have been put into its DXO.
@@ -238,6 +272,8 @@ impl TaskResult {
             bound_to: Vec::new(),
             scores: Map::new(),
             meta: Map::new(),
+            withheld: Withheld::default(),
+            overridden: Vec::new(),
             failure: None,
             is_aborted: false,
         }
@@ -247,11 +283,13 @@ impl TaskResult {
         self.params.is_some() || self.has_withheld_params
     }
 
-    /// How much it counts in the average, or `None` if what the trainer gave is no number.
-    pub(crate) fn weight(&self) -> Option<f64> {
-        self.meta
-            .get(Outcome::WEIGHT)
-            .map_or(Some(1.0), Value::as_f64)
+    /// How much it counts in the average, if its trainer has said. It fails if that is no number.
+    pub(crate) fn weight(&self) -> Result<Option<f64>> {
+        let given = self.meta.get(Outcome::WEIGHT);
+        let not_a_number = || format!("its {} is not a number", Outcome::WEIGHT);
+        given
+            .map(|weight| weight.as_f64().with_context(not_a_number))
+            .transpose()
     }
 
     pub(crate) fn encode(&self, sender: &JobContext) -> EncodedResult {
@@ -271,6 +309,14 @@ impl TaskResult {
         }
         if self.lacks_local {
             envelope = envelope.with_header(LACKS_LOCAL, true);
+        }
+        if self.withheld.values > 0 {
+            envelope = envelope
+                .with_header(WITHHELD_SCORES, self.withheld.scores)
+                .with_header(WITHHELD_VALUES, self.withheld.values);
+        }
+        if !self.overridden.is_empty() {
+            envelope = envelope.with_header(OVERRIDDEN, Value::from_iter(&self.overridden));
         }
         if let Some(announcement) = &self.announcement {
             envelope = envelope
@@ -336,6 +382,11 @@ impl TaskResult {
                 .collect(),
             scores,
             meta,
+            withheld: Withheld {
+                scores: body.headers.u64(WITHHELD_SCORES).unwrap_or(0),
+                values: body.headers.u64(WITHHELD_VALUES).unwrap_or(0),
+            },
+            overridden: texts(body.headers.list(OVERRIDDEN)),
             failure: body.headers.str(FAILURE).map(Into::into),
             is_aborted: body.headers.str(CODE) == Some(ABORTED),
         }

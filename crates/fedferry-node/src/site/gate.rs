@@ -8,7 +8,7 @@ use fedferry_admin::{App, Approvals, Check, Decision};
 use parking_lot::Mutex;
 
 use super::workspace::Workspace;
-use crate::job::{Settings, add_table, check_size, config};
+use crate::job::{Settings, check_size, config, of_config};
 use crate::kit::SitePolicy;
 use crate::proto::admin::{AWAITS_APPROVAL, JobDetails, JobMeta, REFUSED_BY_POLICY, SEND_THE_APP};
 
@@ -125,7 +125,7 @@ pub(super) fn read_app(
         config::to_table(&details.config).context("the job's settings are not all TOML values")?;
     check_size([&config])?;
     let mut settings: Settings = meta.settings().collect();
-    add_table(&mut settings, "config", &config);
+    settings.extend(of_config(&config));
     let mut app = App::read(folder)?;
     (app.varying, app.settings) = settings
         .into_iter()

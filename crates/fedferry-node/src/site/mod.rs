@@ -20,6 +20,7 @@ mod saved;
 mod secure;
 mod server;
 mod stock;
+mod studies;
 mod withdrawals;
 mod workspace;
 
@@ -33,12 +34,14 @@ use fedferry_resource::{Allocation, GPU, Manager};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use audit::{Audit, AuditSummary, Entry, JobSummary};
+pub(crate) use egress::WITHHELD;
 pub(crate) use gate::approvals_of;
-pub(crate) use jobs::end_orphans;
+pub(crate) use jobs::{end_orphans, keep_trainers_files};
 pub(crate) use launch::relay;
 pub(crate) use operate::{ask_status, examine};
 pub(crate) use options::Options;
 pub(crate) use secure::{Bond, Bonds};
+pub(crate) use studies::{KeptStudy, Studies};
 
 use crate::kit::{Kit, Local, Route, expiry};
 use crate::support::{files, limits, linux, proxy_for};
@@ -80,6 +83,13 @@ pub(crate) async fn run(folder: &Path, options: Options, stop: CancellationToken
             return Ok(());
         }
         kit = Kit::open_site(folder)?;
+    }
+}
+
+/// Returns once no site runs on a kit.
+pub(crate) async fn until_stopped(kit: &Path) {
+    while files::is_locked(&Workspace::new(kit).state()) {
+        tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }
 
@@ -185,6 +195,7 @@ impl Site {
             return Ok(None);
         }
         self.workspace.prepare()?;
+        self.folders.move_models_out()?;
         let observer = self.observer();
         let status = operate::listen_for_status(&self.workspace)?;
         let monitor = operate::listen_for_monitor(self.options.monitor).await?;

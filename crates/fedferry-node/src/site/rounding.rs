@@ -1,26 +1,27 @@
 //! A job with `bits`, at a site: a result's change is quantised, and the error of that is kept for the next round.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fedferry_pipe::Params;
 use fedferry_tensor::{Average, Bits, Error, Model, Quantized};
 
-use super::workspace::file_for;
+use super::studies::TaskFiles;
 use crate::proto::task::Task;
-use crate::support::files;
 
-const PREFIX: &str = "error";
+const KIND: &str = "error";
 
 /// That of one task.
 pub(super) struct Rounding {
     bits: Bits,
     /// The task's shared tensors.
     start: Model,
-    /// It has a file for the latest task that has counted, and one for any task since.
-    store: PathBuf,
-    carried: Option<PathBuf>,
-    next: PathBuf,
+    positive: BTreeSet<String>,
+    store: TaskFiles,
+    task_id: String,
+    /// The latest task that has counted.
+    carried_from: Option<String>,
 }
 
 /// What a result's rounding has left out. It stays at the site, and must be on disk before that result can count.
@@ -31,20 +32,18 @@ pub(super) struct RoundingError {
 }
 
 impl Rounding {
-    pub(super) fn new(bits: Bits, start: Model, store: &Path, task: &Task) -> Self {
+    pub(super) fn new(bits: Bits, start: Model, store: &TaskFiles, task: &Task) -> Self {
         Self {
             bits,
             start,
-            store: store.into(),
-            carried: task
-                .local_from
-                .as_ref()
-                .map(|id| file_for(store, PREFIX, id)),
-            next: file_for(store, PREFIX, &task.id),
+            positive: task.positive.iter().cloned().collect(),
+            store: store.clone(),
+            task_id: task.id.clone(),
+            carried_from: task.local_from.clone(),
         }
     }
 
-    /// Returns the whole quantised tensors. A difference is first added up in the file `scratch`.
+    /// Returns the whole quantised tensors. A difference is first added up, in at least `f32`, in the file `scratch`.
     ///
     /// It gives `None` for a result that does not fit the model. That is sent as it is, for the coordinator to refuse
     /// with its reason and remedy.
@@ -57,16 +56,18 @@ impl Rounding {
         let Some(trained) = self.trained(result, kind, scratch)? else {
             return Ok(None);
         };
-        files::create_durable_folder(&self.store)?;
-        // The others are older, or are of rounds in which this site's result has not counted.
-        for entry in files::entries(&self.store).filter(|entry| Some(entry.path()) != self.carried)
-        {
-            files::discard(&entry.path());
-        }
-        let quantized = Quantized::new(&trained, &self.start, self.carried().as_ref(), self.bits)?;
+        self.store
+            .keep_only(KIND, self.carried_from.as_deref().as_slice())?;
+        let quantized = Quantized::keeping_positive(
+            &trained,
+            &self.start,
+            self.carried()?.as_ref(),
+            self.bits,
+            self.positive.clone(),
+        )?;
         let error = RoundingError {
             error: quantized.error,
-            file: self.next.clone(),
+            file: self.store.new_file(KIND, &self.task_id)?,
         };
         Ok(Some((quantized.model, error)))
     }
@@ -76,13 +77,13 @@ impl Rounding {
             Err(Error::Invalid(_)) => return Ok(None),
             other => other?,
         };
-        if result.layout().tensors() != self.start.aligned()?.layout().tensors() {
+        if !result.layout().can_follow(self.start.layout()) {
             return Ok(None);
         }
         if kind == Params::Full {
             return Ok(Some(result));
         }
-        let mut sum = Average::starting_from(self.start.clone());
+        let mut sum = Average::starting_from(self.start.widened()?);
         sum.add_difference("the result", result, 1.0);
         match sum.write_unsynced(scratch, |_| true) {
             Err(Error::Refused { .. } | Error::Invalid(_)) => Ok(None),
@@ -90,13 +91,17 @@ impl Rounding {
         }
     }
 
-    fn carried(&self) -> Option<Model> {
+    fn carried(&self) -> Result<Option<Model>> {
+        let Some(task) = &self.carried_from else {
+            return Ok(None);
+        };
         let lost = |error: &Error| {
             tracing::warn!(
                 "the site has lost the rounding error of its last round, and goes on without that: {error}"
             )
         };
-        Model::open(self.carried.as_ref()?).inspect_err(lost).ok()
+        let file = self.store.earlier_file(KIND, task)?;
+        Ok(Model::open(&file).inspect_err(lost).ok())
     }
 }
 

@@ -45,9 +45,19 @@ impl Workspace {
         self.state().join("partial")
     }
 
-    /// It has a folder for each job with local tensors, and one for each with a stored update.
-    pub(super) fn local_tensors(&self) -> PathBuf {
+    /// It has folders for each study's local tensors, rounding errors and stored update.
+    pub(super) fn study_states(&self) -> PathBuf {
         self.state().join("local")
+    }
+
+    /// It has a file with the name of each such study.
+    pub(super) fn study_labels(&self) -> PathBuf {
+        self.state().join("studies")
+    }
+
+    /// It has a folder for each study that has ended with a model of the site's own.
+    pub(super) fn models(&self) -> PathBuf {
+        self.kit.join("models")
     }
 
     /// It has a file for each model and app to whose sum the site has added.
@@ -82,6 +92,11 @@ impl Workspace {
     pub(super) fn remove_abandoned_partials(&self) {
         files::remove_abandoned(&self.partials(), |_| true);
     }
+}
+
+/// Where a site's app is in the folder of its job.
+pub(super) fn app_in(job_folder: &Path, site: &str) -> PathBuf {
+    job_folder.join(format!("app_{site}"))
 }
 
 /// A task's id is the server's text, so only its hash goes into a path.

@@ -194,6 +194,34 @@ pub(crate) fn lock_folder(folder: &Path, taken: &str) -> Result<File> {
     }
 }
 
+/// Whether a process holds the lock of [`lock_folder`].
+pub(crate) fn is_locked(folder: &Path) -> bool {
+    let lock = File::open(folder.join("lock"));
+    lock.is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
+}
+
+/// Renames whatever is at `path`, to `stem` or else the first free name like it.
+pub(crate) fn set_aside(path: &Path, stem: &str) -> Result<()> {
+    if path.symlink_metadata().is_err() {
+        return Ok(());
+    }
+    let ending = if path.extension().is_some() {
+        ".safetensors"
+    } else {
+        ""
+    };
+    let mut kept = path.with_file_name(format!("{stem}{ending}"));
+    let mut copy = 1;
+    while kept.symlink_metadata().is_ok() {
+        copy += 1;
+        kept.set_file_name(format!("{stem}.{copy}{ending}"));
+    }
+    let rename = fs::rename(path, &kept).and_then(|()| path.parent().map_or(Ok(()), sync_folder));
+    rename.with_context(|| format!("cannot rename {}", path.display()))?;
+    tracing::info!("the model that was there is kept as {}", kept.display());
+    Ok(())
+}
+
 /// The last lines of a log, or nothing if it cannot be read.
 pub(crate) fn tail(path: &Path, lines: usize) -> String {
     let bytes = last_bytes(path, MAX_TAIL).unwrap_or_default();

@@ -19,4 +19,4 @@ pub(crate) use models::open_model;
 pub(crate) use proxy::proxy_for;
 pub(crate) use tasks::{blocking, unless_stopped};
 pub(crate) use unfinished::Unfinished;
-pub(crate) use words::{counted, first_line, span};
+pub(crate) use words::{a_few, counted, first_line, span};

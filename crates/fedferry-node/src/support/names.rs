@@ -54,9 +54,13 @@ pub(crate) fn job_cell(owner: &str, job: &str) -> String {
     format!("{owner}.{job}")
 }
 
-/// Under `run`: a site's final model with its local tensors, in the job's output folder.
-pub(crate) fn site_model_in(output: &Path, site: &str) -> PathBuf {
-    output.join("sites").join(site).join("model.safetensors")
+/// The files of a job's final and best models, in an output folder and at a site.
+pub(crate) const MODEL: &str = "model.safetensors";
+pub(crate) const BEST_MODEL: &str = "best_model.safetensors";
+
+/// Under `run`: where a site's own models and files go, in the job's output folder.
+pub(crate) fn site_folder_in(output: &Path, site: &str) -> PathBuf {
+    output.join("sites").join(site)
 }
 
 /// Under `run`: where a site keeps its local tensors from round to round.

@@ -10,6 +10,18 @@ pub(crate) fn counted(number: impl Display, noun: &str) -> String {
     }
 }
 
+/// The first few of `names`, with a count of the rest.
+pub(crate) fn a_few(names: impl IntoIterator<Item = impl Display>) -> String {
+    const SHOWN: usize = 5;
+    let mut names = names.into_iter();
+    let shown = names.by_ref().take(SHOWN).map(|name| name.to_string());
+    let shown = shown.collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => shown,
+        rest => format!("{shown} and {rest} more"),
+    }
+}
+
 /// Such as `0.25 s`, `42 s`, `3 min` or `2 h 5 min`.
 pub(crate) fn span(seconds: f64) -> String {
     let minutes = (seconds / 60.0).round() as u64;

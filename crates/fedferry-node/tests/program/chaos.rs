@@ -261,8 +261,14 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> Outcome {
         .collect();
     if has(PARTS) {
         for site in names {
-            let model = read(&(place.job_folder(site) + "/model.safetensors"));
-            contents.insert(format!("the model of {site}"), model);
+            let folder = format!("kits/{site}/models/{}", place.study_id("out"));
+            assert_eq!(place.list(&folder).len(), 1 + usize::from(has(EVALUATION)));
+            for name in place.list(&folder) {
+                contents.insert(
+                    format!("{name} of {site}"),
+                    read(&format!("{folder}/{name}")),
+                );
+            }
         }
     }
     Outcome {

@@ -151,6 +151,13 @@ impl Place {
         format!("kits/{site}/{}", attempts.max().unwrap().1)
     }
 
+    /// The id by which sites know the study in an output folder.
+    pub(crate) fn study_id(&self, out: &str) -> String {
+        let state: Json =
+            serde_json::from_str(&self.read(&format!("{out}/checkpoint/state.json"))).unwrap();
+        state["job_id"].as_str().unwrap().into()
+    }
+
     pub(crate) fn provision(&self, scheme: &str) -> u16 {
         let port = xtask::free_port();
         self.ok(&format!(

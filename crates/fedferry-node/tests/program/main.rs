@@ -13,6 +13,7 @@ mod federation;
 mod files;
 mod harness;
 mod jobs;
+mod kept;
 mod links;
 mod members;
 mod operating;

@@ -238,8 +238,7 @@ impl Server {
         };
         let square = mean * mean;
         self.value += match strategy {
-            "median" => middle(1),
-            "trimmed_mean" => middle(results.len() / 4),
+            "median" | "trimmed_mean" => middle(1),
             "fedavgm" => {
                 self.momentum = 0.9 * self.momentum + mean;
                 self.momentum

@@ -92,3 +92,94 @@ fn runs_are_compared_by_the_settings_that_differ_and_old_folders_open() {
     );
     assert_eq!(rows[12..], ["b: config.add = 5,1,weighted mean,4,2.0"]);
 }
+
+/// The text of each row of the first table in the comparison.
+fn results(place: &Place) -> Vec<String> {
+    let page = place.read("comparison.html");
+    let body = page.split("tbody>").nth(1).unwrap();
+    let text_of = |row: &str| {
+        row.split('<')
+            .filter_map(|tag| Some(tag.split_once('>')?.1))
+            .collect::<Vec<_>>()
+            .join("|")
+    };
+    body.split("<tr>").skip(1).map(text_of).collect()
+}
+
+#[test]
+fn runs_are_compared_on_the_sites_that_they_have_in_common() {
+    let place = Place::new();
+    place.study(1, "", &format!("target = 100\n{EVALUATE}"));
+    place.ok("run job.toml --out both");
+    place.ok(r#"run job.toml --out easy --set sites=["site-1"]"#);
+    place.ok("report both easy");
+    // By their own means they have 73.4 and 4.
+    let rows = results(&place);
+    assert!(
+        rows[0].contains("|2.5|") && rows[1].contains("|4.0|"),
+        "{rows:?}"
+    );
+    has_all(
+        &place.read("comparison.html"),
+        &[
+            "on the 1 site that the runs have in common: site-1",
+            "leaves out site-3",
+        ],
+    );
+}
+
+#[test]
+fn a_resumed_run_is_compared_by_the_settings_of_all_its_rounds() {
+    let place = Place::new();
+    place.study(2, "", EVALUATE);
+    place.ok("run job.toml --out resumed");
+    for out in ["resumed", "whole"] {
+        place.ok(&format!(
+            "run job.toml --out {out} --set rounds=3 --set config.add=9"
+        ));
+    }
+    place.ok("report resumed whole");
+    let rows = results(&place);
+    assert!(rows[0].starts_with("resumed: config.add = 1|"), "{rows:?}");
+    has_all(
+        &place.read("comparison.html"),
+        &["<code>1, then 9 from round 2</code>"],
+    );
+}
+
+#[test]
+fn report_replaces_only_what_it_has_written() {
+    let place = Place::new();
+    place.study(1, "", EVALUATE);
+    place.ok(RUN);
+    place.write(
+        "mine.csv",
+        "run,round,site,weight\nfirst,one,ward 3,heavy\n",
+    );
+    place.write("out/mine.html", "<");
+    for file in ["job.toml", "start.safetensors", "mine.csv", "out/mine.html"] {
+        let before = fs::read(place.path(file)).unwrap();
+        for flag in ["--out", "--csv"] {
+            place.fails(
+                &format!("report out {flag} {file}"),
+                &[file, "was not written by fedferry"],
+            );
+        }
+        assert_eq!(fs::read(place.path(file)).unwrap(), before);
+    }
+    std::os::unix::fs::symlink("new.html", place.path("link")).unwrap();
+    for (flags, words) in [
+        ("--csv ./out/../out/report.html", "the same file"),
+        ("--out new.html --csv out/../new.html", "the same file"),
+        ("--out new.html --csv link", "as a table"),
+        (
+            "--out out/latest_model.safetensors",
+            "part of a job's results",
+        ),
+    ] {
+        place.fails(&format!("report out {flags}"), &[words]);
+    }
+    for _ in 0..2 {
+        place.ok("report out --out new.html --csv new.csv");
+    }
+}

@@ -212,7 +212,7 @@ fn a_folder_from_before_settings_were_recorded_takes_no_other_strategy() {
 }
 
 #[test]
-fn a_site_s_own_settings_win_and_stay_at_the_site() {
+fn a_site_s_own_settings_win_over_config_but_not_site_config_and_stay_at_the_site() {
     let (place, _sites) = federation("tcp");
     place.study(1, "", "note = 'for the third'");
     place.write("kits/site-3/local/config.toml", "secret = 'ward 7\n");
@@ -221,13 +221,55 @@ fn a_site_s_own_settings_win_and_stay_at_the_site() {
     assert!(!serve.log.contains("ward"));
     place.fails("doctor kits/site-3", &["config.toml", "ward 7"]);
 
-    place.write("kits/site-3/local/config.toml", "\u{feff}add = 7\r\n");
+    place.write("kits/site-3/local/config.toml", "add = 7777\nweight = 3");
+    let mut serve = place.start(SERVE);
+    serve.fails(&["site-3: the job's [site_config] and the site's local/config.toml give different values to add;"]);
+    assert!(!serve.log.contains("7777"));
+
+    place.write("kits/site-3/local/config.toml", "add = 3\ntarget = 5.5");
+    place.write(
+        "kits/site-1/local/config.toml",
+        "\u{feff}add = 7771\r\nown = 1\r\n",
+    );
     place.ok(SERVE);
-    assert_eq!(place.values("out/model.safetensors"), [5.5, 6.5]);
+    assert_eq!(place.values("out/model.safetensors"), [1945.0, 1946.0]);
+    let report = place.read("out/report.html");
+    let overridden = report
+        .split("have overridden")
+        .nth(1)
+        .unwrap()
+        .split("</table>")
+        .next()
+        .unwrap();
+    assert!(
+        overridden.contains("site-1</th><td class=\"words\"><code>config.add<")
+            && !overridden.contains("site-3")
+    );
+    assert!(!place.read("out/checkpoint/state.json").contains("7771"));
     let knows = |site| {
         place
             .read(&format!("{}/meta.json", place.job_folder(site)))
             .contains("for the third")
     };
     assert_eq!(["site-1", "site-3"].map(knows), [false, true]);
+}
+
+#[test]
+fn a_job_runs_at_some_of_its_sites_and_with_resources_that_sound_like_gpus() {
+    let place = Place::new();
+    place.study(
+        1,
+        "",
+        "[resources]\nnum_of_cpus = 2\nmem_per_cpu_in_GiB = 1",
+    );
+    place.ok(r#"run job.toml --out out --set sites=["site-1"]"#);
+    assert_eq!(place.values("out/model.safetensors"), [1.0, 2.0]);
+    place.fails(
+        "run job.toml --set site_config.site-2.add=1",
+        &["is for no site of the job"],
+    );
+    place.fails(
+        "run job.toml --set resources.num_of_gups=1",
+        &["the nearest is num_of_gpus"],
+    );
 }

@@ -9,9 +9,9 @@ use crate::harness::Place;
 
 pub(crate) const RUN: &str = "run job.toml --out out";
 pub(crate) const EVALUATE: &str = "[evaluate]\nmetric = 'distance'\nmode = 'min'\n";
-const PARTS: &str = "[tensors]\ntrain = ['adapter']\nlocal = ['head']\n";
+pub(crate) const PARTS: &str = "[tensors]\ntrain = ['adapter']\nlocal = ['head']\n";
 
-fn three_tensors(place: &Place) {
+pub(crate) fn three_tensors(place: &Place) {
     place.tensors(
         "start.safetensors",
         &[("adapter", &[0.0]), ("body", &[10.0]), ("head", &[20.0])],
@@ -154,10 +154,10 @@ fn a_deadline_names_the_site_that_hangs() {
 
 #[test]
 fn frozen_tensors_stay_and_each_site_keeps_its_local_ones_from_run_to_run() {
-    // The first trainer takes the frozen tensors apart, and the second gets and returns whole models.
-    for trainer in ["$STUDY", "$ADD"] {
+    // The first trainer takes the frozen tensors apart, and the second gets, changes and returns whole models.
+    for (trainer, frozen) in [("$STUDY", ""), ("$ADD", "frozen = ['body']")] {
         let place = Place::new();
-        place.study(2, "", PARTS);
+        place.study(2, "", &format!("{PARTS}{frozen}"));
         place.edit("job.toml", "$STUDY", trainer);
         three_tensors(&place);
         place.ok(RUN);
@@ -293,7 +293,10 @@ fn a_site_that_misses_the_end_is_named_and_a_later_run_gives_it_its_model() {
         place.values("out/sites/site-3/model.safetensors"),
         [1.0, 10.0, 20.0]
     );
-    assert_eq!(place.list("out/sites/site-1"), ["model.safetensors"]);
+    assert_eq!(
+        place.list("out/sites/site-1"),
+        ["best_model.safetensors", "model.safetensors"]
+    );
 }
 
 #[test]
@@ -305,7 +308,8 @@ fn models_are_combined_by_their_median_or_trimmed_mean() {
     for (strategy, expected) in [
         ("median", 3.0),
         ("trimmed_mean", 4.0),
-        ("trimmed_mean --trim 0.1", 22.6),
+        ("trimmed_mean --trim 0.1", 4.0),
+        ("trimmed_mean --trim 0", 22.6),
     ] {
         place.ok(&format!(
             "average a b c d e --out mean --strategy {strategy}"
@@ -316,6 +320,10 @@ fn models_are_combined_by_their_median_or_trimmed_mean() {
         "average a b --out mean --strategy trimmed_mean --trim 0.5",
         &["below 0.5"],
     );
+    place.fails(
+        "average a b --out mean --strategy trimmed_mean",
+        &["at least 3 models"],
+    );
     for wrong in [
         "--strategy median --weights 1,2",
         "--trim 0.1",
@@ -324,5 +332,99 @@ fn models_are_combined_by_their_median_or_trimmed_mean() {
         place
             .start(&format!("average a b --out mean {wrong}"))
             .ends_with(2);
+    }
+}
+
+#[test]
+fn a_trimmed_mean_drops_one_bad_site_of_four_and_a_new_job_needs_three() {
+    let place = Place::new();
+    place.study(1, "", "[strategy]\nname = 'trimmed_mean'");
+    place.fails(RUN, &["at least 3 sites in each round", "allows 2"]);
+    assert!(!place.path("out").exists());
+    place.edit("job.toml", "'site-3']", "'site-3', 'site-4', 'site-5']");
+    place.ok(&format!("{RUN} --set site_config.site-3.add=1e6"));
+    assert_eq!(place.values("out/model.safetensors"), [1.0, 2.0]);
+    place.fails(
+        &format!("{RUN} --set rounds=2 --set min_sites=2"),
+        &["allows 2"],
+    );
+}
+
+#[test]
+fn a_stored_study_with_too_few_sites_to_trim_goes_on() {
+    let place = Place::new();
+    place.copy_golden("trimmed-v3", "");
+    place.says(&format!("{RUN} --set rounds=2"), &["is their plain mean"]);
+    assert_eq!(place.values("out/model.safetensors"), [4.0, 5.0]);
+}
+
+#[test]
+fn a_trainer_that_changes_a_tensor_which_no_pattern_names_is_stopped() {
+    let place = Place::new();
+    place.job(1, r#"exec "$ADD""#, PARTS);
+    three_tensors(&place);
+    place.fails(RUN, &[r#"it has changed "body""#, r#"frozen = ["body"]"#]);
+}
+
+#[test]
+fn each_site_gets_the_best_model_with_its_own_tensors_and_that_can_be_scored_again() {
+    for has_kits in [false, true] {
+        let (place, _sites) = federation("tcp");
+        place.study(3, "", &format!("{EVALUATE}{PARTS}"));
+        // The mean of a site's tensors is 12.33 at site-1 and 13.67 at site-3 after round 1.
+        place.edit("job.toml", "5.5", "13");
+        three_tensors(&place);
+        let command = if has_kits { SERVE } else { RUN };
+        place.ok(command);
+        let result = place.ok(&format!("{command} --set rounds=4"));
+        assert_eq!(result["best"]["round"], 1);
+        assert_eq!(result["best"]["needs_local_tensors"], true);
+        let folder = match has_kits {
+            true => format!("kits/site-3/models/{}", place.study_id("out")),
+            false => "out/sites/site-3".into(),
+        };
+        assert_eq!(
+            place.values(&format!("{folder}/best_model.safetensors")),
+            [5.0, 10.0, 26.0]
+        );
+        assert_eq!(
+            place.values(&format!("{folder}/model.safetensors")),
+            [10.0, 10.0, 32.0]
+        );
+        assert_eq!(
+            place.list(&folder).len(),
+            3,
+            "the earlier final model is kept too"
+        );
+
+        let scored = place.ok(&format!("{command}-scores --evaluate out"));
+        assert_eq!(
+            scored["scores"][2]["metrics"]["distance"],
+            result["best"]["value"]
+        );
+        place.ok(&format!("{command} --set rounds=5"));
+    }
+}
+
+#[test]
+fn an_output_folder_of_format_4_goes_on_with_its_copies_and_its_best_local_tensors() {
+    let [stored, fresh] = [Place::new(), Place::new()].map(|place| {
+        place.copy_golden("study-v4", "");
+        place
+    });
+    fs::remove_dir_all(fresh.path("out")).unwrap();
+    let [of_stored, of_fresh] =
+        [&stored, &fresh].map(|place| place.ok(&format!("{RUN} --set rounds=9")));
+    assert_eq!(of_stored["rounds"].as_array().unwrap().len(), 4);
+    assert_eq!(of_stored["best"]["round"], of_fresh["best"]["round"]);
+    for name in [
+        "model.safetensors",
+        "evaluation.jsonl",
+        "checkpoint/optimizer-after-4.safetensors",
+        "sites/site-3/best_model.safetensors",
+    ] {
+        let [stored, fresh] =
+            [&stored, &fresh].map(|place| fs::read(place.path("out").join(name)).unwrap());
+        assert_eq!(stored, fresh, "{name}");
     }
 }

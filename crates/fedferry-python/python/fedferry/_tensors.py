@@ -32,6 +32,7 @@ TORCH_ONLY = {
 PACKED = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 SPELLINGS = COMMON | TORCH_ONLY
 DTYPES = {spelling: dtype for dtype, spelling in SPELLINGS.items()}
+COMPARED_AT_ONCE = 1 << 20
 
 
 class Info(NamedTuple):
@@ -72,6 +73,15 @@ class ModelFile:
         info, start = self.layout.tensors[name], self._starts[name]
         return _typed(self._data[start : start + info.size], info, as_torch)
 
+    def holds(self, name: str, tensor: Any) -> bool:
+        """Whether it has just this tensor, with the same dtype and bytes."""
+        info, start = self.layout.tensors[name], self._starts[name]
+        if describe(name, tensor, info) != (info.dtype, info.shape):
+            return False
+        ours, theirs = self._data[start : start + info.size], bytes_of(tensor)
+        pieces = (slice(at, at + COMPARED_AT_ONCE) for at in range(0, info.size, COMPARED_AT_ONCE))
+        return all(np.array_equal(ours[piece], theirs[piece]) for piece in pieces)
+
 
 def _map(path: Path, as_torch: bool) -> tuple[dict[str, Any], Layout]:
     file = ModelFile(path)
@@ -99,8 +109,11 @@ def _typed(raw: Any, info: Info, as_torch: bool) -> Any:
     return raw.view([(info.dtype, "<u2" if info.dtype == "BF16" else "u1")]).reshape(shape)
 
 
-def save(path: Path, params: Mapping[Any, Any], given: Layout) -> None:
-    """Writes a result of the model `given`. At most one tensor is copied at a time."""
+def save(path: Path, params: Mapping[Any, Any], given: Layout, frozen: ModelFile | None = None) -> None:
+    """Writes a result of the model `given`. At most one tensor is copied at a time.
+
+    Of its frozen tensors, only those are written that differ from the file `frozen`, for the site to judge.
+    """
     tensors: dict[str, Any] = {}
     for name, value in _flattened(params, ""):
         if name in tensors:
@@ -111,7 +124,9 @@ def save(path: Path, params: Mapping[Any, Any], given: Layout) -> None:
     tensors = {name: it for name, it in tensors.items() if name in given.tensors or _place(it) not in expected}
     # The site needs the frozen tensors only to tell whether a name that it does not know is tied to one of them.
     if tensors.keys() <= given.tensors.keys():
-        tensors = {name: it for name, it in tensors.items() if name not in given.frozen}
+        for name in given.frozen & tensors.keys():
+            if frozen is None or frozen.holds(name, tensors[name]):
+                del tensors[name]
 
     described = [(name, *describe(name, tensor, given.tensors.get(name))) for name, tensor in tensors.items()]
     writer = _native.Writer(path, described, given.metadata)

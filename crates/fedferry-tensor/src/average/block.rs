@@ -3,6 +3,7 @@
 use std::fmt;
 use std::panic::RefUnwindSafe;
 
+use super::change::{Run, Trained};
 use super::number::{Bf16, F16, Number};
 use super::{Input, kernel, reducer, refuse};
 use crate::{Dtype, Error, Model, TensorInfo};
@@ -20,6 +21,8 @@ pub(super) trait Changes: fmt::Debug + Send + Sync + RefUnwindSafe {
         changes: &mut [f64],
         buffers: &mut [Vec<u8>; 2],
     ) -> Result<(), Error>;
+    /// The most that a change of `tensor` may be off by.
+    fn error(&self, tensor: &TensorInfo) -> f64;
     /// Those that it reads.
     fn models(&self) -> &[Model];
 }
@@ -34,6 +37,8 @@ pub(super) struct Block<'a> {
     /// How many values are dropped at each end, if they are sorted.
     pub(super) dropped: Option<usize>,
     pub(super) tensor: &'a TensorInfo,
+    /// Whether a mean above 0 must stay there.
+    pub(super) is_positive: bool,
     pub(super) offset: u64,
 }
 
@@ -48,13 +53,20 @@ pub(super) struct Scratch {
     /// If the values are to be sorted: those of each input in turn.
     rows: Vec<f64>,
     for_changes: [Vec<u8>; 2],
+    of_other_type: Run,
 }
 
 impl Scratch {
-    /// The latest block's average at `place` before it was rounded, unless the inputs' value was copied there.
+    /// Replaces `means` with the latest block's average before it was rounded into `out`.
     #[inline(always)]
-    pub(super) fn unrounded(&self, place: usize, divisor: f64) -> Option<f64> {
-        (!self.same[place]).then_some(self.sums[place] / divisor)
+    pub(super) fn unrounded<const N: usize, T: Number<N>>(
+        &self,
+        out: &[u8],
+        divisor: f64,
+        means: &mut Vec<f64>,
+    ) {
+        means.resize(self.sums.len(), 0.0);
+        kernel::unrounded::<N, T>(out, divisor, &self.sums, &self.same, means);
     }
 }
 
@@ -80,11 +92,19 @@ impl Block<'_> {
 
     /// Reads this block of `model`, from `skip` bytes in.
     pub(super) fn read(&self, model: &Model, skip: usize, buffer: &mut [u8]) -> Result<(), Error> {
-        let tensor = model
-            .layout()
-            .tensor(&self.tensor.name)
-            .ok_or_else(|| Error::Invalid("a tensor vanished".into()))?;
+        let tensor = model.layout().known_tensor(&self.tensor.name)?;
         model.read_at(tensor.offset + self.offset + skip as u64, buffer)
+    }
+
+    /// `input` with the starting model, if it has this tensor in another float type.
+    fn if_of_other_type<'a>(&'a self, input: &'a Input) -> Option<Trained<'a>> {
+        let theirs = input.model.layout().tensor(&self.tensor.name)?;
+        let trained = Trained {
+            start: self.start?,
+            result: &input.model,
+            is_difference: input.difference,
+        };
+        (theirs.dtype != self.tensor.dtype).then_some(trained)
     }
 
     /// Leaves in `out` the first input's bytes, and in `scratch` the sums and where all inputs agree.
@@ -100,6 +120,7 @@ impl Block<'_> {
             same,
             rows,
             for_changes,
+            of_other_type: run,
         } = scratch;
         rows.clear();
         bytes.resize(out.len(), 0);
@@ -120,14 +141,30 @@ impl Block<'_> {
             self.read(model, 0, start)?;
         }
         for (index, input) in self.inputs.iter().enumerate() {
-            self.read(&input.model, 0, bytes)?;
-            if index == 0 {
-                out.copy_from_slice(if input.difference { start } else { bytes });
-            }
-            if input.difference {
-                kernel::add_difference::<N, T>([bytes, start, out], input.weight, sums, same);
+            if let Some(trained) = self.if_of_other_type(input) {
+                let first = self.offset / N as u64;
+                trained.read(&self.tensor.name, first..first + sums.len() as u64, run)?;
+                if index == 0 {
+                    out.copy_from_slice(&run.start_bytes);
+                }
+                let start_and_first = [&run.start_bytes, &*out];
+                kernel::add_changes::<N, T>(
+                    &run.changes,
+                    start_and_first,
+                    input.weight,
+                    sums,
+                    same,
+                );
             } else {
-                kernel::add::<N, T>(bytes, out, input.weight, sums, same);
+                self.read(&input.model, 0, bytes)?;
+                if index == 0 {
+                    out.copy_from_slice(if input.difference { start } else { bytes });
+                }
+                if input.difference {
+                    kernel::add_difference::<N, T>([bytes, start, out], input.weight, sums, same);
+                } else {
+                    kernel::add::<N, T>(bytes, out, input.weight, sums, same);
+                }
             }
             if self.dropped.is_some() {
                 // With a weight of 1, the sum of one input is its values.
@@ -147,7 +184,13 @@ impl Block<'_> {
         scratch: &mut Scratch,
     ) -> Result<(), Error> {
         self.add_up::<N, T>(out, scratch)?;
-        if kernel::divide::<N, T>(out, self.divisor, &scratch.sums, &scratch.same) {
+        let are_finite = kernel::divide::<N, T>(out, self.divisor, &scratch.sums, &scratch.same);
+        // A plain mean of wider floats is never rounded that coarsely.
+        if self.is_positive && (self.changes.is_some() || self.tensor.dtype.is_half()) {
+            let error = self.changes.map_or(0.0, |sum| sum.error(self.tensor));
+            kernel::keep_positive::<N, T>(out, &scratch.sums, &mut scratch.same, error);
+        }
+        if are_finite {
             return Ok(());
         }
         // Masks hold infinities, so a block may be full of these: the starting model is read once for them all.
@@ -178,15 +221,23 @@ impl Block<'_> {
         let mut largest = None;
         for input in self.inputs {
             let mut bytes = [0; N];
-            self.read(&input.model, at * N, &mut bytes)?;
-            let value = T::read(bytes);
-            if masked
-                && (if input.difference {
-                    value != 0.0
-                } else {
-                    bytes != start
-                })
-            {
+            let (value, is_change) = match self.if_of_other_type(input) {
+                Some(trained) => {
+                    let mut run = Run::default();
+                    trained.read(name, index..index + 1, &mut run)?;
+                    (run.changes[0], true)
+                }
+                None => {
+                    self.read(&input.model, at * N, &mut bytes)?;
+                    (T::read(bytes), input.difference)
+                }
+            };
+            let has_changed = if is_change {
+                value != 0.0
+            } else {
+                bytes != start
+            };
+            if masked && has_changed {
                 let was = T::read(start);
                 return Err(refuse(
                     input,
@@ -201,7 +252,7 @@ impl Block<'_> {
                     format!("value {index} of {name:?} is {value}, which is not finite"),
                 ));
             }
-            let whole = if input.difference {
+            let whole = if is_change {
                 T::read(start) + value
             } else {
                 value

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::number::{Bf16, F16, Number};
+use super::number::{Bf16, F16, Number, for_dtype, widen};
 use crate::{Dtype, Error, Layout, Model, ModelWriter, TensorInfo};
 
 /// Values that are subtracted at a time.
@@ -35,10 +35,9 @@ impl Model {
 }
 
 fn common_dtype(new: &TensorInfo, old: &TensorInfo) -> Result<Dtype, Error> {
-    let is_real = |dtype| matches!(dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64);
     if new.shape == old.shape && new.dtype == old.dtype {
         Ok(new.dtype)
-    } else if new.shape == old.shape && is_real(new.dtype) && is_real(old.dtype) {
+    } else if new.can_follow(old) {
         let has_f64 = [new.dtype, old.dtype].contains(&Dtype::F64);
         Ok(if has_f64 { Dtype::F64 } else { Dtype::F32 })
     } else {
@@ -57,8 +56,7 @@ struct Values {
 
 impl Values {
     fn read(model: &Model, name: &str, index: u64) -> Result<Self, Error> {
-        let tensor = model.layout().tensor(name);
-        let tensor = tensor.ok_or_else(|| Error::Invalid("a tensor vanished".into()))?;
+        let tensor = model.layout().known_tensor(name)?;
         let step = VALUES * tensor.dtype.bits() / 8;
         let mut bytes = vec![0; step.min(tensor.bytes - index * step) as usize];
         model.read_at(tensor.offset + index * step, &mut bytes)?;
@@ -70,21 +68,12 @@ impl Values {
 
     /// `None` unless they are floating-point numbers that can be added.
     fn widened(&self) -> Option<Vec<f64>> {
-        fn widen<const N: usize, T: Number<N>>(bytes: &[u8]) -> Vec<f64> {
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|value| T::read(*value))
-                .collect()
+        if !(self.dtype.is_real() || self.dtype == Dtype::C64) {
+            return None;
         }
-        Some(match self.dtype {
-            Dtype::F16 => widen::<2, F16>(&self.bytes),
-            Dtype::BF16 => widen::<2, Bf16>(&self.bytes),
-            Dtype::F32 | Dtype::C64 => widen::<4, f32>(&self.bytes),
-            Dtype::F64 => widen::<8, f64>(&self.bytes),
-            _ => return None,
-        })
+        let mut values = Vec::new();
+        for_dtype!(self.dtype, widen(&self.bytes, &mut values));
+        Some(values)
     }
 }
 

@@ -4,7 +4,7 @@
 
 use multiversion::multiversion;
 
-use super::number::{Number, PART};
+use super::number::{Number, PART, least_positive};
 
 /// Adds one input. `same` stays true where it has the bytes of `first`.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
@@ -41,6 +41,39 @@ pub(super) fn add_difference<const N: usize, T: Number<N>>(
     {
         *sum += weight * (T::read(*start) + T::read(*change));
         *same &= (T::read(*change) == 0.0) & (start == first);
+    }
+}
+
+/// As [`add_difference`], for changes that are not in the model's own type.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn add_changes<const N: usize, T: Number<N>>(
+    changes: &[f64],
+    start_and_first: [&[u8]; 2],
+    weight: f64,
+    sums: &mut [f64],
+    same: &mut [bool],
+) {
+    let [start, first] = start_and_first.map(|bytes| bytes.as_chunks::<N>().0.iter());
+    let inputs = changes.iter().zip(start).zip(first);
+    for (((change, start), first), (sum, same)) in inputs.zip(sums.iter_mut().zip(same)) {
+        *sum += weight * (T::read(*start) + change);
+        *same &= (*change == 0.0) & (start == first);
+    }
+}
+
+/// Lifts each mean above 0 that only rounding has taken from there. A sum may be too low by `error`.
+pub(super) fn keep_positive<const N: usize, T: Number<N>>(
+    out: &mut [u8],
+    sums: &[f64],
+    same: &mut [bool],
+    error: f64,
+) {
+    let means = out.as_chunks_mut::<N>().0.iter_mut();
+    for (mean, (sum, same)) in means.zip(sums.iter().zip(same)) {
+        if !*same && *sum > -error && T::read(*mean) <= 0.0 {
+            *mean = least_positive();
+            *same = true; // so that a step starts from this value, and not from the sum
+        }
     }
 }
 
@@ -87,6 +120,48 @@ pub(super) fn divide<const N: usize, T: Number<N>>(
         }
     }
     all_finite
+}
+
+/// Writes the means that [`divide`] has rounded into `out`. Where it has copied a value, that is the mean.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn unrounded<const N: usize, T: Number<N>>(
+    out: &[u8],
+    total: f64,
+    sums: &[f64],
+    same: &[bool],
+    means: &mut [f64],
+) {
+    let inputs = out.as_chunks::<N>().0.iter().zip(sums).zip(same);
+    for (mean, ((copied, sum), same)) in means.iter_mut().zip(inputs) {
+        let (copied, divided) = (T::read(*copied), sum / total);
+        *mean = if *same { copied } else { divided };
+    }
+}
+
+/// Moves `exact`, a finer copy of `start`, as far as the `means` are from `start`, and writes it over their rounded
+/// values in `out`. A value takes its mean alone if it would otherwise overflow, or fall from above `floor` to below.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn carry<const N: usize, T: Number<N>>(
+    start: &[f64],
+    means: &[f64],
+    floor: f64,
+    exact: &mut [f64],
+    out: &mut [u8],
+) {
+    for (exact, (start, mean)) in exact.iter_mut().zip(start.iter().zip(means)) {
+        let moved = mean + (*exact - start);
+        let fits = (moved.abs() <= T::LARGEST) & ((moved > floor) | (*mean <= 0.0));
+        *exact = if fits { moved } else { *mean };
+    }
+    let mut rounded = [[0; N]; PART];
+    let parts = out.as_chunks_mut::<N>().0.chunks_mut(PART);
+    for (out, (exact, means)) in parts.zip(exact.chunks(PART).zip(means.chunks(PART))) {
+        T::write_part(exact, &mut rounded);
+        let moved = exact.iter().zip(means).zip(&rounded);
+        for (value, ((exact, mean), rounded)) in out.iter_mut().zip(moved) {
+            *value = choose((exact == mean) | mean.is_nan(), *value, *rounded);
+        }
+    }
 }
 
 /// The compiler chooses between two integers without a branch, which it does not for arrays.

@@ -1,16 +1,20 @@
 //! Federated averaging, exact and in flat memory.
 
 mod block;
+mod change;
 mod difference;
 mod kernel;
 #[cfg(feature = "masks")]
 pub mod masks;
 mod number;
 mod optimizer;
+mod positive;
 pub(crate) mod quantize;
 mod reducer;
 mod step;
+mod widened;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -31,6 +35,8 @@ pub use reducer::Reducer;
 ///   tensor's own dtype. That goes for integers and booleans too.
 /// - A value that has the same bytes in every input is copied, even an infinity. Given a starting model, a NaN or
 ///   infinity must be in that as well. Any other is refused.
+/// - Given a starting model, an input's floats may be of any type, and count at their full precision. Those of a
+///   narrower type count by how far they are from the starting model as that type holds it.
 /// - Values of 8 bits or fewer that are floating-point cannot be added, and must be the same in every input.
 #[derive(Debug, Default)]
 pub struct Average {
@@ -39,6 +45,7 @@ pub struct Average {
     reducer: Reducer,
     /// In place of inputs: their mean change of the starting model.
     changes: Option<Arc<dyn Changes>>,
+    positive: Option<BTreeSet<String>>,
     spare: Option<PathBuf>,
 }
 
@@ -117,6 +124,12 @@ impl Average {
         self.reducer = reducer;
     }
 
+    /// Names the tensors, such as variances, in which a value whose mean is above 0 is never stepped or rounded to 0 or
+    /// below. By default they are the [positive tensors](Model::positive_tensors) of the starting model.
+    pub fn set_positive(&mut self, names: BTreeSet<String>) {
+        self.positive = Some(names);
+    }
+
     /// Has the model written over the file `spare`, as [`ModelWriter::recycle`] does.
     pub fn recycle(&mut self, spare: impl Into<PathBuf>) {
         self.spare = Some(spare.into());
@@ -182,6 +195,7 @@ impl Average {
             None => (total_weight(&inputs)?, BLOCK),
         };
 
+        let positive = self.positive_tensors(states.is_some())?;
         let layout = self
             .start
             .as_ref()
@@ -194,7 +208,7 @@ impl Average {
             None => ModelWriter::create(path, layout.clone())?,
         };
         let maker = || {
-            let (inputs, layout) = (&inputs, &layout);
+            let (inputs, layout, positive) = (&inputs, &layout, &positive);
             let mut scratch = Scratch::default();
             let mut stepper = states.map(States::stepper);
             move |offset: u64, data: &mut [u8]| {
@@ -208,6 +222,7 @@ impl Average {
                             divisor,
                             dropped,
                             tensor: piece.tensor,
+                            is_positive: positive.contains(&piece.tensor.name),
                             offset: piece.offset - piece.tensor.offset + index as u64 * block_len,
                         };
                         block.average(out, &mut scratch)?;
@@ -227,6 +242,17 @@ impl Average {
             .chain(self.changes.iter().flat_map(|changes| changes.models()))
             .try_for_each(Model::check_unchanged)?;
         Ok(writer)
+    }
+
+    fn positive_tensors(&self, is_stepped: bool) -> Result<BTreeSet<String>, Error> {
+        // A plain mean of wider floats cannot fall to 0, so those need not be read.
+        let may_fall =
+            |tensor: &TensorInfo| is_stepped || self.changes.is_some() || tensor.dtype.is_half();
+        match (&self.positive, &self.start) {
+            (Some(names), _) => Ok(names.clone()),
+            (None, Some(start)) => start.select(may_fall)?.positive_tensors(),
+            (None, None) => Ok(BTreeSet::new()),
+        }
     }
 
     /// At least one, in the order of their names, and with the weights that count.
@@ -281,9 +307,10 @@ impl Average {
             let cause = match layout.tensor(name) {
                 None => format!(
                     "it lacks the tensor {name:?}, which {owner} has {}",
-                    mismatch::describe(layout, expected, owner)
+                    mismatch::describe(input.model.less_tied(expected)?.layout(), expected, owner)
                 ),
-                Some(has) if has.dtype != want.dtype => {
+                Some(has) if self.start.is_some() && has.can_follow(want) => continue,
+                Some(has) if has.shape == want.shape && has.dtype != want.dtype => {
                     format!(
                         "{name:?} has the dtype {}, but {} in {owner}",
                         has.dtype, want.dtype

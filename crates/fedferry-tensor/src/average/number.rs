@@ -2,9 +2,58 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use multiversion::multiversion;
+
+use crate::Dtype;
 
 /// Values that pass from one loop to the next on the stack.
 pub(super) const PART: usize = 512;
+
+/// Calls `$function::<N, T>` for the values of a dtype. Those that cannot be added are taken as bytes.
+macro_rules! for_dtype {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {{
+        use crate::Dtype;
+        use crate::average::number::{Bf16, F16};
+        match $dtype {
+            Dtype::F32 | Dtype::C64 => $function::<4, f32>($($argument),*),
+            Dtype::F64 => $function::<8, f64>($($argument),*),
+            Dtype::F16 => $function::<2, F16>($($argument),*),
+            Dtype::BF16 => $function::<2, Bf16>($($argument),*),
+            Dtype::I8 => $function::<1, i8>($($argument),*),
+            Dtype::I16 => $function::<2, i16>($($argument),*),
+            Dtype::U16 => $function::<2, u16>($($argument),*),
+            Dtype::I32 => $function::<4, i32>($($argument),*),
+            Dtype::U32 => $function::<4, u32>($($argument),*),
+            Dtype::I64 => $function::<8, i64>($($argument),*),
+            Dtype::U64 => $function::<8, u64>($($argument),*),
+            Dtype::Bool => $function::<1, bool>($($argument),*),
+            _ => $function::<1, u8>($($argument),*),
+        }
+    }};
+}
+pub(super) use for_dtype;
+
+/// The bytes of one value as [`for_dtype`] takes it. A complex number is two values.
+pub(super) fn value_width(dtype: Dtype) -> usize {
+    match dtype {
+        Dtype::C64 => 4,
+        _ => dtype.bits().div_ceil(8) as usize,
+    }
+}
+
+/// Replaces `values` with the numbers in `bytes`.
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
+pub(super) fn widen<const N: usize, T: Number<N>>(bytes: &[u8], values: &mut Vec<f64>) {
+    values.resize(bytes.len() / N, 0.0);
+    for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
+        *value = T::read(*bytes);
+    }
+}
+
+/// The least value above 0 of any float.
+pub(super) fn least_positive<const N: usize>() -> [u8; N] {
+    std::array::from_fn(|place| u8::from(place == 0))
+}
 
 /// A value of `N` little-endian bytes.
 pub(super) trait Number<const N: usize> {

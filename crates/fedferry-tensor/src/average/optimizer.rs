@@ -16,6 +16,7 @@ pub struct Optimizer {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Rule {
+    Plain,
     Momentum(f64),
     Adaptive {
         beta1: f64,
@@ -33,6 +34,12 @@ enum Variance {
 }
 
 impl Optimizer {
+    /// FedAvg: the step is d. Its state is only the `f32` copies of 16-bit tensors, without which those would not learn
+    /// from small steps.
+    pub fn plain() -> Self {
+        Self::new(1.0, Rule::Plain)
+    }
+
     /// FedAvgM: `m = momentum·m + d`, and the step is `learning_rate·m`.
     pub fn momentum(learning_rate: f64, momentum: f64) -> Self {
         Self::new(learning_rate, Rule::Momentum(momentum))
@@ -54,7 +61,7 @@ impl Optimizer {
     }
 
     /// This with tensors that get the plain average, as integers always do. Name batch norm's running statistics here,
-    /// since a stepped variance can go negative.
+    /// since they are measured and not learnt.
     pub fn with_plain(mut self, names: impl IntoIterator<Item = String>) -> Self {
         self.plain.extend(names);
         self
@@ -82,6 +89,7 @@ impl Optimizer {
     pub(super) fn check(&self) -> Result<(), Error> {
         check_positive("learning_rate", self.learning_rate)?;
         match self.rule {
+            Rule::Plain => Ok(()),
             Rule::Momentum(momentum) => check_decay("momentum", momentum),
             Rule::Adaptive {
                 beta1,
@@ -101,7 +109,7 @@ impl Optimizer {
     }
 
     pub(super) fn leaves_plain(&self, name: &str) -> bool {
-        self.plain.contains(name)
+        self.rule == Rule::Plain || self.plain.contains(name)
     }
 
     pub(super) fn keeps_variance(&self) -> bool {
@@ -112,6 +120,7 @@ impl Optimizer {
     #[inline(always)]
     pub(super) fn step(&self, d: f64, m: &mut f64, v: &mut f64) -> f64 {
         match self.rule {
+            Rule::Plain => d,
             Rule::Momentum(momentum) => {
                 *m = momentum * *m + d;
                 self.learning_rate * *m

@@ -14,8 +14,8 @@ pub enum Reducer {
     Mean,
     /// The middle value, or the mean of the middle two. Weights are ignored.
     Median,
-    /// The mean of what is left once this share of the values, rounded down, is dropped at each end. The share is from
-    /// 0 to below 0.5. Weights are ignored.
+    /// The mean of what is left once this share of the values is dropped at each end. The share is from 0 to below 0.5.
+    /// Its count is rounded down, but of three or more inputs any share above 0 drops at least one. Weights are ignored.
     TrimmedMean(f64),
 }
 
@@ -27,7 +27,9 @@ impl Reducer {
             Self::Mean => Ok(None),
             Self::Median => Ok(Some(most)),
             Self::TrimmedMean(trim) if (0.0..0.5).contains(&trim) => {
-                Ok(Some(most.min((trim * inputs as f64) as usize)))
+                let least = usize::from(trim > 0.0);
+                let share = (trim * inputs as f64) as usize;
+                Ok(Some(share.max(least).min(most)))
             }
             Self::TrimmedMean(trim) => Err(Error::Invalid(format!(
                 "trim must be from 0 to below 0.5, not {trim}"

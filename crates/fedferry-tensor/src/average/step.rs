@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::block::{Block, Scratch};
-use super::number::{Bf16, F16, Number};
+use super::kernel;
+use super::number::{Bf16, F16, Number, least_positive, widen};
 use super::optimizer::Optimizer;
 use crate::{Dtype, Error, Layout, Model, ModelWriter, TensorInfo};
 
@@ -31,14 +32,15 @@ pub(super) struct Stepper<'a> {
 #[derive(Default)]
 struct Values {
     start: Vec<f64>,
+    means: Vec<f64>,
     momentum: Vec<f64>,
     variance: Vec<f64>,
     /// The model as exactly as it is kept.
     exact: Vec<f64>,
 }
 
-/// The dtype in which the state of a tensor is kept, unless the tensor gets the plain average.
-fn state_dtype(optimizer: &Optimizer, tensor: &TensorInfo) -> Option<Dtype> {
+/// The dtype in which the moments of a tensor are kept, unless the tensor gets the plain average.
+fn moments_dtype(optimizer: &Optimizer, tensor: &TensorInfo) -> Option<Dtype> {
     match tensor.dtype {
         _ if optimizer.leaves_plain(&tensor.name) => None,
         Dtype::F16 | Dtype::BF16 => Some(Dtype::F32),
@@ -50,32 +52,49 @@ fn state_dtype(optimizer: &Optimizer, tensor: &TensorInfo) -> Option<Dtype> {
 fn state_layout(optimizer: &Optimizer, model: &Layout) -> Result<Layout, Error> {
     let mut described = Vec::new();
     for tensor in model.tensors() {
-        let Some(dtype) = state_dtype(optimizer, tensor) else {
-            continue;
+        let mut add = |part: &str, dtype| {
+            let name = format!("{part}{}", tensor.name);
+            described.push((name, dtype, tensor.shape.clone()))
         };
-        let mut add = |part: &str| {
-            described.push((
-                format!("{part}{}", tensor.name),
-                dtype,
-                tensor.shape.clone(),
-            ))
-        };
-        add(MOMENTUM);
-        if optimizer.keeps_variance() {
-            add(VARIANCE);
+        if let Some(dtype) = moments_dtype(optimizer, tensor) {
+            add(MOMENTUM, dtype);
+            if optimizer.keeps_variance() {
+                add(VARIANCE, dtype);
+            }
         }
         if optimizer.keeps_copy_of(tensor) {
-            add(COPY);
+            add(COPY, Dtype::F32);
         }
     }
     Layout::new(described, None)
+}
+
+/// Whether a step that makes the state `next` can go on from `earlier`. A copy that is missing starts from the model.
+fn can_go_on(earlier: &Layout, next: &Layout) -> bool {
+    let is_copy = |tensor: &TensorInfo| tensor.name.starts_with(COPY);
+    let is_within = |these: &Layout, those: &Layout| {
+        these.tensors().iter().all(|ours| {
+            those.tensor(&ours.name).map_or(is_copy(ours), |theirs| {
+                (theirs.dtype, &theirs.shape) == (ours.dtype, &ours.shape)
+            })
+        })
+    };
+    is_within(earlier, next) && is_within(next, earlier)
 }
 
 impl Optimizer {
     /// Whether its state has a more exact copy of `tensor`. What the model lacks of that then shows in every later step,
     /// so the error of [`Quantized`](crate::Quantized) must not be carried for it as well.
     pub fn keeps_copy_of(&self, tensor: &TensorInfo) -> bool {
-        state_dtype(self, tensor).is_some_and(|dtype| dtype != tensor.dtype)
+        tensor.dtype.is_half()
+    }
+
+    /// The [plain](Self::plain) one, if `model` has a tensor that needs it.
+    pub fn plain_if_needed(model: &Layout) -> Option<Self> {
+        let plain = Self::plain();
+        let mut tensors = model.tensors().iter();
+        let is_needed = tensors.any(|tensor| plain.keeps_copy_of(tensor));
+        is_needed.then_some(plain)
     }
 }
 
@@ -89,7 +108,7 @@ impl<'a> States<'a> {
     ) -> Result<Self, Error> {
         optimizer.check()?;
         let layout = state_layout(optimizer, start.layout())?;
-        if earlier.is_some_and(|earlier| earlier.layout().tensors() != layout.tensors()) {
+        if earlier.is_some_and(|earlier| !can_go_on(earlier.layout(), &layout)) {
             return Err(Error::Invalid(
                 "the optimiser's state is that of another model or optimiser".into(),
             ));
@@ -126,13 +145,12 @@ impl Stepper<'_> {
         scratch: &Scratch,
         out: &mut [u8],
     ) -> Result<(), Error> {
-        let Some(dtype) = state_dtype(self.states.optimizer, block.tensor) else {
-            return Ok(());
-        };
-        let step_as = match (block.tensor.dtype, dtype) {
+        let moments = moments_dtype(self.states.optimizer, block.tensor);
+        let step_as = match (block.tensor.dtype, moments) {
             (Dtype::F16, _) => Self::step_as::<2, F16, 4, f32>,
             (Dtype::BF16, _) => Self::step_as::<2, Bf16, 4, f32>,
-            (_, Dtype::F64) => Self::step_as::<8, f64, 8, f64>,
+            (_, None) => return Ok(()),
+            (_, Some(Dtype::F64)) => Self::step_as::<8, f64, 8, f64>,
             _ => Self::step_as::<4, f32, 4, f32>,
         };
         step_as(self, block, scratch, out)
@@ -146,42 +164,33 @@ impl Stepper<'_> {
         out: &mut [u8],
     ) -> Result<(), Error> {
         let name = &block.tensor.name;
+        let optimizer = self.states.optimizer;
+        let is_plain = optimizer.leaves_plain(name);
         let mut values = std::mem::take(&mut self.values);
         self.bytes.resize(out.len(), 0);
         block.read(self.states.start, 0, &mut self.bytes)?;
-        values.start.resize(out.len() / N, 0.0);
         widen::<N, T>(&self.bytes, &mut values.start);
+        scratch.unrounded::<N, T>(out, block.divisor, &mut values.means);
 
         values.exact.clone_from(&values.start);
         for moment in [&mut values.momentum, &mut values.variance] {
             moment.clear();
-            moment.resize(values.start.len(), 0.0);
+            moment.resize(if is_plain { 0 } else { values.start.len() }, 0.0);
         }
         let skip = block.offset / N as u64 * M as u64;
         for (part, values) in values.parts() {
             self.read_state::<M, S>(&format!("{part}{name}"), skip, values)?;
         }
 
-        for (place, out) in out.as_chunks_mut::<N>().0.iter_mut().enumerate() {
-            let start = values.start[place];
-            // Averaging has checked that an infinite mask is unchanged, and has copied it.
-            if !start.is_finite() {
-                continue;
-            }
-            let mean = scratch
-                .unrounded(place, block.divisor)
-                .unwrap_or(T::read(*out));
-            let momentum = &mut values.momentum[place];
-            let variance = &mut values.variance[place];
-            let exact = &mut values.exact[place];
-            *exact += self.states.optimizer.step(mean - start, momentum, variance);
-            *out = T::write(*exact);
-            if !(exact.abs() <= T::LARGEST
-                && momentum.abs() <= S::LARGEST
-                && *variance <= S::LARGEST)
-            {
-                return Err(too_large(block.tensor));
-            }
+        let floor = if block.is_positive {
+            T::read(least_positive())
+        } else {
+            f64::NEG_INFINITY
+        };
+        if is_plain {
+            kernel::carry::<N, T>(&values.start, &values.means, floor, &mut values.exact, out);
+        } else if !values.step::<N, T, M, S>(optimizer, floor, out) {
+            return Err(too_large(block.tensor));
         }
 
         for (part, values) in values.parts() {
@@ -196,7 +205,7 @@ impl Stepper<'_> {
         &mut self,
         name: &str,
         skip: u64,
-        values: &mut [f64],
+        values: &mut Vec<f64>,
     ) -> Result<(), Error> {
         if let Some(state) = self.states.earlier
             && let Some(tensor) = state.layout().tensor(name)
@@ -229,18 +238,46 @@ impl Stepper<'_> {
 }
 
 impl Values {
-    fn parts(&mut self) -> [(&'static str, &mut [f64]); 3] {
+    /// Steps each value, and says whether all still fit their types. One that would fall from above `floor` to below
+    /// keeps the plain mean, which `out` has.
+    fn step<const N: usize, T: Number<N>, const M: usize, S: Number<M>>(
+        &mut self,
+        optimizer: &Optimizer,
+        floor: f64,
+        out: &mut [u8],
+    ) -> bool {
+        for (place, out) in out.as_chunks_mut::<N>().0.iter_mut().enumerate() {
+            let start = self.start[place];
+            // Averaging has checked that an infinite mask is unchanged, and has copied it.
+            if !start.is_finite() {
+                continue;
+            }
+            let mean = self.means[place];
+            let momentum = &mut self.momentum[place];
+            let variance = &mut self.variance[place];
+            let exact = &mut self.exact[place];
+            *exact += optimizer.step(mean - start, momentum, variance);
+            if *exact <= floor && mean > 0.0 {
+                *exact = mean;
+            } else {
+                *out = T::write(*exact);
+            }
+            if !(exact.abs() <= T::LARGEST
+                && momentum.abs() <= S::LARGEST
+                && *variance <= S::LARGEST)
+            {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn parts(&mut self) -> [(&'static str, &mut Vec<f64>); 3] {
         [
             (MOMENTUM, &mut self.momentum),
             (VARIANCE, &mut self.variance),
             (COPY, &mut self.exact),
         ]
-    }
-}
-
-fn widen<const N: usize, T: Number<N>>(bytes: &[u8], values: &mut [f64]) {
-    for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
-        *value = T::read(*bytes);
     }
 }
 

@@ -18,10 +18,10 @@ y, test_y = targets[:200], targets[200:]
 while model := flare.receive():  # None once the job is over
     weight, bias = model.params["weight"], model.params["bias"]
 
-    # An answer counts NUM_STEPS_CURRENT_ROUND times in the mean over the sites.
+    # An answer's weight is how much it counts in the mean over the sites.
     if flare.is_evaluate():
         loss = ((test_x @ weight + bias - test_y) ** 2).mean()
-        flare.send(flare.FLModel(metrics={"test_loss": loss}, meta={"NUM_STEPS_CURRENT_ROUND": len(test_y)}))
+        flare.send(flare.FLModel(metrics={"test_loss": loss}), weight=len(test_y))
         continue
 
     for _ in range(config["steps"]):
@@ -29,4 +29,4 @@ while model := flare.receive():  # None once the job is over
         weight -= config["lr"] * x.T @ error / len(y)
         bias -= config["lr"] * error.mean()
     writer.add_scalar("loss", (error**2).mean(), global_step=model.current_round)
-    flare.send(flare.FLModel(params={"weight": weight, "bias": bias}, meta={"NUM_STEPS_CURRENT_ROUND": len(y)}))
+    flare.send(flare.FLModel(params={"weight": weight, "bias": bias}), weight=len(y))

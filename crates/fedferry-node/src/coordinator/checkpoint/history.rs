@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::state::{AFRESH, State};
 use crate::app::FileHashes;
-use crate::coordinator::plan::{Plan, StepKind};
-use crate::job::Settings;
+use crate::coordinator::plan::StepKind;
+use crate::coordinator::study::Study;
+use crate::job::{Settings, TensorRules};
 use crate::support::{counted, files};
 
 /// The keys that the checkpoint's own form depends on.
@@ -53,6 +54,12 @@ impl Period {
             settings,
             files,
         }
+    }
+
+    pub(crate) fn sites(&self) -> Vec<String> {
+        let list = self.settings.get("sites");
+        let sites = list.and_then(|list| serde_json::from_str(list).ok());
+        sites.unwrap_or_default()
     }
 
     /// What rounds that recorded nothing are taken to have had: these settings, less those that did not exist.
@@ -139,8 +146,17 @@ impl History {
         files::write_durably(path, &serde_json::to_vec_pretty(self)?)
     }
 
+    /// The fewest sites that the first round could have had.
+    pub(super) fn least_sites(&self) -> Option<usize> {
+        let first = self.periods.first()?;
+        let count = |key: &str| first.settings.get(key)?.parse().ok();
+        count("min_sites")
+            .or(count("sites_per_round"))
+            .or(Some(first.sites().len()))
+    }
+
     /// Adds `next` and says what it changes, unless the job may not go on with it.
-    pub(super) fn go_on(&mut self, next: Period, state: &State, plan: &Plan) -> Result<()> {
+    pub(super) fn go_on(&mut self, next: Period, state: &State, study: &Study) -> Result<()> {
         let was_to_evaluate = self
             .periods
             .last()
@@ -154,7 +170,7 @@ impl History {
                 .last()
                 .cloned()
                 .unwrap_or_else(|| next.unrecorded());
-            check_and_announce(&before, &next, state, plan, was_to_evaluate)?;
+            check_and_announce(&before, &next, state, study, was_to_evaluate)?;
             if (&before.app, &before.settings) == (&next.app, &next.settings) {
                 return Ok(());
             }
@@ -171,11 +187,17 @@ fn check_and_announce(
     before: &Period,
     next: &Period,
     state: &State,
-    plan: &Plan,
+    study: &Study,
     was_to_evaluate: bool,
 ) -> Result<()> {
     let done = state.rounds_done;
-    let fixed = next.changed_settings(before, |key| is_among(key, &FIXED));
+    let plan = study.plan();
+    // A pattern may be added that only says what held anyway.
+    let has_same_roles = TensorRules::from_settings(&before.settings)
+        .is_some_and(|rules| rules.agrees_with(&study.job.tensors, study.initial.layout()));
+    let is_fixed =
+        |key: &str| is_among(key, &FIXED) && !(has_same_roles && key == "tensors.frozen");
+    let fixed = next.changed_settings(before, is_fixed);
     if !fixed.is_empty() {
         bail!(
             "[strategy], [tensors] and [transfer] cannot change after {}, but {}; change that back, or {AFRESH}",

@@ -1,6 +1,9 @@
 //! A job's output folder, from which a later run goes on.
 
+mod attempt;
+mod best;
 mod history;
+mod home;
 mod names;
 mod publish;
 mod records;
@@ -14,29 +17,34 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
+pub(super) use best::{Best, SiteScore};
 pub(super) use history::Period;
 pub(super) use names::{OutputFiles, is_output};
 pub(super) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord, Timing, Traffic};
 pub(super) use results::ResultFiles;
 pub(super) use resume::Checkpoint;
-pub(super) use state::{Best, Outcome, SiteScore};
+pub(super) use state::Outcome;
 pub(super) use stored::StoredRun;
 
-use super::metrics::{self, Lengths};
+use super::metrics::Lengths;
 use super::plan::{Progress, StepKind};
 use super::scores::weighted_mean;
 use super::study::Study;
 use crate::app::FileHashes;
-use crate::job::Role;
 use crate::support::{Unfinished, counted, files, spare};
-use history::History;
-use names::{CHECKPOINT, EVALUATIONS, HISTORY, MODEL, ROUNDS, STATE};
+use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
 use publish::Publisher;
-use state::{AFRESH, State};
+use state::State;
+
+/// By site: the tasks that have made its local tensors or rounding error, as of the latest round and of the best.
+pub(super) struct LocalSources {
+    pub(super) latest: BTreeMap<String, String>,
+    pub(super) best: BTreeMap<String, String>,
+}
 
 pub(super) struct OutputFolder {
     files: OutputFiles,
@@ -54,12 +62,13 @@ impl OutputFolder {
         study: Arc<Study>,
         app: FileHashes,
     ) -> Result<(Self, Checkpoint)> {
-        check_nothing_is_replaced(folder)?;
+        attempt::check_nothing_is_replaced(folder)?;
+        attempt::check_can_trim(folder, &study.job)?;
         let shown = folder.display();
         let files = OutputFiles(std::path::absolute(folder)?);
         let taken = format!("another coordinator is using {shown}; use another --out");
         let lock = files::lock_folder(&folder.join(CHECKPOINT), &taken)?;
-        let (mut state, start) = begin_attempt(&files, &study, app)
+        let (mut state, start) = attempt::begin(&files, &study, app)
             .with_context(|| format!("cannot go on in {shown}"))?;
         let done = state.rounds_done;
         state.checkpoint = (done > 0).then(|| start.model.fingerprint()).transpose()?;
@@ -73,10 +82,10 @@ impl OutputFolder {
         output.update(|_| {})?;
         output.clean_up_unfinished();
         let next_step = output.study.plan().next_step(output.progress());
-        let is_final = next_step.is_none_or(|step| step.kind == StepKind::Deliver);
+        let is_final = next_step.is_none_or(|step| step.kind.is_delivery());
         output.publishing(|publisher| publisher.begin(&start.model, is_final))?;
         if output.progress().is_delivered && !is_final {
-            output.update(|state| state.delivered = false)?; // the sites' final models have just been set aside
+            output.update(State::forget_deliveries)?; // the sites' final models have just been set aside
         }
         files::create_folder(output.results.folder())?;
         if done > 0 && !output.is_finished() {
@@ -115,9 +124,41 @@ impl OutputFolder {
         self.state.lock().evaluations.best.clone()
     }
 
-    /// The task in which each site last made local tensors or a rounding error that count.
-    pub(super) fn local_from(&self) -> BTreeMap<String, String> {
-        self.state.lock().local_from.clone()
+    /// The shared tensors of the best round.
+    pub(super) fn best_checkpoint(&self) -> Result<Model> {
+        let best = self.best().context("there is no best model")?;
+        Ok(Model::open(&self.files.model_after(best.rounds()))?)
+    }
+
+    pub(super) fn local_sources(&self) -> LocalSources {
+        let state = self.state.lock();
+        LocalSources {
+            latest: state.local_from.clone(),
+            best: state.best_local_from().cloned().unwrap_or_default(),
+        }
+    }
+
+    /// Records that a site has given other values to these `keys` of the job's `[config]`.
+    pub(super) fn note_overridden(&self, site: &str, keys: &[String]) -> Result<()> {
+        let known = self
+            .state
+            .lock()
+            .overridden
+            .get(site)
+            .cloned()
+            .unwrap_or_default();
+        if keys.iter().all(|key| known.contains(key)) {
+            return Ok(());
+        }
+        let settings = self.study.job.settings();
+        let keys = keys.iter().filter(|key| settings.contains_key(*key));
+        self.update(|state| {
+            state
+                .overridden
+                .entry(site.into())
+                .or_default()
+                .extend(keys.cloned())
+        })
     }
 
     pub(super) fn rounds(&self) -> Result<Vec<RoundRecord>> {
@@ -173,7 +214,7 @@ impl OutputFolder {
         let len = records::append(&self.files.private(ROUNDS), len, &[record])?;
         self.update(|state| {
             state.closed = false;
-            state.delivered = false;
+            state.forget_deliveries();
             state.evaluations.is_current = false;
             state.checkpoint = Some(model);
             state.optimizer = optimizer;
@@ -202,8 +243,6 @@ impl OutputFolder {
         deciding: BTreeMap<String, SiteScore>,
         metrics: Lengths,
     ) -> Result<bool> {
-        let better = self.if_better(record.round, deciding);
-        let is_best = better.is_some();
         let mut evaluations = self.state.lock().evaluations.clone();
         evaluations.lines_bytes =
             records::append(&self.files.evaluation(), evaluations.lines_bytes, lines)?;
@@ -215,15 +254,16 @@ impl OutputFolder {
         files::sync_folder(self.files.folder())?;
         evaluations.count += 1;
         evaluations.is_current = true;
+        let candidate = self.candidate(record.round, deciding);
+        let is_best = candidate
+            .zip(self.study.job.evaluate.as_ref())
+            .is_some_and(|(candidate, rule)| evaluations.judge(candidate, rule));
         if is_best {
-            self.publishing(|publisher| publisher.before_better());
-            evaluations.best = better;
-            evaluations.since_best = 0;
-        } else if self.study.selects_best() {
-            evaluations.since_best += 1;
+            self.publishing(|publisher| publisher.before_better())?;
         }
         self.update(|state| {
             state.closed = false;
+            state.best_delivered &= !is_best;
             state.evaluations = evaluations;
             state.metrics = metrics;
         })?;
@@ -234,7 +274,8 @@ impl OutputFolder {
         Ok(is_best)
     }
 
-    fn if_better(&self, round: u64, by_site: BTreeMap<String, SiteScore>) -> Option<Best> {
+    /// What would be recorded of a round if it were the best, if the job keeps a best model.
+    fn candidate(&self, round: u64, by_site: BTreeMap<String, SiteScore>) -> Option<Best> {
         let evaluate = self
             .study
             .job
@@ -246,28 +287,25 @@ impl OutputFolder {
             .values()
             .map(|score| (score.value, score.weight))
             .collect();
-        let candidate = Best {
+        Some(Best {
             round,
             metric: evaluate.metric.clone()?,
             mode: evaluate.mode.clone()?,
             value: weighted_mean(&scores),
             by_site,
             checkpoint: state.checkpoint.clone(),
-        };
-        let beats = |best: &Best| {
-            let [old, new] = best.means_in_common(&candidate);
-            evaluate.is_better(new, old)
-        };
-        let is_best =
-            candidate.value.is_finite() && state.evaluations.best.as_ref().is_none_or(beats);
-        is_best.then_some(candidate)
+            local_from: Some(state.local_from.clone()),
+        })
     }
 
-    pub(super) fn commit_delivery(&self, is_missed: bool) -> Result<()> {
+    pub(super) fn commit_delivery(&self, kind: StepKind, is_missed: bool) -> Result<()> {
         self.update(|state| {
             state.closed = false;
-            state.delivered = true;
-            state.delivery_was_missed = is_missed;
+            match kind {
+                StepKind::DeliverBest => state.best_delivered = true,
+                _ => state.delivered = true,
+            }
+            state.delivery_was_missed |= is_missed;
         })
     }
 
@@ -371,73 +409,4 @@ impl OutputFolder {
         }
         .into()
     }
-}
-
-/// Checks that the job can go on from what the folder holds, and records its settings.
-fn begin_attempt(
-    files: &OutputFiles,
-    study: &Study,
-    app: FileHashes,
-) -> Result<(State, Checkpoint)> {
-    let mut state = State::fresh(&study.job, &study.initial)?;
-    if is_output(files.folder()) {
-        let earlier = State::read(&files.private(STATE))?;
-        earlier.check_same_job(&state, &study.job)?;
-        state = State {
-            format_version: state.format_version,
-            attempt: earlier.attempt + 1,
-            name: state.name,
-            initial_model: state.initial_model,
-            outcome: None,
-            delivered: earlier.delivered && !earlier.delivery_was_missed,
-            ..earlier
-        };
-    }
-    let mut history = History::read(&files.private(HISTORY))?;
-    history.go_on(
-        Period::new(&state, study.job.settings(), app),
-        &state,
-        &study.plan(),
-    )?;
-    publish::claim_names(files, study, &mut state.claimed)?;
-    check_records(files, &state)?;
-    let start = Checkpoint::open(files, &state, study.part(Role::Shared))?;
-    history.write(&files.private(HISTORY))?;
-    Ok((state, start))
-}
-
-fn check_records(files: &OutputFiles, state: &State) -> Result<()> {
-    let path = files.private(ROUNDS);
-    let mut rounds = 0;
-    records::scan(&path, 0..state.rounds_bytes, |_: RoundRecord| rounds += 1)?;
-    ensure!(
-        rounds == state.rounds_done,
-        "{} is damaged; {AFRESH}",
-        path.display()
-    );
-    records::scan(
-        &files.private(EVALUATIONS),
-        0..state.evaluations.records_bytes,
-        drop::<EvaluationRecord>,
-    )?;
-    records::scan(
-        &files.evaluation(),
-        0..state.evaluations.lines_bytes,
-        drop::<EvaluationLine>,
-    )
-}
-
-/// A folder that no job has used must hold nothing under the names that every job writes.
-fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
-    if is_output(folder) || folder.join(CHECKPOINT).join("lock").exists() {
-        return Ok(());
-    }
-    for name in [MODEL, metrics::LINES, CHECKPOINT] {
-        ensure!(
-            !folder.join(name).exists(),
-            "{} holds a {name} that no fedferry job wrote; use another --out",
-            folder.display()
-        );
-    }
-    Ok(())
 }

@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use crate::support::files;
+pub(super) use crate::support::names::{BEST_MODEL as BEST, MODEL};
 
-pub(super) const MODEL: &str = "model.safetensors";
 pub(super) const MODEL_FOLDER: &str = "model";
-pub(super) const BEST: &str = "best_model.safetensors";
 pub(super) const BEST_FOLDER: &str = "best_model";
 /// The whole model of a job that has stopped, if its checkpoint holds only a small part.
 pub(super) const LATEST: &str = "latest_model.safetensors";

@@ -10,6 +10,7 @@ use fedferry_tensor::Model;
 use super::names::{BEST, BEST_FOLDER, EVALUATION, LATEST, MODEL, MODEL_FOLDER, OutputFiles};
 use super::state::State;
 use crate::coordinator::study::Study;
+use crate::support::files::set_aside;
 use crate::support::{files, names};
 
 pub(super) struct Publisher<'a> {
@@ -83,11 +84,7 @@ impl Publisher<'_> {
         if let Some(folder) = self.claimed(MODEL_FOLDER) {
             set_aside(&folder, &stem)?;
         }
-        if self.study.job.tensors.has_local() {
-            for site in &self.study.job.sites {
-                set_aside(&names::site_model_in(self.files.folder(), site), &stem)?;
-            }
-        }
+        self.set_aside_at_sites(MODEL, &stem)?;
         // An earlier attempt may have been killed between finding a better model and writing it.
         if self.study.defers_whole_models() {
             Ok(())
@@ -97,9 +94,10 @@ impl Publisher<'_> {
     }
 
     /// Just before a better model is recorded.
-    pub(super) fn before_better(&self) {
+    pub(super) fn before_better(&self) -> Result<()> {
+        self.set_aside_at_sites(BEST, "best_model-earlier")?;
         if !self.study.defers_whole_models() {
-            return;
+            return Ok(());
         }
         // What an earlier stop has written is no longer the best, and will not be replaced until the next.
         if let Some(file) = self.claimed(BEST) {
@@ -108,6 +106,21 @@ impl Publisher<'_> {
         if let Some(folder) = self.claimed(BEST_FOLDER) {
             discard_weights(&folder);
         }
+        Ok(())
+    }
+
+    /// Under `run`, the sites' own models are in the output folder too.
+    fn set_aside_at_sites(&self, name: &str, stem: &str) -> Result<()> {
+        if !self.study.plan().delivers {
+            return Ok(());
+        }
+        let mut sites = self.study.job.sites.iter();
+        sites.try_for_each(|site| {
+            set_aside(
+                &names::site_folder_in(self.files.folder(), site).join(name),
+                stem,
+            )
+        })
     }
 
     pub(super) fn after_better(&self) -> Result<()> {
@@ -223,31 +236,12 @@ impl Publisher<'_> {
 
 /// So that a folder which is out of date does not load.
 fn discard_weights(folder: &Path) {
-    let paths = files::entries(folder).map(|entry| entry.path());
-    for path in paths.filter(|path| path.extension() == Some("safetensors".as_ref())) {
-        files::discard(&path);
+    for entry in files::entries(folder) {
+        let path = entry.path();
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            discard_weights(&path);
+        } else if path.extension() == Some("safetensors".as_ref()) {
+            files::discard(&path);
+        }
     }
-}
-
-/// Renames whatever is at `path`, to `stem` or else the first free name like it.
-fn set_aside(path: &Path, stem: &str) -> Result<()> {
-    if path.symlink_metadata().is_err() {
-        return Ok(());
-    }
-    let ending = if path.extension().is_some() {
-        ".safetensors"
-    } else {
-        ""
-    };
-    let mut kept = path.with_file_name(format!("{stem}{ending}"));
-    let mut copy = 1;
-    while kept.symlink_metadata().is_ok() {
-        copy += 1;
-        kept.set_file_name(format!("{stem}.{copy}{ending}"));
-    }
-    let rename =
-        fs::rename(path, &kept).and_then(|()| path.parent().map_or(Ok(()), files::sync_folder));
-    rename.with_context(|| format!("cannot rename {}", path.display()))?;
-    tracing::info!("the model that was there is kept as {}", kept.display());
-    Ok(())
 }

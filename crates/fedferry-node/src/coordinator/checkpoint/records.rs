@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
-use std::ops::{AddAssign, Range};
+use std::ops::{AddAssign, Not, Range};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -11,6 +11,8 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
+
+use crate::coordinator::scores::Partial;
 
 /// A line of `checkpoint/rounds.jsonl`. Formats 1 and 2 have only the first three fields.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -20,6 +22,12 @@ pub(crate) struct RoundRecord {
     pub(crate) sites: Vec<String>,
     #[serde(default)]
     pub(crate) weights: BTreeMap<String, f64>,
+    /// Whether no result had a weight, so that all have counted alike.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub(crate) is_unweighted: bool,
+    /// How many values each site has kept back, if any.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) withheld: BTreeMap<String, u64>,
     /// The sites that were asked, and whose results are not in the round.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) left_out: BTreeMap<String, LeftOut>,
@@ -51,6 +59,9 @@ pub(crate) struct EvaluationRecord {
     pub(crate) seconds: f64,
     pub(crate) traffic: Traffic,
     pub(crate) timing: Option<Timing>,
+    /// As in a round's record.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) withheld: BTreeMap<String, u64>,
 }
 
 /// Bytes of models that have gone out and come in during a step.
@@ -75,6 +86,12 @@ pub(crate) struct EvaluationLine {
     pub(crate) site: Option<String>,
     pub(crate) metrics: BTreeMap<String, Json>,
     pub(crate) weight: f64,
+    /// In the mean's line: the scores that some site has no part in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) partial: BTreeMap<String, Partial>,
+    /// In a site's line: how many of its scores it has kept back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) withheld: Option<u64>,
 }
 
 impl EvaluationLine {
@@ -92,7 +109,17 @@ impl EvaluationLine {
             site: site.map(String::from),
             metrics,
             weight,
+            partial: BTreeMap::new(),
+            withheld: None,
         }
+    }
+
+    /// Its number for `tag`, if that has a part in the mean.
+    pub(crate) fn counted(&self, tag: &str) -> Option<f64> {
+        self.metrics
+            .get(tag)?
+            .as_f64()
+            .filter(|_| self.weight > 0.0)
     }
 }
 

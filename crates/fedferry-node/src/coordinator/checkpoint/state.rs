@@ -7,13 +7,14 @@ use anyhow::{Context, Result, ensure};
 use fedferry_tensor::Model;
 use serde::{Deserialize, Serialize};
 
+use super::best::{Best, Evaluations};
+use super::home::Home;
 use crate::coordinator::metrics::Lengths;
 use crate::coordinator::plan::Progress;
-use crate::coordinator::scores::weighted_mean;
 use crate::job::Job;
 use crate::support::{counted, files, names};
 
-const FORMAT_VERSION: u32 = 3;
+const FORMAT_VERSION: u32 = 4;
 pub(super) const AFRESH: &str = "to start afresh, use another --out";
 
 /// Replacing this file is what finishes a step.
@@ -22,6 +23,8 @@ pub(super) struct State {
     pub(super) format_version: u32,
     pub(super) job_id: String,
     pub(super) attempt: u64,
+    /// Where the latest attempt has run. Formats 1 to 3 have none.
+    pub(super) home: Option<Home>,
     pub(super) name: String,
     /// BLAKE3 of the starting model's data.
     pub(super) initial_model: String,
@@ -45,12 +48,18 @@ pub(super) struct State {
     /// Whether the sites have been given the model after those rounds as the final one.
     #[serde(default)]
     pub(super) delivered: bool,
-    /// Whether some site has missed that, so that the next attempt delivers it again.
+    /// And the best model.
+    #[serde(default)]
+    pub(super) best_delivered: bool,
+    /// Whether some site has missed either, so that the next attempt delivers them again.
     #[serde(default)]
     pub(super) delivery_was_missed: bool,
     /// The names in the folder that only some jobs write, and that this one has found free.
     #[serde(default)]
     pub(super) claimed: BTreeSet<String>,
+    /// By site: the keys of `[config]` to which it has given other values.
+    #[serde(default)]
+    pub(super) overridden: BTreeMap<String, BTreeSet<String>>,
     /// How the latest attempt has ended, unless it still runs or was killed.
     pub(super) outcome: Option<Outcome>,
 }
@@ -61,67 +70,6 @@ pub(crate) enum Outcome {
     Finished,
     StoppedEarly,
     Failed(String),
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Evaluations {
-    pub(super) count: u64,
-    /// Whether the last of them is of the latest model.
-    pub(super) is_current: bool,
-    pub(super) since_best: u64,
-    pub(super) best: Option<Best>,
-    /// Of `evaluation.jsonl`, and of `checkpoint/evaluations.jsonl`.
-    pub(super) lines_bytes: u64,
-    pub(super) records_bytes: u64,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Best {
-    pub(crate) round: u64,
-    pub(crate) metric: String,
-    pub(crate) mode: String,
-    pub(crate) value: f64,
-    /// The scores that `value` is the weighted mean of.
-    #[serde(default)]
-    pub(crate) by_site: BTreeMap<String, SiteScore>,
-    /// The fingerprint of the checkpoint after that round, which is kept.
-    pub(crate) checkpoint: Option<String>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct SiteScore {
-    pub(crate) value: f64,
-    pub(crate) weight: f64,
-}
-
-impl Best {
-    /// Its own mean and that of `other`, over the sites that have scored both. A round must not win only because a site
-    /// with hard data was late for its evaluation. If no site has, all that there is to go by is each one's own mean.
-    pub(super) fn means_in_common(&self, other: &Self) -> [f64; 2] {
-        if !self
-            .by_site
-            .keys()
-            .any(|site| other.by_site.contains_key(site))
-        {
-            return [self.value, other.value];
-        }
-        [(self, other), (other, self)].map(|(own, other)| {
-            let common = own
-                .by_site
-                .iter()
-                .filter(|(site, _)| other.by_site.contains_key(*site));
-            weighted_mean(
-                &common
-                    .map(|(_, score)| (score.value, score.weight))
-                    .collect::<Vec<_>>(),
-            )
-        })
-    }
-
-    /// How many rounds had been run by then.
-    pub(super) fn rounds(&self) -> u64 {
-        self.round.saturating_add(1)
-    }
 }
 
 impl State {
@@ -135,6 +83,7 @@ impl State {
             format_version: FORMAT_VERSION,
             job_id: uuid::Uuid::new_v4().to_string(),
             attempt: 1,
+            home: None,
             name: job.name.clone(),
             initial_model: hasher.finalize().to_string(),
             rounds_done: 0,
@@ -145,8 +94,10 @@ impl State {
             optimizer: None,
             rounding_error: None,
             evaluations: Evaluations::default(),
-            local_from: BTreeMap::new(),
+            local_from: job.scored_study.clone().unwrap_or_default().local_from,
             delivered: false,
+            best_delivered: false,
+            overridden: BTreeMap::new(),
             delivery_was_missed: false,
             claimed: BTreeSet::new(),
             outcome: None,
@@ -155,7 +106,7 @@ impl State {
 
     pub(super) fn read(path: &Path) -> Result<Self> {
         let json = files::read_versioned(path, FORMAT_VERSION)?;
-        let state: Self = serde_json::from_value(json)
+        let mut state: Self = serde_json::from_value(json)
             .with_context(|| format!("cannot use {}", path.display()))?;
         names::check_segment("a job's id", &state.job_id)?;
         ensure!(
@@ -163,6 +114,13 @@ impl State {
             "{} counts too many attempts",
             path.display()
         );
+        // The sites have the best round's local tensors for as long as that is the latest, whatever was recorded.
+        if let Some(best) = &mut state.evaluations.best
+            && best.rounds() == state.rounds_done
+        {
+            best.local_from
+                .get_or_insert_with(|| state.local_from.clone());
+        }
         Ok(state)
     }
 
@@ -176,7 +134,19 @@ impl State {
             is_evaluated: self.evaluations.is_current,
             evaluations_since_best: self.evaluations.since_best,
             is_delivered: self.delivered,
+            is_best_due: self.best_local_from().is_some() && !self.best_delivered,
         }
+    }
+
+    pub(super) fn best_local_from(&self) -> Option<&BTreeMap<String, String>> {
+        self.evaluations.best.as_ref()?.local_from.as_ref()
+    }
+
+    /// The sites' own models are out of date, or some site lacks them.
+    pub(super) fn forget_deliveries(&mut self) {
+        self.delivered = false;
+        self.best_delivered = false;
+        self.delivery_was_missed = false;
     }
 
     pub(super) fn check_same_job(&self, wanted: &Self, job: &Job) -> Result<()> {
@@ -186,7 +156,9 @@ impl State {
         let done = self.rounds_done;
         let rounds = counted(done, "round");
         if done == 0 {
-            let is_same = job.only_evaluates() && self.initial_model == wanted.initial_model;
+            let is_same = job.only_evaluates()
+                && self.initial_model == wanted.initial_model
+                && self.local_from == wanted.local_from;
             ensure!(
                 is_same,
                 "it holds the scores of an earlier --evaluate; use another --out"
@@ -220,53 +192,5 @@ impl State {
             );
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn best(scores: &[(&str, f64)]) -> Best {
-        let score =
-            |&(site, value): &(&str, f64)| (site.to_owned(), SiteScore { value, weight: 1.0 });
-        let by_site = scores.iter().map(score).collect();
-        Best {
-            round: 0,
-            metric: "accuracy".into(),
-            mode: "max".into(),
-            value: 0.0,
-            by_site,
-            checkpoint: None,
-        }
-    }
-
-    #[test]
-    fn two_rounds_are_compared_on_the_sites_that_have_scored_both() {
-        let whole = best(&[("easy", 0.875), ("hard", 0.25)]);
-        assert_eq!(
-            whole.means_in_common(&best(&[("easy", 0.75)])),
-            [0.875, 0.75]
-        );
-        assert_eq!(
-            whole.means_in_common(&best(&[("easy", 0.75), ("hard", 0.5)])),
-            [0.5625, 0.625]
-        );
-    }
-
-    #[test]
-    fn rounds_with_no_site_in_common_are_compared_by_their_own_means() {
-        let scored_by = |site: &str, value| Best {
-            round: 0,
-            metric: "accuracy".into(),
-            mode: "max".into(),
-            value,
-            by_site: [(site.into(), SiteScore { value, weight: 1.0 })].into(),
-            checkpoint: None,
-        };
-        assert_eq!(
-            scored_by("a", 0.5).means_in_common(&scored_by("b", 0.75)),
-            [0.5, 0.75]
-        );
     }
 }

@@ -1,13 +1,15 @@
 //! An output folder as a reader sees it, who takes no lock and changes nothing. Its job may be running.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
+use super::best::Best;
 use super::history::{History, Period};
 use super::names::{EVALUATIONS, HISTORY, OutputFiles, ROUNDS, STATE, is_output};
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
-use super::state::{Best, Outcome, State};
+use super::state::{Outcome, State};
 
 pub(crate) struct StoredRun {
     pub(crate) files: OutputFiles,
@@ -54,6 +56,19 @@ impl StoredRun {
 
     pub(crate) fn best(&self) -> Option<&Best> {
         self.state.evaluations.best.as_ref()
+    }
+
+    /// By site: the task that has made the local tensors of the best model, or of the latest if there is none.
+    pub(crate) fn local_from_of_result(&self) -> Option<BTreeMap<String, String>> {
+        match self.best() {
+            Some(best) => best.local_from.clone(),
+            None => Some(self.state.local_from.clone()),
+        }
+    }
+
+    /// By site: the keys of `[config]` to which it has given other values.
+    pub(crate) fn overridden(&self) -> &BTreeMap<String, BTreeSet<String>> {
+        &self.state.overridden
     }
 
     pub(crate) fn outcome(&self) -> Option<Outcome> {

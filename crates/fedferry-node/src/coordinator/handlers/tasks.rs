@@ -145,7 +145,12 @@ impl TaskHandler {
 
     async fn take_result(&self, origin: &str, result: TaskResult) -> Result<(), Fault> {
         let site = site_of(origin);
-        let Some(Awaited { step, given_up, .. }) = self.awaited(site, &result.task_id).await?
+        let Some(Awaited {
+            step,
+            given_up,
+            latest_weight,
+            ..
+        }) = self.awaited(site, &result.task_id).await?
         else {
             return Ok(()); // a repeat, or too late
         };
@@ -158,7 +163,7 @@ impl TaskHandler {
                 tracing::warn!("the trainer of {site} sends none of the local tensors, so they keep their starting values. Send them with the others; the site keeps them, and they do not leave it");
             });
         }
-        let mut answer = answers::judge(&result, step.kind, self.study.metric());
+        let mut answer = answers::judge(&result, step.kind, self.study.metric(), latest_weight);
         match &mut answer {
             Ok(announced) if step.kind == StepKind::Train && self.study.job.secure_aggregation.is_some() => {
                 announced.announcement.clone_from(&result.announcement);

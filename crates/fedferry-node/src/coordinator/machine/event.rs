@@ -37,11 +37,11 @@ pub(crate) enum Event {
 pub(crate) enum Update {
     /// Its tensors are whole and on disk, or its scores are those that are needed.
     Stored {
-        weight: f64,
+        weight: Option<f64>,
     },
     /// It keeps its update for the roster. If it is `bound_to` any sites, it adds to a sum of just those.
     Announced {
-        weight: f64,
+        weight: Option<f64>,
         bound_to: BTreeSet<String>,
     },
     Unusable {

@@ -1,11 +1,13 @@
 //! The rules of a job's start: gather the sites, reserve at enough of them at once, and start those.
+//!
+//! Enough are those with which every step to come can close, so that no job starts which is bound to fail.
 
 use std::time::{Duration, Instant};
 
 use super::site::{APPROVAL_PAUSE, Invitation, Site, SiteState};
 use super::{Context, Failure, Notice, Obstacle, Refusal, Sites};
 
-/// Once `min_sites` have joined, how long the others are waited for.
+/// Once enough sites have joined, how long the others are waited for.
 const LATECOMERS: Duration = Duration::from_secs(15);
 const REMIND_EVERY: Duration = Duration::from_secs(15);
 const RESERVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -103,18 +105,20 @@ fn gather(
     sites: &mut Sites,
     context: &mut Context,
 ) -> Result<Option<Stage>, Failure> {
-    let present = sites.values().filter(|site| site.is_present).count();
     let missing = sites
         .values()
         .filter(|site| !site.is_present && !site.is_gone());
     let missing: Vec<_> = missing.map(|site| site.name.clone()).collect();
-    if present + missing.len() < context.settings.min_sites {
+    if !context
+        .needs
+        .are_met(sites, |site| site.is_present || !site.is_gone())
+    {
         let gone = sites.values().filter(|site| site.is_gone());
         return Err(Failure::NotStarted {
             sites: gone.filter_map(with_cause).collect(),
         });
     }
-    if present >= context.settings.min_sites {
+    if context.needs.are_met(sites, |site| site.is_present) {
         latecomers_until.get_or_insert(context.now + LATECOMERS);
     } else {
         *latecomers_until = None;
@@ -155,12 +159,9 @@ fn count_holds(
         .iter()
         .map(|(site, refusal)| format!("{}: {}", site.name, refusal.reason))
         .collect();
-    let hopeless = refused
-        .iter()
-        .filter(|(_, refusal)| !refusal.is_temporary())
-        .count();
-    let remaining = sites.values().filter(|site| !site.is_gone()).count();
-    if hopeless > 0 && remaining - hopeless < context.settings.min_sites {
+    let is_hopeless = |site: &Site| refusal(site).is_some_and(|refusal| !refusal.is_temporary());
+    let may_join = |site: &Site| !site.is_gone() && !is_hopeless(site);
+    if sites.values().any(is_hopeless) && !context.needs.are_met(sites, may_join) {
         let is_of_resources = refused
             .iter()
             .any(|(_, refusal)| refusal.obstacle == Obstacle::NoResources);
@@ -171,19 +172,22 @@ fn count_holds(
         });
     }
 
-    let holders = sites.values().filter(|site| site.is_on_its_way_in());
-    let holders: Vec<_> = holders.map(|site| site.name.clone()).collect();
-    if holders.len() >= context.settings.min_sites {
-        return Ok(Some(Stage::Starting(holders)));
+    if context.needs.are_met(sites, Site::is_on_its_way_in) {
+        let holders = sites.values().filter(|site| site.is_on_its_way_in());
+        let names = holders.map(|site| site.name.clone());
+        return Ok(Some(Stage::Starting(names.collect())));
     }
     let unapproved = refused
         .iter()
         .filter(|(_, refusal)| refusal.obstacle == Obstacle::Approval);
     let waiting: Vec<_> = unapproved.map(|(site, _)| site.name.clone()).collect();
+    let can_do_without = context.needs.are_met(sites, |site| {
+        may_join(site) && !waiting.contains(&site.name)
+    });
     for site in sites.values_mut() {
         site.release(context);
     }
-    if !waiting.is_empty() && remaining - hopeless - waiting.len() < context.settings.min_sites {
+    if !waiting.is_empty() && !can_do_without {
         return Ok(Some(Stage::Approving {
             waiting,
             ask_at: Some(context.now + APPROVAL_PAUSE),
@@ -248,10 +252,10 @@ fn start(
             left_behind.push((site.name.clone(), cause.to_owned()));
         }
     }
-    let hopeful = sites
-        .values()
-        .filter(|site| site.is_running() || site.may_return());
-    if hopeful.count() < context.settings.min_sites {
+    if !context
+        .needs
+        .are_met(sites, |site| site.is_running() || site.may_return())
+    {
         return Err(Failure::NotStarted {
             sites: sites.values().filter_map(with_cause).collect(),
         });

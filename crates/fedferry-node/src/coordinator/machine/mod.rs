@@ -7,6 +7,7 @@ mod action;
 mod ending;
 mod event;
 mod launch;
+mod needs;
 mod notice;
 mod site;
 mod step;
@@ -24,6 +25,7 @@ pub(super) use notice::Notice;
 use super::plan::{Plan, Progress, Sampling, Step};
 use ending::Ending;
 use launch::Launch;
+use needs::Needs;
 use site::Site;
 use step::OpenStep;
 
@@ -68,6 +70,7 @@ type Sites = BTreeMap<String, Site>;
 struct Context {
     now: Instant,
     settings: Settings,
+    needs: Needs,
     actions: VecDeque<Action>,
 }
 
@@ -98,6 +101,7 @@ impl Machine {
             .collect();
         let mut context = Context {
             now,
+            needs: Needs::of(&settings),
             settings,
             actions: VecDeque::new(),
         };

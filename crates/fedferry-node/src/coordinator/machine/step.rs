@@ -3,6 +3,7 @@
 //! - Every site that runs the job is given the task, also one that comes back while the step is open. A round's
 //!   training may be for a sample of the sites.
 //! - A site answers once. Whatever is wrong with its update costs that site this step, and no more.
+//! - An answer without a weight is refused once another has one. If none has, all count alike.
 //! - Once `min_sites` updates are in, the others get one grace period. It is not spent on a site that has no link, or
 //!   that is still busy with an older step.
 //! - With too few updates, the step waits for the sites that run, and for absent ones until the limit for absence.
@@ -25,6 +26,8 @@ use crate::coordinator::plan::{Step, StepKind};
 const LEAST_GRACE: Duration = Duration::from_secs(15);
 /// Weights other than 0. Within these, no sum of weights or of weighted `f32` values overflows or vanishes.
 const WEIGHTS: RangeInclusive<f64> = 1e-100..=1e100;
+
+const NO_WEIGHT: &str = "it has no weight, while those of other sites have one; give the number of examples, as in send(model, weight=count) or under NUM_STEPS_CURRENT_ROUND in meta";
 
 pub(super) struct OpenStep {
     pub(super) step: Step,
@@ -87,7 +90,7 @@ impl Timer {
 }
 
 enum Answer {
-    Usable { weight: f64 },
+    Usable { weight: Option<f64> },
     Unusable { cause: String },
 }
 
@@ -179,7 +182,7 @@ impl OpenStep {
             Update::Announced { weight, bound_to } => (weight, bound_to),
             Update::Unusable { cause } => return self.refuse(name, &cause),
         };
-        if weight != 0.0 && !WEIGHTS.contains(&weight) {
+        if let Some(weight) = weight.filter(|weight| *weight != 0.0 && !WEIGHTS.contains(weight)) {
             let (least, most) = WEIGHTS.into_inner();
             let cause =
                 format!("its weight must be 0, or from {least:e} to {most:e}, not {weight:?}");
@@ -201,6 +204,21 @@ impl OpenStep {
     pub(super) fn discount(&mut self, site: &Site, cause: &str) {
         if self.is_collecting() && self.answers.contains_key(&site.name) {
             self.refuse(site.name.clone(), cause);
+        }
+    }
+
+    /// Beside weights in the thousands, any guess would all but drop such a site, and nobody would know.
+    fn refuse_unweighted(&mut self) {
+        let has_weight = |answer: &Answer| matches!(answer, Answer::Usable { weight: Some(_) });
+        if !self.answers.values().any(has_weight) {
+            return;
+        }
+        let unweighted = self
+            .answers
+            .iter()
+            .filter(|(_, answer)| matches!(answer, Answer::Usable { weight: None }));
+        for site in unweighted.map(|(site, _)| site.clone()).collect::<Vec<_>>() {
+            self.refuse(site, NO_WEIGHT);
         }
     }
 
@@ -265,6 +283,7 @@ impl OpenStep {
             self.admit_and_assign(site, context);
         }
         if self.is_collecting() {
+            self.refuse_unweighted();
             if self.has_enough() {
                 self.average_when_due(sites, context);
             } else if let Err(failure) = self.wait_for_more(sites, context) {
@@ -295,7 +314,7 @@ impl OpenStep {
         self.answers
             .iter()
             .filter_map(|(site, answer)| match answer {
-                Answer::Usable { weight } => Some((site, *weight)),
+                Answer::Usable { weight } => Some((site, weight.unwrap_or(1.0))),
                 Answer::Unusable { .. } => None,
             })
     }

@@ -26,7 +26,7 @@ impl Machine {
                 StepKind::Train if open.is_collecting() => Phase::Training,
                 StepKind::Train | StepKind::Mask => Phase::Aggregating,
                 StepKind::Evaluate => Phase::Evaluating,
-                StepKind::Deliver => Phase::Delivering,
+                StepKind::DeliverBest | StepKind::Deliver => Phase::Delivering,
             },
             Inner::Publishing | Inner::Ending(_) | Inner::Ended => Phase::Finishing,
         }
@@ -97,6 +97,6 @@ fn at_work(step: Step) -> SiteState {
         StepKind::Train => SiteState::Training,
         StepKind::Mask => SiteState::Sending,
         StepKind::Evaluate => SiteState::Evaluating,
-        StepKind::Deliver => SiteState::Saving,
+        StepKind::DeliverBest | StepKind::Deliver => SiteState::Saving,
     }
 }

@@ -233,7 +233,7 @@ mod tests {
     fn a_round_s_scores_stand_once_however_often_its_result_comes() {
         let folder = tempfile::tempdir().unwrap();
         let log = MetricsLog::open(folder.path(), Lengths::default(), 0).unwrap();
-        let scores = Scores::new(&fedferry_core::Map::new().with("loss", 0.5));
+        let scores = Scores::new(&fedferry_core::Map::new().with("loss", 0.5)).unwrap();
         let lines_after = |round| {
             log.append_scores("a", round, &scores).unwrap();
             let lines = std::fs::read_to_string(folder.path().join(LINES)).unwrap();

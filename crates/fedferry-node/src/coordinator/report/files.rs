@@ -1,8 +1,6 @@
 //! `report.html`, and the command `report`. All of it blocks.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use maud::{Markup, html};
@@ -10,9 +8,11 @@ use serde_json::json;
 use time::OffsetDateTime;
 
 use super::document::{self, table, text};
+use super::labels::Labels;
+use super::replacing::{check_page_may_go, check_table_may_go, real_path};
 use super::run::Run;
 use super::{comparison, page, scores_table};
-use crate::coordinator::checkpoint::{Outcome, OutputFiles, is_output};
+use crate::coordinator::checkpoint::{Outcome, OutputFiles};
 use crate::support::{counted, files, hashes, span};
 use crate::ui::{Summary, printable};
 
@@ -24,7 +24,7 @@ const MAX_FAILURE: usize = 64 << 10;
 pub(in crate::coordinator) fn leave(output: &OutputFiles) -> Option<PathBuf> {
     let path = output.report();
     let write = || {
-        check_is_free_or_ours(&path)?;
+        check_page_may_go(&path)?;
         files::write(&path, report(&Run::read(output.folder())?)?)
     };
     match write() {
@@ -38,39 +38,9 @@ pub(in crate::coordinator) fn leave(output: &OutputFiles) -> Option<PathBuf> {
 
 /// Removes an earlier attempt's report, which the attempt that begins would make untrue.
 pub(in crate::coordinator) fn withdraw(output: &OutputFiles) {
-    if check_is_free_or_ours(&output.report()).is_ok() {
+    if check_page_may_go(&output.report()).is_ok() {
         files::discard(&output.report());
     }
-}
-
-fn check_is_free_or_ours(path: &Path) -> Result<()> {
-    let mut start = Vec::new();
-    if let Ok(file) = File::open(path) {
-        file.take(document::BEGINNING.len() as u64)
-            .read_to_end(&mut start)?;
-    }
-    ensure!(
-        document::BEGINNING.as_bytes().starts_with(&start),
-        "{} was not written by fedferry; move it, or name another file with `fedferry report OUT --out FILE`",
-        path.display()
-    );
-    Ok(())
-}
-
-/// A page or a table must not take the place of a job's models, scores or checkpoint.
-fn check_is_no_record(path: &Path) -> Result<()> {
-    let Ok(existing) = path.canonicalize() else {
-        return Ok(());
-    };
-    let is_page_or_table = existing
-        .extension()
-        .is_some_and(|ending| ending == "html" || ending == "csv");
-    ensure!(
-        is_page_or_table || !existing.ancestors().any(is_output),
-        "{} is part of a job's results, which would be lost; name another file",
-        path.display()
-    );
-    Ok(())
 }
 
 /// Writes the report of one output folder or the comparison of several, and with `csv` their evaluations as a table.
@@ -84,31 +54,28 @@ pub(crate) fn write_reports(
         "a page compares at most {MAX_RUNS} runs, not {}",
         folders.len()
     );
-    ensure!(
-        out.is_none() || out != csv,
-        "--out and --csv name the same file; give each its own"
-    );
-    for path in out.iter().chain(&csv) {
-        check_is_no_record(path)?;
-    }
     let runs = folders
         .iter()
         .map(|folder| Run::read(folder))
         .collect::<Result<Vec<_>>>()?;
     let (page, usual_path) = match &runs[..] {
         [run] => (report(run)?, run.stored.files.report()),
-        _ => (comparison::page(&runs), COMPARISON.into()),
+        _ => (comparison::page(&runs)?, COMPARISON.into()),
     };
-    if out.is_none() {
-        check_is_free_or_ours(&usual_path)?;
-    }
     let path = std::path::absolute(out.unwrap_or(usual_path))?;
+    let csv = csv.map(std::path::absolute).transpose()?;
+    ensure!(
+        csv.as_deref().map(real_path) != Some(real_path(&path)),
+        "the page and --csv name the same file; give each its own"
+    );
+    check_page_may_go(&path)?;
+    csv.as_deref().map(check_table_may_go).transpose()?;
     files::write(&path, page)?;
     let mut text = format!("Wrote {}", path.display());
 
-    let csv = csv.map(std::path::absolute).transpose()?;
     if let Some(csv) = &csv {
-        let rows = scores_table::write(csv, folders, &comparison::labels(&runs));
+        check_table_may_go(csv)?; // a link may have led it to the page
+        let rows = scores_table::write(csv, folders, &Labels::of(&runs).all());
         let rows = rows.with_context(|| format!("cannot write {}", csv.display()))?;
         if rows == 0 {
             tracing::warn!(

@@ -26,6 +26,7 @@ pub(super) fn history(run: &Run) -> Markup {
         (rounds::time_and_bytes(&run.rounds))
         (rounds::attendance(&run.rounds))
         (settings(&run.stored.periods))
+        (overridden(run))
     }
 }
 
@@ -35,6 +36,9 @@ fn warnings(run: &Run) -> Markup {
         section #warnings {
             @for warning in tally.sites.keys().filter_map(|site| tally.warning_of(site)).take(MAX_PERIODS) {
                 p.warning { strong { "Warning: " } (warning) "." }
+            }
+            @for (site, it) in tally.sites.iter().filter(|(_, it)| it.withheld > 0).take(MAX_PERIODS) {
+                p.note { (text(site)) " has withheld " (counted(it.withheld, "value")) ", by its policy or for secure aggregation." }
             }
         }
     }
@@ -51,6 +55,12 @@ fn scores(run: &Run) -> Markup {
                 p {
                     "It is the model after round " (best.round) ", counting from 0. Its " strong { (text(&best.metric)) " is " (rounded(best.value)) } ", and "
                     (if best.mode == "min" { "lower" } else { "higher" }) " is better."
+                }
+                @if run.has_local_tensors() {
+                    p.note {
+                        "Each site has scored it with its own local tensors, which the output folder's best_model.safetensors lacks. "
+                        @if best.local_from.is_some() { "When the job ends, each site saves its own best model." } @else { "Those were not kept." }
+                    }
                 }
                 (scores_by_site(run, &run.scores.best))
             } @else {
@@ -92,8 +102,34 @@ fn scores_by_site(run: &Run, lines: &[EvaluationLine]) -> Markup {
             }
         }))
         p.note { "A site's weight is how much it counts in the mean, usually the number of its examples." }
+        @for tag in &tags { (partial_mean(lines, tag)) }
         @if !missing.is_empty() { p.warning { "These sites did not score this model: " (some_of(missing.into_iter())) "." } }
         @if !more.is_empty() { p.note { "evaluation.jsonl also has " (some_of(more.into_iter())) "." } }
+    }
+}
+
+/// Says so if the mean of `tag` is not of all the sites that have answered.
+fn partial_mean(lines: &[EvaluationLine], tag: &str) -> Markup {
+    let Some((mean, of_sites)) = lines.split_last() else {
+        return html! {};
+    };
+    let (within, others): (Vec<_>, Vec<_>) = of_sites
+        .iter()
+        .partition(|line| line.counted(tag).is_some());
+    // Format 3 has no `partial`.
+    let is_partial = mean.partial.contains_key(tag) || others.iter().any(|line| line.weight > 0.0);
+    let weight: f64 = within.iter().map(|line| line.weight).sum();
+    let others: Vec<_> = others
+        .iter()
+        .filter_map(|line| line.site.as_ref())
+        .collect();
+    html! {
+        @if is_partial && mean.counted(tag).is_some() {
+            p.warning {
+                "The mean of " (text(tag)) " is partial: it is of only " (counted(within.len(), "site")) ", with the weight " (weight) ". "
+                (some_of(others.into_iter())) " had no score that counts."
+            }
+        }
     }
 }
 
@@ -119,12 +155,22 @@ fn evaluation(run: &Run) -> Markup {
                 @for (tag, curves) in tags {
                     @let mean = run.scores.means.get(tag).map(|mean| mean.points());
                     @let best = run.stored.best().map(|best| best.round);
-                    (Chart { best, ..chart_of_sites(run, tag, curves, mean, "round") }.draw())
+                    (with_left_out(Chart { best, ..chart_of_sites(run, tag, curves, mean, "round") }, run).draw())
                 }
             }
             (uncharted(&run.scores.of_sites))
         }
     }
+}
+
+fn with_left_out(mut chart: Chart, run: &Run) -> Chart {
+    if let Some(sites) = run.scores.left_out.get(&chart.title) {
+        let sites = some_of(sites.iter());
+        chart.notes.push(format!(
+            "In some or all rounds, the mean is without {sites}."
+        ));
+    }
+    chart
 }
 
 fn logged(run: &Run) -> Markup {
@@ -221,6 +267,22 @@ fn settings(periods: &[Period]) -> Markup {
                 @if before.is_some() { p { "From round " (period.from_round) " on, these changed:" } }
                 @else if period.from_round > 0 { p { "From round " (period.from_round) " on:" } }
                 (settings_table(period, before))
+            }
+        }
+    }
+}
+
+/// The sites' values never leave them.
+fn overridden(run: &Run) -> Markup {
+    let by_site = run.stored.overridden();
+    html! {
+        @if !by_site.is_empty() {
+            section #overridden {
+                h2 { "Settings that sites have overridden" }
+                p.note { "In some or all rounds, a site's own local/config.toml has given these keys other values than the job's." }
+                (table(&["Site", "Keys"], html! {
+                    @for (site, keys) in by_site { tr { th scope="row" { (text(site)) } td.words { code { (some_of(keys.iter())) } } } }
+                }))
             }
         }
     }

@@ -1,6 +1,6 @@
 //! All that a page shows of one output folder, in bounded memory but for a few numbers a round.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -52,6 +52,8 @@ pub(super) struct Scores {
     pub(super) of_sites: CurveSet,
     /// The weighted means of the same tags.
     pub(super) means: BTreeMap<String, Curve>,
+    /// By those tags: the sites that have answered an evaluation and have no part in its mean.
+    pub(super) left_out: BTreeMap<String, BTreeSet<String>>,
     /// The lines of the best round's evaluation, and of the latest.
     pub(super) best: Vec<EvaluationLine>,
     pub(super) latest: Vec<EvaluationLine>,
@@ -62,19 +64,15 @@ impl Run {
         let mut stored = StoredRun::open(folder)?;
         let mut rounds = Rounds::default();
         for period in &stored.periods {
-            let sites = period
-                .settings
-                .get("sites")
-                .and_then(|list| serde_json::from_str::<Vec<String>>(list).ok());
-            rounds
-                .weights
-                .extend(sites.into_iter().flatten().map(|site| (site, Vec::new())));
+            let sites = period.sites().into_iter();
+            rounds.weights.extend(sites.map(|site| (site, Vec::new())));
         }
         stored.new_rounds(|record| rounds.add(&record))?;
         let sites = rounds.weights.len();
         let scores = Scores {
             of_sites: CurveSet::for_sites(sites),
             means: BTreeMap::new(),
+            left_out: BTreeMap::new(),
             best: Vec::new(),
             latest: Vec::new(),
         };
@@ -116,6 +114,11 @@ impl Run {
     pub(super) fn deciding_metric(&self) -> Option<String> {
         let written: toml::Value = self.settings()?.get("evaluate.metric")?.parse().ok()?;
         written.as_str().map(String::from)
+    }
+
+    pub(super) fn has_local_tensors(&self) -> bool {
+        self.settings()
+            .is_some_and(|it| it.contains_key("tensors.local"))
     }
 
     pub(super) fn seconds(&self) -> f64 {
@@ -210,6 +213,15 @@ impl Scores {
             if let (Some(curve), Some(number)) = (curve, value.as_f64()) {
                 curve.add(line.round, Some(line.round), number);
             }
+        }
+        for (tag, partial) in line
+            .partial
+            .iter()
+            .filter(|(tag, _)| self.means.contains_key(*tag))
+        {
+            let answered = self.latest.iter().filter_map(|line| line.site.as_ref());
+            let others = answered.filter(|site| !partial.has(site)).cloned();
+            self.left_out.entry(tag.clone()).or_default().extend(others);
         }
         if best_round == Some(line.round) {
             add_to_its_round(&mut self.best, line.clone());

@@ -1,26 +1,33 @@
 //! `report --csv`: one row for each line of `evaluation.jsonl`, and one column for each score.
 
 use std::collections::BTreeSet;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::Value as Json;
 
-use crate::coordinator::checkpoint::StoredRun;
+use crate::coordinator::checkpoint::{EvaluationLine, StoredRun};
 
 const COLUMNS: [&str; 4] = ["run", "round", "site", "weight"];
+/// A last column, if some mean is not of all sites.
+const PARTIAL: &str = "partial";
 /// No site can have this name.
 const MEAN: &str = "weighted mean";
 
 /// Returns the number of rows.
 pub(super) fn write(path: &Path, folders: &[PathBuf], labels: &[String]) -> Result<u64> {
     let mut tags = BTreeSet::new();
+    let mut has_partial = false;
     for folder in folders {
-        StoredRun::open(folder)?.new_scores(|line| tags.extend(line.metrics.into_keys()))?;
+        StoredRun::open(folder)?.new_scores(|line| {
+            has_partial |= !line.partial.is_empty();
+            tags.extend(line.metrics.into_keys());
+        })?;
     }
     let mut table = csv::Writer::from_path(path)?;
     let heading = |tag: &String| {
-        if COLUMNS.contains(&tag.as_str()) {
+        if COLUMNS.contains(&tag.as_str()) || (has_partial && tag == PARTIAL) {
             format!("metrics.{tag}")
         } else {
             as_text(tag)
@@ -30,7 +37,8 @@ pub(super) fn write(path: &Path, folders: &[PathBuf], labels: &[String]) -> Resu
         COLUMNS
             .map(String::from)
             .into_iter()
-            .chain(tags.iter().map(heading)),
+            .chain(tags.iter().map(heading))
+            .chain(has_partial.then(|| PARTIAL.into())),
     )?;
     let mut rows = 0;
     for (folder, label) in folders.iter().zip(labels) {
@@ -43,8 +51,9 @@ pub(super) fn write(path: &Path, folders: &[PathBuf], labels: &[String]) -> Resu
                 line.weight.to_string(),
             ];
             let values = tags.iter().map(|tag| cell(line.metrics.get(tag)));
+            let partial = has_partial.then(|| as_text(&partial_means(&line)));
             if outcome.is_ok() {
-                outcome = table.write_record(start.into_iter().chain(values));
+                outcome = table.write_record(start.into_iter().chain(values).chain(partial));
                 rows += 1;
             }
         })?;
@@ -52,6 +61,39 @@ pub(super) fn write(path: &Path, folders: &[PathBuf], labels: &[String]) -> Resu
     }
     table.flush()?;
     Ok(rows)
+}
+
+/// Whether a file is such a table in every row.
+pub(super) fn is_one(file: impl Read) -> bool {
+    let mut table = csv::Reader::from_reader(file);
+    if !table
+        .headers()
+        .is_ok_and(|headings| headings.iter().take(COLUMNS.len()).eq(COLUMNS))
+    {
+        return false;
+    }
+    let mut ends_with_mean = true;
+    for row in table.records() {
+        let is_ours = |row: &csv::StringRecord| {
+            row[1].parse::<u64>().is_ok() && row[3].parse::<f64>().is_ok()
+        };
+        match row.ok().filter(is_ours) {
+            Some(row) => ends_with_mean = &row[2] == MEAN,
+            None => return false,
+        }
+    }
+    ends_with_mean
+}
+
+fn partial_means(line: &EvaluationLine) -> String {
+    let means = line.partial.iter().map(|(tag, partial)| {
+        format!(
+            "{tag} is of {} at weight {}",
+            partial.sites.join(" "),
+            partial.weight
+        )
+    });
+    means.collect::<Vec<_>>().join(", ")
 }
 
 fn cell(value: Option<&Json>) -> String {

@@ -9,9 +9,11 @@ use serde_json::json;
 use crate::coordinator::checkpoint::{
     Best, EvaluationLine, OutputFiles, OutputFolder, RoundRecord,
 };
+use crate::coordinator::scores::Means;
 use crate::coordinator::study::Study;
 use crate::coordinator::{metrics, scores};
-use crate::support::counted;
+use crate::support::names::BEST_MODEL;
+use crate::support::{a_few, counted};
 use crate::ui::{Summary, printable};
 
 pub(crate) struct Finished {
@@ -22,6 +24,8 @@ pub(crate) struct Finished {
     rounds: Vec<RoundRecord>,
     seconds: f64,
     best: Option<Best>,
+    /// Whether its scores are of models that have each site's local tensors.
+    has_local: bool,
     is_stopped_early: bool,
     /// Of the latest evaluation.
     scores: Vec<EvaluationLine>,
@@ -45,9 +49,16 @@ impl Finished {
             .filter(|best| (1..study.job.sites.len()).contains(&best.by_site.len()))
         {
             tracing::warn!(
-                "the best round's score is the mean of only {} of the {} sites",
+                "the best round's score is the mean of only {} of the {} sites, without {}",
                 best.by_site.len(),
-                study.job.sites.len()
+                study.job.sites.len(),
+                a_few(
+                    study
+                        .job
+                        .sites
+                        .iter()
+                        .filter(|site| !best.by_site.contains_key(*site))
+                )
             );
         }
         Ok(Self {
@@ -61,6 +72,7 @@ impl Finished {
             rounds,
             seconds: training + evaluating,
             best: output.best(),
+            has_local: study.job.tensors.has_local(),
             is_stopped_early: study.plan().stops_early(output.progress()),
             scores: output.latest_scores()?,
             deciding_metric: study.metric().map(String::from),
@@ -100,20 +112,14 @@ impl Finished {
             text += ", and stopped early as the model no longer improved";
         }
         write!(text, ".\n  model:   {}", self.model.display())?;
-        if let Some(Best {
-            round,
-            metric,
-            value,
-            ..
-        }) = &self.best
-        {
-            let path = self.files.best_model();
+        if let Some(best) = &self.best {
             write!(
                 text,
-                "\n  best:    {}, from round {round}, with {} {}",
-                path.display(),
-                printable(metric),
-                scores::rounded(*value)
+                "\n  best:    {}, from round {}, with {} {}",
+                self.whereabouts_of(best),
+                best.round,
+                printable(&best.metric),
+                scores::rounded(best.value)
             )?;
         }
         if !self.scores.is_empty() {
@@ -128,18 +134,52 @@ impl Finished {
         Ok(text)
     }
 
+    /// With local tensors, the model that has earned the best score is in no file of the coordinator's.
+    fn whereabouts_of(&self, best: &Best) -> String {
+        let of_sites = self.files.folder().join("sites");
+        match (self.has_local, &best.local_from) {
+            (false, _) => self.files.best_model().display().to_string(),
+            (true, None) => {
+                "in no file, since the sites' local tensors of that round were not kept".into()
+            }
+            (true, Some(_)) if of_sites.exists() => format!(
+                "each site's own, as {}/SITE/{BEST_MODEL}",
+                of_sites.display()
+            ),
+            (true, Some(_)) => format!("each site's own, as models/STUDY/{BEST_MODEL} in its kit"),
+        }
+    }
+
     fn text_of_scores(&self) -> Result<String> {
-        let mut text = format!("Scores of {}:", self.model.display());
+        let with = if self.has_local {
+            ", with each site's local tensors"
+        } else {
+            ""
+        };
+        let mut text = format!("Scores of {}{with}:", self.model.display());
+        let sites: Vec<_> = self
+            .scores
+            .iter()
+            .filter_map(|line| line.site.clone())
+            .collect();
         for line in &self.scores {
             // JSON has no NaN, so that is stored as null.
             let numbers = line
                 .metrics
                 .iter()
                 .filter(|(_, value)| value.is_number() || value.is_null());
-            let numbers = numbers
-                .map(|(tag, value)| (tag.clone(), value.as_f64().unwrap_or(f64::NAN)))
-                .collect();
-            let shown = scores::shown(&numbers, self.deciding_metric.as_deref()).join(", ");
+            let numbers = Means {
+                values: numbers
+                    .map(|(tag, value)| (tag.clone(), value.as_f64().unwrap_or(f64::NAN)))
+                    .collect(),
+                partial: line.partial.clone(),
+                sites: if line.site.is_none() {
+                    sites.clone()
+                } else {
+                    Vec::new()
+                },
+            };
+            let shown = numbers.shown(self.deciding_metric.as_deref()).join(", ");
             write!(
                 text,
                 "\n  {}: {shown}, at weight {}",
@@ -153,7 +193,13 @@ impl Finished {
 
     fn json(&self) -> serde_json::Value {
         let round = |it: &RoundRecord| json!({"round": it.round, "seconds": it.seconds, "sites": it.sites, "weights": it.weights});
-        let best = |it: &Best| json!({"round": it.round, "metric": it.metric, "value": it.value, "model": self.files.best_model().to_string_lossy()});
+        let best = |it: &Best| {
+            let mut best = json!({"round": it.round, "metric": it.metric, "value": it.value, "model": self.files.best_model().to_string_lossy()});
+            if self.has_local {
+                best["needs_local_tensors"] = true.into();
+            }
+            best
+        };
         json!({
             "ok": true,
             "model": self.model.to_string_lossy(),

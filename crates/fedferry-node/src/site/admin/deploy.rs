@@ -1,8 +1,8 @@
 //! Installing a job's app. It reaches the job's folder only after every check has passed.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person};
@@ -13,14 +13,10 @@ use crate::app::{self, Runs, Variables};
 use crate::kit::{Kit, Local, SitePolicy};
 use crate::proto::admin::{self, Deploy, JobDetails, JobMeta, REFUSED_BY_POLICY};
 use crate::site::audit::{Audit, Entry, short};
-use crate::site::egress::WITHHELD;
 use crate::site::gate::{self, Gate};
-use crate::site::jobs::{self, FINAL_MODEL, JobFolders, MARKER, STAMP};
-use crate::site::launch::SLURM_LOG;
-use crate::site::workspace::Workspace;
+use crate::site::jobs::{self, JobFolders, MARKER, META, STAMP};
+use crate::site::workspace::{Workspace, app_in};
 use crate::support::files;
-
-const META: &str = "meta.json";
 
 pub(in crate::site) struct Deployer {
     pub(in crate::site) kit: Arc<Kit>,
@@ -67,7 +63,7 @@ impl Deployer {
         let folder = self.folders.idle(job)?;
         let staging = tempfile::tempdir_in(self.workspace.scratch())?;
         let staged = staging.path().join("job");
-        let app = self.app_in(&staged);
+        let app = app_in(&staged, &self.kit.name);
         files::create_folder(&app)?;
         app::unpack(zip, &app)?;
         let byoc = self.check(job, &app, &meta, &details)?;
@@ -75,18 +71,20 @@ impl Deployer {
         files::write(&staged.join(MARKER), app_name)?;
         files::write(&staged.join(STAMP), "")?;
         files::write(&staged.join(META), meta.into_stored(byoc))?;
+        jobs::note_deployed(&staged, &app)?;
         let unwritable = || format!("cannot write {}", folder.display());
         if folder.exists() {
-            keep_results(&folder, &staged).with_context(unwritable)?;
-            fs::rename(&folder, staging.path().join("replaced")).with_context(unwritable)?;
+            // A job is deployed again when its trainer is restarted. Its log and all that it has saved stay.
+            jobs::clear_app(&folder, &app_in(&folder, &self.kit.name))?;
+            for entry in staged.read_dir()? {
+                let name = entry?.file_name();
+                fs::rename(staged.join(&name), folder.join(&name)).with_context(unwritable)?;
+            }
+        } else {
+            fs::rename(&staged, &folder).with_context(unwritable)?;
         }
-        fs::rename(&staged, &folder).with_context(unwritable)?;
         tracing::info!("deployed job {job} ({app_name})");
         Ok(format!("deployed {app_name} to {}", self.kit.name))
-    }
-
-    fn app_in(&self, job_folder: &Path) -> PathBuf {
-        job_folder.join(format!("app_{}", self.kit.name))
     }
 
     /// Checks the signatures, the signers' rights, the site's policy and the privacy scope, and says whether the app
@@ -198,7 +196,7 @@ impl Deployer {
         if let Some(key) = meta.changed_since(&deployed) {
             bail!("the job's {key} has changed since it was deployed");
         }
-        let app = self.app_in(&folder);
+        let app = app_in(&folder, &self.kit.name);
         // Checked again, since the settings come anew, and the policy or the files may have changed since the deploy.
         let policy = self.local.policy(&self.kit.folder)?;
         let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
@@ -237,19 +235,4 @@ impl Deployer {
             self.kit.name
         ))
     }
-}
-
-/// A job is deployed again when its trainer is restarted, and the earlier log says why it had to be. It may
-/// also have saved its final model by then.
-fn keep_results(from: &Path, to: &Path) -> io::Result<()> {
-    for entry in files::entries(from) {
-        let name = entry.file_name();
-        if name.to_str().is_some_and(|name| {
-            [FINAL_MODEL, WITHHELD, SLURM_LOG].contains(&name)
-                || (name.starts_with("log.") && name.ends_with(".txt"))
-        }) {
-            fs::rename(entry.path(), to.join(name))?;
-        }
-    }
-    Ok(())
 }

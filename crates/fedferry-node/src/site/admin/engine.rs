@@ -16,7 +16,7 @@ use crate::site::jobs::{Job, Supervisor};
 use crate::site::native::NativeRunner;
 use crate::site::secure::{JobTerms, Masker};
 use crate::site::stock::StockRunner;
-use crate::support::hashes;
+use crate::support::{hashes, names};
 
 pub(in crate::site) struct Engine {
     pub(in crate::site) deployer: Arc<Deployer>,
@@ -86,7 +86,10 @@ impl Engine {
                 JobTerms {
                     job: job.id.clone(),
                     study: details.study.clone().unwrap_or_default(),
-                    range: native.secure_aggregation?.range,
+                    range: native
+                        .secure_aggregation?
+                        .as_written(details.is_range_unset)
+                        .range(),
                     tensors: hashes::of_bytes(
                         serde_json::json!(native.tensors).to_string().as_bytes(),
                     ),
@@ -94,14 +97,11 @@ impl Engine {
                 },
             ))
         });
-        let egress = Egress::new(
-            &job.id,
-            audit,
-            local,
-            policy,
-            &workspace.job(&job.id),
-            masker,
-        );
+        let own_folder = match &self.native.run_output {
+            Some(output) => names::site_folder_in(output, &kit.name),
+            None => workspace.job(&job.id),
+        };
+        let egress = Egress::new(&job.id, audit, local, policy, &own_folder, masker);
         if let Some(native) = way.native {
             self.supervisor
                 .start(&job, order, &entry, egress.clone(), |order| {

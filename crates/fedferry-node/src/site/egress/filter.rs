@@ -1,4 +1,4 @@
-//! The policy's `metrics`: only the numbers that it names leave, and all else stays in the job's folder.
+//! The policy's `metrics`: only the numbers that it names leave, and all else stays at the site.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,9 +10,10 @@ use fedferry_pipe::{DataType, Metric, Outcome, without_arrays};
 use serde_json::json;
 
 use crate::job::Patterns;
+use crate::support::files;
 
-/// In the job's folder.
-pub(in crate::site) const WITHHELD: &str = "withheld.jsonl";
+/// In the job's folder, or under `run` in the site's folder of the output.
+pub(crate) const WITHHELD: &str = "withheld.jsonl";
 /// Past this size, what is withheld is only counted.
 const MAX_FILE: u64 = 1 << 30;
 /// Lines are written once they come to this many bytes.
@@ -45,10 +46,10 @@ struct Origin {
 }
 
 impl Filter {
-    pub(super) fn new(allowed: Patterns, job_folder: &Path) -> Self {
+    pub(super) fn new(allowed: Patterns, folder: &Path) -> Self {
         Self {
             allowed,
-            file: job_folder.join(WITHHELD),
+            file: folder.join(WITHHELD),
             lines: Vec::new(),
             count: 0,
             has_withheld: false,
@@ -60,15 +61,17 @@ impl Filter {
         std::mem::take(&mut self.count)
     }
 
-    /// The result's weight always leaves.
-    pub(super) fn outcome(&mut self, outcome: &mut Outcome, round: u64) -> Result<()> {
+    /// Returns how many of its scores are withheld. The result's weight always leaves.
+    pub(super) fn outcome(&mut self, outcome: &mut Outcome, round: u64) -> Result<u64> {
         let origin = |kind| Origin {
             kind,
             round: Some(round),
             step: None,
         };
         let weight = outcome.meta.remove(Outcome::WEIGHT);
+        let before = self.count;
         outcome.metrics = self.map(std::mem::take(&mut outcome.metrics), "", origin("score"));
+        let withheld_scores = self.count - before;
         outcome.meta = self.map(std::mem::take(&mut outcome.meta), "", origin("meta"));
         self.write();
         if let Some(weight) = weight {
@@ -79,7 +82,7 @@ impl Filter {
             );
             outcome.meta.insert(Outcome::WEIGHT, weight);
         }
-        Ok(())
+        Ok(withheld_scores)
     }
 
     pub(super) fn metrics(&mut self, metrics: Vec<Metric>) -> Vec<Metric> {
@@ -161,6 +164,7 @@ impl Filter {
     fn write(&mut self) {
         let lines = std::mem::take(&mut self.lines);
         let append = || {
+            self.file.parent().map_or(Ok(()), files::create_folder)?;
             let mut file = File::options().create(true).append(true).open(&self.file)?;
             ensure!(
                 file.metadata()?.len() < MAX_FILE,

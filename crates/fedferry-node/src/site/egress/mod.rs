@@ -22,7 +22,7 @@ use fedferry_pipe::{MetricBatch, Outcome, Params, Task as Work};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
-pub(super) use filter::WITHHELD;
+pub(crate) use filter::WITHHELD;
 pub(super) use outgoing::{Failure, OutgoingResult};
 
 use super::audit::{Audit, Entry, short};
@@ -65,6 +65,8 @@ pub(super) struct Trained {
     pub(super) round: Option<Round>,
     /// If the job has `bits`.
     pub(super) rounding: Option<Rounding>,
+    /// The keys of the job's settings to which the site has given other values. Those values stay here.
+    pub(super) overridden: Vec<String>,
 }
 
 /// That of one job. Each of its methods fails if the audit record cannot be written.
@@ -90,7 +92,7 @@ impl Egress {
         audit: &Audit,
         local: &Local,
         policy: SitePolicy,
-        job_folder: &Path,
+        folder_of_withheld: &Path,
         masker: Option<Masker>,
     ) -> Self {
         let may_send_logs = policy.confining_key().is_none() && masker.is_none();
@@ -101,7 +103,7 @@ impl Egress {
             audit: audit.clone(),
             sends_printed_text: may_send_logs && local.allow_log_streaming == Some(true),
             sends_log_file: may_send_logs && local.allow_log_streaming != Some(false),
-            filter: allowed.map(|allowed| Mutex::new(Filter::new(allowed, job_folder))),
+            filter: allowed.map(|allowed| Mutex::new(Filter::new(allowed, folder_of_withheld))),
             masker: masker.map(Arc::new),
             record: Mutex::new(Record::new(audit, job)),
         }))
@@ -154,6 +156,7 @@ impl Egress {
             parts,
             round,
             rounding,
+            overridden,
         } = trained;
         let outline = outcome.outline.take().filter(|_| work.outline.is_some());
         // An outlined result has a file even without params, for the arrays in its meta.
@@ -168,7 +171,7 @@ impl Egress {
             if let Some(tensors) = &mut tensors {
                 tensors.drop_own_metadata(&work.model)?;
             }
-            filter.lock().outcome(&mut outcome, work.round)?;
+            outgoing.result.withheld.scores = filter.lock().outcome(&mut outcome, work.round)?;
         }
 
         if let (Some(rounding), Some(tensors)) = (rounding, &mut tensors)
@@ -189,11 +192,13 @@ impl Egress {
         result.lacks_local = tensors.as_ref().is_some_and(|tensors| tensors.lacks_local);
         result.scores = outcome.metrics;
         result.meta = outcome.meta;
+        result.overridden = overridden;
         match (&self.0.masker, tensors) {
             (Some(masker), Some(tensors)) => {
                 let round = round.context("this task cannot have tensors")?;
                 let is_difference = tensors.kind == Params::Difference;
-                let weight = result.weight().unwrap_or(f64::NAN);
+                // The coordinator puts it into no roster beside results that have a weight.
+                let weight = result.weight()?.unwrap_or(1.0);
                 let (announcement, bound_to) =
                     masker.announce(round, tensors.model, is_difference, weight)?;
                 result.announcement = Some(announcement);
@@ -250,8 +255,8 @@ impl Egress {
         }))
     }
 
-    fn clear(&self, outgoing: OutgoingResult) -> Result<Cleared<OutgoingResult>> {
-        self.count_metrics(outgoing.result.round)?;
+    fn clear(&self, mut outgoing: OutgoingResult) -> Result<Cleared<OutgoingResult>> {
+        outgoing.result.withheld.values = self.count_metrics(outgoing.result.round)?;
         let record = self.0.record.lock();
         record.before_result(&outgoing)?;
         Ok(Cleared(outgoing))
@@ -285,10 +290,12 @@ impl Egress {
         Ok(Cleared(NumberedBatch { number, batch }))
     }
 
-    fn count_metrics(&self, round: Option<u64>) -> Result<()> {
+    /// Returns how many values have been withheld since the last call.
+    fn count_metrics(&self, round: Option<u64>) -> Result<u64> {
         let filter = self.0.filter.as_ref();
         let withheld = filter.map_or(0, |filter| filter.lock().take_count());
-        self.0.record.lock().count_metrics(round, withheld)
+        self.0.record.lock().count_metrics(round, withheld)?;
+        Ok(withheld)
     }
 
     /// The file of a stock job that the kit's `SiteLogStreamer` names leaves, if it holds anything.

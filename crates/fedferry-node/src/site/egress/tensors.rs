@@ -38,6 +38,7 @@ pub(super) fn to_send(
     if let Some(parts) = parts {
         // Under a name that the model lacks, a local tensor would get past the patterns.
         let known = result.without_tied(parts.whole()?.layout())?;
+        parts.check_unnamed(&known, kind == Params::Difference)?;
         parts.keep_local(&known, kind == Params::Difference)?;
         result = parts.rules.select(&known, Role::Shared)?;
     }

@@ -9,13 +9,15 @@ use anyhow::{Result, ensure};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::table::JobTable;
+use super::trainers_files::DEPLOYED;
+use crate::site::studies::Studies;
 use crate::site::workspace::Workspace;
 use crate::support::{files, names};
 
 /// Holds the app's name, and marks a folder as a job's.
 pub(in crate::site) const MARKER: &str = "fl_app.txt";
-/// That of a job with local tensors.
-pub(in crate::site) const FINAL_MODEL: &str = "model.safetensors";
+/// What the server has said of the job.
+pub(in crate::site) const META: &str = "meta.json";
 /// An empty file in a job's folder, as old as the job's deploy or end. Folders without it, such as NVFlare's, are
 /// never pruned.
 pub(in crate::site) const STAMP: &str = ".fedferry-prune";
@@ -51,7 +53,7 @@ impl JobFolders {
         names::check_segment("a job's id", job)?;
         let folder = self.workspace.job(job);
         ensure!(
-            !folder.exists() || folder.join(MARKER).exists(),
+            folder != self.workspace.models() && (!folder.exists() || folder.join(MARKER).exists()),
             "the job's id {job} is the name of something else in the kit"
         );
         ensure!(self.jobs.find(job).is_none(), "the job {job} is running");
@@ -64,19 +66,44 @@ impl JobFolders {
             .filter_map(|entry| entry.file_name().into_string().ok())
     }
 
-    /// The folders in which jobs have kept local tensors, or none while any job runs.
-    pub(super) fn idle_local_tensors(&self) -> Vec<PathBuf> {
-        let folders = files::entries(&self.workspace.local_tensors()).map(|entry| entry.path());
-        if self.jobs.list().is_empty() {
-            folders.collect()
-        } else {
-            Vec::new()
+    /// Moves the site's own models out of the job folders that have one. Those have no list of what was deployed.
+    pub(in crate::site) fn move_models_out(&self) -> Result<()> {
+        let studies = Studies::of_kit(self.workspace.kit());
+        let mut attempts: Vec<_> = self.names().filter_map(|job| Attempt::of(&job)).collect();
+        attempts.sort();
+        for Attempt { study, job, .. } in attempts {
+            let folder = self.workspace.job(&job);
+            let model = folder.join(names::MODEL);
+            if folder.join(MARKER).exists() && !folder.join(DEPLOYED).exists() && model.is_file() {
+                studies.note_name(&study, &files::read_text(&folder.join(MARKER))?)?;
+                studies.adopt_model(&study, &model)?;
+            }
         }
+        Ok(())
     }
 
     /// Notes that the job has just ended.
     pub(super) fn stamp(&self, job: &str) {
         let stamp = File::open(self.workspace.job(job).join(STAMP));
         _ = stamp.and_then(|file| file.set_modified(SystemTime::now())); // an operator may have removed the stamp to keep the folder
+    }
+}
+
+/// A job of fedferry's coordinator.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Attempt {
+    study: String,
+    number: u32,
+    job: String,
+}
+
+impl Attempt {
+    fn of(job: &str) -> Option<Self> {
+        let (study, number) = job.rsplit_once('-')?;
+        Some(Self {
+            study: study.into(),
+            number: number.parse().ok()?,
+            job: job.into(),
+        })
     }
 }

@@ -33,28 +33,12 @@ fn prune(folders: &JobFolders, keep_for: Duration) {
         if let Ok(folder) = folders.idle(&job)
             && is_old(&folder.join(STAMP))
         {
-            remove(&folder, &format!("the folder of the job {job}"));
+            match fs::remove_dir_all(&folder) {
+                Ok(()) => tracing::info!(
+                    "removed the folder of the job {job}, which is older than --prune-after"
+                ),
+                Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
+            }
         }
-    }
-    let _paused = folders.pause_deploys();
-    for folder in folders
-        .idle_local_tensors()
-        .into_iter()
-        .filter(|folder| is_old(folder))
-    {
-        remove(
-            &folder,
-            &format!(
-                "the folder {}, with what a study had kept here",
-                folder.display()
-            ),
-        );
-    }
-}
-
-fn remove(folder: &Path, what: &str) {
-    match fs::remove_dir_all(folder) {
-        Ok(()) => tracing::info!("removed {what}, which is older than --prune-after"),
-        Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
     }
 }

@@ -28,7 +28,6 @@ pub(super) use orphans::Mark;
 pub(super) use processes::Processes;
 pub(super) use program::{Modules, Program};
 pub(super) use search_path::{job_path, search_path};
-pub(super) use slurm::SLURM_LOG;
 pub(crate) use slurm::relay;
 pub(super) use traceback::Exception;
 

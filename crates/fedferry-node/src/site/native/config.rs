@@ -2,19 +2,48 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use fedferry_core::{Map, msgpack};
 
-use crate::job::config;
+use crate::job::{Settings, config, of_config};
 use crate::kit::{OWN_CONFIG, read_own_config};
-use crate::support::files;
+use crate::proto::admin::JobDetails;
+use crate::support::{a_few, files};
 
 /// Writes the job's settings, with the site's own laid over them, as `fedferry_pipe::Trainer::job_config` reads them.
-pub(super) fn write(path: &Path, mut settings: Map, kit: &Path) -> Result<()> {
+/// Returns the job's keys that have other values there.
+pub(super) fn write(path: &Path, job: &JobDetails, kit: &Path) -> Result<Vec<String>> {
     let own = read_own_config(kit).map_err(|error| {
         tracing::warn!("{error:#}");
         anyhow!("the site cannot use its {OWN_CONFIG}; its log says why")
     })?;
+    let mut settings = job.config.clone();
     config::lay_over(&mut settings, config::to_map(&own));
-    files::write(path, msgpack::encode(&settings.into())?)
+    let overridden = overridden_keys(&job.config, &settings);
+    let is_overridden = |key: &&String| overridden.binary_search(key).is_ok();
+    let disputed: Vec<_> = job.site_keys.iter().filter(is_overridden).collect();
+    ensure!(
+        disputed.is_empty(),
+        "the job's [site_config] and the site's {OWN_CONFIG} give different values to {}; remove that from one of them",
+        a_few(
+            disputed
+                .iter()
+                .filter_map(|key| key.strip_prefix("config."))
+        )
+    );
+    files::write(path, msgpack::encode(&settings.into())?)?;
+    Ok(overridden)
+}
+
+/// In their order.
+fn overridden_keys(of_job: &Map, merged: &Map) -> Vec<String> {
+    let merged = flat(merged);
+    let mut settings = flat(of_job);
+    // An empty table sets nothing.
+    settings.retain(|key, value| value != "{}" && merged.get(key) != Some(value));
+    settings.into_keys().collect()
+}
+
+fn flat(settings: &Map) -> Settings {
+    of_config(&config::to_table(settings).unwrap_or_default())
 }

@@ -24,8 +24,9 @@ use tempfile::TempDir;
 use tokio::time::timeout;
 
 use super::egress::Egress;
-use super::jobs::{FINAL_MODEL, Job, Stage, Started};
+use super::jobs::{Job, Stage, Started};
 use super::launch::{Launcher, Mark, Program, gpus_as_in_nvflare, job_path};
+use super::studies::{Studies, StudyFiles};
 use super::workspace::Workspace;
 use crate::app::{CUSTOM, Native, Variables};
 use crate::kit::LauncherSettings;
@@ -36,7 +37,7 @@ use crate::support::{files, hashes, names};
 use job_cell::JobCell;
 use metrics::MetricsQueue;
 use secure::SecureRounds;
-use task_loop::{OwnFiles, TaskLoop};
+use task_loop::TaskLoop;
 use trainer::{Setup, Trainer};
 use upstream::{Fedferry, Nvflare, Upstream};
 
@@ -71,23 +72,16 @@ impl NativeRunner {
         let scratch = tempfile::tempdir_in(self.workspace.scratch())
             .context("cannot make the job's scratch folder")?;
         let details = JobDetails::decode(order.job_meta);
-        let own_files = self.own_files(&job.id, details.study.as_deref())?;
+        let study = details.study.as_deref().unwrap_or(&job.id);
+        let study_files = self.study_files(study, job, &native)?;
         let config = scratch.path().join("config.msgpack");
-        config::write(&config, details.config, &self.kit)?;
+        let overridden = config::write(&config, &details, &self.kit)?;
         let secure = match egress.masker() {
-            Some(masker) => {
-                let study = details.study.as_deref().unwrap_or(&job.id);
-                // No study's id starts with a dot.
-                let folder = self
-                    .workspace
-                    .local_tensors()
-                    .join(format!(".update-{study}"));
-                Some(Arc::new(SecureRounds::new(
-                    masker,
-                    folder,
-                    hashes::of_file(&config)?,
-                )))
-            }
+            Some(masker) => Some(Arc::new(SecureRounds::new(
+                masker,
+                study_files.stored_update.clone(),
+                hashes::of_file(&config)?,
+            ))),
             None => None,
         };
         let cell = JobCell::open(&self.cell, &self.site, &job.id)?;
@@ -117,7 +111,8 @@ impl NativeRunner {
             native,
             cell,
             scratch,
-            own_files,
+            study_files,
+            overridden,
             metrics,
             workspace: self.workspace.clone(),
             egress,
@@ -131,24 +126,16 @@ impl NativeRunner {
         })
     }
 
-    fn own_files(&self, job: &str, study: Option<&str>) -> Result<OwnFiles> {
-        let study = study.unwrap_or(job);
+    fn study_files(&self, study: &str, job: &Job, native: &Native) -> Result<StudyFiles> {
         names::check_segment("a study's id", study)?;
-        Ok(match &self.run_output {
-            Some(output) => OwnFiles {
-                local_tensors: names::local_tensors_in(output, &self.site),
-                rounding_errors: names::rounding_errors_in(output, &self.site),
-                final_model: names::site_model_in(output, &self.site),
-            },
-            None => OwnFiles {
-                local_tensors: self.workspace.local_tensors().join(study),
-                rounding_errors: self
-                    .workspace
-                    .local_tensors()
-                    .join(format!(".rounding-{study}")),
-                final_model: self.workspace.job(job).join(FINAL_MODEL),
-            },
-        })
+        let studies = Studies::of_kit(&self.kit);
+        if let Some(output) = &self.run_output {
+            return Ok(studies.files_in(output, &self.site, study));
+        }
+        if native.tensors.has_local() || native.needs_coordinator().is_some() {
+            studies.note_name(study, &job.name)?;
+        }
+        Ok(studies.files(study))
     }
 
     fn program(
@@ -237,7 +224,9 @@ struct NativeJob {
     cell: JobCell,
     /// Holds its models and results, and goes with the job.
     scratch: TempDir,
-    own_files: OwnFiles,
+    study_files: StudyFiles,
+    /// The keys of the job's settings to which the site has given other values.
+    overridden: Vec<String>,
     metrics: Arc<MetricsQueue>,
     workspace: Workspace,
     egress: Egress,
@@ -304,7 +293,8 @@ impl NativeJob {
             native: &self.native,
             folder: self.scratch.path(),
             results: trainer.results(),
-            own_files: &self.own_files,
+            study_files: &self.study_files,
+            overridden: &self.overridden,
             cell: &self.cell,
             upstream: &upstream,
             egress: &self.egress,

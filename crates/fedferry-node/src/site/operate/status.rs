@@ -9,6 +9,7 @@ use serde_json::{Value as Json, json};
 
 use super::Observer;
 use crate::site::jobs::{Job, Progress};
+use crate::site::studies::Studies;
 use crate::site::workspace::Workspace;
 use crate::support::socket::{Listener, ask_status};
 
@@ -83,6 +84,7 @@ fn describe(site: &Observer) -> Json {
         "ended": site.jobs.ended(),
         "leases": report.leases.iter().map(lease).collect::<Json>(),
         "free": shares(&report.free),
+        "kept": Studies::of_kit(&site.kit.folder).list(),
     })
 }
 

@@ -90,7 +90,8 @@ impl Masker {
         } else {
             Update::new
         };
-        let update = check(round.start, result, self.job.range)?;
+        let seed = round.terms.round.to_le_bytes();
+        let update = check(round.start, result, self.job.range)?.with_seed(&seed);
         let bond = self.bonds.find(&round.terms.model, &self.job.app)?;
         let key = MaskKey::generate()?;
         let terms = Terms {
@@ -102,6 +103,7 @@ impl Masker {
             site: self.kit.name.clone(),
             weight,
             key: key.public(),
+            is_wide: update.is_wide(),
         };
         let announcement = statement.sign(&self.kit.identity)?;
         *self.announced.lock() = Some(Announced {

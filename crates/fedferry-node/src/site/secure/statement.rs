@@ -56,6 +56,8 @@ pub(super) struct Statement {
     pub(super) site: String,
     pub(super) weight: f64,
     pub(super) key: [u8; 32],
+    /// Whether its update needs 64 bits for every float.
+    pub(super) is_wide: bool,
 }
 
 /// A statement that has passed every check.
@@ -156,6 +158,6 @@ pub(super) fn roster_of(verified: &[Verified], terms: &Terms) -> Result<Roster> 
     let members = verified
         .iter()
         .map(|it| &it.statement)
-        .map(|it| Member::new(&it.site, it.weight, it.key));
+        .map(|it| Member::new(&it.site, it.weight, it.key).wide_if(it.is_wide));
     Ok(Roster::new(members.collect(), &serde_json::to_vec(terms)?)?)
 }

@@ -33,7 +33,7 @@ while model := flare.receive():
     if flare.is_evaluate():
         with torch.no_grad():
             loss = net.eval()(held_out, labels=held_out).loss
-        flare.send(flare.FLModel(metrics={"loss": loss}, meta={"NUM_STEPS_CURRENT_ROUND": len(held_out)}))
+        flare.send(flare.FLModel(metrics={"loss": loss}), weight=len(held_out))
         continue
 
     first_step = config["steps"] * (model.current_round or 0)
@@ -46,4 +46,4 @@ while model := flare.receive():
         loss.backward()
         optimizer.step()
         writer.add_scalar("train_loss", loss, global_step=first_step + step)
-    flare.send(flare.FLModel(params=get_peft_model_state_dict(net), meta={"NUM_STEPS_CURRENT_ROUND": len(ours)}))
+    flare.send(flare.FLModel(params=get_peft_model_state_dict(net)), weight=len(ours))

@@ -76,13 +76,15 @@ def receive(timeout: float | None = None) -> FLModel | None:
     return _current().receive(timeout)
 
 
-def send(model: FLModel, clear_cache: bool = True) -> None:
+def send(model: FLModel, clear_cache: bool = True, *, weight: float | None = None) -> None:
     """Answers the task. Its tensors may be changed again on return.
+
+    `weight` is how much the answer counts in the mean, usually the number of examples.
 
     In a script of NVFlare's Client API, `clear_cache` drops the params of this model and of the received one.
     Without it, `receive()` gives the same model until `clear()`.
     """
-    _current().send(model, clear_cache)
+    _current().send(model, clear_cache, weight)
 
 
 def clear() -> None:

@@ -59,6 +59,7 @@ class TrainerExchange:
 
     def __init__(self) -> None:
         self._layout = _tensors.Layout()
+        self._results = 0
 
     def read(self, task: Task) -> dict[str, Any]:
         """The arguments of the task's FLModel."""
@@ -74,7 +75,12 @@ class TrainerExchange:
     def write(self, task: Task, params: Mapping[Any, Any] | None, is_difference: bool, meta: dict[Any, Any]) -> Answer:
         if params is None:
             return Answer(None, meta)
-        _tensors.save(task.result, params, self._layout)
+        self._results += 1
+        # Reading all frozen tensors can take longer than a round, so only results 1, 2, 4, 8 and so on are compared
+        # with them, and the last.
+        compares = self._results.bit_count() == 1 or task.round + 1 == task.total_rounds
+        frozen = _tensors.ModelFile(task.frozen) if task.frozen and compares else None
+        _tensors.save(task.result, params, self._layout, frozen)
         return Answer(is_difference, meta)
 
 

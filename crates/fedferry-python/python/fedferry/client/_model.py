@@ -34,7 +34,7 @@ class AnalyticsDataType(StrEnum):
 
 @dataclass(eq=False)
 class FLModel:
-    """A model with what describes it. `meta["NUM_STEPS_CURRENT_ROUND"]` is a result's weight in the average."""
+    """A model with what describes it. `meta["NUM_STEPS_CURRENT_ROUND"]` is the `weight` that `send` also takes."""
 
     params_type: ParamsType | str | None = None
     params: Any = field(default=None, repr=False)

@@ -13,6 +13,7 @@ from fedferry.client._model import FLModel, ParamsType
 
 # Set once a process speaks for the site. Its children inherit it, and so know that they do not.
 SPEAKER = "FEDFERRY_SPEAKER"
+WEIGHT = "NUM_STEPS_CURRENT_ROUND"
 NOT_IN_JOB = (
     "this script is a trainer, and must be started by a site: name it under `trainer` in a job file, and start that "
     "with `fedferry run JOB.toml`. `fedferry new DIR` writes an example"
@@ -61,16 +62,19 @@ class Session:
         model.meta |= {"job_id": self.job, "site_name": self.site}
         return model
 
-    def send(self, model: FLModel, clear_cache: bool) -> None:
+    def send(self, model: FLModel, clear_cache: bool, weight: float | None = None) -> None:
         if not self.link:
             return
         if not self.task:
             advice = "receive()" if self.model is None else "clear() and receive()"
             raise _native.Error(f"there is no task to answer: call {advice} before each send()")
         _check(model)
+        meta = _with_weight(dict(model.meta or {}), weight)
+        if model.params is None and model.metrics is None and meta.get(WEIGHT) != 0:
+            raise ValueError("the FLModel has neither params nor metrics")
         is_difference = model.params_type == ParamsType.DIFF
         try:
-            answer = self.exchange.write(self.task, model.params, is_difference, dict(model.meta or {}))
+            answer = self.exchange.write(self.task, model.params, is_difference, meta)
         except _native.Error as error:
             self.link.explain(str(error))  # in our own words, such as that the disk is full
             raise
@@ -105,7 +109,13 @@ def is_model(value: Any) -> bool:
 def _check(model: FLModel) -> None:
     if not is_model(model):
         raise TypeError(f"send() takes an FLModel, not a {type(model).__name__}; pass FLModel(params=...)")
-    if model.params is None and model.metrics is None:
-        raise ValueError("the FLModel has neither params nor metrics")
     if model.params is not None and not isinstance(model.params, Mapping):
         raise TypeError(f"params is a {type(model.params).__name__}; pass a dict, such as a state_dict()")
+
+
+def _with_weight(meta: dict[str, Any], weight: float | None) -> dict[str, Any]:
+    if weight is None:
+        return meta
+    if meta.get(WEIGHT, weight) != weight:
+        raise ValueError(f"send() got weight={weight!r}, but meta has {WEIGHT} = {meta[WEIGHT]!r}; give only one")
+    return meta | {WEIGHT: weight}

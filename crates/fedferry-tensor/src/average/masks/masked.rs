@@ -3,22 +3,24 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::fixed::{CHECK, FRACTION_BITS, Format, encode, for_dtype};
+use super::dither::Dither;
+use super::fixed::{CHECK, Format, encode};
 use super::roster::{MaskKey, Part, Roster};
 use super::stream::CHECK_BYTES;
-use super::update::{Buffers, Update};
+use super::update::Update;
+use crate::average::change::Run;
 use crate::model::Computed;
-use crate::{Dtype, Error, Metadata, Model, TensorInfo};
+use crate::{Error, Model, TensorInfo};
 
 /// Bytes that are masked at a time, so that they stay in the processor's cache from one stream to the next.
-const PIECE: usize = 64 << 10;
+const PIECE: usize = 32 << 10;
 
 struct MaskedTensor {
     whole: Arc<(Update, Part)>,
     name: String,
-    /// As it is in the starting model.
-    dtype: Dtype,
     format: Format,
+    /// That of its first value.
+    dither: Dither,
     /// Where its mask starts in each stream.
     position: u64,
 }
@@ -34,31 +36,31 @@ impl Update {
     ///
     /// That has no file. Each part is made as it is read, always the same, and reading fails if a file has changed.
     pub fn mask(self, key: MaskKey, roster: &Roster) -> Result<Model, Error> {
-        model(self, roster.part_of(&key)?)
-    }
-}
+        if self.is_wide() && !roster.is_wide() {
+            return Err(Error::Invalid(
+                "the update needs 64 bits a value, and no member of the roster says so; pass `Update::is_wide` to `Member::wide_if`".into(),
+            ));
+        }
+        let part = roster.part_of(&key)?;
+        let dither = Dither::new(&part.name, self.seed.as_deref().unwrap_or(roster.context()));
+        let fixed_point = self.fixed_point.wide_if(roster.is_wide());
+        let mut metadata = fixed_point.metadata();
+        metadata.insert(CHECK.into(), format!("{:032x}", check_value(&part)?));
 
-fn model(update: Update, part: Part) -> Result<Model, Error> {
-    let range = update.range;
-    let metadata = Metadata::from([
-        (FRACTION_BITS.into(), range.fraction_bits().to_string()),
-        (CHECK.into(), format!("{:032x}", check_value(&part)?)),
-    ]);
-    let start = update.start.layout().clone();
-    let whole = Arc::new((update, part));
-    let computed = |masked: &TensorInfo| {
-        let dtype = start.tensor(&masked.name).map(|tensor| tensor.dtype);
-        let found = dtype.and_then(|dtype| Some((dtype, range.format(dtype)?)));
-        let (dtype, format) = found.ok_or_else(|| Error::Invalid("a tensor vanished".into()))?;
-        Ok(Arc::new(MaskedTensor {
-            whole: whole.clone(),
-            name: masked.name.clone(),
-            dtype,
-            format,
-            position: CHECK_BYTES as u64 + masked.offset,
-        }) as Arc<dyn Computed>)
-    };
-    Model::computed(range.masked_layout(&start, Some(metadata))?, computed)
+        let start = self.start.layout().clone();
+        let whole = Arc::new((self, part));
+        let computed = |masked: &TensorInfo| {
+            let format = fixed_point.format(start.known_tensor(&masked.name)?);
+            Ok(Arc::new(MaskedTensor {
+                whole: whole.clone(),
+                name: masked.name.clone(),
+                format: format.ok_or_else(|| Error::Invalid("a tensor cannot be masked".into()))?,
+                dither: dither.skip(masked.offset / 4),
+                position: CHECK_BYTES as u64 + masked.offset,
+            }) as Arc<dyn Computed>)
+        };
+        Model::computed(fixed_point.masked_layout(&start, Some(metadata))?, computed)
+    }
 }
 
 /// Two 64-bit ones, masked. So each adds up to the number of sites, if the masks cancel.
@@ -73,20 +75,20 @@ fn check_value(part: &Part) -> Result<u128, Error> {
 impl MaskedTensor {
     fn fill_whole_values(&self, position: u64, out: &mut [u8]) -> Result<(), Error> {
         let (update, part) = &*self.whole;
-        let Format {
-            width, plain_width, ..
-        } = self.format;
-        let mut buffers = Buffers::default();
+        let width = self.format.width;
+        let mut run = Run::default();
         let mut mask = Vec::new();
         for (position, out) in (position..).step_by(PIECE).zip(out.chunks_mut(PIECE)) {
-            let offset = position / width as u64 * plain_width as u64;
-            let pair = update.read(
-                &self.name,
-                offset,
-                out.len() / width * plain_width,
-                &mut buffers,
-            )?;
-            for_dtype!(self.dtype, encode(pair, self.format, part.share, out));
+            let first = position / width as u64;
+            let values = first..first + (out.len() / width) as u64;
+            update.trained().read(&self.name, values, &mut run)?;
+            encode(
+                &run.changes,
+                self.format,
+                part.share,
+                self.dither.skip(first),
+                out,
+            );
             for stream in &part.streams {
                 stream.mask(self.position + position, out, width, &mut mask)?;
             }

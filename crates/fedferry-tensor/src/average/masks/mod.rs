@@ -7,6 +7,7 @@
 //! The caller must make sure that each public key is really its site's, and that a site never adds to two sums which
 //! differ by few others.
 
+mod dither;
 mod fixed;
 #[cfg(test)]
 mod known_answers;

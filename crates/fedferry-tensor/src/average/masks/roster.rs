@@ -9,7 +9,7 @@ use aws_lc_rs::hkdf::{HKDF_SHA256, Salt};
 use super::stream::Stream;
 use crate::Error;
 
-const LABEL: &[u8] = b"fedferry masks 1";
+const LABEL: &[u8] = b"fedferry masks 2";
 
 /// A site's X25519 key for one sum. Masking uses it up, so that no mask covers two updates.
 pub struct MaskKey {
@@ -64,6 +64,7 @@ pub struct Member {
     name: String,
     weight: f64,
     key: [u8; 32],
+    is_wide: bool,
 }
 
 impl Member {
@@ -73,7 +74,13 @@ impl Member {
             name: name.into(),
             weight,
             key,
+            is_wide: false,
         }
+    }
+
+    /// This, saying whether its update [is wide](super::Update::is_wide).
+    pub fn wide_if(self, is_wide: bool) -> Self {
+        Self { is_wide, ..self }
     }
 }
 
@@ -83,11 +90,13 @@ pub struct Roster {
     /// In the order of their names.
     members: Vec<Member>,
     total_weight: f64,
+    context: Vec<u8>,
     hash: Vec<u8>,
 }
 
 /// One member's part in a sum.
 pub(super) struct Part {
+    pub(super) name: String,
     /// Of the weight.
     pub(super) share: f64,
     pub(super) streams: Vec<Stream>,
@@ -127,17 +136,27 @@ impl Roster {
         };
         add(LABEL);
         add(context);
-        for Member { name, weight, key } in &members {
-            add(name.as_bytes());
-            add(&weight.to_le_bytes());
-            add(key);
+        for member in &members {
+            add(member.name.as_bytes());
+            add(&member.weight.to_le_bytes());
+            add(&member.key);
+            add(&[member.is_wide.into()]);
         }
         let hash = hasher.finish().as_ref().into();
         Ok(Self {
             members,
             total_weight,
+            context: context.into(),
             hash,
         })
+    }
+
+    pub(super) fn context(&self) -> &[u8] {
+        &self.context
+    }
+
+    pub(super) fn is_wide(&self) -> bool {
+        self.members.iter().any(|member| member.is_wide)
     }
 
     /// Of a pair, the one whose name comes first adds their stream, and the other subtracts it.
@@ -175,6 +194,7 @@ impl Roster {
         };
         let others = self.members.iter().filter(|member| member.name != own.name);
         Ok(Part {
+            name: own.name.clone(),
             share: own.weight / self.total_weight,
             streams: others.map(stream_with).collect::<Result<_, _>>()?,
         })

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::fixed::{self, CHECK, FRACTION_BITS, Range, two_to};
+use super::fixed::{self, CHECK, FixedPoint, IS_WIDE, two_to};
 use crate::average::block::Changes;
 use crate::{Average, Error, Layout, Model, TensorInfo};
 
@@ -12,7 +12,7 @@ const KEPT_OF_INTEGERS: i32 = 20;
 
 #[derive(Debug)]
 struct MaskedSum {
-    range: Range,
+    fixed_point: FixedPoint,
     layout: Layout,
     updates: Vec<Model>,
 }
@@ -21,21 +21,30 @@ fn uncancelled() -> Error {
     Error::Invalid("the masks do not cancel, so the updates were not all masked with one roster, or one is missing or false".into())
 }
 
+fn says_wide(update: &Model) -> bool {
+    let metadata = update.layout().metadata();
+    let said = metadata.and_then(|metadata| metadata.get(IS_WIDE));
+    said.is_some_and(|said| said == "true")
+}
+
 impl Average {
     /// The weighted mean of the models that were trained from `start`, given the masked update of each member of one
     /// roster by a name for errors. It fails if their masks do not cancel.
     ///
-    /// Each float is within `n * range / 2^30` of the plain mean of `n` updates, beside its own rounding. A value that
-    /// no update has changed keeps its bytes. Nothing more can be added, and there is no other reducer.
+    /// Each float is within `n / 2^26` of the plain mean of `n` updates, beside its own rounding, and equal to it on
+    /// average. A range above 2^36 makes that `n * range / 2^61`. A value that no update has changed keeps its bytes. Nothing more can be added, and there is no other reducer.
     pub fn of_masked<'a>(
         start: Model,
         updates: impl IntoIterator<Item = (&'a str, Model)>,
         range: f64,
     ) -> Result<Self, Error> {
-        let range = Range::new(range)?;
+        let updates: Vec<_> = updates.into_iter().collect();
+        // The masks cancel only if all agree on this.
+        let wide = updates.iter().filter(|(_, update)| says_wide(update));
+        let fixed_point = FixedPoint::new(range)?.wide_if(2 * wide.count() > updates.len());
         let mut sum = MaskedSum {
-            range,
-            layout: range.masked_layout(start.layout(), None)?,
+            fixed_point,
+            layout: fixed_point.masked_layout(start.layout(), None)?,
             updates: Vec::new(),
         };
         let mut checks = [0; 16];
@@ -60,12 +69,11 @@ impl Average {
 
 impl MaskedSum {
     fn check_value_of(&self, update: &Model) -> Option<u128> {
-        let metadata = update.layout().metadata()?;
+        let mut metadata = update.layout().metadata()?.clone();
+        let check = metadata.remove(CHECK)?;
         let fits = update.layout().tensors() == self.layout.tensors()
-            && *metadata.get(FRACTION_BITS)? == self.range.fraction_bits().to_string();
-        u128::from_str_radix(metadata.get(CHECK)?, 16)
-            .ok()
-            .filter(|_| fits)
+            && metadata == self.fixed_point.metadata();
+        u128::from_str_radix(&check, 16).ok().filter(|_| fits)
     }
 }
 
@@ -78,7 +86,7 @@ impl Changes for MaskedSum {
         buffers: &mut [Vec<u8>; 2],
     ) -> Result<(), Error> {
         let (Some(format), Some(masked)) = (
-            self.range.format(tensor.dtype),
+            self.fixed_point.format(tensor),
             self.layout.tensor(&tensor.name),
         ) else {
             changes.fill(0.0);
@@ -94,8 +102,7 @@ impl Changes for MaskedSum {
         }
         // Each update, and each share of the weight, has been rounded once.
         let count = self.updates.len() as f64;
-        let most =
-            format.largest_change * (1.0 + count * f64::EPSILON * 4.0) + count / format.scale;
+        let most = format.largest_change * (1.0 + count * f64::EPSILON * 4.0) + self.error(tensor);
         if !fixed::decode(sums, format, most, changes) {
             return Err(uncancelled());
         }
@@ -106,6 +113,11 @@ impl Changes for MaskedSum {
                 .for_each(|change| *change = (*change * scale).round_ties_even() / scale);
         }
         Ok(())
+    }
+
+    fn error(&self, tensor: &TensorInfo) -> f64 {
+        let format = self.fixed_point.format(tensor);
+        format.map_or(0.0, |format| self.updates.len() as f64 / format.scale)
     }
 
     fn models(&self) -> &[Model] {

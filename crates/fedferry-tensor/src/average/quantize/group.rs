@@ -54,14 +54,13 @@ pub(super) struct Inputs<'a> {
     /// An `f32` for each value.
     pub(super) carried: &'a [u8],
     pub(super) most_steps: f64,
+    /// Whether a trained value above 0 must stay there.
+    pub(super) is_positive: bool,
 }
 
 /// The bytes of one of its values, if they are in groups.
 pub(super) fn width_of(tensor: &TensorInfo) -> Option<u64> {
-    let is_real = matches!(
-        tensor.dtype,
-        Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64
-    );
+    let is_real = tensor.dtype.is_real();
     Some(tensor.dtype.bits() / 8).filter(|width| is_real && tensor.offset.is_multiple_of(*width))
 }
 
@@ -142,6 +141,10 @@ fn round_as<const N: usize, T: Number<N>>(
             }
         }
 
+        if inputs.is_positive && has_fallen::<N, T>(trained, values) {
+            step = EXACT;
+        }
+
         codes.steps.push(step);
         match step {
             UNCHANGED => {}
@@ -176,6 +179,13 @@ fn change<const N: usize, T: Number<N>>(new: [u8; N], old: [u8; N]) -> f64 {
     } else {
         new - old
     }
+}
+
+/// Whether rounding has taken any value from above 0 to 0 or below.
+#[inline(always)]
+fn has_fallen<const N: usize, T: Number<N>>(trained: &[[u8; N]], rounded: &[[u8; N]]) -> bool {
+    let mut pairs = trained.iter().zip(rounded);
+    pairs.any(|(trained, rounded)| T::read(*trained) > 0.0 && T::read(*rounded) <= 0.0)
 }
 
 /// The least with which `most_steps` reach every change.

@@ -1,16 +1,20 @@
 //! A model's change in a few bits a value.
 
 pub(crate) mod group;
+mod other_type;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::change::{Run, Trained};
+use super::number::for_dtype;
 use crate::blocks::Piece;
 use crate::model::{Computed, Maker};
 use crate::{Dtype, Error, Layout, Model, TensorInfo};
 use group::{GROUP, Inputs, Rounded, width_of};
+use other_type::convert;
 
-/// Vectors up to this length go exactly. They are biases and the statistics of norms, which take next to no room, and a
-/// variance must not be rounded to below 0.
+/// Vectors up to this length go exactly. They are biases and the statistics of norms, which take next to no room.
 const SHORT_VECTOR: u64 = 8192;
 /// The bytes of one value's rounding error.
 const ERROR_WIDTH: u64 = 4;
@@ -37,8 +41,9 @@ impl Bits {
 /// A trained model whose change is rounded to whole steps, and the error of that rounding. Each group of 128 values has
 /// a step of its own. The same inputs give the same bytes.
 ///
-/// These stay exact: tensors that are not `f16`, `bf16`, `f32` or `f64`, vectors of up to 8,192 values, and each group
-/// in which a value has changed to or from one that is not finite.
+/// These stay exact: tensors that are not `f16`, `bf16`, `f32` or `f64`, vectors of up to 8,192 values, each group in
+/// which a value has changed to or from one that is not finite, and each group of a positive tensor in which a value
+/// would be rounded from above 0 to 0 or below.
 ///
 /// Both models are computed as they are read, from the files of the inputs.
 #[derive(Debug, Clone)]
@@ -54,29 +59,46 @@ pub struct Quantized {
 impl Quantized {
     /// Rounds the change from `start` to `trained`, plus the error that is `carried` from the round before.
     ///
-    /// `trained` must have the tensors of `start`. For a tensor that `carried` lacks, nothing is carried.
+    /// `trained` must have the tensors of `start`, though its floats may be of any type. What the type of `start` cannot
+    /// hold of those is part of the error. For a tensor that `carried` lacks, nothing is carried. The
+    /// [positive tensors](Model::positive_tensors) are looked for among the vectors of `start`, as variances are those.
     pub fn new(
         trained: &Model,
         start: &Model,
         carried: Option<&Model>,
         bits: Bits,
     ) -> Result<Self, Error> {
+        let vectors = start.select(|tensor| tensor.shape.len() == 1)?;
+        Self::keeping_positive(trained, start, carried, bits, vectors.positive_tensors()?)
+    }
+
+    /// As [`new`](Self::new), with the names of the positive tensors, which may have any shape.
+    pub fn keeping_positive(
+        trained: &Model,
+        start: &Model,
+        carried: Option<&Model>,
+        bits: Bits,
+        positive: BTreeSet<String>,
+    ) -> Result<Self, Error> {
         let aligned = start.aligned()?;
         let layout = aligned.layout().clone();
         let trained = trained.aligned()?;
-        if trained.layout().tensors() != layout.tensors() {
+        if !trained.layout().can_follow(&layout) {
             return Err(Error::Invalid(
                 "the trained model's names, dtypes or shapes are not those of the starting model"
                     .into(),
             ));
         }
-        let rounded = layout.tensors().iter().filter(|tensor| is_rounded(tensor));
+        let with_errors = layout
+            .tensors()
+            .iter()
+            .filter(|tensor| is_rounded(tensor) || is_of_other_type(trained.layout(), tensor));
         let errors = Layout::new(
-            rounded.map(|tensor| (tensor.name.clone(), Dtype::F32, tensor.shape.clone())),
+            with_errors.map(|tensor| (tensor.name.clone(), Dtype::F32, tensor.shape.clone())),
             None,
         )?;
         carried
-            .map(|carried| check_carried(carried.layout(), &errors))
+            .map(|carried| check_carried(carried.layout(), &layout))
             .transpose()?;
 
         // As it was given if possible, since it may know the hashes of its blocks.
@@ -90,13 +112,12 @@ impl Quantized {
             trained,
             start,
             carried: carried.cloned(),
+            positive,
             bits,
         });
         let computed = |made: &Layout, output| {
             Model::computed(made.clone(), |tensor| {
-                let tensor = layout
-                    .tensor(&tensor.name)
-                    .ok_or_else(|| Error::Invalid("a tensor vanished".into()))?;
+                let tensor = layout.known_tensor(&tensor.name)?;
                 Ok(Arc::new(ComputedTensor {
                     quantizer: quantizer.clone(),
                     tensor: tensor.clone(),
@@ -120,10 +141,15 @@ fn is_rounded(tensor: &TensorInfo) -> bool {
     width_of(tensor).is_some() && !is_short_vector
 }
 
-fn check_carried(carried: &Layout, expected: &Layout) -> Result<(), Error> {
-    let fits = |tensor: &&TensorInfo| {
-        let wanted = expected.tensor(&tensor.name);
-        wanted.is_some_and(|wanted| (wanted.dtype, &wanted.shape) == (tensor.dtype, &tensor.shape))
+fn is_of_other_type(trained: &Layout, tensor: &TensorInfo) -> bool {
+    let theirs = trained.tensor(&tensor.name);
+    theirs.is_some_and(|theirs| theirs.dtype != tensor.dtype)
+}
+
+fn check_carried(carried: &Layout, model: &Layout) -> Result<(), Error> {
+    let fits = |error: &&TensorInfo| {
+        let tensor = model.tensor(&error.name);
+        error.dtype == Dtype::F32 && tensor.is_some_and(|tensor| error.can_follow(tensor))
     };
     match carried.tensors().iter().find(|tensor| !fits(tensor)) {
         Some(tensor) => Err(Error::Invalid(format!(
@@ -134,12 +160,13 @@ fn check_carried(carried: &Layout, expected: &Layout) -> Result<(), Error> {
     }
 }
 
-/// What a [`Quantized`] is computed from. `trained` and `start` have the same layout.
+/// What a [`Quantized`] is computed from.
 #[derive(Debug)]
 pub(crate) struct Quantizer {
     trained: Model,
     pub(crate) start: Model,
     carried: Option<Model>,
+    positive: BTreeSet<String>,
     pub(crate) bits: Bits,
 }
 
@@ -153,26 +180,51 @@ impl Quantizer {
         maker.downcast_ref()
     }
 
-    /// Adds a piece, which is of whole groups, to `rounded`.
+    /// Adds a piece of the starting model's layout, which is of whole groups, to `rounded`.
     pub(crate) fn round(&self, piece: Piece<'_>, rounded: &mut Rounded) -> Result<(), Error> {
-        let read = |model: &Model| {
-            let mut bytes = vec![0; piece.len];
-            model.read_at(piece.offset, &mut bytes).map(|()| bytes)
+        let Some(width) = self.width_if_inexact(piece.tensor) else {
+            group::keep_exact(piece, &read_piece(&self.trained, piece)?, rounded);
+            return Ok(());
         };
-        let trained = read(&self.trained)?;
-        match width_of(piece.tensor).filter(|_| is_rounded(piece.tensor)) {
-            Some(width) => {
-                let inputs = Inputs {
-                    trained: &trained,
-                    start: &read(&self.start)?,
-                    carried: &self.read_carried(piece, width)?,
-                    most_steps: self.bits.most_steps(),
-                };
-                group::round(piece, &inputs, rounded);
-            }
-            None => group::keep_exact(piece, &trained, rounded),
+        let name = &piece.tensor.name;
+        let is_positive = self.positive.contains(name);
+        let mut carried = self.read_carried(piece, width)?;
+        let trained = if is_of_other_type(self.trained.layout(), piece.tensor) {
+            let first = (piece.offset - piece.tensor.offset) / width;
+            let mut run = Run::default();
+            let trained = Trained {
+                start: &self.start,
+                result: &self.trained,
+                is_difference: false,
+            };
+            trained.read(name, first..first + piece.len as u64 / width, &mut run)?;
+            for_dtype!(piece.tensor.dtype, convert(run, &mut carried, is_positive))
+        } else {
+            read_piece(&self.trained, piece)?
+        };
+        if !is_rounded(piece.tensor) {
+            group::keep_exact(piece, &trained, rounded);
+            rounded
+                .error
+                .iter_mut()
+                .for_each(|error| error.extend(&carried));
+            return Ok(());
         }
+        let inputs = Inputs {
+            trained: &trained,
+            start: &read_piece(&self.start, piece)?,
+            carried: &carried,
+            most_steps: self.bits.most_steps(),
+            is_positive,
+        };
+        group::round(piece, &inputs, rounded);
         Ok(())
+    }
+
+    /// The bytes of one value of a tensor that has an error.
+    fn width_if_inexact(&self, tensor: &TensorInfo) -> Option<u64> {
+        let has_error = is_rounded(tensor) || is_of_other_type(self.trained.layout(), tensor);
+        width_of(tensor).filter(|_| has_error)
     }
 
     fn read_carried(&self, piece: Piece<'_>, width: u64) -> Result<Vec<u8>, Error> {
@@ -194,6 +246,17 @@ impl Quantizer {
     }
 }
 
+/// `model` has the piece's tensor in the same dtype, though maybe in another place.
+fn read_piece(model: &Model, piece: Piece<'_>) -> Result<Vec<u8>, Error> {
+    let tensor = model.layout().known_tensor(&piece.tensor.name)?;
+    let mut bytes = vec![0; piece.len];
+    model.read_at(
+        tensor.offset + (piece.offset - piece.tensor.offset),
+        &mut bytes,
+    )?;
+    Ok(bytes)
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Output {
     Values,
@@ -203,7 +266,7 @@ enum Output {
 #[derive(Debug)]
 struct ComputedTensor {
     quantizer: Arc<Quantizer>,
-    /// In the trained model.
+    /// In the starting model.
     tensor: TensorInfo,
     output: Output,
 }
@@ -215,10 +278,10 @@ impl Computed for ComputedTensor {
             tensor,
             output,
         } = self;
-        let Some(width) = width_of(tensor).filter(|_| is_rounded(tensor)) else {
-            quantizer
-                .trained
-                .read_at(tensor.offset + position, buffer)?;
+        let Some(width) = quantizer.width_if_inexact(tensor) else {
+            let trained = &quantizer.trained;
+            let offset = trained.layout().known_tensor(&tensor.name)?.offset;
+            trained.read_at(offset + position, buffer)?;
             return quantizer.check_unchanged();
         };
         let made_width = if *output == Output::Error {
@@ -226,7 +289,7 @@ impl Computed for ComputedTensor {
         } else {
             width
         };
-        // What is asked for, in the trained model's data and widened to whole groups.
+        // What is asked for, in the starting model's data and widened to whole groups.
         let from = tensor.offset + position / made_width * width;
         let to = tensor.offset + (position + buffer.len() as u64).div_ceil(made_width) * width;
         let from = (from - from % (GROUP * width)).max(tensor.offset);

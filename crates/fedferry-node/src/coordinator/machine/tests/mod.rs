@@ -195,7 +195,9 @@ impl Harness {
             self.handle(Event::Result {
                 site,
                 step: Step::train(round),
-                update: Update::Stored { weight },
+                update: Update::Stored {
+                    weight: Some(weight),
+                },
             });
         }
     }

@@ -106,7 +106,9 @@ impl Watcher {
             } => Event::Result {
                 site: site.into(),
                 step: Step::train(round),
-                update: Update::Stored { weight },
+                update: Update::Stored {
+                    weight: Some(weight),
+                },
             },
             Move::Pass(seconds) => {
                 job.pass(seconds);
@@ -142,7 +144,9 @@ impl Watcher {
             events.push(Event::Result {
                 site: site.clone(),
                 step: job.step,
-                update: Update::Stored { weight },
+                update: Update::Stored {
+                    weight: Some(weight),
+                },
             });
         }
         events.extend(match &self.disk {
@@ -220,7 +224,10 @@ impl Watcher {
             Action::Accept { site } => {
                 let Event::Result {
                     step,
-                    update: Update::Stored { weight },
+                    update:
+                        Update::Stored {
+                            weight: Some(weight),
+                        },
                     ..
                 } = cause
                 else {

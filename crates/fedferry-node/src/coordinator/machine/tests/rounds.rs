@@ -108,8 +108,9 @@ fn a_site_with_no_link_is_not_waited_for_once_enough_are_in() {
 
 #[test]
 fn an_unusable_update_costs_its_site_that_round_and_no_more() {
-    let weights =
-        [1e308, 1e-320, -1.0, f64::NAN, f64::INFINITY].map(|weight| Update::Stored { weight });
+    let weights = [1e308, 1e-320, -1.0, f64::NAN, f64::INFINITY].map(|weight| Update::Stored {
+        weight: Some(weight),
+    });
     for update in weights.into_iter().chain([Update::Unusable {
         cause: "it is too large".into(),
     }]) {
@@ -406,4 +407,23 @@ fn a_barred_site_s_update_does_not_count_and_it_is_not_waited_for() {
     job.commit();
     job.tell("b", barred());
     assert!(job.failure().contains("b: revoked"));
+}
+
+#[test]
+fn a_result_without_a_weight_counts_only_among_its_like_whenever_it_comes() {
+    for (weights, averaged) in [
+        ([None, None, None], "abc"),
+        ([None, Some(5.0), Some(5.0)], "bc"),
+        ([Some(5.0), Some(5.0), None], "ab"),
+    ] {
+        let mut job = Harness::running("abc", 2, 1);
+        for (site, weight) in names("abc").into_iter().zip(weights) {
+            job.handle(Event::Result {
+                site,
+                step: Step::train(0),
+                update: Update::Stored { weight },
+            });
+        }
+        assert_eq!(job.averaged().unwrap(), averaged);
+    }
 }

@@ -18,7 +18,7 @@ impl Harness {
     fn announce(&mut self, sites: &str, weight: f64, bound_to: &str) {
         for site in names(sites) {
             let update = Update::Announced {
-                weight,
+                weight: Some(weight),
                 bound_to: names(bound_to).into_iter().collect(),
             };
             self.handle(Event::Result {
@@ -34,7 +34,7 @@ impl Harness {
             self.handle(Event::Result {
                 site,
                 step: MASK,
-                update: Update::Stored { weight: 1.0 },
+                update: Update::Stored { weight: Some(1.0) },
             });
         }
     }

@@ -15,7 +15,7 @@ fn score(job: &mut Harness, sites: &str) {
         job.handle(Event::Result {
             site,
             step: job.step,
-            update: Update::Stored { weight: 1.0 },
+            update: Update::Stored { weight: Some(1.0) },
         });
     }
 }
@@ -173,4 +173,29 @@ fn the_view_says_what_each_site_does_and_whom_the_job_waits_for() {
         view(&job)[..2],
         ["training *", "training: it is still busy with round 0 *"]
     );
+}
+
+#[test]
+fn a_job_waits_for_a_site_without_which_a_later_step_would_fail() {
+    // With this seed, rounds 0 to 2 draw cd, bd and ad.
+    for (rounds, min_sites, evaluates, starts) in [
+        (2, None, false, true),
+        (3, None, false, false),
+        (2, None, true, false),
+        (3, Some(1), true, true),
+    ] {
+        let mut settings = settings("abcd", min_sites.unwrap_or(2), 0..rounds);
+        settings.sampling.sites_per_round = 2;
+        settings.min_of_all_sites = min_sites.unwrap_or(4);
+        settings.plan.evaluate_every = evaluates.then_some(1);
+        let mut job = Harness::with(settings);
+        job.beat("bcd", "first");
+        job.pass(20);
+        assert_eq!(job.take().contains(&command('b', Command::Reserve)), starts);
+        if !starts {
+            job.assert_said("waiting for a to join");
+            job.beat("a", "first");
+            assert!(job.take().contains(&command('b', Command::Reserve)));
+        }
+    }
 }

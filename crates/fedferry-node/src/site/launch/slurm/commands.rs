@@ -16,7 +16,7 @@ use crate::kit::SlurmSettings;
 use crate::site::launch::program::Program;
 
 /// In the job's folder: what Slurm and the site's `setup` have printed.
-pub(in crate::site) const SLURM_LOG: &str = "slurm.txt";
+pub(super) const SLURM_LOG: &str = "slurm.txt";
 /// Slurm's commands give up by themselves well before this.
 const ANSWER_WITHIN: Duration = Duration::from_secs(180);
 /// The states that a job never leaves.

@@ -18,7 +18,6 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 
-pub(in crate::site) use commands::SLURM_LOG;
 pub(crate) use relay::relay;
 
 use super::launcher::{Launched, Launcher, Queued};

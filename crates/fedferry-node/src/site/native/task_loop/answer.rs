@@ -34,7 +34,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         let mut refusal = None;
         let result = &outgoing.result;
         let has_weight = result.params.is_some() && result.task_name != MASK;
-        let weight = result.weight().filter(|_| has_weight);
+        let weight = result.weight().ok().flatten().filter(|_| has_weight);
         while self
             .cell
             .is_wanted(&outgoing.result.task_id, weight)

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tokio::time::sleep;
 
 use super::{TaskLoop, discard};
-use crate::proto::task::{DELIVER, MASK, NextTask, Task};
+use crate::proto::task::{MASK, NextTask, Task};
 use crate::site::egress::Failure;
 use crate::site::native::upstream::{Arrival, Upstream};
 
@@ -24,7 +24,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 return Ok(Some(task));
             }
             let Task { name, round, .. } = &task;
-            let is_for_the_site = name == DELIVER && self.native.tensors.has_local();
+            let is_for_the_site = task.is_delivery() && self.native.tensors.has_local();
             if !self.native.takes(name) && !is_for_the_site {
                 let cause = format!(
                     "the server sent the task {name:?}, but the app lists only {:?} for its trainer",

@@ -22,17 +22,11 @@ use crate::proto::task::Task;
 use crate::site::counters::COUNTERS;
 use crate::site::egress::Egress;
 use crate::site::jobs::Job;
+use crate::site::studies::StudyFiles;
 use crate::site::workspace::file_for;
 use crate::support::{blocking, files};
 
 const CONNECTING: &str = "its trainer to connect, as `init()` does";
-
-/// What a job keeps at the site from round to round, and where one with local tensors ends with its own whole model.
-pub(super) struct OwnFiles {
-    pub(super) local_tensors: PathBuf,
-    pub(super) rounding_errors: PathBuf,
-    pub(super) final_model: PathBuf,
-}
 
 pub(super) struct TaskLoop<'a, U> {
     pub(super) job: &'a Job,
@@ -41,7 +35,9 @@ pub(super) struct TaskLoop<'a, U> {
     pub(super) folder: &'a Path,
     /// Where the trainer writes.
     pub(super) results: PathBuf,
-    pub(super) own_files: &'a OwnFiles,
+    pub(super) study_files: &'a StudyFiles,
+    /// The keys of the job's settings to which the site has given other values.
+    pub(super) overridden: &'a [String],
     pub(super) cell: &'a JobCell,
     pub(super) upstream: &'a U,
     pub(super) egress: &'a Egress,

@@ -10,8 +10,10 @@ use crate::proto::task::{DELIVER, Task};
 use crate::site::native::trainer::Trainer;
 use crate::site::native::upstream::Upstream;
 use crate::site::parts::{FixedParts, TaskModel};
+use crate::site::studies::save_model;
 use crate::site::workspace::file_for;
-use crate::support::{blocking, files};
+use crate::support::blocking;
+use crate::support::names::{BEST_MODEL, MODEL};
 
 impl<U: Upstream> TaskLoop<'_, U> {
     pub(super) async fn receive_fixed_parts(&self) -> Result<FixedParts> {
@@ -19,7 +21,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             rules: self.native.tensors.clone(),
             frozen_file: self.receive_part(Role::Frozen).await?,
             local_file: self.receive_part(Role::Local).await?,
-            store: self.own_files.local_tensors.clone(),
+            store: self.study_files.local_tensors.clone(),
         })
     }
 
@@ -46,12 +48,12 @@ impl<U: Upstream> TaskLoop<'_, U> {
         let mut work = self.for_trainer(&task);
         let parts = {
             let fixed = fixed.clone();
-            let work = work.clone();
-            let local_from = task.local_from.clone().filter(|_| fixed.rules.has_local());
-            blocking(move || fixed.for_task(&work.id, &work.model, local_from.as_deref())).await?
+            let task = task.clone();
+            let shared = work.model.clone();
+            blocking(move || fixed.for_task(&task, &shared)).await?
         };
-        if task.name == DELIVER {
-            return self.save_final_model(task, parts).await;
+        if task.is_delivery() {
+            return self.save_delivered(task, parts).await;
         }
 
         self.job.note_wait(CONNECTING);
@@ -76,19 +78,17 @@ impl<U: Upstream> TaskLoop<'_, U> {
         discard(joined_file).await
     }
 
-    async fn save_final_model(&self, task: Task, parts: TaskModel) -> Result<()> {
-        let file = self.own_files.final_model.clone();
-        blocking(move || {
-            if let Some(folder) = file.parent() {
-                files::create_durable_folder(folder)?;
-                files::discard_drafts(folder);
-            }
-            Ok(parts.whole()?.save(&file)?)
-        })
-        .await?;
+    async fn save_delivered(&self, task: Task, parts: TaskModel) -> Result<()> {
+        let (which, name) = if task.name == DELIVER {
+            ("final", MODEL)
+        } else {
+            ("best", BEST_MODEL)
+        };
+        let folder = self.study_files.models.clone();
+        let file = blocking(move || save_model(&parts.whole()?, &folder, name)).await?;
         tracing::info!(
-            "the final model with this site's local tensors is {}",
-            self.own_files.final_model.display()
+            "the {which} model with this site's local tensors is {}",
+            file.display()
         );
         let round = task.round;
         self.return_result(self.egress.receipt(task)?, round).await

@@ -125,7 +125,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         Ok(Some(Rounding::new(
             bits,
             start,
-            &self.own_files.rounding_errors,
+            &self.study_files.rounding_errors,
             task,
         )))
     }
@@ -147,6 +147,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             parts,
             round,
             rounding: self.rounding(&task)?,
+            overridden: self.overridden.into(),
         };
         self.egress.result(task, trained).await
     }
