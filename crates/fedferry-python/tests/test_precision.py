@@ -55,7 +55,8 @@ def test_a_result_in_any_float_type_counts_at_its_full_precision(place, tables):
     flare.init()
     while model := flare.receive():
         # A quarter of what an f16 can hold.
-        params = {name: x.astype("f4" if model.current_round % 2 else "f8") + 2**-12 for name, x in model.params.items()}
+        wider = "f4" if model.current_round % 2 else "f8"
+        params = {name: x.astype(wider) + 2**-12 for name, x in model.params.items()}
         # And one whole step, at one site, in less than the model's precision.
         params["f4"] = model.params["f4"].astype("f2") + np.float16(2**-10 * (flare.get_site_name() == "site-1"))
         flare.send(flare.FLModel(params=params))
@@ -111,3 +112,18 @@ def test_a_variance_stays_above_0_whatever_its_name(place, tables):
     """
     for tensor in load_file(place.run(script, tables=tables, sites=SITES[:3], rounds=8)["model"]).values():
         assert (tensor > 0).all() and tensor.mean() < 0.1
+
+
+@pytest.mark.parametrize("tables", ["", BITS, SECURE])
+def test_a_value_that_collapses_keeps_no_remainder_of_its_old_size(place, tables):
+    save_file({"half": np.ones(2, "f2"), "wide": np.ones(2, "f4")}, place.path / "start.safetensors")
+    script = """
+    flare.init()
+    while model := flare.receive():
+        values = [0.01, 0] if model.current_round else [2000 + (flare.get_site_name() == "site-1"), 1 + 2**-12]
+        half = np.array(values, "f4")
+        flare.send(flare.FLModel(params={"half": half, "wide": half.astype("f2") if model.current_round else half}))
+    """
+    place.job(script, tables, sites=SITES[:3], rounds=2)
+    for tensor in load_file(place.fedferry("run", "job.toml")["model"]).values():
+        np.testing.assert_allclose(tensor, [0.01, 0], atol=1e-5)

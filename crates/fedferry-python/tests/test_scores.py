@@ -113,7 +113,9 @@ def test_an_improvement_below_min_delta_makes_the_best_model_and_counts_towards_
 
 
 def test_the_coordinator_learns_how_many_values_a_site_has_withheld(place):
-    result = run(place, trainer("{'auc': 0.5, 'rows': [1, 2], 'note': 'x'}"), EVALUATE + "[secure_aggregation]", rounds=2)
+    result = run(
+        place, trainer("{'auc': 0.5, 'rows': [1, 2], 'note': 'x'}"), EVALUATE + "[secure_aggregation]", rounds=2
+    )
     assert result["scores"][0]["withheld"] == 2 and "site-1 has withheld 2 values" in place.log
     assert "site-1 has withheld 4 values" in page(result)
     kept = (Path(result["report"]).parent / "sites/site-1/withheld.jsonl").read_text()

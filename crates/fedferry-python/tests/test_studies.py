@@ -202,7 +202,9 @@ def test_a_trained_tensor_that_no_pattern_names_stops_the_job_with_the_lines_tha
     result = place.fedferry("run", "job.toml", "--out", "out", "--set", 'tensors.frozen=["head.*"]')
     final = load_file(result["model"])
     assert (final["lora_a"][0], final["head.weight"][0]) == (3, 0)
-    again = place.fedferry("run", "job.toml", "--out", "out", "--set", 'tensors.frozen=["body"]', "--set", "rounds=4", ok=False)
+    again = place.fedferry(
+        "run", "job.toml", "--out", "out", "--set", 'tensors.frozen=["body"]', "--set", "rounds=4", ok=False
+    )
     assert "head.weight" in again["error"]
 
 
@@ -212,9 +214,15 @@ def test_renamed_tensors_are_recognised_and_freezing_them_is_not_offered(place):
     script = """
     flare.init()
     while model := flare.receive():
-        flare.send(flare.FLModel(params={"vit.layers.0.k_proj.weight": np.ones(2, "f4"), "classifier.weight": np.ones(3, "f4")}))
+        params = {"vit.layers.0.k_proj.weight": np.ones(2, "f4"), "classifier.weight": np.ones(3, "f4")}
+        flare.send(flare.FLModel(params=params))
     """
     error = place.run(script, ok=False)["error"]
-    for words in ["renamed", "vit.encoder.layer.0.key.weight", "vit.layers.0.k_proj.weight", "save_original_format=False"]:
+    for words in [
+        "renamed",
+        "vit.encoder.layer.0.key.weight",
+        "vit.layers.0.k_proj.weight",
+        "save_original_format=False",
+    ]:
         assert words in error
     assert "frozen" not in error

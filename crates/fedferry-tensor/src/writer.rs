@@ -130,11 +130,12 @@ impl ModelWriter {
     }
 
     /// Writes all the data, on several threads. Each gets a function from `maker`, which makes the block at an offset.
-    /// `go_on` cancels the work by returning false.
+    /// `go_on` cancels the work by returning false, and `also_sync` runs whenever this file is synced meanwhile.
     pub(crate) fn fill<M: FnMut(u64, &mut [u8]) -> Result<(), Error>>(
         &mut self,
         durability: Durability,
         maker: impl Fn() -> M + Sync,
+        also_sync: impl Fn() -> Result<(), Error>,
         mut go_on: impl FnMut(Progress) -> bool,
     ) -> Result<(), Error> {
         let writer = &*self;
@@ -150,15 +151,19 @@ impl ModelWriter {
         for_each_block(&self.layout, worker, |progress| {
             if durability == Durability::Synced && progress.done >= synced + SYNC_EVERY {
                 synced = progress.done;
-                writer
-                    .file
-                    .sync_data()
-                    .map_err(|error| Error::write(&writer.path, error))?;
+                writer.sync_so_far()?;
+                also_sync()?;
             }
             go_on(progress).then_some(()).ok_or(Error::Cancelled)
         })?;
         self.set_whole();
         Ok(())
+    }
+
+    pub(crate) fn sync_so_far(&self) -> Result<(), Error> {
+        self.file
+            .sync_data()
+            .map_err(|error| Error::write(&self.path, error))
     }
 
     pub(crate) fn finish_as(self, durability: Durability) -> Result<Model, Error> {
@@ -231,7 +236,7 @@ impl Model {
     fn copy(&self, path: &Path, durability: Durability) -> Result<Self, Error> {
         let mut writer = ModelWriter::create(path, self.layout().clone())?;
         let maker = || |offset, block: &mut [u8]| self.read_at(offset, block);
-        writer.fill(durability, maker, |_| true)?;
+        writer.fill(durability, maker, || Ok(()), |_| true)?;
         self.check_unchanged()?;
         let mut copy = writer.finish_as(durability)?;
         copy.quantizer = self.quantizer.clone();

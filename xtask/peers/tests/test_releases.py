@@ -38,10 +38,6 @@ def test_a_job_runs_each_way_and_goes_on_under_today_s_coordinator(tmp_path, fir
             assert [round["sites"] for round in result["rounds"]] == [SITES] * rounds
             np.testing.assert_array_equal(load_file(result["model"])["w"], start + 2.5 * rounds)
             assert len(Path(result["metrics"]).read_text().splitlines()) == 2 * rounds
-        if first == "today":
-            with pytest.raises(subprocess.CalledProcessError) as refused:
-                fedferry("today", "serve", "kits/server", "job.toml", "--out", "other", "--set", "config.lr=1")
-            assert b"site-1: its fedferry is too old for the job's [config]" in refused.value.stdout
     finally:
         for site in sites:
             site.terminate()
@@ -86,6 +82,56 @@ def test_what_was_killed_under_that_release_goes_on_under_today_s(tmp_path):
     finally:
         kill(processes)
     np.testing.assert_array_equal(load_file(tmp_path / "out/model.safetensors")["w"], start + 150)
+
+
+@pytest.mark.earlier_release
+@pytest.mark.parametrize("table", ["[transfer]\nbits = 4", "[secure_aggregation]", "[strategy]\nname = 'fedavgm'"])
+def test_a_study_that_was_killed_under_that_release_goes_on_with_its_approval_and_its_state(tmp_path, table):
+    earlier, today = Path(os.environ["FEDFERRY_EARLIER"]), Path(os.environ["FEDFERRY"]).parent
+    settings = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "*", "NO_PROXY": "*"}}
+    sites, rounds = [*SITES, "site-4"], 20
+
+    def fedferry(build, *arguments):
+        command = [build / "fedferry", "--json", *arguments]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, **settings).stdout)
+
+    def start_all(build):
+        commands = [["serve", "kits/server", "job.toml", "--out", "out"], *(["site", f"kits/{it}"] for it in sites)]
+        return [subprocess.Popen([build / "fedferry", *command], **settings) for command in commands]
+
+    def kill(processes):
+        for process in processes:
+            process.kill()
+            process.wait()
+
+    fedferry(earlier, "provision", "kits", "--server", f"127.0.0.1:{free_port()}", "--sites", ",".join(sites))
+    for site in sites:
+        (tmp_path / f"kits/{site}/local/policy.toml").write_text(f"approve = {json.dumps(site == 'site-1')}")
+    start = {"w": np.zeros(20_000, "f4"), "half": np.ones(20_000, "f2"), "head": np.zeros(1, "f4")}
+    save_file(start, tmp_path / "start.safetensors")
+    job = {"name": "add", "model": "start.safetensors", "rounds": rounds, "sites": sites, "config.add": 1}
+    job |= {"trainer": [str(earlier / "examples/study_trainer")], "tensors.local": ["head"]}
+    job |= {"config.target": 1e6, "evaluate.metric": "distance", "evaluate.mode": "min"}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in job.items()]
+    (tmp_path / "job.toml").write_text("\n".join([*lines, table + "\nmomentum = 0" * ("fedavgm" in table)]))
+
+    processes, done = start_all(earlier), tmp_path / "out/checkpoint/rounds.jsonl"
+    try:
+        until("the app waits", lambda: fedferry(earlier, "review", "kits/site-1")["waiting"])
+        fedferry(earlier, "approve", "kits/site-1", fedferry(earlier, "review", "kits/site-1")["waiting"][0]["hash"])
+        until("some rounds are done", lambda: done.exists() and done.read_text().count("\n") > 2)
+    finally:
+        kill(processes)
+    assert not (tmp_path / "out/model.safetensors").exists()
+    processes = start_all(today)
+    try:
+        assert processes[0].wait(120) == 0
+    finally:
+        kill(processes)
+    for name in ["model", "best_model"]:
+        [model] = map(load_file, tmp_path.glob(f"kits/site-1/models/*/{name}.safetensors"))
+        assert model["head"] == rounds and (model["half"] == 1).all()
+        np.testing.assert_allclose(model["w"], rounds, atol=0.02)
 
 
 @pytest.mark.earlier_release

@@ -32,6 +32,10 @@ impl Aggregation {
         if spare::claim(&spare) {
             average.recycle(spare);
         }
+        let spare = output.result_files().spare_optimizer();
+        if spare::claim(&spare) {
+            average.recycle_state(spare);
+        }
         let mut meter = Meter::new("averaging");
         let go_on = |progress: Progress| {
             meter.show(progress);

@@ -109,7 +109,8 @@ impl Coordinator {
         let (output, start) = {
             let study = study.clone();
             let out = out.to_owned();
-            blocking(move || OutputFolder::open(&out, study, app.files)).await?
+            let kit = kit.folder.clone();
+            blocking(move || OutputFolder::open(&out, study, app.files, &kit)).await?
         };
 
         let (inbox, inputs) = inbox::channel();

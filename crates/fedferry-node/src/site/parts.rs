@@ -54,7 +54,7 @@ impl FixedParts {
         let needed = task.local_from.iter().chain(&task.local_kept);
         let needed: Vec<_> = needed.map(String::as_str).collect();
         for kind in [LOCAL, COPIES] {
-            self.store.keep_only(kind, &needed)?;
+            self.store.keep_only(kind, &needed, usize::MAX)?;
         }
         Ok(TaskModel {
             rules: self.rules.clone(),

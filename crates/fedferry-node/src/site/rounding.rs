@@ -11,6 +11,8 @@ use super::studies::TaskFiles;
 use crate::proto::task::Task;
 
 const KIND: &str = "error";
+/// Errors from the points at which a study has stopped. Each is as large as a model, and a study goes on without one.
+const MAX_EARLIER: usize = 8;
 
 /// That of one task.
 pub(super) struct Rounding {
@@ -57,7 +59,7 @@ impl Rounding {
             return Ok(None);
         };
         self.store
-            .keep_only(KIND, self.carried_from.as_deref().as_slice())?;
+            .keep_only(KIND, self.carried_from.as_deref().as_slice(), MAX_EARLIER)?;
         let quantized = Quantized::keeping_positive(
             &trained,
             &self.start,

@@ -205,3 +205,35 @@ fn an_output_folder_and_its_copy_both_go_on_in_any_order() {
     place.ok(&format!("{SERVE}-moved --set rounds=6"));
     assert_eq!(place.study_id("out-moved"), study);
 }
+
+#[test]
+fn of_two_copies_that_have_no_record_of_their_place_the_second_becomes_a_study_of_its_own() {
+    let (place, _sites) = federation("tcp");
+    place.copy_golden("trimmed-v3", "");
+    let study = place.study_id("out");
+    copy(&place, "out", "out-second");
+    copy(&place, "out", "out-third");
+    place.ok(&format!("{SERVE} --set rounds=2"));
+    place.ok(&format!("{SERVE}-second --set rounds=2"));
+    assert_eq!(place.study_id("out"), study);
+    assert_ne!(place.study_id("out-second"), study);
+
+    place.copy_golden("homes-v1", "kits/server/.fedferry/homes");
+    place.says(
+        &format!("{SERVE}-third --set rounds=2"),
+        &["the folder is a copy"],
+    );
+}
+
+#[test]
+fn a_link_in_place_of_the_app_s_folder_is_not_followed() {
+    let place = Place::new();
+    place.write("elsewhere/custom/data.csv", "rows");
+    place.write("elsewhere/__pycache__/module", "");
+    let script =
+        r#"cd ../..; mv app_site-1 moved; ln -s "$PLACE/elsewhere" app_site-1; exec "$ADD""#;
+    place.job_at_site_1(1, script, "");
+    place.ok(RUN);
+    assert_eq!(place.list("elsewhere"), ["__pycache__", "custom"]);
+    assert_eq!(place.read("elsewhere/custom/data.csv"), "rows");
+}

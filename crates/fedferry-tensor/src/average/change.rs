@@ -106,6 +106,13 @@ fn change_between(old: f64, new: f64) -> f64 {
     if has_stayed { 0.0 } else { new - old }
 }
 
+/// Whether what rounding has left out of `old` must not be added to `new`. A value that has collapsed, such as a pruned
+/// weight or a statistic, was set and not stepped, and a remainder of its old size would swamp it.
+#[inline(always)]
+pub(super) fn is_stale(left_out: f64, old: f64, new: f64) -> bool {
+    (new.abs() < old.abs() / 2.0) & (left_out.abs() > new.abs() / 16.0)
+}
+
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn subtract(values: &mut [f64], start: &[f64]) {
     for (value, old) in values.iter_mut().zip(start) {
@@ -116,8 +123,13 @@ fn subtract(values: &mut [f64], start: &[f64]) {
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn subtract_as_held<const N: usize, T: Number<N>>(values: &mut [f64], start: &[f64]) {
     for (value, old) in values.iter_mut().zip(start) {
-        let held = T::read(T::write(*old));
-        *value = change_between(if old.is_nan() { *old } else { held }, *value);
+        let held = if old.is_nan() {
+            *old
+        } else {
+            T::read(T::write(*old))
+        };
+        let is_stale = held.is_finite() && is_stale(old - held, *old, *value);
+        *value = change_between(if is_stale { *old } else { held }, *value);
     }
 }
 

@@ -4,6 +4,7 @@
 
 use multiversion::multiversion;
 
+use super::change::is_stale;
 use super::number::{Number, PART, least_positive};
 
 /// Adds one input. `same` stays true where it has the bytes of `first`.
@@ -139,7 +140,7 @@ pub(super) fn unrounded<const N: usize, T: Number<N>>(
 }
 
 /// Moves `exact`, a finer copy of `start`, as far as the `means` are from `start`, and writes it over their rounded
-/// values in `out`. A value takes its mean alone if it would otherwise overflow, or fall from above `floor` to below.
+/// values in `out`. A value takes its mean alone if it has collapsed, or would overflow or fall to `floor` or below.
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 pub(super) fn carry<const N: usize, T: Number<N>>(
     start: &[f64],
@@ -149,9 +150,14 @@ pub(super) fn carry<const N: usize, T: Number<N>>(
     out: &mut [u8],
 ) {
     for (exact, (start, mean)) in exact.iter_mut().zip(start.iter().zip(means)) {
-        let moved = mean + (*exact - start);
+        let left_out = *exact - start;
+        let moved = mean + left_out;
         let fits = (moved.abs() <= T::LARGEST) & ((moved > floor) | (*mean <= 0.0));
-        *exact = if fits { moved } else { *mean };
+        *exact = if fits & !is_stale(left_out, *start, *mean) {
+            moved
+        } else {
+            *mean
+        };
     }
     let mut rounded = [[0; N]; PART];
     let parts = out.as_chunks_mut::<N>().0.chunks_mut(PART);

@@ -47,6 +47,7 @@ pub struct Average {
     changes: Option<Arc<dyn Changes>>,
     positive: Option<BTreeSet<String>>,
     spare: Option<PathBuf>,
+    spare_of_state: Option<PathBuf>,
 }
 
 /// What an optimiser's step has written.
@@ -135,6 +136,11 @@ impl Average {
         self.spare = Some(spare.into());
     }
 
+    /// Likewise, an optimiser's state.
+    pub fn recycle_state(&mut self, spare: impl Into<PathBuf>) {
+        self.spare_of_state = Some(spare.into());
+    }
+
     /// Writes the average, durably, with the metadata of the starting model or else the first input.
     /// `go_on` hears of the progress, and cancels the work by returning false.
     pub fn write(&self, path: &Path, go_on: impl FnMut(Progress) -> bool) -> Result<Model, Error> {
@@ -168,7 +174,13 @@ impl Average {
             .start
             .as_ref()
             .ok_or_else(|| Error::Invalid("an optimiser needs a starting model".into()))?;
-        let states = States::new(optimizer, start, state, state_path)?;
+        let states = States::new(
+            optimizer,
+            start,
+            state,
+            state_path,
+            self.spare_of_state.as_deref(),
+        )?;
         let writer = self.write_blocks(path, Durability::Synced, Some(&states), go_on)?;
         Ok(Stepped {
             state: states.finish()?,
@@ -234,7 +246,8 @@ impl Average {
                 Ok(())
             }
         };
-        writer.fill(durability, maker, go_on)?;
+        let sync_states = || states.map_or(Ok(()), States::sync_so_far);
+        writer.fill(durability, maker, sync_states, go_on)?;
         inputs
             .iter()
             .map(|input| &input.model)

@@ -99,12 +99,13 @@ impl Optimizer {
 }
 
 impl<'a> States<'a> {
-    /// Goes on from the `earlier` state, and writes the next to `path`.
+    /// Goes on from the `earlier` state, and writes the next to `path`, over the file `spare` if there is one.
     pub(super) fn new(
         optimizer: &'a Optimizer,
         start: &'a Model,
         earlier: Option<&'a Model>,
         path: &Path,
+        spare: Option<&Path>,
     ) -> Result<Self, Error> {
         optimizer.check()?;
         let layout = state_layout(optimizer, start.layout())?;
@@ -117,7 +118,10 @@ impl<'a> States<'a> {
             optimizer,
             start,
             earlier,
-            writer: ModelWriter::create(path, layout)?,
+            writer: match spare {
+                Some(spare) => ModelWriter::recycle(spare, path, layout)?,
+                None => ModelWriter::create(path, layout)?,
+            },
         })
     }
 
@@ -127,6 +131,11 @@ impl<'a> States<'a> {
             bytes: Vec::new(),
             values: Values::default(),
         }
+    }
+
+    /// So that the disk works beside the processor, and not after it.
+    pub(super) fn sync_so_far(&self) -> Result<(), Error> {
+        self.writer.sync_so_far()
     }
 
     /// Returns the new state, once it is durable. Every block must have been stepped.

@@ -23,16 +23,18 @@ pub(super) fn begin(
     files: &OutputFiles,
     study: &Study,
     app: FileHashes,
+    kit: &Path,
 ) -> Result<(State, Checkpoint)> {
     let mut state = State::fresh(&study.job, &study.initial)?;
     let home = Home::of(files.folder())?;
     if is_output(files.folder()) {
-        state = going_on(
-            State::read(&files.private(STATE))?,
-            state,
-            &home,
-            &study.job,
-        )?;
+        let earlier = State::read(&files.private(STATE))?;
+        earlier.check_same_job(&state, &study.job)?;
+        let earlier_home = match &earlier.home {
+            Some(recorded) => recorded.clone(),
+            None => home.first_under(kit, &earlier.job_id)?,
+        };
+        state = going_on(earlier, state, home.is_copy_of(&earlier_home));
     }
     state.home = Some(home);
     let mut history = History::read(&files.private(HISTORY))?;
@@ -49,10 +51,8 @@ pub(super) fn begin(
 }
 
 /// The state with which an attempt goes on from `earlier`. `fresh` is that of a job which starts afresh.
-fn going_on(earlier: State, fresh: State, home: &Home, job: &Job) -> Result<State> {
-    earlier.check_same_job(&fresh, job)?;
+fn going_on(earlier: State, fresh: State, is_copy: bool) -> State {
     let has_begun = earlier.steps_done() > 0;
-    let is_copy = earlier.home.as_ref().is_some_and(|it| home.is_copy_of(it));
     let mut state = State {
         format_version: fresh.format_version,
         attempt: earlier.attempt + 1,
@@ -74,7 +74,7 @@ fn going_on(earlier: State, fresh: State, home: &Home, job: &Job) -> Result<Stat
         );
         state.job_id = fresh.job_id;
     }
-    Ok(state)
+    state
 }
 
 /// Refuses a trimmed mean that could have nothing to trim, unless the folder holds rounds that were made with it.

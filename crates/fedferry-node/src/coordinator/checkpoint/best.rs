@@ -45,7 +45,7 @@ pub(crate) struct SiteScore {
 }
 
 impl Best {
-    /// Its own mean and that of `other`, over the sites that have scored both. A round must not win only because a site
+    /// Its own mean and that of `other`, over the sites that have scored both and at the weights of `other`. A round must not win only because a site
     /// with hard data was late for its evaluation. If no site has, all that there is to go by is each one's own mean.
     pub(super) fn means_in_common(&self, other: &Self) -> [f64; 2] {
         if !self
@@ -55,16 +55,14 @@ impl Best {
         {
             return [self.value, other.value];
         }
-        [(self, other), (other, self)].map(|(own, other)| {
-            let common = own
-                .by_site
-                .iter()
-                .filter(|(site, _)| other.by_site.contains_key(*site));
-            weighted_mean(
-                &common
-                    .map(|(_, score)| (score.value, score.weight))
-                    .collect::<Vec<_>>(),
-            )
+        [self, other].map(|round| {
+            let in_common = |(site, score): (&String, &SiteScore)| {
+                let weight = other.by_site.get(site)?.weight;
+                self.by_site
+                    .contains_key(site)
+                    .then_some((score.value, weight))
+            };
+            weighted_mean(&Vec::from_iter(round.by_site.iter().filter_map(in_common)))
         })
     }
 
@@ -130,6 +128,14 @@ mod tests {
             whole.means_in_common(&best(&[("easy", 0.75), ("hard", 0.5)])),
             [0.5625, 0.625]
         );
+    }
+
+    #[test]
+    fn two_rounds_are_compared_at_the_same_weights() {
+        let mut later = best(&[("large", 0.25), ("small", 1.25)]);
+        later.by_site.get_mut("large").unwrap().weight = 3.0;
+        let unweighted = best(&[("large", 0.0), ("small", 1.0)]);
+        assert_eq!(unweighted.means_in_common(&later), [0.25, 0.5]);
     }
 
     #[test]

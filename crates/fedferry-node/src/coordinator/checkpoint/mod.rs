@@ -61,6 +61,7 @@ impl OutputFolder {
         folder: &Path,
         study: Arc<Study>,
         app: FileHashes,
+        kit: &Path,
     ) -> Result<(Self, Checkpoint)> {
         attempt::check_nothing_is_replaced(folder)?;
         attempt::check_can_trim(folder, &study.job)?;
@@ -68,7 +69,7 @@ impl OutputFolder {
         let files = OutputFiles(std::path::absolute(folder)?);
         let taken = format!("another coordinator is using {shown}; use another --out");
         let lock = files::lock_folder(&folder.join(CHECKPOINT), &taken)?;
-        let (mut state, start) = attempt::begin(&files, &study, app)
+        let (mut state, start) = attempt::begin(&files, &study, app, kit)
             .with_context(|| format!("cannot go on in {shown}"))?;
         let done = state.rounds_done;
         state.checkpoint = (done > 0).then(|| start.model.fingerprint()).transpose()?;
@@ -375,6 +376,10 @@ impl OutputFolder {
         let before = self.files.model_after(done.saturating_sub(1));
         if !kept.contains(&before) {
             spare::keep(&before, &self.results.spare_checkpoint());
+        }
+        let state_before = self.files.optimizer_after(done.saturating_sub(1));
+        if !kept.contains(&state_before) && state_before.exists() {
+            spare::keep(&state_before, &self.results.spare_optimizer());
         }
         for entry in files::entries(&self.files.public(CHECKPOINT)) {
             let is_ours = entry

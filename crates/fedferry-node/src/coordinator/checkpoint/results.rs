@@ -44,6 +44,11 @@ impl ResultFiles {
         self.spare(SERVER)
     }
 
+    /// An earlier state of the optimiser, likewise. No site's name has a dot.
+    pub(crate) fn spare_optimizer(&self) -> PathBuf {
+        self.spare(&format!("{SERVER}.optimizer"))
+    }
+
     /// Makes spares of a finished round's results.
     pub(crate) fn recycle(&self) {
         for site in self.sites.iter() {
@@ -54,6 +59,7 @@ impl ResultFiles {
     /// Removes all but the results that were on their way.
     pub(super) fn discard_whole(&self) {
         files::discard(&self.spare_checkpoint());
+        files::discard(&self.spare_optimizer());
         for site in self.sites.iter() {
             files::discard(&self.whole(site));
             files::discard(&self.spare(site));

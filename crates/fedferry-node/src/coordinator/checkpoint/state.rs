@@ -114,6 +114,10 @@ impl State {
             "{} counts too many attempts",
             path.display()
         );
+        // Format 3 counts evaluations with no number too.
+        if state.evaluations.best.is_none() {
+            state.evaluations.since_best = 0;
+        }
         // The sites have the best round's local tensors for as long as that is the latest, whatever was recorded.
         if let Some(best) = &mut state.evaluations.best
             && best.rounds() == state.rounds_done

@@ -11,9 +11,11 @@ use crate::coordinator::scores::weighted_mean;
 
 /// The sites that have one score in an evaluation of each run.
 pub(super) struct CommonSites {
-    pub(super) sites: BTreeSet<String>,
-    /// Those that have it only in some.
+    /// Each with the largest weight that it has had, so that all runs are weighed alike.
+    pub(super) weights: BTreeMap<String, f64>,
+    /// Those that have the score only in some.
     pub(super) others: BTreeSet<String>,
+    pub(super) have_weights_differed: bool,
 }
 
 impl CommonSites {
@@ -22,41 +24,45 @@ impl CommonSites {
         tag: &str,
         evaluations: impl IntoIterator<Item = &'a [EvaluationLine]>,
     ) -> Self {
-        let sites_of = |lines: &[EvaluationLine]| {
+        let mut count = 0;
+        let mut by_site = BTreeMap::<String, Vec<f64>>::new();
+        for lines in evaluations {
             let scored = lines.iter().filter(|line| line.counted(tag).is_some());
-            scored
-                .filter_map(|line| line.site.clone())
-                .collect::<BTreeSet<_>>()
-        };
-        let each: Vec<_> = evaluations
+            let weights: Vec<_> = scored
+                .filter_map(|line| Some((line.site.clone()?, line.weight)))
+                .collect();
+            count += usize::from(!weights.is_empty());
+            for (site, weight) in weights {
+                by_site.entry(site).or_default().push(weight);
+            }
+        }
+        let (common, others): (BTreeMap<_, _>, BTreeMap<_, _>) = by_site
             .into_iter()
-            .map(sites_of)
-            .filter(|it| !it.is_empty())
-            .collect();
-        let all = each.iter().flatten().cloned();
-        let (sites, others) = all.partition(|site| each.iter().all(|it| it.contains(site)));
-        Self { sites, others }
+            .partition(|(_, weights)| weights.len() == count);
+        let has_differed = |weights: &Vec<f64>| weights.iter().any(|weight| *weight != weights[0]);
+        let largest = |weights: Vec<f64>| weights.into_iter().fold(0.0, f64::max);
+        Self {
+            have_weights_differed: common.len() > 1 && common.values().any(has_differed),
+            weights: common
+                .into_iter()
+                .map(|(site, weights)| (site, largest(weights)))
+                .collect(),
+            others: others.into_keys().collect(),
+        }
     }
 
     /// The mean of `tag` in one evaluation's `lines`, unless one of these sites lacks it. If there are no such sites,
     /// all that there is to go by is the evaluation's own mean.
     pub(super) fn mean(&self, tag: &str, lines: &[EvaluationLine]) -> Option<f64> {
         let own = lines.last()?.counted(tag)?;
-        if self.sites.is_empty() {
+        if self.weights.is_empty() {
             return Some(own);
         }
-        let is_common = |line: &&EvaluationLine| {
-            line.site
-                .as_ref()
-                .is_some_and(|site| self.sites.contains(site))
+        let score_of = |line: &EvaluationLine| {
+            Some((line.counted(tag)?, *self.weights.get(line.site.as_ref()?)?))
         };
-        let score_of = |line: &EvaluationLine| Some((line.counted(tag)?, line.weight));
-        let scores: Vec<_> = lines
-            .iter()
-            .filter(is_common)
-            .filter_map(score_of)
-            .collect();
-        (scores.len() == self.sites.len()).then(|| weighted_mean(&scores))
+        let scores: Vec<_> = lines.iter().filter_map(score_of).collect();
+        (scores.len() == self.weights.len()).then(|| weighted_mean(&scores))
     }
 }
 

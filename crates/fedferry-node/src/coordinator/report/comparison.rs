@@ -108,12 +108,15 @@ impl Comparison<'_> {
 
     fn notes_on_sites(&self) -> Markup {
         html! {
+            @if self.common.values().any(|common| common.have_weights_differed) {
+                p.note { "Some site's weight differs between the runs. In all of them it counts with its largest, so a mean here can differ from that in a run's own report." }
+            }
             @for (tag, common) in self.common.iter().filter(|(_, it)| !it.others.is_empty()).take(MAX_CHARTS) {
                 p.warning {
-                    @if common.sites.is_empty() {
+                    @if common.weights.is_empty() {
                         "The runs have no site in common that has scored " (text(tag)) ", so their values of it cannot be compared. Each is the mean over its own sites."
                     } @else {
-                        (text(tag)) " is compared on the " (counted(common.sites.len(), "site")) " that the runs have in common: " (some_of(common.sites.iter())) ". "
+                        (text(tag)) " is compared on the " (counted(common.weights.len(), "site")) " that the runs have in common: " (some_of(common.weights.keys())) ". "
                         "That leaves out " (some_of(common.others.iter())) ", whose score some run lacks."
                     }
                 }

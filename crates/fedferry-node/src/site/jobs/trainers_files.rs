@@ -49,6 +49,14 @@ pub(in crate::site) fn clear_app(job_folder: &Path, app: &Path) -> Result<()> {
     let deployed: Hashes = files::read_json(&job_folder.join(DEPLOYED)).unwrap_or_default();
     let saved = job_folder.join(SAVED);
     let clear = || {
+        if !is_real_folder(app) {
+            let name = app.file_name().filter(|_| app.symlink_metadata().is_ok());
+            return move_entries(
+                job_folder,
+                &Vec::from_iter(name.map(OsString::from)),
+                &saved,
+            );
+        }
         remove_deployed(app, Path::new(""), &deployed);
         move_contents(&app.join(CUSTOM), &saved)?;
         move_contents(app, &saved)

@@ -14,9 +14,6 @@ use parking_lot::Mutex;
 use crate::site::workspace::file_for;
 use crate::support::files;
 
-/// How many files of one kind stay of a study's earlier jobs.
-const MAX_EARLIER: usize = 8;
-
 /// One study's folder of them, as one job uses it.
 #[derive(Clone)]
 pub(in crate::site) struct TaskFiles {
@@ -66,8 +63,14 @@ impl TaskFiles {
         Ok(file)
     }
 
-    /// Removes the files of this `kind` that only other tasks than these have left.
-    pub(in crate::site) fn keep_only(&self, kind: &str, tasks: &[&str]) -> Result<()> {
+    /// Removes the files of this `kind` that only other tasks than these have left. Of those of the study's earlier
+    /// jobs, the latest `most_earlier` stay.
+    pub(in crate::site) fn keep_only(
+        &self,
+        kind: &str,
+        tasks: &[&str],
+        most_earlier: usize,
+    ) -> Result<()> {
         let needed = tasks.iter().map(|task| self.earlier_file(kind, task));
         let needed = needed.collect::<Result<Vec<_>>>()?;
         files::discard_drafts(&self.folder);
@@ -86,7 +89,7 @@ impl TaskFiles {
         }
         let written = |file: &Path| file.metadata().and_then(|about| about.modified()).ok();
         earlier.sort_by_cached_key(|file| written(file));
-        for oldest in earlier.iter().rev().skip(MAX_EARLIER) {
+        for oldest in earlier.iter().rev().skip(most_earlier) {
             files::discard(oldest);
         }
         Ok(())
@@ -105,10 +108,10 @@ mod tests {
             let files = TaskFiles::in_kit(folder.clone());
             for task in ["first", "last"].map(|name| format!("{job} {name}")) {
                 fs::write(files.new_file("local", &task).unwrap(), "").unwrap();
-                files.keep_only("local", &[&task]).unwrap();
+                files.keep_only("local", &[&task], 8).unwrap();
             }
             let count = folder.read_dir().unwrap().count();
-            assert_eq!(count, 1 + job.min(MAX_EARLIER));
+            assert_eq!(count, 1 + job.min(8));
         }
     }
 }

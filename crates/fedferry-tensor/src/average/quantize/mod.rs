@@ -198,7 +198,10 @@ impl Quantizer {
                 is_difference: false,
             };
             trained.read(name, first..first + piece.len as u64 / width, &mut run)?;
-            for_dtype!(piece.tensor.dtype, convert(run, &mut carried, is_positive))
+            for_dtype!(
+                piece.tensor.dtype,
+                convert(run, &mut carried, is_positive, is_rounded(piece.tensor))
+            )
         } else {
             read_piece(&self.trained, piece)?
         };
