@@ -14,9 +14,11 @@ fn floats(tensors: &[(&str, u64)]) -> Layout {
     layout(Dtype::F32, tensors)
 }
 
-fn zeros(layout: Layout) -> Model {
+/// No two of its tensors have the same values, so none looks tied to another.
+fn counting(layout: Layout) -> Model {
     let folder = tempfile::tempdir().unwrap();
-    let data = vec![0; layout.data_len() as usize];
+    let values = (0..layout.data_len() / 4).map(|value| value as f32);
+    let data: Vec<_> = values.flat_map(f32::to_le_bytes).collect();
     let mut writer = ModelWriter::create(&folder.path().join("model"), layout).unwrap();
     writer.write(&data).unwrap();
     writer.finish_unsynced().unwrap()
@@ -24,8 +26,8 @@ fn zeros(layout: Layout) -> Model {
 
 fn refusal(start: &[(&str, u64)], result: &[(&str, u64)]) -> String {
     let folder = tempfile::tempdir().unwrap();
-    let mut average = Average::starting_from(zeros(floats(start)));
-    average.add("site", zeros(floats(result)), 1.0);
+    let mut average = Average::starting_from(counting(floats(start)));
+    average.add("site", counting(floats(result)), 1.0);
     let written = average.write(&folder.path().join("average"), |_| true);
     written.unwrap_err().to_string()
 }

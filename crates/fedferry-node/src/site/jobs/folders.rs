@@ -9,7 +9,6 @@ use anyhow::{Result, ensure};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::table::JobTable;
-use super::trainers_files::DEPLOYED;
 use crate::site::studies::Studies;
 use crate::site::workspace::Workspace;
 use crate::support::{files, names};
@@ -18,6 +17,8 @@ use crate::support::{files, names};
 pub(in crate::site) const MARKER: &str = "fl_app.txt";
 /// What the server has said of the job.
 pub(in crate::site) const META: &str = "meta.json";
+/// The hash of each file of its app, as that was deployed.
+pub(super) const DEPLOYED: &str = ".fedferry-deployed.json";
 /// An empty file in a job's folder, as old as the job's deploy or end. Folders without it, such as NVFlare's, are
 /// never pruned.
 pub(in crate::site) const STAMP: &str = ".fedferry-prune";

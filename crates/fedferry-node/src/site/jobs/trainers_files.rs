@@ -10,13 +10,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::folders::{MARKER, META, STAMP};
+use super::folders::{DEPLOYED, MARKER, META, STAMP};
 use crate::app::CUSTOM;
 use crate::site::workspace::app_in;
 use crate::support::files;
 
-/// In a job's folder: the hash of each file of its app, as that was deployed.
-pub(super) const DEPLOYED: &str = ".fedferry-deployed.json";
 /// In a job's folder: what its trainer had saved before it was restarted.
 const SAVED: &str = "saved";
 /// For a trainer's files with names that the site needs.
