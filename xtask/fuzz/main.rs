@@ -196,7 +196,7 @@ fn kit(data: &[u8]) {
         let url = "tcp://localhost:1".parse().unwrap();
         kit::Authority::new()
             .unwrap()
-            .write_site_kit(&FOLDER, "site-1", &url, None)
+            .write_local_kit(&FOLDER, "site-1", &url, &Default::default())
             .unwrap();
         fs::read(FOLDER.join("startup/fed_client.json")).unwrap()
     });
@@ -217,7 +217,7 @@ fn kit(data: &[u8]) {
 /// As a site's `policy.toml`, and as its `config.toml`.
 fn policy(data: &[u8]) {
     file("local/policy.toml", data);
-    if let Ok(policy) = kit::SitePolicy::read(&FOLDER) {
+    if let Ok(policy) = kit::SitePolicy::read(&FOLDER, kit::Federation::Fedferry) {
         _ = (
             policy.may_vary("optimizer.lr"),
             policy.lets_out("dice/liver"),
@@ -236,6 +236,7 @@ fn membership(data: &[u8]) {
             &url,
             &[],
             Some(&FOLDER.join("authority")),
+            kit::Approval::Needed,
             &Default::default(),
         )
         .unwrap();
@@ -244,7 +245,7 @@ fn membership(data: &[u8]) {
     });
     _ = fedferry_net::Revocations::from_pem(data, &SERVER.roots);
     let path = file("file.pem", data);
-    _ = kit::accept(&FOLDER.join("site"), &path);
+    _ = kit::accept(&FOLDER.join("site"), &path, None, |_| Ok(()));
     let mut register = kit::Register::open(&FOLDER.join("authority")).unwrap();
     _ = register.sign(&path, kit::Signing::NewSite, &FOLDER.join("answer.pem"));
 }

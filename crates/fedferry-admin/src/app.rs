@@ -57,7 +57,16 @@ impl App {
 
     /// The BLAKE3 hash of its files' paths, contents and modes, and of its `settings`, in hexadecimal.
     pub fn hash(&self) -> String {
-        let covered = serde_json::json!([self.files, self.settings]);
+        self.hash_with(&self.settings)
+    }
+
+    /// Its [hash](Self::hash) as if it had no settings. Sites that were sent the same files have the same.
+    pub fn files_hash(&self) -> String {
+        self.hash_with(&BTreeMap::new())
+    }
+
+    fn hash_with(&self, settings: &BTreeMap<String, String>) -> String {
+        let covered = serde_json::json!([self.files, settings]);
         blake3::hash(covered.to_string().as_bytes()).to_string()
     }
 

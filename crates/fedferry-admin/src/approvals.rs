@@ -188,8 +188,9 @@ impl Approvals {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries.at(&self.folder)?,
         };
+        let entries = entries.collect::<Result<Vec<_>, _>>().at(&self.folder)?;
         let names = entries
-            .flatten()
+            .into_iter()
             .flat_map(|entry| entry.file_name().into_string());
         Ok(names.filter(|name| self.place(name).is_ok()).collect())
     }

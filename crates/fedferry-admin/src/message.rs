@@ -82,6 +82,11 @@ impl AdminMessage {
             .with_header(header::RIGHT, right)
     }
 
+    /// Who has given the command, as its sender says. All its parts are empty if the sender names nobody.
+    pub fn user(&self) -> Person {
+        self.person("user")
+    }
+
     /// The `user` or the `submitter`.
     pub(crate) fn person(&self, who: &str) -> Person {
         let part = |part| {

@@ -13,7 +13,7 @@ use crate::link::Link;
 use crate::proxy::Way;
 use crate::router::Router;
 use crate::transport::{self, Connection, Failed, Socket};
-use crate::{Error, Security, Stage, Url};
+use crate::{Error, Proxy, Security, Stage, Url};
 
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// While the listener is not up, or has no use for us yet. That is how a site waits for its next job.
@@ -126,32 +126,48 @@ impl Dialer {
     async fn dial(&self) -> Result<Arc<Link>, Failed> {
         let proxy = self.router.proxy.as_ref();
         let (first, second) = proxy.map_or((Way::Direct, None), |proxy| proxy.ways(&self.url));
-        match (self.dial_by(first).await, second) {
-            (Err((stage, cause)), Some(second)) if stage != Stage::Identity => {
-                match self.dial_by(second).await {
-                    Ok(link) => {
-                        let way = if second == Way::Direct {
-                            "without"
-                        } else {
-                            "through"
-                        };
-                        tracing::warn!(
-                            "{stage} failed: {cause}; connected {way} the proxy, as NVFlare does"
-                        );
-                        Ok(link)
-                    }
-                    // This way has reached the listener, so its answer is the true cause.
-                    Err(refused @ (Stage::Identity, _)) => Err(refused),
-                    Err(_) => Err((stage, cause)),
-                }
+        let (stage, cause) = match self.first_hop(first).await {
+            // What a proxy does with a link may be a refusal, so that is final.
+            Ok(socket) if first == Way::Proxied => return self.link_by(first, socket).await,
+            Ok(socket) => match self.link_by(first, socket).await {
+                Err(failed) if failed.0 != Stage::Identity => failed,
+                outcome => return outcome,
+            },
+            Err(failed) => failed,
+        };
+        let Some(second) = second else {
+            return Err((stage, cause));
+        };
+        let by_second = async { self.link_by(second, self.first_hop(second).await?).await };
+        match by_second.await {
+            Ok(link) => {
+                let way = if second == Way::Direct {
+                    "without"
+                } else {
+                    "through"
+                };
+                tracing::warn!(
+                    "{stage} failed: {cause}; connected {way} the proxy, as NVFlare does"
+                );
+                Ok(link)
             }
-            (outcome, _) => outcome,
+            // This way has reached the listener, so its answer is the true cause.
+            Err(refused @ (Stage::Identity, _)) => Err(refused),
+            Err(_) => Err((stage, cause)),
         }
     }
 
-    async fn dial_by(&self, way: Way) -> Result<Arc<Link>, Failed> {
-        let proxy = self.router.proxy.as_ref().filter(|_| way == Way::Proxied);
-        let socket = transport::reach(&self.url, proxy, &self.router.endpoint.settings).await?;
+    fn proxy_on(&self, way: Way) -> Option<&Proxy> {
+        self.router.proxy.as_ref().filter(|_| way == Way::Proxied)
+    }
+
+    async fn first_hop(&self, way: Way) -> Result<Socket, Failed> {
+        let settings = &self.router.endpoint.settings;
+        transport::first_hop(&self.url, self.proxy_on(way), settings).await
+    }
+
+    async fn link_by(&self, way: Way, socket: Socket) -> Result<Arc<Link>, Failed> {
+        let socket = transport::lead_on(socket, &self.url, self.proxy_on(way)).await?;
         self.greet(socket).await
     }
 

@@ -109,6 +109,8 @@ pub struct Certificate {
     pub org: String,
     /// The role of a person, such as `lead`, or nothing.
     pub role: String,
+    /// The start of its validity.
+    pub begins: SystemTime,
     /// The end of its validity.
     pub expires: SystemTime,
     bare_key: Vec<u8>,
@@ -135,12 +137,18 @@ impl Certificate {
             name: field(&oid::OID_X509_COMMON_NAME),
             org: field(&oid::OID_X509_ORGANIZATION_NAME),
             role: field(&oid::OID_PKCS9_UNSTRUCTURED_NAME),
+            begins: parsed.validity().not_before.to_datetime().into(),
             expires: parsed.validity().not_after.to_datetime().into(),
             bare_key: parsed.public_key().subject_public_key.data.to_vec(),
             key_info: parsed.public_key().raw.to_vec(),
             issuer: parsed.issuer().as_raw().to_vec(),
             serial: parsed.serial.to_bytes_be(),
         })
+    }
+
+    /// Its serial number, with the most significant byte first.
+    pub fn serial(&self) -> &[u8] {
+        &self.serial
     }
 
     /// The holder's public key, as a DER `SubjectPublicKeyInfo`.

@@ -43,6 +43,17 @@ fn first_set<'a>(names: &[&'a str]) -> Option<(&'a str, String)> {
     })
 }
 
+/// Those that name the proxy for `url`, and those that list its exceptions.
+fn variables_for(url: &Url) -> (Vec<&'static str>, Vec<&'static str>) {
+    if url.scheme != Scheme::Grpc {
+        return (ADDRESS.into(), EXCEPTIONS.into());
+    }
+    (
+        [&GRPC_ADDRESS[..], &ADDRESS].concat(),
+        [GRPC_EXCEPTIONS, EXCEPTIONS].concat(),
+    )
+}
+
 impl Proxy {
     /// The proxy at `http://[USER:PASSWORD@]HOST:PORT`, for all hosts but the `exceptions`, which are listed as in
     /// `NO_PROXY`. A proxy on another machine is never used for loopback addresses.
@@ -99,26 +110,38 @@ impl Proxy {
     /// As [`from_env`](Self::from_env), for links to `url` that must work wherever NVFlare's do.
     ///
     /// For `grpc`, gRPC's own variables come first. NVFlare dials its other schemes directly. Where NVFlare would go
-    /// another way than the variables say, that way is tried second.
+    /// another way than the variables say, that way is tried second. But a proxy that can be reached is never passed by.
     pub fn from_env_for(url: &Url) -> Result<Option<Self>, Error> {
-        let mut nvflare_way = Way::Direct;
-        let proxy = if url.scheme == Scheme::Grpc {
-            if Self::from_variables(&GRPC_ADDRESS, &GRPC_EXCEPTIONS)?
-                .is_some_and(|proxy| proxy.serves(url))
-            {
-                nvflare_way = Way::Proxied;
-            }
-            Self::from_variables(
-                &[&GRPC_ADDRESS[..], &ADDRESS].concat(),
-                &[GRPC_EXCEPTIONS, EXCEPTIONS].concat(),
-            )?
+        let is_proxied = url.scheme == Scheme::Grpc
+            && Self::from_variables(&GRPC_ADDRESS, &GRPC_EXCEPTIONS)?
+                .is_some_and(|proxy| proxy.serves(url));
+        let nvflare_way = if is_proxied {
+            Way::Proxied
         } else {
-            Self::from_env()?
+            Way::Direct
         };
-        Ok(proxy.map(|proxy| Self {
-            nvflare_way: Some(nvflare_way),
-            ..proxy
-        }))
+        let (address, exceptions) = variables_for(url);
+        Ok(
+            Self::from_variables(&address, &exceptions)?.map(|proxy| Self {
+                nvflare_way: Some(nvflare_way),
+                ..proxy
+            }),
+        )
+    }
+
+    /// The proxy that [`from_env_for`](Self::from_env_for) finds, as the only way to `url`. It is `None` if the variables
+    /// name none or make an exception of `url`, and an error if they name one that cannot be used.
+    pub fn required_by_env(url: &Url) -> Result<Option<Self>, Error> {
+        let (address, exceptions) = variables_for(url);
+        match Self::from_variables(&address, &exceptions) {
+            Ok(proxy) => Ok(proxy.filter(|proxy| proxy.serves(url))),
+            Err(unusable) => {
+                let (_, exceptions) = first_set(&exceptions).unwrap_or_default();
+                // Any other proxy would have the same exceptions.
+                let is_needed = Self::new("proxy.invalid", &exceptions)?.serves(url);
+                if is_needed { Err(unusable) } else { Ok(None) }
+            }
+        }
     }
 
     fn from_variables(address: &[&str], exceptions: &[&str]) -> Result<Option<Self>, Error> {
@@ -127,9 +150,11 @@ impl Proxy {
         };
         let (_, exceptions) = first_set(exceptions).unwrap_or_default();
         let proxy = Self::new(&address, &exceptions);
-        proxy
-            .map(Some)
-            .map_err(|error| Error::Invalid(format!("cannot use {name}: {error}")))
+        proxy.map(Some).map_err(|error| {
+            Error::Invalid(format!(
+                "cannot use {name}: {error}; mend that, or list the server in NO_PROXY"
+            ))
+        })
     }
 
     /// The way to `url`, and any that is to be tried if that fails.

@@ -9,6 +9,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use fedferry_net::{Scheme, Url};
 
 use crate::job::Override;
+use crate::kit::Fingerprint;
 use crate::support::{counted, limits};
 use crate::ui::{LogFormat, logs};
 
@@ -58,7 +59,7 @@ pub(crate) enum Command {
         /// The output folder; one that was used before goes on from its last round [default: a new one under runs/]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
-        /// Serve a live page, /status.json and /metrics on this port of loopback, or on this address
+        /// Serve a live page, /status.json and /metrics on this port of loopback, or with a token on this address
         #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
         monitor: Option<SocketAddr>,
     },
@@ -98,6 +99,9 @@ pub(crate) enum Command {
         /// Keep the root key in this folder, so that sites can join, renew and be revoked later
         #[arg(long, value_name = "DIR")]
         authority: Option<PathBuf>,
+        /// Let these sites run every app without approval, if all their machines are yours
+        #[arg(long, requires = "sites")]
+        no_approval: bool,
         /// How frames are carried: tcp, http or grpc
         #[arg(long, value_name = "S", default_value = "tcp")]
         scheme: Scheme,
@@ -121,7 +125,7 @@ pub(crate) enum Command {
         /// The address to listen on [default: the kit's port on every address, or on loopback for a loopback kit]
         #[arg(long, value_name = "HOST:PORT", value_parser = target)]
         listen: Option<String>,
-        /// Serve a live page, /status.json and /metrics on this port of loopback, or on this address
+        /// Serve a live page, /status.json and /metrics on this port of loopback, or with a token on this address
         #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
         monitor: Option<SocketAddr>,
     },
@@ -139,7 +143,7 @@ pub(crate) enum Command {
         /// How long NVFlare's worker may take to start
         #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
         start_within: u32,
-        /// Serve /metrics and /health on this port of loopback, or on this address
+        /// Serve /metrics and /health on this port of loopback, or with a token on this address
         #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
         monitor: Option<SocketAddr>,
         /// Remove a job's folder this many days after its end, or "never"
@@ -247,10 +251,10 @@ pub(crate) enum Command {
         #[arg(long)]
         kit: Option<PathBuf>,
     },
-    /// Check a model and list its tensors, or say which way an NVFlare job would run
+    /// List a model's tensors, the files that a job would send, or the way that an NVFlare job would run
     #[command(after_help = "Example:\n  fedferry inspect model.safetensors")]
     Inspect {
-        /// A safetensors or .npz file, a folder with one or with a shard index, or an NVFlare job's folder
+        /// A safetensors or .npz file, a folder with one or with a shard index, a job file, or an NVFlare job's folder
         model: PathBuf,
     },
     /// Average models as the coordinator does
@@ -326,6 +330,9 @@ pub(crate) enum KitCommand {
         kit: PathBuf,
         /// The answer from `kit sign`
         file: PathBuf,
+        /// The root's fingerprint, as the authority has read it to you [default: ask at the terminal; a renewal needs none]
+        #[arg(long, value_name = "FINGERPRINT")]
+        root: Option<Fingerprint>,
     },
     /// Show who has a certificate, and until when
     #[command(after_help = "Example:\n  fedferry kit list authority")]

@@ -34,7 +34,7 @@ def serve(place):
             port = free.getsockname()[1]
         place.fedferry("provision", "kits", "--server", f"127.0.0.1:{port}", "--sites", "site-1")
         local = place.path / "kits/site-1/local"
-        (local / "policy.toml").write_text(policy)
+        (local / "policy.toml").write_text(f"approve = false\n{policy}")
         resources = json.loads((local / "resources.json").read_text())
         (local / "resources.json").write_text(json.dumps(resources | {"allow_log_streaming": True}))
         sites.append(place.start("site", "kits/site-1"))
@@ -59,6 +59,60 @@ def test_only_the_numbers_that_the_policy_names_leave(place, serve):
     assert (job["scores"], job["meta"], job["withheld"]) == (["loss"], ["NUM_STEPS_CURRENT_ROUND", "val_count"], 8)
     withheld = (place.path / "kits/site-1" / job["id"] / "withheld.jsonl").read_text().splitlines()
     assert len(withheld) == 8 and "secret text" in "".join(withheld)
+
+
+KINDS = """
+flare.init()
+writer = SummaryWriter()
+while model := flare.receive():
+    writer.add_scalar("loss", 0.5)
+    flare.log("note", "a text", "TEXT")
+    flare.log("scan", np.zeros((1, 2, 2), "u1"), "IMAGE")
+    scores = {"auc": np.float32(0.25), "risks": np.arange(3), "who": "a name"}
+    flare.send(flare.FLModel(params=model.params, metrics=scores, meta={"ids": ["a name"]}), weight=1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("policy", "withheld"),
+    [
+        ("", "ids note risks scan who"),
+        ('metric_kinds = ["text"]', "ids risks scan"),
+        ('metric_kinds = ["images", "arrays"]', "ids note who"),
+        ('metric_kinds = ["text", "images", "arrays"]', ""),
+        ('metric_kinds = ["text", "images", "arrays"]\nmetrics = ["loss", "auc", "note"]', "ids risks scan who"),
+    ],
+)
+def test_only_single_numbers_leave_unless_the_policy_lists_more(place, serve, policy, withheld):
+    place.job(KINDS)
+    result = serve(policy)
+    lines = [line for file in place.path.glob("kits/site-1/*/withheld.jsonl") for line in file.read_text().splitlines()]
+    assert sorted(json.loads(line)["tag"] for line in lines) == withheld.split()
+    left = {line["tag"].split("/")[-1] for line in place.metrics(result)}
+    assert left == {"loss", "auc", "note", "scan", "risks", "who"} - set(withheld.split())
+
+
+def test_run_withholds_nothing_and_says_once_what_a_real_site_would(place):
+    place.job(KINDS, rounds=2)
+    result = place.fedferry("run", "job.toml", "--out", "out")
+    assert {"note", "scan"} < {line["tag"] for line in place.metrics(result)}
+    [line] = [line for line in place.log.splitlines() if "a real site" in line]
+    assert '"ids", "note", "risks", "scan", "who"' in line and 'metric_kinds = ["text", "images", "arrays"]' in line
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ('{"embeddings": np.arange(1000.0)}', 'the tensor "embeddings", which the starting model lacks'),
+        ('{"w": np.arange(1000.0)}', '"w" has the shape [1000]'),
+        ('{"w": model.params["w"].astype("i8")}', '"w" has the dtype I64'),
+    ],
+)
+def test_a_tensor_that_the_model_has_no_place_for_stays_at_the_site(place, serve, change, words):
+    place.job(f"flare.init()\nwhile model := flare.receive():\n flare.send(flare.FLModel(params=model.params | {change}))")
+    assert words in serve("", ok=False)["error"]
+    [job] = place.fedferry("audit", "kits/site-1")["jobs"]
+    assert job["bytes"] == 0
 
 
 TORCH = """

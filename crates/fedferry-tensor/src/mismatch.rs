@@ -52,6 +52,22 @@ pub(crate) fn describe(layout: &Layout, expected: &Layout, owner: &str) -> Strin
     }
 }
 
+/// How a tensor differs in shape, or else in dtype, from the one that `owner` has under its name.
+pub(crate) fn of_tensor(has: &TensorInfo, want: &TensorInfo, owner: &str) -> String {
+    let name = &has.name;
+    if has.shape == want.shape {
+        format!(
+            "{name:?} has the dtype {}, but {} in {owner}",
+            has.dtype, want.dtype
+        )
+    } else {
+        format!(
+            "{name:?} has the shape {:?}, but {:?} in {owner}",
+            has.shape, want.shape
+        )
+    }
+}
+
 /// Sorted.
 fn names_only_in<'a>(layout: &'a Layout, other: &Layout) -> Vec<&'a str> {
     let names = layout.tensors().iter().map(|tensor| tensor.name.as_str());

@@ -52,6 +52,28 @@ impl Model {
         )))
     }
 
+    /// As [`without_tied`](Self::without_tied), and each tensor must have the shape and dtype that it has in `start`,
+    /// though a float may be of any type. So it holds nothing that `start` has no place for.
+    pub fn fitting(&self, start: &Layout) -> Result<Self, Error> {
+        let is_known = |info: &TensorInfo| start.tensor(&info.name).is_some();
+        let known = if self.layout().tensors().iter().all(is_known) {
+            self.clone()
+        } else {
+            self.without_tied(start)?
+        };
+        for has in known.layout().tensors() {
+            let want = start.known_tensor(&has.name)?;
+            if !has.can_follow(want) {
+                return Err(Error::Invalid(mismatch::of_tensor(
+                    has,
+                    want,
+                    "the starting model",
+                )));
+            }
+        }
+        Ok(known)
+    }
+
     /// As [`without_tied`](Self::without_tied), but any other tensor stays.
     pub fn less_tied(&self, start: &Layout) -> Result<Self, Error> {
         let mut tied = HashSet::new();

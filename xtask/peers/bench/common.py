@@ -143,7 +143,8 @@ class Relay(contextlib.AbstractContextManager["Relay"]):
 def provision(root: Path, sites: int = 1) -> int:
     """Writes kits into `root/kits`, and returns the server's port."""
     port, names = free_port(), ",".join(f"site-{n + 1}" for n in range(sites))
-    finish(start(FEDFERRY, "--json", "provision", root / "kits", "--server", f"127.0.0.1:{port}", "--sites", names))
+    flags = ["--server", f"127.0.0.1:{port}", "--sites", names, "--no-approval"]
+    finish(start(FEDFERRY, "--json", "provision", root / "kits", *flags))
     return port
 
 

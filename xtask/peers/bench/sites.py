@@ -34,7 +34,7 @@ from bench.table import Row
 from federation import Json
 
 SECURE = "secure_aggregation.range=64"
-SANDBOX = "[launcher]\nkind = 'sandbox'\nwrite = [{}]"
+SANDBOX = "approve = false\n[launcher]\nkind = 'sandbox'\nwrite = [{}]"
 
 
 def follow(*arguments: object, out: Path, watches_disk: bool = False) -> Json:

@@ -69,7 +69,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/jobs.md": "toml sh",
         "docs/launchers.md": "toml toml",
         "docs/links.md": "toml",
-        "docs/machines.md": "sh sh sh sh",
+        "docs/machines.md": "sh sh sh sh sh",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
         "docs/secure.md": "toml toml",
@@ -168,7 +168,19 @@ def test_the_job_file_and_the_trainer_in_rust(shell, tmp_path):
 
 
 def test_several_machines_and_operating_a_site(shell, tmp_path):
-    shell("".join(blocks("docs/machines.md")), {"fl.example.org:8002": f"127.0.0.1:{free_port()}"})
+    first, start, approve, *rest = blocks("docs/machines.md")
+    # Each operator types the hash that the coordinator has printed, and the root's fingerprint that they were read.
+    printed_hash = """
+        serve=$! serve_log=$log
+        hash_for() { until grep -oP "fedferry approve \\S*/$1 \\K\\w+" "$serve_log"; do sleep 0.1; done; }
+    """
+    approve = re.sub(r"kits/(\S+) HASH", r"kits/\1 $(hash_for \1)", approve)
+    typed = {
+        "fl.example.org:8002": f"127.0.0.1:{free_port()}",
+        "fedferry serve": "behind fedferry serve",
+        "FINGERPRINT": "$(fedferry kit list authority | tail -1 | grep -oP '\\w{64}')",
+    }
+    shell("".join([first, start, printed_hash, approve, "wait $serve\n", *rest]), typed)
     assert (tmp_path / "out/model.safetensors").exists() and (tmp_path / "hub/server/startup/revoked.pem").exists()
     (tmp_path / "my-kit/local/policy.toml").write_text(blocks("docs/hospital.md", "toml")[0])
     assert "No app waits" in shell("fedferry review my-kit")

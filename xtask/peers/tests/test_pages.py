@@ -99,9 +99,12 @@ def check_is_text_and_fits(page):
 
 
 def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
-    assert job.start("provision", "kits", f"--server=127.0.0.1:{free_port()}", "--sites", ",".join(SITES)).wait() == 0
-    serve = job.start("serve", "kits/server", "job.toml", "--out=out", "--monitor=0", stderr=subprocess.PIPE, text=True)
-    url = re.search(r"http://\S+", serve.stderr.readline())[0]
+    flags = [f"--server=127.0.0.1:{free_port()}", "--sites", ",".join(SITES), "--no-approval"]
+    assert job.start("provision", "kits", *flags).wait() == 0
+    # Beyond loopback, so that the page needs its token for each update too.
+    flags = ["--out=out", "--monitor=0.0.0.0:0"]
+    serve = job.start("serve", "kits/server", "job.toml", *flags, stderr=subprocess.PIPE, text=True)
+    url = re.search(r"http://\S+", serve.stderr.readline())[0].replace("0.0.0.0", "127.0.0.1")
     assert "listening" in serve.stderr.readline()
     page.goto(url)
     row = page.locator("#now tr", has_text="porto")
@@ -115,7 +118,7 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
     expect(page.locator("#evaluation figure").first.locator("path.line title")).to_have_text([*SITES, "weighted mean"])
     expect(page.locator("#time")).to_contain_text("Slowest site")
     check_is_text_and_fits(page)
-    metrics = build_opener(ProxyHandler({})).open(f"{url}/metrics").read().decode()
+    metrics = build_opener(ProxyHandler({})).open(url.replace("/?", "/metrics?")).read().decode()
     samples = {it.name: it.value for family in text_string_to_metric_families(metrics) for it in family.samples}
     manual = (Path(__file__).parents[3] / "docs/watching.md").read_text()
     assert samples["fedferry_best_value"] == 0.75 and all(f"`{name[9:]}`" in manual for name in samples)
@@ -126,7 +129,7 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
     warning = "porto was left out of 5 of its 7 rounds, so the model has learnt little from its data. It has 36%"
     assert warning in serve.communicate(timeout=120)[1] and serve.returncode == 0
     expect(page.locator("#offline")).to_be_visible()
-    assert all(it.startswith(url) for it in page.requested)
+    assert all(it.startswith(url.split("?")[0]) for it in page.requested)
 
     page.requested.clear()
     report = (job.root / "out/report.html").as_uri()

@@ -14,6 +14,11 @@ from federation import free_port, until
 SITES = ["site-1", "site-3"]
 
 
+def waive_approval(folder):
+    for site in SITES:
+        (folder / f"kits/{site}/local/policy.toml").write_text("approve = false")
+
+
 @pytest.mark.earlier_release
 @pytest.mark.parametrize("first", ["earlier", "today"])
 def test_a_job_runs_each_way_and_goes_on_under_today_s_coordinator(tmp_path, first):
@@ -28,6 +33,7 @@ def test_a_job_runs_each_way_and_goes_on_under_today_s_coordinator(tmp_path, fir
     start = np.arange(300_000, dtype="f4")
     save_file({"w": start}, tmp_path / "start.safetensors")
     fedferry(first, "provision", "kits", "--server", f"127.0.0.1:{free_port()}", "--sites", ",".join(SITES))
+    waive_approval(tmp_path)
     sites = [subprocess.Popen([of_sites / "fedferry", "site", f"kits/{site}"], **settings) for site in SITES]
     try:
         for coordinator, rounds in [(first, 2), ("today", 4)]:
@@ -52,6 +58,7 @@ def test_what_was_killed_under_that_release_goes_on_under_today_s(tmp_path):
     settings["env"].pop("CUDA_VISIBLE_DEVICES", None)
     provision = ["provision", "kits", "--server", f"127.0.0.1:{free_port()}", "--sites", ",".join(SITES)]
     subprocess.run([earlier / "fedferry", *provision], check=True, **settings)
+    waive_approval(tmp_path)
     for path in tmp_path.glob("kits/site-*/local/resources.json"):
         text = path.read_text().replace('"num_of_gpus": 0', '"num_of_gpus": 1')
         path.write_text(text.replace('"ignore_host": false', '"ignore_host": true'))

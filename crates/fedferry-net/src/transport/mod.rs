@@ -123,8 +123,8 @@ impl Connection {
     }
 }
 
-/// Opens a TCP connection that leads to `url`.
-pub(crate) async fn reach(
+/// Opens the TCP connection by which `url` is reached: to that itself, or to the `proxy`.
+pub(crate) async fn first_hop(
     url: &Url,
     proxy: Option<&Proxy>,
     settings: &Settings,
@@ -132,20 +132,28 @@ pub(crate) async fn reach(
     let Some(proxy) = proxy else {
         return open(url, settings).await;
     };
-    let blame = |cause| {
-        (
-            Stage::Proxy,
-            format!("{}: {cause}", proxy.address().target()),
-        )
-    };
-    let mut socket = open(proxy.address(), settings)
-        .await
-        .map_err(|(_, cause)| blame(cause))?;
-    proxy
-        .tunnel(&mut socket, url)
-        .await
-        .map_err(|error| blame(crate::tls::explain(&error)))?;
+    let socket = open(proxy.address(), settings).await;
+    socket.map_err(|(_, cause)| blame(proxy, &cause))
+}
+
+/// Makes the `socket` of [`first_hop`] lead to `url`.
+pub(crate) async fn lead_on(
+    mut socket: Socket,
+    url: &Url,
+    proxy: Option<&Proxy>,
+) -> Result<Socket, Failed> {
+    if let Some(proxy) = proxy {
+        let tunnel = proxy.tunnel(&mut socket, url).await;
+        tunnel.map_err(|error| blame(proxy, &crate::tls::explain(&error)))?;
+    }
     Ok(socket)
+}
+
+fn blame(proxy: &Proxy, cause: &str) -> Failed {
+    (
+        Stage::Proxy,
+        format!("{}: {cause}", proxy.address().target()),
+    )
 }
 
 async fn open(url: &Url, settings: &Settings) -> Result<Socket, Failed> {

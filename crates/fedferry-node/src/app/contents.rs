@@ -1,94 +1,198 @@
 //! Which files of a folder go into its app.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::{MAX_DEPTH, MAX_ENTRIES, SIGNATURES, SIGNER};
+use super::rules::{Rules, Why};
+use super::{MAX_DEPTH, MAX_ENTRIES};
+use crate::job::{IncludePattern, Job};
 use crate::kit::REGISTER;
+use crate::support::files;
 
 /// An app travels in one frame.
 const MAX_BYTES: u64 = 200 << 20;
-const LEFT_OUT: [&str; 5] = [".git", "__pycache__", ".venv", SIGNATURES, SIGNER];
-/// Those of an app's own settings and signatures.
-const OWN_ENTRIES: usize = 8;
+/// Those of an app's own settings and folders.
+const OWN_ENTRIES: usize = 3;
 
-pub(super) struct Entry {
-    pub(super) name: String,
-    pub(super) content: Content,
+/// Each name is a path within the app, and they come in order.
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub(super) folders: Vec<String>,
+    pub(crate) files: Vec<AppFile>,
+    pub(crate) left_out: Vec<Omitted>,
 }
 
-pub(super) enum Content {
-    File { path: PathBuf, is_executable: bool },
-    Folder(Vec<Entry>),
+pub(crate) struct AppFile {
+    pub(crate) name: String,
+    pub(super) path: PathBuf,
+    pub(super) is_executable: bool,
 }
 
-/// What `folder` holds, by name. It reads no file, so an app that is past a limit is refused at once.
-pub(super) fn list(folder: &Path, is_left_out: &dyn Fn(&Path) -> bool) -> Result<Vec<Entry>> {
-    let mut lister = Lister {
-        is_left_out,
-        bytes: 0,
-        entries: OWN_ENTRIES,
-    };
-    lister.list(folder, 1)
+/// A file, or a folder with all that it holds.
+pub(crate) struct Omitted {
+    pub(crate) name: String,
+    pub(crate) why: Why,
+}
+
+impl Contents {
+    /// It reads only what may be a job file, so an app that is past a limit is refused at once.
+    pub(crate) fn of(job: &Job, is_output: &dyn Fn(&Path) -> bool) -> Result<Self> {
+        let Some(folder) = &job.app else {
+            return Ok(Self::default());
+        };
+        let list = || {
+            let app = folder.canonicalize()?;
+            let mut lister = Lister {
+                rules: Rules::new(&app, &job.file, is_output),
+                app,
+                contents: Self::default(),
+                used_patterns: BTreeSet::new(),
+                bytes: 0,
+            };
+            let scope = Scope {
+                patterns: job.app_include.iter().collect(),
+                folder: Standing::Goes,
+            };
+            lister.add_folder(Path::new(""), &scope)?;
+            let is_idle = |pattern: &&IncludePattern| !lister.used_patterns.contains(&pattern.text);
+            if let Some(IncludePattern { text, .. }) = job.app_include.iter().find(is_idle) {
+                bail!(
+                    "{text:?} in app_include matches nothing that can go. Within a folder that is left out, a pattern must begin with that folder's path; output folders and job files with [site_config] never go"
+                );
+            }
+            Ok(lister.contents)
+        };
+        list().with_context(|| format!("cannot pack the app {}", folder.display()))
+    }
+}
+
+/// What holds within one folder.
+struct Scope<'a> {
+    patterns: Vec<&'a IncludePattern>,
+    folder: Standing,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Goes,
+    /// A pattern matches it, so no `.gitignore` counts within it.
+    IsIncluded,
+    /// But for what a pattern matches within it.
+    Stays(Why),
 }
 
 struct Lister<'a> {
-    is_left_out: &'a dyn Fn(&Path) -> bool,
+    /// With no links in it.
+    app: PathBuf,
+    rules: Rules<'a>,
+    contents: Contents,
+    used_patterns: BTreeSet<String>,
     bytes: u64,
-    entries: usize,
 }
 
 impl Lister<'_> {
-    /// Links are followed, since a site takes none.
-    fn list(&mut self, folder: &Path, depth: usize) -> Result<Vec<Entry>> {
+    fn add_folder(&mut self, within: &Path, scope: &Scope<'_>) -> Result<()> {
         ensure!(
-            depth < MAX_DEPTH,
+            within.iter().count() + 1 < MAX_DEPTH,
             "its folders nest deeper than {MAX_DEPTH}; does a link lead in a circle?"
         );
-        let mut paths = fs::read_dir(folder)?
-            .map(|entry| Ok(entry?.path()))
-            .collect::<Result<Vec<PathBuf>>>()?;
-        paths.sort();
-        check_holds_no_key(folder, &paths)?;
-        let mut entries = Vec::new();
-        for path in paths {
-            let name = path
-                .file_name()
-                .and_then(|name| name.to_str())
-                .filter(|name| !name.contains('\\'));
-            let name = name.with_context(|| {
-                format!("rename {path:?}: a name must be UTF-8, with no backslash")
-            })?;
-            if !LEFT_OUT.contains(&name) && !(self.is_left_out)(&path) {
-                entries.push(Entry {
-                    name: name.into(),
-                    content: self.content_of(&path, depth)?,
-                });
-            }
+        let folder = self.app.join(within);
+        let paths = files::list(&folder)?;
+        check_holds_no_key(&folder, &paths)?;
+        for name in paths.iter().filter_map(|path| path.file_name()) {
+            self.add_entry(&within.join(name), scope)?;
         }
-        Ok(entries)
+        Ok(())
     }
 
-    fn content_of(&mut self, path: &Path, depth: usize) -> Result<Content> {
+    fn add_entry(&mut self, within: &Path, scope: &Scope<'_>) -> Result<()> {
+        let path = self.app.join(within);
+        let is_folder = path.is_dir();
+        let mut standing = self.standing_of(within, is_folder, scope)?;
+        let mut patterns = scope.patterns.clone();
+        if let Standing::Stays(why) = standing {
+            patterns.retain(|pattern| pattern.spells_out(within));
+            if !is_folder || patterns.is_empty() || !why.can_be_overruled() {
+                let name = within.to_string_lossy().into_owned();
+                self.contents.left_out.push(Omitted { name, why });
+                return Ok(());
+            }
+        }
+
+        let name = within.to_str().filter(|name| !name.contains('\\'));
+        let name = name
+            .with_context(|| format!("rename {path:?}: a name must be UTF-8, with no backslash"))?;
         let shown = path.display();
-        let about = fs::metadata(path).with_context(|| format!("cannot read {shown}"))?;
+        let about = fs::metadata(&path).with_context(|| format!("cannot read {shown}"))?;
+        // A site takes no links, so what a link leads to goes in its place.
+        if path.is_symlink() && !path.canonicalize()?.starts_with(&self.app) {
+            patterns.retain(|pattern| pattern.spells_out(within));
+            ensure!(
+                !patterns.is_empty(),
+                "{name} is a link to {}, which is outside it. To send that to every site, put {name:?} into app_include; to leave it out, put it into a .gitignore",
+                path.canonicalize()?.display()
+            );
+            if !patterns
+                .iter()
+                .any(|pattern| pattern.matches(within, is_folder))
+            {
+                standing = Standing::Stays(Why::Outside);
+            }
+        }
         self.bytes += about.len();
-        self.entries += if about.is_dir() { 2 } else { 1 };
+        let entries = OWN_ENTRIES + self.contents.files.len() + self.contents.folders.len();
         ensure!(
-            self.bytes <= MAX_BYTES && self.entries < MAX_ENTRIES,
+            self.bytes <= MAX_BYTES && entries < MAX_ENTRIES,
             "with {shown} it is past the limit of {} MiB or {MAX_ENTRIES} files; keep models and data outside it",
             MAX_BYTES >> 20
         );
-        if about.is_dir() {
-            return Ok(Content::Folder(self.list(path, depth + 1)?));
+        if is_folder {
+            self.contents.folders.push(name.into());
+            return self.add_folder(
+                within,
+                &Scope {
+                    patterns,
+                    folder: standing,
+                },
+            );
         }
         ensure!(about.is_file(), "{shown} is neither a file nor a folder");
-        Ok(Content::File {
-            path: path.into(),
+        self.contents.files.push(AppFile {
+            name: name.into(),
             is_executable: about.permissions().mode() & 0o100 != 0,
+            path,
+        });
+        Ok(())
+    }
+
+    fn standing_of(
+        &mut self,
+        within: &Path,
+        is_folder: bool,
+        scope: &Scope<'_>,
+    ) -> Result<Standing> {
+        let why = self.rules.why(&self.app.join(within))?;
+        if let Some(why) = why.filter(|why| !why.can_be_overruled()) {
+            return Ok(Standing::Stays(why));
+        }
+        let mut is_matched = false;
+        for pattern in scope
+            .patterns
+            .iter()
+            .filter(|it| it.matches(within, is_folder))
+        {
+            self.used_patterns.insert(pattern.text.clone());
+            is_matched = true;
+        }
+        Ok(match (scope.folder, why) {
+            _ if is_matched => Standing::IsIncluded,
+            (Standing::IsIncluded, None | Some(Why::Ignored)) => Standing::IsIncluded,
+            (_, Some(why)) => Standing::Stays(why),
+            (as_its_folder, None) => as_its_folder,
         })
     }
 }
@@ -123,7 +227,11 @@ mod tests {
         for name in 0..=MAX_ENTRIES {
             fs::write(folder.path().join(name.to_string()), "").unwrap();
         }
-        let error = list(folder.path(), &|_| false).err().unwrap();
-        assert!(error.to_string().contains("50000 files"), "{error}");
+        let job = Job {
+            app: Some(folder.path().into()),
+            ..Job::default()
+        };
+        let error = Contents::of(&job, &|_| false).err().unwrap();
+        assert!(format!("{error:#}").contains("50000 files"), "{error}");
     }
 }

@@ -1,15 +1,17 @@
-//! Apps: the signed zip that a server deploys, and what it asks a site to run.
+//! Apps: the zip that a server deploys, and what it asks a site to run.
 
 mod client_api;
 mod config;
 mod contents;
 mod native;
 mod pack;
+mod rules;
 mod unpack;
 mod variables;
 
 pub(crate) use client_api::{ClientApi, Waits};
 pub(crate) use config::{Runs, config_in, refuse_filters};
+pub(crate) use contents::{Contents, Omitted};
 pub(crate) use native::{Native, TransferType, native_config};
 pub(crate) use pack::{FileHashes, Packed, pack};
 pub(crate) use unpack::{signers, unpack};
@@ -19,7 +21,7 @@ pub(crate) use variables::Variables;
 pub(crate) const CUSTOM: &str = "custom";
 pub(crate) const CONFIG_FOLDER: &str = "config";
 const CONFIG_FILE: &str = "config_fed_client.json";
-/// Every folder of a signed app holds these two.
+/// Every folder of an app that NVFlare has signed holds these two.
 const SIGNATURES: &str = ".__nvfl_sig.json";
 const SIGNER: &str = ".__nvfl_submitter.crt";
 

@@ -1,4 +1,4 @@
-//! Unzipping an app that nobody trusts yet, and checking who signed it.
+//! Unzipping an app that nobody trusts yet, and checking NVFlare's signatures in it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};

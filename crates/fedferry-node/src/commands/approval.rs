@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use fedferry_admin::{Decision, Submission};
 use serde_json::{Value as Json, json};
 
-use crate::kit::{self, POLICY, SitePolicy};
+use crate::kit::{self, POLICY};
 use crate::site::{Audit, Entry, approvals_of};
 use crate::ui::{Summary, printable};
 
@@ -20,7 +20,7 @@ const TRAINER_WARNING: &str = "A trainer that is not sandboxed runs as the site'
 
 pub(super) fn review(folder: &Path) -> Result<Summary> {
     let kit = kit::site_folder(folder)?;
-    let policy = SitePolicy::read(&kit)?;
+    let policy = kit::site_policy(&kit)?;
     let all = approvals_of(&kit).list()?;
     let with = |decision: Decision| all.iter().filter(move |it| it.decision == decision);
     let mut lines = Vec::new();
@@ -47,9 +47,9 @@ pub(super) fn review(folder: &Path) -> Result<Summary> {
             approved.app.name
         ));
     }
-    if !policy.approve {
+    if !policy.needs_approval() {
         lines.push(format!(
-            "This site runs apps without approval, since its {POLICY} lacks approve = true."
+            "This site runs apps without approval. To change that, put approve = true into its {POLICY}."
         ));
     }
     lines.extend([TENSORS_WARNING.into(), TRAINER_WARNING.into()]);
@@ -73,9 +73,13 @@ fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String
     let mut lines = vec![
         format!("The job {:?} waits for approval.", app.name),
         format!("  hash:      {}", app.hash()),
+        format!(
+            "  its files: {}, the same at every site that has these files",
+            app.files_hash()
+        ),
         format!("  submitter: {}", app.submitter),
         format!("  command:   {command}"),
-        format!("  files:     {}", submission.folder.display()),
+        format!("  read in:   {}", submission.folder.display()),
     ];
     lines.extend(settings("settings", &app.settings));
     lines.extend(settings("settings that may vary", &app.varying));
@@ -105,6 +109,7 @@ fn as_json(submission: &Submission, earlier: Option<&Submission>) -> Json {
     let app = &submission.app;
     json!({
         "hash": app.hash(),
+        "files_hash": app.files_hash(),
         "name": app.name,
         "submitter": app.submitter,
         "command": app.command,
@@ -140,7 +145,7 @@ pub(super) fn reject(folder: &Path, typed: &str, reason: Option<String>) -> Resu
     // The record last, so that an app can be stopped even when that cannot be written.
     approvals_of(&kit).reject(&hash, text)?;
     Audit::of_kit(&kit).record(&decided(&hash, false, reason))?;
-    let effect = if SitePolicy::read(&kit)?.approve {
+    let effect = if kit::site_policy(&kit)?.needs_approval() {
         "A job that runs it is ended".into()
     } else {
         format!("That holds only once {POLICY} has approve = true")

@@ -24,7 +24,7 @@ pub(super) fn run(folder: &Path, typed: Option<&str>) -> Result<Summary> {
         start.len() >= LEAST_DIGITS,
         "give at least the first {LEAST_DIGITS} digits of the sum's id"
     );
-    let mut ids = bonds.ids();
+    let mut ids = bonds.ids()?;
     ids.retain(|id| id.starts_with(&start));
     let [id] = &ids[..] else {
         bail!(
@@ -45,7 +45,7 @@ pub(super) fn run(folder: &Path, typed: Option<&str>) -> Result<Summary> {
 
 fn list(bonds: &Bonds) -> Result<Summary> {
     let mut all = bonds
-        .ids()
+        .ids()?
         .iter()
         .map(|id| bonds.read(id))
         .collect::<Result<Vec<_>>>()?;

@@ -1,13 +1,14 @@
 //! `kit`: joining, renewing and revoking.
 
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value as Json, json};
 use time::OffsetDateTime;
 
 use crate::cli::KitCommand;
-use crate::kit::{self, Issued, Register, Signing};
+use crate::kit::{self, Fingerprint, Issued, Register, Signing};
 use crate::support::names;
 use crate::ui::{Summary, printable};
 
@@ -28,7 +29,7 @@ pub(super) fn run(command: KitCommand) -> Result<Summary> {
             };
             sign(&authority, &request, signing, &out)
         }
-        KitCommand::Accept { kit, file } => accept(&kit, &file),
+        KitCommand::Accept { kit, file, root } => accept(&kit, &file, root.as_ref()),
         KitCommand::List { authority } => list(&authority),
         KitCommand::Revoke { authority, name } => revoke(&authority, name.trim()),
     }
@@ -60,7 +61,7 @@ fn sign(authority: &Path, request: &Path, signing: Signing, out: &Path) -> Resul
     let signed = Register::open(authority)?.sign(request, signing, out)?;
     let text = format!(
         "Wrote {}, the answer for {}. Send it only if they read you the same request's fingerprint:\n  {}\n\
-         Read them the root's fingerprint, which `fedferry kit accept` must show too:\n  {}",
+         Read them the root's fingerprint, which a new site needs for `fedferry kit accept --root`:\n  {}",
         out.display(),
         signed.name,
         signed.fingerprint,
@@ -76,16 +77,15 @@ fn sign(authority: &Path, request: &Path, signing: Signing, out: &Path) -> Resul
     Ok(Summary { text, json })
 }
 
-fn accept(folder: &Path, answer: &Path) -> Result<Summary> {
-    let accepted = kit::accept(folder, answer)?;
+fn accept(folder: &Path, answer: &Path, root: Option<&Fingerprint>) -> Result<Summary> {
+    let accepted = kit::accept(folder, answer, root, ask_at_terminal)?;
     let outcome = if accepted.is_renewal {
         "is renewed; restart what runs on it"
     } else {
         "is complete"
     };
     let text = format!(
-        "The kit of {} for {} {outcome}.\n\
-         Use it only if the authority reads you the same root's fingerprint:\n  {}",
+        "The kit of {} for {} {outcome}. Its root's fingerprint is\n  {}",
         printable(&accepted.name),
         printable(&accepted.server),
         accepted.root_fingerprint
@@ -97,6 +97,24 @@ fn accept(folder: &Path, answer: &Path) -> Result<Summary> {
         "root_fingerprint": accepted.root_fingerprint,
     });
     Ok(Summary { text, json })
+}
+
+fn ask_at_terminal(root: &Fingerprint) -> Result<()> {
+    ensure!(
+        io::stdin().is_terminal() && io::stderr().is_terminal(),
+        "nothing shows yet that it is from your federation; have the authority read you its root's fingerprint, and add --root FINGERPRINT"
+    );
+    write!(
+        io::stderr(),
+        "The answer's root has the fingerprint\n  {root}\nHas the authority read you the same? [yes/no] "
+    )?;
+    let mut reply = String::new();
+    io::stdin().read_line(&mut reply)?;
+    ensure!(
+        ["y", "yes"].contains(&reply.trim().to_lowercase().as_str()),
+        "its root has not been confirmed, so the kit is unchanged"
+    );
+    Ok(())
 }
 
 fn list(authority: &Path) -> Result<Summary> {

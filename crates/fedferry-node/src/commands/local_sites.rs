@@ -1,6 +1,6 @@
 //! The site processes of `run`.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use tokio_util::task::TaskTracker;
 use crate::coordinator::SiteSupervisor;
 use crate::job::Job;
 use crate::kit::Authority;
+use crate::proto::outcome::quote_log;
 use crate::site;
 use crate::support::{files, limits, names};
 use crate::ui::logs;
@@ -28,6 +29,8 @@ pub(super) struct LocalSites {
     kits: PathBuf,
     out: PathBuf,
     logs: PathBuf,
+    /// It has a folder for each site that has left something.
+    sites: PathBuf,
     /// The names that each site writes in its folder of the output.
     own_names: Vec<&'static str>,
     supervisor: SiteSupervisor,
@@ -45,6 +48,7 @@ impl LocalSites {
             kits: out.join(".fedferry-sites"),
             out: out.into(),
             logs: out.join("logs"),
+            sites: out.join(names::SITES),
             own_names,
             supervisor,
             watchers: TaskTracker::new(),
@@ -60,9 +64,13 @@ impl LocalSites {
             _ = timeout(STOP_WITHIN, site::until_stopped(&kit)).await; // its processes are ended next
         }
         self.end_orphans().await;
+        // Trainers' files may hold private data, as their logs may.
+        files::create_private_folder(&self.sites)?;
+        files::make_private(&self.sites)?;
         self.keep_trainers_files()?;
         files::fresh_folder(&self.kits)?;
-        files::create_folder(&self.logs)
+        files::create_private_folder(&self.logs)?;
+        files::make_private(&self.logs)
     }
 
     pub(super) fn start_none(&self, job: &Job) {
@@ -88,7 +96,7 @@ impl LocalSites {
             let kit = self.kits.join(name);
             let log = self.logs.join(format!("{name}.log"));
             authority
-                .write_site_kit(&kit, name, server, Some(&job.requirement()))
+                .write_local_kit(&kit, name, server, &job.requirement())
                 .context("in [resources]")?;
             if let Some(study) = &job.scored_study {
                 copy_local_tensors(name, &study.folder, &self.out)?;
@@ -117,6 +125,7 @@ impl LocalSites {
             Ok(()) => files::discard_folder(&self.kits),
             Err(error) => tracing::warn!("{error:#}"),
         }
+        _ = fs::remove_dir(&self.sites); // it stays unless it is empty
     }
 
     fn keep_trainers_files(&self) -> Result<()> {
@@ -147,7 +156,7 @@ fn copy_local_tensors(site: &str, from: &Path, to: &Path) -> Result<()> {
 }
 
 fn spawn(kit: &Path, log: &Path, out: &Path) -> Result<Child> {
-    let output = File::options().create(true).append(true).open(log);
+    let output = files::append_privately(log);
     let output = output.with_context(|| format!("cannot write {}", log.display()))?;
     let mut command = Command::new(std::env::current_exe()?);
     command
@@ -181,8 +190,8 @@ impl LocalSite {
             let status = exit.map_or_else(|error| error.to_string(), |status| status.to_string());
             let tail = files::tail(&self.log, LOG_LINES_SHOWN);
             let cause = format!(
-                "its process has died ({status}); {} ends with:\n{tail}",
-                self.log.display()
+                "its process has died ({status}); {}",
+                quote_log(&self.log, &tail)
             );
             supervisor.report_gone(&self.name, cause);
             return site::end_orphans(&[self.kit]).await;

@@ -5,6 +5,7 @@ mod audit;
 mod demo;
 mod discard;
 mod forget;
+mod inspect_app;
 mod inspect_job;
 mod kit;
 mod local_sites;
@@ -27,9 +28,9 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{Cli, Command, JobArguments, StatelessStrategy};
+use crate::cli::{Cli, Command, JobArguments, KitCommand, StatelessStrategy};
 use crate::job::{DEFAULT_TRIM, Job};
-use crate::kit::Kit;
+use crate::kit::{Approval, Kit};
 use crate::support::{blocking, unless_stopped};
 use crate::ui::Summary;
 use crate::{coordinator, site};
@@ -53,11 +54,23 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             server,
             sites,
             authority,
+            no_approval,
             scheme,
         } => {
             let server = Url::new(scheme, &server)?;
-            blocking(move || provision::write(&dir, &server, &sites, authority.as_deref(), &stop))
-                .await
+            let approval = if no_approval {
+                Approval::Waived
+            } else {
+                Approval::Needed
+            };
+            blocking(move || {
+                provision::write(&dir, &server, &sites, authority.as_deref(), approval, &stop)
+            })
+            .await
+        }
+        // It may wait for an answer at the terminal.
+        Command::Kit(command @ KitCommand::Accept { .. }) => {
+            unless_stopped(&stop, blocking(move || kit::run(command))).await
         }
         Command::Kit(command) => blocking(move || kit::run(command)).await,
         Command::Review { kit } => blocking(move || approval::review(&kit)).await,
@@ -137,6 +150,9 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         }
         Command::Send { model, url, kit } => {
             transfer::send(&model, &url, kit.as_deref(), &stop).await
+        }
+        Command::Inspect { model } if inspect_app::is_job_file(&model) => {
+            unless_stopped(&stop, blocking(move || inspect_app::describe(&model))).await
         }
         Command::Inspect { model } => {
             blocking(move || match &inspect_job::apps_in(&model)[..] {

@@ -6,7 +6,7 @@ use fedferry_net::Url;
 use serde_json::{Value as Json, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::kit;
+use crate::kit::{self, Approval};
 use crate::support::names::SERVER;
 use crate::ui::Summary;
 
@@ -15,10 +15,11 @@ pub(super) fn write(
     server: &Url,
     sites: &[String],
     authority: Option<&Path>,
+    approval: Approval,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let sites: Vec<_> = sites.iter().map(|site| site.trim().to_owned()).collect();
-    kit::provision(folder, server, &sites, authority, stop)?;
+    kit::provision(folder, server, &sites, authority, approval, stop)?;
     let kit = |name: &str| folder.join(name).to_string_lossy().into_owned();
     let mut text = format!(
         "Wrote the kits for {server}. Each holds a private key: give it only to its owner.\n"
@@ -27,6 +28,9 @@ pub(super) fn write(
     sites
         .iter()
         .try_for_each(|site| write!(text, "\n  fedferry site {}", kit(site)))?;
+    if approval == Approval::Needed && !sites.is_empty() {
+        text += "\nA site runs an app only once its operator has approved it. `serve` prints the command for that.";
+    }
     let mut root = None;
     if let Some(authority) = authority {
         let fingerprint = root.insert(kit::Register::open(authority)?.root_fingerprint()?);

@@ -18,17 +18,21 @@ pub(super) async fn run(
     stop: &CancellationToken,
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| unused(&job.default_folder()));
-    let viewers = Viewers::listen(monitor).await?;
+    let mut viewers = Viewers::listen(monitor).await?;
     let authority = Authority::new()?;
     let loopback = "tcp://127.0.0.1:0".parse()?;
     let server_kit = tempfile::tempdir().context("cannot make a temporary folder")?;
     authority.write_server_kit(server_kit.path(), &loopback)?;
-    let coordinator =
-        Coordinator::open(Kit::open(server_kit.path())?, job.clone(), &out, &loopback).await?;
+    let kit = Kit {
+        is_throwaway: true,
+        ..Kit::open(server_kit.path())?
+    };
+    let coordinator = Coordinator::open(kit, job.clone(), &out, &loopback).await?;
     drop(server_kit);
 
     let mut sites = LocalSites::new(&job, &out, coordinator.supervisor());
     let start = async {
+        viewers.keep_token_in(&coordinator.own_folder())?;
         sites.prepare().await?;
         if coordinator.is_finished() {
             // The sites of an earlier `run` ended with it, so nobody is left to be told of the end.

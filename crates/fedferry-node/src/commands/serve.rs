@@ -51,6 +51,7 @@ pub(super) async fn run(
     let sites = job.sites.join(", ");
     let kit_folder = kit.folder.clone();
     let mut viewers = Viewers::listen(monitor).await?;
+    viewers.keep_token_in(&kit_folder.join(".fedferry"))?;
     let coordinator = Coordinator::open(kit, job, &out, &listen).await?;
     viewers.answer_status(&kit_folder, coordinator.url().port);
     tracing::info!("listening on {} for {sites}", coordinator.url());

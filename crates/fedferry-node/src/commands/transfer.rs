@@ -17,10 +17,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::kit::Kit;
 use crate::proto::membership::check_not_revoked;
-use crate::support::{Unfinished, limits, open_model, proxy_for, unless_stopped};
+use crate::support::{Unfinished, limits, open_model, unless_stopped};
 use crate::ui::{Meter, Summary};
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
+const SENDER: &str = "send";
 const TASK: &str = "model";
 const SHUTDOWN: Duration = Duration::from_secs(2);
 
@@ -45,9 +46,13 @@ fn cell(role: &str, url: &Url, kit: Option<&Path>) -> Result<(Cell, Security)> {
     let Some(kit) = kit else {
         return Ok((builder.build()?, Security::Clear));
     };
-    let revoked = kit.revocation_file().read()?;
+    let revoked = kit.revocation_file().read()?.map(|it| it.list);
+    let proxy = match role {
+        SENDER => kit.federation.proxy_for(url)?,
+        _ => None,
+    };
     let builder = builder
-        .proxy(proxy_for(url))
+        .proxy(proxy)
         .admit_certificates(move |certificate| check_not_revoked(revoked.as_ref(), certificate));
     Ok((builder.build()?, Security::Mutual(kit.trust)))
 }
@@ -59,7 +64,7 @@ pub(super) async fn send(
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let model = open_model(path)?;
-    let (cell, security) = cell("send", url, kit)?;
+    let (cell, security) = cell(SENDER, url, kit)?;
     let began = Instant::now();
     let outcome = unless_stopped(stop, push(&cell, url, &security, &model)).await;
     let took = began.elapsed();

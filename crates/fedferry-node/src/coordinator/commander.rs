@@ -11,10 +11,11 @@ use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::machine::{Command, Obstacle, Refusal, Reply};
+use super::revocation::Revoker;
 use super::study::Study;
 use crate::proto::admin::{
     AWAITS_APPROVAL, AbortReply, CHANNEL, CheckReply, JobCommands, REFUSED_BY_POLICY, SEND_THE_APP,
-    SHUTTING_DOWN,
+    SHUTTING_DOWN, SiteSettings,
 };
 use crate::support::limits;
 
@@ -25,16 +26,23 @@ pub(super) struct Commander {
     pub(super) cell: Cell,
     commands: JobCommands,
     study: Arc<Study>,
+    revoker: Arc<Revoker>,
     /// The sites whose fedferry knows nothing of settings or of parts of a model.
     older_sites: Mutex<HashSet<String>>,
 }
 
 impl Commander {
-    pub(super) fn new(cell: Cell, commands: JobCommands, study: Arc<Study>) -> Self {
+    pub(super) fn new(
+        cell: Cell,
+        commands: JobCommands,
+        study: Arc<Study>,
+        revoker: Arc<Revoker>,
+    ) -> Self {
         Self {
             cell,
             commands,
             study,
+            revoker,
             older_sites: Mutex::default(),
         }
     }
@@ -76,10 +84,9 @@ impl Commander {
                 self.reserve(site).await
             }
             Command::Start { token } => {
-                let config = self.study.job.config_for(site);
-                let site_keys = self.study.job.keys_only_for(site);
-                self.ask(site, self.commands.start(&token, config, site_keys))
-                    .await?;
+                let revoked = self.revoker.signed_list();
+                let start = self.commands.start(&token, self.settings(site), revoked);
+                self.ask(site, start.map_err(unsigned)?).await?;
                 Ok(Reply::Done)
             }
             Command::Release { token } => {
@@ -99,8 +106,16 @@ impl Commander {
 
     async fn deploy(&self, site: &str) -> Result<(), Refusal> {
         self.check_release(site)?;
-        let config = self.study.job.config_for(site);
-        self.ask(site, self.commands.deploy(config)).await.map(drop)
+        let deploy = self.commands.deploy(self.settings(site));
+        self.ask(site, deploy.map_err(unsigned)?).await.map(drop)
+    }
+
+    fn settings<'a>(&self, site: &'a str) -> SiteSettings<'a> {
+        SiteSettings {
+            site,
+            config: self.study.job.config_for(site),
+            site_keys: self.study.job.keys_only_for(site),
+        }
     }
 
     /// A site whose operator approves each app wants to see it before it holds anything.
@@ -168,6 +183,13 @@ impl Commander {
             }
             sleep(REPEAT_AFTER).await;
         }
+    }
+}
+
+fn unsigned(error: anyhow::Error) -> Refusal {
+    Refusal {
+        reason: format!("the coordinator cannot sign the job: {error:#}"),
+        obstacle: Obstacle::Lasting,
     }
 }
 

@@ -7,11 +7,13 @@ mod commander;
 mod driver;
 mod handlers;
 mod inbox;
+mod job_app;
 mod machine;
 mod members;
 mod metrics;
 mod plan;
 mod recorder;
+mod rehearsal;
 mod remarks;
 mod report;
 mod revocation;
@@ -23,24 +25,25 @@ mod step_data;
 mod study;
 mod tally;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use fedferry_admin::Person;
-use fedferry_net::{Cell, Certificate, Identity, Url};
+use fedferry_core::Map;
+use fedferry_net::{Cell, Certificate, Url};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use job_app::contents_of;
 pub(crate) use report::{Finished, Viewers, ask_status, write_reports};
 pub(crate) use scored_study::evaluating;
 
-use crate::app::{self, Native, Packed, TransferType};
+use crate::app::Omitted;
 use crate::job::{Job, SecureAggregation};
 use crate::kit::{Kit, expiry};
 use crate::proto::admin::JobCommands;
-use crate::proto::task::{TRAIN, VALIDATE};
+use crate::proto::seal::{Sealed, hash_of_app};
 use crate::support::names::SERVER;
 use crate::support::{blocking, limits};
 use activity::Activity;
@@ -49,10 +52,12 @@ use commander::Commander;
 use driver::{Driver, Parts};
 use handlers::{MembershipHandler, TaskHandler};
 use inbox::{Inbox, Input};
+use job_app::JobApp;
 use machine::{Machine, Settings, SiteEvent};
 use members::Members;
 use metrics::MetricsLog;
 use recorder::Recorder;
+use rehearsal::Rehearsal;
 use revocation::Revoker;
 use senders::Senders;
 use study::Study;
@@ -67,6 +72,9 @@ pub(crate) struct Coordinator {
     /// The server's and the submitter's.
     certificates: [Certificate; 2],
     commands: JobCommands,
+    left_out: Vec<Omitted>,
+    /// Only under `run`.
+    rehearsal: Option<Arc<Rehearsal>>,
     start: Checkpoint,
     output: Arc<OutputFolder>,
     inbox: Inbox,
@@ -88,16 +96,18 @@ impl Coordinator {
     /// Checks everything that can be checked alone, and only then touches `out`.
     pub(crate) async fn open(kit: Kit, job: Job, out: &Path, listen: &Url) -> Result<Self> {
         let signer = kit.submitter()?;
-        let certificate = signer.certificate();
-        let submitter = Person::new(&certificate.name, &certificate.org, &certificate.role);
-        let certificates = [kit.identity.certificate().clone(), certificate.clone()];
+        let certificates = [&kit.identity, &signer].map(|it| it.certificate().clone());
         let revoker = Revoker::open(&kit, &job.sites)?;
         let study = Arc::new(blocking(move || Study::open(job)).await?);
         let job = &study.job;
-        let app = {
+        let JobApp {
+            zip,
+            files,
+            left_out,
+        } = {
             let study = study.clone();
             let out = out.to_owned();
-            blocking(move || pack_app(&study.job, &signer, &out)).await?
+            blocking(move || JobApp::pack(&study.job, &out)).await?
         };
 
         let members = Arc::new(Members::new(&kit, &job.sites));
@@ -106,11 +116,15 @@ impl Coordinator {
             .secure_messages(kit.trust.clone());
         let cell = revoker.protect(members.protect(builder)).build()?;
         let url = cell.listen(listen, &kit.security).await?;
-        let (output, start) = {
+        let (output, start, left_out) = {
             let study = study.clone();
             let out = out.to_owned();
             let kit = kit.folder.clone();
-            blocking(move || OutputFolder::open(&out, study, app.files, &kit)).await?
+            blocking(move || {
+                let (output, start) = OutputFolder::open(&out, study, files, &left_out, &kit)?;
+                Ok((output, start, left_out))
+            })
+            .await?
         };
 
         let (inbox, inputs) = inbox::channel();
@@ -123,18 +137,24 @@ impl Coordinator {
         let commands = JobCommands {
             id: output.run_id(),
             study: output.study_id(),
-            name: job.name.clone(),
             resources: job
                 .resources
                 .iter()
                 .map(|(key, amount)| (key, *amount))
                 .collect(),
-            metric: study.metric().map(String::from),
-            is_range_unset: job
-                .secure_aggregation
-                .is_some_and(SecureAggregation::is_range_unset),
-            submitter,
-            app: app.zip,
+            sealed: Sealed {
+                app: hash_of_app(&zip),
+                name: job.name.clone(),
+                config: Map::new(),
+                site_keys: Vec::new(),
+                is_range_unset: job
+                    .secure_aggregation
+                    .is_some_and(SecureAggregation::is_range_unset),
+                metric: study.metric().map(String::from),
+            },
+            signer,
+            app: zip,
+            has_lost_files: output.has_app_lost_files(),
         };
         Ok(Self {
             study,
@@ -143,6 +163,8 @@ impl Coordinator {
             revoker,
             certificates,
             commands,
+            left_out,
+            rehearsal: kit.is_throwaway.then(Arc::default),
             start,
             output: Arc::new(output),
             inbox,
@@ -165,7 +187,11 @@ impl Coordinator {
     }
 
     /// Runs the rounds that are left. However that ends, the sites are told and their leases given up.
-    pub(crate) async fn run(self, viewers: Viewers, stop: &CancellationToken) -> Result<Finished> {
+    pub(crate) async fn run(
+        mut self,
+        viewers: Viewers,
+        stop: &CancellationToken,
+    ) -> Result<Finished> {
         let cell = self.cell.clone();
         let output = self.output.clone();
         let study = self.study.clone();
@@ -182,6 +208,8 @@ impl Coordinator {
         let inbox = self.inbox.clone();
         let revoker = self.revoker.clone();
         let certificates = self.certificates.clone();
+        let left_out = std::mem::take(&mut self.left_out);
+        let rehearsal = self.rehearsal.clone();
         let outcome = tokio::select! {
             biased;
             never = expiry::keep_warning(&certificates) => match never {},
@@ -190,11 +218,27 @@ impl Coordinator {
             never = watching => match never {},
         };
         cell.shutdown(SHUTDOWN_WITHIN).await;
-        blocking(move || match outcome {
-            Ok(()) => finish(&study, &output),
-            Err(error) => Err(fail(&output, error)),
+        if let Some(rehearsal) = rehearsal {
+            rehearsal.tell();
+        }
+        blocking(move || {
+            if let Err(error) = revoker.save_renewals() {
+                tracing::error!("{error:#}");
+            }
+            match outcome {
+                Ok(()) => finish(&study, &output),
+                Err(error) => Err(fail(
+                    &output,
+                    job_app::with_hint(error, &study.job, &left_out),
+                )),
+            }
         })
         .await
+    }
+
+    /// The folder of the output that only fedferry writes in.
+    pub(crate) fn own_folder(&self) -> PathBuf {
+        self.output.files().own_folder()
     }
 
     /// In place of [`run`](Self::run), for a cause that has shown since it was opened.
@@ -206,7 +250,9 @@ impl Coordinator {
         let Self {
             study,
             cell,
+            revoker,
             commands,
+            rehearsal,
             start,
             output,
             inbox,
@@ -241,6 +287,8 @@ impl Coordinator {
             metrics: metrics.clone(),
             study: study.clone(),
             activity: activity.clone(),
+            revoker: revoker.clone(),
+            rehearsal,
             cell: job_cell.clone(),
             results: results.clone(),
             needless_training: Once::new(),
@@ -274,7 +322,7 @@ impl Coordinator {
             ),
             activity,
             inbox,
-            commander: Arc::new(Commander::new(cell, commands, study.clone())),
+            commander: Arc::new(Commander::new(cell, commands, study.clone(), revoker)),
             results: results.clone(),
             output: output.clone(),
             metrics: metrics.clone(),
@@ -315,30 +363,4 @@ fn fail(output: &OutputFolder, cause: anyhow::Error) -> anyhow::Error {
         Err(error) => tracing::warn!("there is no report: {error:#}"),
     }
     output.with_advice(cause)
-}
-
-/// The signed zip of the job's app, less what lies within it and is not for the sites.
-fn pack_app(job: &Job, signer: &Identity, out: &Path) -> Result<Packed> {
-    let native = Native {
-        command: job.trainer.clone(),
-        format: job.format,
-        params_transfer_type: TransferType::Full,
-        tensors: job.tensors.clone(),
-        secure_aggregation: job.secure_aggregation,
-        transfer: job.transfer,
-        tasks: vec![TRAIN.into(), VALIDATE.into()],
-        client_api: None,
-    };
-    let out = out.canonicalize().ok();
-    // The job file has every site's `[site_config]`, and no site may see another's.
-    let secret = job
-        .file
-        .canonicalize()
-        .ok()
-        .filter(|_| !job.site_config.is_empty());
-    let stays_here = |path: &Path| {
-        let real = path.canonicalize().ok();
-        checkpoint::is_output(path) || (real.is_some() && (real == out || real == secret))
-    };
-    app::pack(&native, job.app.as_deref(), signer, &stays_here)
 }

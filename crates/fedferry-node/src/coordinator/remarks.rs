@@ -30,7 +30,7 @@ impl Remarks {
         for (site, answer) in answers {
             if answer.withheld.values > 0 && self.withholding.insert(site.clone()) {
                 tracing::info!(
-                    "{site} has withheld {}, by its policy or for secure aggregation; the report counts all that it withholds",
+                    "{site} has withheld {}; the report counts all that it withholds. Only single numbers leave a site, unless its policy has metric_kinds, and only those under metrics if it has that",
                     counted(answer.withheld.values, "value")
                 );
             }

@@ -1,17 +1,19 @@
-//! Keeping out the sites that the kit's revocation list names, while that list changes.
+//! Keeping out certificates that have been revoked or renewed, while the kit's revocation list changes.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use fedferry_net::{Builder, Cell, Certificate, Revocations, Security};
+use anyhow::{Context, Result, ensure};
+use fedferry_net::{Builder, Cell, Certificate, Security};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::inbox::Inbox;
 use super::machine::SiteEvent;
-use crate::kit::{Kit, RevocationFile};
+use crate::kit::{Kit, Renewals, RevocationFile, SignedList};
 use crate::proto::membership::{REVOKED, check_not_revoked};
 use crate::support::blocking;
 
@@ -20,7 +22,10 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub(super) struct Revoker {
     file: RevocationFile,
     is_mutual: bool,
-    list: Mutex<Option<Revocations>>,
+    list: Mutex<Option<SignedList>>,
+    renewals: Renewals,
+    /// Told of each certificate that is the first or the newest of its name.
+    news: Notify,
     /// The certificate that each of the job's sites was last let in with.
     admitted: Mutex<BTreeMap<String, Option<Certificate>>>,
 }
@@ -31,6 +36,8 @@ impl Revoker {
             file: kit.revocation_file(),
             is_mutual: matches!(kit.security, Security::Mutual(_)),
             list: Mutex::default(),
+            renewals: Renewals::of_kit(kit)?,
+            news: Notify::new(),
             admitted: Mutex::new(sites.iter().map(|site| (site.clone(), None)).collect()),
         };
         revoker.reload()?;
@@ -45,11 +52,26 @@ impl Revoker {
     fn admit(&self, certificate: &Certificate) -> Result<(), String> {
         // Held meanwhile, so that a site is either refused or noted in time for the next look.
         let list = self.list.lock();
-        check_not_revoked(list.as_ref(), certificate)?;
+        check_not_revoked(list.as_ref().map(|it| &it.list), certificate)?;
+        if self.renewals.admit(certificate)? {
+            self.news.notify_one();
+        }
         if let Some(latest) = self.admitted.lock().get_mut(&certificate.name) {
             *latest = Some(certificate.clone());
         }
         Ok(())
+    }
+
+    /// The list in force as the root has signed it, for sites to check their peers against.
+    pub(super) fn signed_list(&self) -> Option<String> {
+        self.list.lock().as_ref().map(|it| it.pem.clone())
+    }
+
+    /// It blocks.
+    pub(super) fn save_renewals(&self) -> Result<()> {
+        self.renewals
+            .save()
+            .context("cannot note which certificates are the newest")
     }
 
     /// Says whether the list has changed. After a failure the last good one stays in force.
@@ -61,28 +83,25 @@ impl Revoker {
             self.is_mutual,
             "a revocation list needs a kit whose connection_security is mtls, since other links show no certificate"
         );
-        Ok(self.list.lock().replace(list.clone()) != Some(list))
+        let earlier = self.list.lock().replace(list.clone());
+        Ok(earlier.is_none_or(|earlier| earlier.list != list.list))
     }
 
-    /// Applies each new list, for as long as it is polled.
+    /// Applies each new list and each renewal, for as long as it is polled.
     pub(super) async fn keep_watching(self: &Arc<Self>, cell: &Cell, inbox: &Inbox) -> Infallible {
         let mut failures = 0_u32;
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
-            let revoker = self.clone();
-            match blocking(move || revoker.reload()).await {
-                Ok(has_changed) => {
-                    failures = 0;
-                    if has_changed {
-                        tracing::info!("the kit has a new revocation list");
-                        self.bar_sites(inbox);
-                    }
-                }
+            _ = timeout(LOOK_EVERY, self.news.notified()).await;
+            let (revoker, inbox) = (self.clone(), inbox.clone());
+            match blocking(move || revoker.look(&inbox)).await {
+                Ok(()) => failures = 0,
                 Err(error) => {
                     failures = failures.wrapping_add(1);
                     // Not at the first look, when a file may be half copied, and then once a minute.
                     if failures % 60 == 2 {
-                        tracing::error!("{error:#}. Until then, any earlier list stays in force");
+                        tracing::error!(
+                            "{error:#}. What was barred stays barred while this job runs"
+                        );
                     }
                 }
             }
@@ -91,9 +110,19 @@ impl Revoker {
         }
     }
 
+    fn look(&self, inbox: &Inbox) -> Result<()> {
+        let saved = self.save_renewals();
+        if self.reload()? {
+            tracing::info!("the kit has a new revocation list");
+            self.bar_sites(inbox);
+        }
+        saved
+    }
+
     fn bar_sites(&self, inbox: &Inbox) {
         let list = self.list.lock();
-        let is_revoked = |shown: &mut Certificate| check_not_revoked(list.as_ref(), shown).is_err();
+        let list = list.as_ref().map(|it| &it.list);
+        let is_revoked = |shown: &mut Certificate| check_not_revoked(list, shown).is_err();
         for (site, certificate) in self.admitted.lock().iter_mut() {
             if certificate.take_if(is_revoked).is_some() {
                 let cause = REVOKED.into();

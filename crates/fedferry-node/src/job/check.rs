@@ -11,6 +11,7 @@ use crate::support::{files, names};
 
 /// Over thirty years. Longer spans than this are written as `inf`.
 const MAX_SECONDS: f64 = 1e9;
+const MAX_INCLUDED: usize = 1000;
 const NAMES_SHOWN: usize = 6;
 
 impl Job {
@@ -37,6 +38,18 @@ impl Job {
             has_program,
             "trainer",
             r#"trainer must be a command, such as ["python", "train.py"]"#,
+        )?;
+        require(
+            self.app.is_some() || self.app_include.is_empty(),
+            "app_include",
+            "app_include needs app, the folder that its patterns are in",
+        )?;
+        require(
+            self.app_include.len() <= MAX_INCLUDED,
+            "app_include",
+            format!(
+                "app_include is past the limit of {MAX_INCLUDED} patterns; use * for many names"
+            ),
         )?;
         for (key, amount) in &self.resources {
             require(

@@ -10,7 +10,7 @@ use super::source::Source;
 
 const RESOURCES: &str = "resources";
 const CONFIG: &str = "config";
-const KEYS: [&str; 22] = [
+const KEYS: [&str; 23] = [
     "name",
     "model",
     "rounds",
@@ -22,6 +22,7 @@ const KEYS: [&str; 22] = [
     "deadline",
     "restarts",
     "app",
+    "app_include",
     "trainer",
     "format",
     "format_version",

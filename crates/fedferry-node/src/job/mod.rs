@@ -4,6 +4,7 @@ mod check;
 pub(crate) mod config;
 mod diagnostics;
 mod evaluate;
+mod include;
 mod overrides;
 mod patterns;
 mod secure;
@@ -26,6 +27,7 @@ use toml::de::Deserializer;
 
 pub(crate) use diagnostics::nearest;
 pub(crate) use evaluate::Evaluate;
+pub(crate) use include::IncludePattern;
 pub(crate) use overrides::Override;
 pub(crate) use patterns::Patterns;
 pub(crate) use secure::SecureAggregation;
@@ -58,6 +60,8 @@ pub(crate) struct Job {
     #[serde(default)]
     pub(crate) restarts: u32,
     pub(crate) app: Option<PathBuf>,
+    #[serde(default)]
+    pub(crate) app_include: Vec<IncludePattern>,
     pub(crate) trainer: Vec<String>,
     #[serde(default)]
     pub(crate) format: Format,

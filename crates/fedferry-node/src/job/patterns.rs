@@ -36,10 +36,6 @@ impl From<Patterns> for Vec<String> {
 }
 
 impl Patterns {
-    pub(crate) fn all() -> Self {
-        Self(Pattern::new("*").into_iter().collect())
-    }
-
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

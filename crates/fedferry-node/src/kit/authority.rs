@@ -17,6 +17,8 @@ use super::keys;
 use crate::support::names::SERVER;
 
 pub(super) const PROJECT: &str = "fedferry";
+/// How a root's name begins. The space keeps it from being any cell's name.
+pub(super) const ROOT_PREFIX: &str = "fedferry root ";
 const DAY: Duration = Duration::from_hours(24);
 const VALID_DAYS: u32 = 730;
 /// Long enough for many renewals.
@@ -67,8 +69,8 @@ pub(crate) struct Authority {
 impl Authority {
     pub(crate) fn new() -> Result<Self> {
         let key = keys::generate()?;
-        // The space and the random part keep it from being any cell's name or another federation's root.
-        let name = format!("{PROJECT} root {}", Uuid::new_v4().simple());
+        // The random part keeps it from being another federation's root.
+        let name = format!("{ROOT_PREFIX}{}", Uuid::new_v4().simple());
         let certificate = root_named(&name)?.self_signed(&key)?;
         Self::from_pem(&certificate.pem(), &key.serialize_pem())
     }
@@ -95,7 +97,8 @@ impl Authority {
             Holder::Server { host } => (SERVER, Kind::Server, subject(host, Some(host))?),
             Holder::Submitter => ("submitter", Kind::Submitter, submitter()?),
         };
-        let serial = Uuid::new_v4().as_u128();
+        // It begins with the time, and so tells the newer of two certificates from the same second.
+        let serial = Uuid::now_v7().as_u128();
         params.serial_number = Some(serial_number(serial));
         params.not_after = params.not_after.min(self.expires());
         Ok(NewCertificate {

@@ -12,7 +12,7 @@ pub(crate) const OWN_CONFIG: &str = "local/config.toml";
 /// An error may quote the file, so it must stay at the site too.
 pub(crate) fn read_own_config(kit: &Path) -> Result<Table> {
     let path = kit.join(OWN_CONFIG);
-    if path.symlink_metadata().is_err() {
+    if !files::is_there(&path)? {
         return Ok(Table::new());
     }
     let text = files::read_toml_text(&path)?;

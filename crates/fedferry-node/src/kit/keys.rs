@@ -51,8 +51,11 @@ pub(super) fn first_certificate(text: &str) -> Result<Vec<u8>> {
 
 /// The common name in a certificate, which may have expired.
 pub(super) fn name_in(certificate: &str) -> Result<String> {
-    let der = first_certificate(certificate)?;
-    let (_, parsed) = x509_parser::parse_x509_certificate(&der)?;
+    name_in_der(&first_certificate(certificate)?)
+}
+
+pub(super) fn name_in_der(certificate: &[u8]) -> Result<String> {
+    let (_, parsed) = x509_parser::parse_x509_certificate(certificate)?;
     common_name(parsed.subject())
 }
 

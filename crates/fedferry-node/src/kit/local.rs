@@ -75,7 +75,7 @@ struct Relay {
 
 impl Local {
     /// The policy as it is now. An error is fit for the server.
-    pub(crate) fn policy(&self, kit: &Path) -> Result<SitePolicy> {
+    pub(crate) fn policy(&self, kit: &Kit) -> Result<SitePolicy> {
         let policy = SitePolicy::read_for_command(kit)?;
         ensure!(
             policy.launcher == self.first_policy.launcher,
@@ -88,11 +88,11 @@ impl Local {
         let context = |path: &Path| format!("cannot use {}", path.display());
         // Each job reads these two afresh, but a mistake should show now.
         read_own_config(&kit.folder)?;
-        let site_policy = SitePolicy::read(&kit.folder)?;
+        let site_policy = SitePolicy::read(&kit.folder, kit.federation)?;
         site_policy.warn_of_idle_keys();
-        let paths = find(kit, "resources.json")
+        let paths = find(kit, "resources.json")?
             .into_iter()
-            .chain(ending_in(kit, &["__resources.json", "__p_resources.json"]));
+            .chain(ending_in(kit, &["__resources.json", "__p_resources.json"])?);
         let paths: Vec<_> = paths.collect();
         let ResourcesFile {
             components,
@@ -110,23 +110,23 @@ impl Local {
                     .join(" and ")
             )
         };
-        let rights = find(kit, "authorization.json").map(|path| {
+        let rights = find(kit, "authorization.json")?.map(|path| {
             Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org)
                 .with_context(|| context(&path))
         });
-        let for_workers = match find(kit, "comm_config.json") {
+        let for_workers = match find(kit, "comm_config.json")? {
             Some(path) => {
                 WorkerListener::read(&files::read_json(&path)?).with_context(|| context(&path))?
             }
             None => WorkerListener::read(&Json::Null)?,
         };
-        let job_components = merged(&ending_in(kit, &["__j_resources.json"]))?.components;
+        let job_components = merged(&ending_in(kit, &["__j_resources.json"])?)?.components;
         resources::refuse_slurm_launcher(&components).with_context(all)?;
         let has_slurm = matches!(site_policy.launcher, LauncherSettings::Slurm(_));
         let local = Self {
             rights: rights.transpose()?.unwrap_or_else(Policy::allow_all),
             first_policy: site_policy,
-            privacy: find(kit, "privacy.json")
+            privacy: find(kit, "privacy.json")?
                 .map(|path| files::read_json(&path))
                 .transpose()?,
             route: route(kit, relay_config)
@@ -152,29 +152,24 @@ impl Local {
 }
 
 /// `local/NAME`, or else the default that the kit came with.
-fn find(kit: &Kit, name: &str) -> Option<PathBuf> {
-    let candidates =
-        [name.into(), format!("{name}.default")].map(|name| kit.folder.join("local").join(name));
-    // A broken link is an error to report, not a missing policy.
-    candidates
-        .into_iter()
-        .find(|path| path.symlink_metadata().is_ok())
+fn find(kit: &Kit, name: &str) -> Result<Option<PathBuf>> {
+    for name in [name.into(), format!("{name}.default")] {
+        let path = kit.folder.join("local").join(name);
+        if files::is_there(&path)? {
+            return Ok(Some(path));
+        }
+    }
+    Ok(None)
 }
 
-fn ending_in(kit: &Kit, endings: &[&str]) -> Vec<PathBuf> {
-    let entries = ["startup", "local"]
-        .into_iter()
-        .flat_map(|folder| kit.folder.join(folder).read_dir())
-        .flatten();
-    let is_wanted =
-        |name: &str| !name.starts_with('.') && endings.iter().any(|ending| name.ends_with(ending));
-    let mut paths: Vec<_> = entries
-        .flatten()
-        .filter(|entry| is_wanted(&entry.file_name().to_string_lossy()))
-        .map(|entry| entry.path())
-        .collect();
-    paths.sort();
-    paths
+fn ending_in(kit: &Kit, endings: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut paths = files::list(&kit.folder.join("local"))?;
+    paths.extend(files::list(&kit.folder.join("startup"))?);
+    paths.retain(|path| {
+        let name = files::name_of(path);
+        !name.starts_with('.') && endings.iter().any(|ending| name.ends_with(ending))
+    });
+    Ok(paths)
 }
 
 fn merged(paths: &[PathBuf]) -> Result<ResourcesFile> {

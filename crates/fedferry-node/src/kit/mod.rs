@@ -4,13 +4,17 @@ mod answer;
 mod authority;
 mod config;
 pub(crate) mod expiry;
+mod federation;
+mod fingerprint;
 mod keys;
 mod launcher;
 mod local;
+mod metric_kinds;
 mod policy;
 mod privacy;
 mod provision;
 mod register;
+mod renewals;
 mod request;
 mod resources;
 mod revoked;
@@ -26,14 +30,18 @@ use serde::Deserialize;
 
 pub(crate) use authority::{Authority, Issued};
 pub(crate) use config::{OWN_CONFIG, read_own_config};
+pub(crate) use federation::Federation;
+pub(crate) use fingerprint::Fingerprint;
 pub(crate) use launcher::{LauncherSettings, SandboxSettings, SlurmSettings};
 pub(crate) use local::{Local, Resources, WorkerListener};
-pub(crate) use policy::{Fingerprint, POLICY, SitePolicy};
+pub(crate) use metric_kinds::{MetricKind, MetricKinds};
+pub(crate) use policy::{POLICY, SitePolicy};
 pub(crate) use privacy::Scope;
-pub(crate) use provision::provision;
+pub(crate) use provision::{Approval, provision};
 pub(crate) use register::{REGISTER, Register, Signing};
+pub(crate) use renewals::Renewals;
 pub(crate) use request::{accept, request};
-pub(crate) use revoked::RevocationFile;
+pub(crate) use revoked::{KnownRevocations, RevocationFile, SignedList};
 
 use crate::support::files;
 use crate::support::names::SERVER;
@@ -54,6 +62,7 @@ pub(crate) struct Kit {
     /// The site's name, or `server`.
     pub(crate) name: String,
     pub(crate) project: String,
+    pub(crate) federation: Federation,
     pub(crate) server_url: Url,
     /// The common name in the server's certificate.
     pub(crate) server_identity: String,
@@ -66,6 +75,8 @@ pub(crate) struct Kit {
     /// The site's place in a hierarchy of sites, which is usually just its name.
     pub(crate) full_name: String,
     pub(crate) is_leaf: bool,
+    /// Whether it is made for one `run`, so that nothing is to be noted in it.
+    pub(crate) is_throwaway: bool,
 }
 
 /// The cell that a site dials.
@@ -197,7 +208,8 @@ impl Kit {
         })?;
 
         let startup = folder.join("startup");
-        let roots = read_roots(&startup.join(&credentials.ssl_root_cert))?;
+        let roots_file = startup.join(&credentials.ssl_root_cert);
+        let roots = read_roots(&roots_file)?;
         check_signatures(&startup, &roots)?;
         let identity = read_identity(
             &startup.join(&credentials.ssl_cert),
@@ -231,6 +243,8 @@ impl Kit {
             )?,
             server_url: Url::new(server.service.scheme.parse()?, target)?,
             project: server.name,
+            federation: Federation::of_roots(&roots_file)?,
+            is_throwaway: false,
             require_signed_jobs: config.require_signed_jobs.unwrap_or(true),
             full_name: credentials.fqsn.unwrap_or_else(|| name.clone()),
             is_leaf: credentials.is_leaf.unwrap_or(true),
@@ -263,22 +277,44 @@ impl Kit {
 
 /// The kit's folder and its main file. People also name its `startup` folder.
 pub(crate) fn find_config(folder: &Path) -> Result<(PathBuf, PathBuf)> {
-    let mut folder = folder.canonicalize().context("there is no such folder")?;
-    if folder.ends_with("startup") && !folder.join("startup").exists() {
-        folder.pop();
+    if let Some(found) = look_for_config(folder)? {
+        return Ok(found);
     }
-    let config = [SITE_CONFIG, SERVER_CONFIG]
-        .map(|name| folder.join("startup").join(name))
-        .into_iter()
-        .find(|path| path.exists());
+    ensure!(folder.exists(), "there is no such folder");
     ensure!(
-        config.is_some() || !folder.join(REQUEST).exists(),
+        !folder.join(REQUEST).exists(),
         "its request has had no answer yet; have {REQUEST} signed, and complete the kit with `fedferry kit accept`"
     );
-    let config = config.with_context(|| {
-        format!("it has neither startup/{SITE_CONFIG} nor startup/{SERVER_CONFIG}; name one of the folders that provisioning made")
-    })?;
-    Ok((folder, config))
+    bail!(
+        "it has neither startup/{SITE_CONFIG} nor startup/{SERVER_CONFIG}; name one of the folders that provisioning made"
+    )
+}
+
+/// As [`find_config`], with `None` for a folder that is no kit.
+fn look_for_config(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>> {
+    if !files::is_there(folder)? || !folder.is_dir() {
+        return Ok(None);
+    }
+    let mut folder = folder.canonicalize()?;
+    if folder.ends_with("startup") && !files::is_there(&folder.join("startup"))? {
+        folder.pop();
+    }
+    for name in [SITE_CONFIG, SERVER_CONFIG] {
+        let config = folder.join("startup").join(name);
+        if files::is_there(&config)? {
+            return Ok(Some((folder, config)));
+        }
+    }
+    Ok(None)
+}
+
+/// The policy of a site's kit, even one whose certificate has expired.
+pub(crate) fn site_policy(folder: &Path) -> Result<SitePolicy> {
+    let (folder, path) = find_config(folder)?;
+    let config: Config = files::read_json(&path)?;
+    let roots = config.client.map_or(ROOT.into(), |it| it.ssl_root_cert);
+    let federation = Federation::of_roots(&folder.join("startup").join(roots))?;
+    SitePolicy::read(&folder, federation)
 }
 
 /// The folder of a site's kit, even one whose certificate has expired.
@@ -303,7 +339,7 @@ fn security(name: Option<&str>, trust: Trust, folder: &Path) -> Result<Security>
     let custom_root = folder.join("startup/customRootCA.pem");
     Ok(match name.unwrap_or("mtls") {
         "mtls" => Security::Mutual(trust),
-        "tls" if custom_root.exists() => {
+        "tls" if files::is_there(&custom_root)? => {
             Security::OneWay(trust.with_roots(read_roots(&custom_root)?))
         }
         "tls" => Security::OneWay(trust),
@@ -321,7 +357,7 @@ fn read_roots(path: &Path) -> Result<Roots> {
 /// Some kits are signed by the federation's root. Then what the signatures name must be as it was signed.
 fn check_signatures(startup: &Path, roots: &Roots) -> Result<()> {
     let path = startup.join("signature.json");
-    if path.symlink_metadata().is_err() {
+    if !files::is_there(&path)? {
         return Ok(());
     }
     let signatures: BTreeMap<String, String> = files::read_json(&path)?;
@@ -331,10 +367,10 @@ fn check_signatures(startup: &Path, roots: &Roots) -> Result<()> {
                 .iter()
                 .any(|end| name.ends_with(end))
     };
-    for entry in startup.read_dir()?.flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
+    for file in files::list(startup)? {
+        let name = files::name_of(&file);
         if is_guarded(&name) && name != "customRootCA.pem" {
-            let content = std::fs::read(entry.path())?;
+            let content = std::fs::read(&file)?;
             let signature = signatures.get(&name);
             let signature = signature
                 .and_then(|signature| BASE64_STANDARD.decode(signature).ok())

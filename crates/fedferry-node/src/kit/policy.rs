@@ -1,23 +1,22 @@
 //! `local/policy.toml`: what a site's operator allows.
 
-use std::fmt;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
-use fedferry_net::Certificate;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 use toml::Table;
 
-use super::keys;
 use super::launcher::LauncherSettings;
+use super::{Federation, Fingerprint, Kit, MetricKinds};
 use crate::job::{Patterns, nearest};
 use crate::support::files;
 
 pub(crate) const POLICY: &str = "local/policy.toml";
-const KEYS: [&str; 6] = [
+const KEYS: [&str; 7] = [
     "approve",
     "may_vary",
     "metrics",
+    "metric_kinds",
     "secure_aggregation",
     "peers",
     "launcher",
@@ -26,66 +25,44 @@ const KEYS: [&str; 6] = [
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct SitePolicy {
-    /// Whether an app starts only after `fedferry approve`.
-    pub(crate) approve: bool,
+    approve: Option<bool>,
     may_vary: Patterns,
     /// The only tags, scores and meta keys that may leave.
     pub(crate) metrics: Option<Patterns>,
-    /// Whether a job without it is refused.
-    pub(crate) secure_aggregation: bool,
+    /// What may leave beside single numbers.
+    pub(crate) metric_kinds: MetricKinds,
+    secure_aggregation: Option<bool>,
     /// The only keys that the site masks with.
     pub(crate) peers: Option<Vec<Fingerprint>>,
     pub(crate) launcher: LauncherSettings,
     /// As the file has it.
     #[serde(skip)]
     pub(crate) text: String,
-}
-
-/// Of a site's public key, as `fedferry kit request` shows it.
-#[derive(Clone, PartialEq, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Fingerprint(String);
-
-impl Fingerprint {
-    pub(crate) fn of(certificate: &Certificate) -> Self {
-        Self(keys::fingerprint(certificate.public_key()))
-    }
-}
-
-impl TryFrom<String> for Fingerprint {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let digits = text.replace([':', ' '], "").to_lowercase();
-        if digits.len() == 64 && digits.chars().all(|digit| digit.is_ascii_hexdigit()) {
-            return Ok(Self(digits));
-        }
-        Err(format!(
-            "{text:?} is no fingerprint; give all 64 digits that `fedferry kit request` has shown at that site"
-        ))
-    }
-}
-
-impl fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
+    /// Some defaults depend on it.
+    #[serde(skip)]
+    pub(crate) federation: Federation,
 }
 
 impl SitePolicy {
     /// An error may quote the file, so it must stay at the site.
-    pub(crate) fn read(kit: &Path) -> Result<Self> {
+    pub(crate) fn read(kit: &Path, federation: Federation) -> Result<Self> {
         let path = kit.join(POLICY);
-        if path.symlink_metadata().is_err() {
-            return check_not_misplaced(kit).map(|()| Self::default());
-        }
-        let text = files::read_toml_text(&path)?;
-        Self::parse(text).with_context(|| format!("cannot use {}", path.display()))
+        let policy = if files::is_there(&path)? {
+            let text = files::read_toml_text(&path)?;
+            Self::parse(text).with_context(|| format!("cannot use {}", path.display()))?
+        } else {
+            Self::default()
+        };
+        check_not_misplaced(kit)?;
+        Ok(Self {
+            federation,
+            ..policy
+        })
     }
 
     /// As [`read`](Self::read), with an error that the server may hear.
-    pub(crate) fn read_for_command(kit: &Path) -> Result<Self> {
-        Self::read(kit).map_err(|error| {
+    pub(crate) fn read_for_command(kit: &Kit) -> Result<Self> {
+        Self::read(&kit.folder, kit.federation).map_err(|error| {
             tracing::warn!("{error:#}");
             anyhow!("the site cannot use its {POLICY}; its log says why")
         })
@@ -109,16 +86,25 @@ impl SitePolicy {
         }
         let policy: Self = toml::from_str(&text)?;
         policy.launcher.check()?;
+        ensure!(
+            policy.peers.is_none() || policy.needs_secure_aggregation(),
+            "peers protects nothing in a job without secure aggregation; remove peers, or secure_aggregation = false"
+        );
         Ok(Self { text, ..policy })
     }
 
+    /// Whether an app starts only after `fedferry approve`.
+    pub(crate) fn needs_approval(&self) -> bool {
+        self.approve.unwrap_or(self.federation.is_fedferry())
+    }
+
+    /// Whether a job without it is refused.
+    pub(crate) fn needs_secure_aggregation(&self) -> bool {
+        self.secure_aggregation.unwrap_or(self.peers.is_some())
+    }
+
     pub(crate) fn warn_of_idle_keys(&self) {
-        if self.peers.is_some() && !self.secure_aggregation {
-            tracing::warn!(
-                "peers in {POLICY} holds only for jobs with secure aggregation; refuse others with secure_aggregation = true"
-            );
-        }
-        if !self.approve && !self.may_vary.is_empty() {
+        if !self.needs_approval() && !self.may_vary.is_empty() {
             tracing::warn!("may_vary in {POLICY} has no effect without approve = true");
         }
     }
@@ -149,7 +135,10 @@ impl SitePolicy {
         match (&self.metrics, &self.launcher) {
             (Some(_), _) => Some("metrics"),
             (None, LauncherSettings::Sandbox(_)) => Some("the sandbox launcher"),
-            (None, _) => self.secure_aggregation.then_some("secure_aggregation"),
+            (None, _) if self.peers.is_some() => Some("peers"),
+            (None, _) => self
+                .needs_secure_aggregation()
+                .then_some("secure_aggregation"),
         }
     }
 
@@ -164,16 +153,16 @@ impl SitePolicy {
 
 /// A policy that is not where it is looked for would be a protection dropped in silence.
 fn check_not_misplaced(kit: &Path) -> Result<()> {
+    let right = kit.join(POLICY);
     for folder in ["", "startup", "local"] {
-        for entry in files::entries(&kit.join(folder)) {
-            let name = entry.file_name().to_string_lossy().to_lowercase();
-            if ["policy.toml", "policy.toml.txt"].contains(&name.as_str()) {
-                bail!(
-                    "{} is not read; make it {}",
-                    entry.path().display(),
-                    kit.join(POLICY).display()
-                );
-            }
+        for path in files::list(&kit.join(folder))? {
+            let name = files::name_of(&path).to_lowercase();
+            ensure!(
+                path == right || !["policy.toml", "policy.toml.txt"].contains(&name.as_str()),
+                "{} is not read; move what it says into {}, and remove it",
+                path.display(),
+                right.display()
+            );
         }
     }
     Ok(())

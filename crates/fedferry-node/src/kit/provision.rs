@@ -12,9 +12,20 @@ use tokio_util::sync::CancellationToken;
 use super::authority::{Authority, Holder, Issued, PROJECT};
 use super::register::{Register, check_not_host};
 use super::resources::resources_for;
-use super::{CLIENT, FORMAT_VERSION, ROOT, SERVER_CONFIG, SITE_CONFIG, SUBMITTER, keys};
+use super::{
+    CLIENT, FORMAT_VERSION, MetricKinds, POLICY, ROOT, SERVER_CONFIG, SITE_CONFIG, SUBMITTER, keys,
+};
 use crate::support::files;
 use crate::support::names::{self, SERVER};
+
+/// Whether the sites of new kits wait for their operators to approve each app.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Approval {
+    Needed,
+    Waived,
+}
+
+const NO_APPROVAL: &str = "approve = false\n";
 
 /// Writes `folder/server` and a kit for each site: all of them, or none. The root key is kept only if `authority`
 /// names a folder for it.
@@ -23,6 +34,7 @@ pub(crate) fn provision(
     server: &Url,
     sites: &[String],
     authority: Option<&Path>,
+    approval: Approval,
     stop: &CancellationToken,
 ) -> Result<()> {
     if !sites.is_empty() {
@@ -39,7 +51,7 @@ pub(crate) fn provision(
     let kits: Vec<_> = names().map(|name| folder.join(name)).collect();
     for kit in &kits {
         ensure!(
-            !kit.exists(),
+            !files::is_there(kit)?,
             "{} exists already, and may be a kit in use; choose another folder",
             kit.display()
         );
@@ -55,7 +67,12 @@ pub(crate) fn provision(
     let mut issued = root.write_server_kit(&staging.path().join(SERVER), server)?;
     for site in sites {
         ensure!(!stop.is_cancelled(), "interrupted");
-        issued.push(root.write_site_kit(&staging.path().join(site), site, server, None)?);
+        let kit = staging.path().join(site);
+        issued.push(root.write_credentials(&kit, CLIENT, Holder::Site(site))?);
+        write_site_settings(&kit, site, server, None)?;
+        if approval == Approval::Waived {
+            files::write(&kit.join(POLICY), NO_APPROVAL)?;
+        }
     }
     if let Some(authority) = authority {
         Register::create(authority, root, server, issued)?;
@@ -79,17 +96,19 @@ impl Authority {
         Ok(issued)
     }
 
-    /// With `local`, what a job on this machine needs, the site has that and shows the server its trainer's errors.
-    pub(crate) fn write_site_kit(
+    /// The kit of a site under `run`. That is the user's own machine, so the site has what the job `needs`, asks for no
+    /// approval, and withholds neither metrics nor its trainer's errors.
+    pub(crate) fn write_local_kit(
         &self,
         kit: &Path,
         site: &str,
         server: &Url,
-        local: Option<&Requirement>,
-    ) -> Result<Issued> {
-        let issued = self.write_credentials(kit, CLIENT, Holder::Site(site))?;
-        write_site_settings(kit, site, server, local)?;
-        Ok(issued)
+        needs: &Requirement,
+    ) -> Result<()> {
+        self.write_credentials(kit, CLIENT, Holder::Site(site))?;
+        let policy = format!("{NO_APPROVAL}{}\n", MetricKinds::all().line());
+        files::write(&kit.join(POLICY), policy)?;
+        write_site_settings(kit, site, server, Some(needs))
     }
 
     /// Writes a new key, its certificate and the root's.
@@ -124,7 +143,7 @@ pub(super) fn write_site_settings(
         ("authorization.json", rights),
     ] {
         let path = kit.join("local").join(name);
-        if !path.exists() {
+        if !files::is_there(&path)? {
             write_json(&path, &content)?;
         }
     }

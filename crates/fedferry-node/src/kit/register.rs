@@ -61,11 +61,11 @@ impl Register {
     pub(super) fn check_place(folder: &Path, new_kits: &[PathBuf]) -> Result<()> {
         let shown = folder.display();
         ensure!(
-            !folder.join(REGISTER).exists(),
+            !files::is_there(&folder.join(REGISTER))?,
             "{shown} holds an authority already; add sites to it with `fedferry kit request` and `fedferry kit sign`"
         );
         ensure!(
-            files::entries(folder).next().is_none(),
+            files::list(folder)?.is_empty(),
             "{shown} is not empty; give the authority a folder of its own"
         );
         let place = real_path(folder)?;
@@ -110,7 +110,7 @@ impl Register {
     pub(crate) fn open(folder: &Path) -> Result<Self> {
         let read = || {
             ensure!(
-                folder.join(REGISTER).exists(),
+                files::is_there(&folder.join(REGISTER))?,
                 "it has no {REGISTER}; name the folder that `fedferry provision --authority` has made"
             );
             let lock = lock(folder)?;
@@ -308,7 +308,7 @@ pub(super) fn check_not_host(site: &str, server: &Url) -> Result<()> {
 fn check_is_free(out: &Path) -> Result<()> {
     let is_answer = |text: String| text.is_empty() || Answer::decode(&text).is_ok();
     ensure!(
-        !out.exists() || files::read_text(out).is_ok_and(is_answer),
+        !files::is_there(out)? || files::read_text(out).is_ok_and(is_answer),
         "{} exists already; choose another --out",
         out.display()
     );

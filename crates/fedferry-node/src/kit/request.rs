@@ -9,7 +9,7 @@ use fedferry_net::{Identity, Roots};
 use super::answer::Answer;
 use super::keys::{self, CERTIFICATE, Request};
 use super::provision::write_site_settings;
-use super::{CLIENT, REQUEST, ROOT, SUBMITTER, find_config, is_of_server};
+use super::{CLIENT, Fingerprint, REQUEST, ROOT, SUBMITTER, is_of_server, look_for_config};
 use crate::support::files;
 use crate::support::names::{self, SERVER};
 
@@ -44,19 +44,19 @@ struct Credentials {
 }
 
 impl Applicant {
-    fn at(folder: &Path) -> Self {
-        match find_config(folder) {
-            Ok((folder, config)) => Self {
+    fn at(folder: &Path) -> Result<Self> {
+        Ok(match look_for_config(folder)? {
+            Some((folder, config)) => Self {
                 folder,
                 is_complete: true,
                 is_server: is_of_server(&config),
             },
-            Err(_) => Self {
+            None => Self {
                 folder: folder.into(),
                 is_complete: false,
                 is_server: false,
             },
-        }
+        })
     }
 
     fn startup(&self, name: &str) -> PathBuf {
@@ -103,11 +103,11 @@ impl Applicant {
 
 /// Writes the kit's request. A key that still waits for its answer is used again.
 pub(crate) fn request(folder: &Path, name: Option<&str>) -> Result<Requested> {
-    let kit = Applicant::at(folder);
     let write = || {
+        let kit = Applicant::at(folder)?;
         let name = kit.name_to_ask(name)?;
         ensure!(
-            !kit.startup("signature.json").exists(),
+            !files::is_there(&kit.startup("signature.json"))?,
             "NVFlare has made and signed it, so ask its project's admin for a new one"
         );
         files::create_folder(&kit.folder.join("startup"))?;
@@ -118,7 +118,7 @@ pub(crate) fn request(folder: &Path, name: Option<&str>) -> Result<Requested> {
             } else {
                 &credentials.key
             };
-            if !file.exists() {
+            if !files::is_there(file)? {
                 files::write_durably(file, keys::generate()?.serialize_pem().as_bytes())?;
             }
             let key = keys::parse(&files::read_text(file)?);
@@ -143,9 +143,35 @@ pub(crate) fn request(folder: &Path, name: Option<&str>) -> Result<Requested> {
 }
 
 /// Completes or renews the kit. After a crash, doing it again finishes it.
-pub(crate) fn accept(folder: &Path, answer: &Path) -> Result<Accepted> {
+///
+/// Anyone can answer a request with a root of their own. So the answer's must be the `expected` one, or the kit's own,
+/// or else one that the operator can `confirm`.
+pub(crate) fn accept(
+    folder: &Path,
+    answer: &Path,
+    expected: Option<&Fingerprint>,
+    confirm: impl FnOnce(&Fingerprint) -> Result<()>,
+) -> Result<Accepted> {
     let text = files::read_text(answer)?;
-    let install = || install(&Applicant::at(folder), &Answer::decode(&text)?);
+    let install = || {
+        let kit = Applicant::at(folder)?;
+        let answer = Answer::decode(&text)?;
+        let root = Fingerprint::of_root(&answer.root);
+        ensure!(
+            expected.is_none_or(|expected| *expected == root),
+            "its root is not the one that --root names; check those digits with the authority, and have the answer sent again"
+        );
+        if kit.is_complete {
+            let own_root = keys::first_certificate(&files::read_text(&kit.startup(ROOT))?)?;
+            ensure!(
+                own_root == answer.root,
+                "it comes from another federation's root; to join that one, make a request in a new folder"
+            );
+        } else if expected.is_none() {
+            confirm(&root)?;
+        }
+        install(&kit, &answer)
+    };
     install().with_context(|| {
         format!(
             "the kit {} cannot accept {}",
@@ -158,13 +184,6 @@ pub(crate) fn accept(folder: &Path, answer: &Path) -> Result<Accepted> {
 fn install(kit: &Applicant, answer: &Answer) -> Result<Accepted> {
     let root = keys::block(CERTIFICATE, &answer.root);
     let roots = Roots::from_pem(root.as_bytes())?;
-    if kit.is_complete {
-        let own_root = keys::first_certificate(&files::read_text(&kit.startup(ROOT))?)?;
-        ensure!(
-            own_root == answer.root,
-            "it comes from another federation's root; to join that one, make a request in a new folder"
-        );
-    }
     let credentials = kit.credentials();
     let certificates: Vec<_> = answer
         .certificates

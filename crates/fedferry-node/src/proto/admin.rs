@@ -1,19 +1,19 @@
 //! The admin commands with which a server starts and ends a job at a site. `fedferry-admin` has their envelope, and
 //! serves those about resources itself.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use fedferry_admin::{AdminMessage, Person, header, topic};
 use fedferry_core::{Map, Shareable, Value};
+use fedferry_net::Identity;
 use serde_json::{Value as Json, json};
 
+use super::seal::{Seal, Sealed, hash_of_app};
 use super::texts;
 
 /// Both the channel and the cell topic of every admin command.
 pub(crate) const CHANNEL: &str = "admin";
 pub(crate) const SHELL: &str = "sys.shell";
-/// NVFlare shows the reply to a shell command as it is, so this is all that marks a failure.
-pub(crate) const SHELL_FAILED: &str = "Error: ";
 /// Why a site that is stopping takes no job. The coordinator knows by it that the site may be back.
 pub(crate) const SHUTTING_DOWN: &str = "the site is shutting down";
 /// Why a site holds nothing for a job whose app it has not seen.
@@ -23,6 +23,10 @@ pub(crate) const AWAITS_APPROVAL: &str = "the site's operator has yet to approve
 pub(crate) const REFUSED_BY_POLICY: &str = "the site's operator does not allow it";
 
 const APP_NAME: &str = "app_name";
+const APP: &str = "fedferry_app";
+const SEAL: &str = "fedferry_seal";
+const REVOKED: &str = "fedferry_revoked";
+const LOST_FILES: &str = "fedferry_lost_files";
 const BYOC: &str = "byoc";
 const CONFIG: &str = "fedferry_config";
 const SITE_KEYS: &str = "fedferry_site_keys";
@@ -36,15 +40,22 @@ pub(crate) struct JobCommands {
     pub(crate) id: String,
     /// What the ids of all the job's attempts begin with.
     pub(crate) study: String,
-    pub(crate) name: String,
     pub(crate) resources: Map,
-    /// The score that decides the best model.
-    pub(crate) metric: Option<String>,
-    /// Whether it has secure aggregation with no `range`.
-    pub(crate) is_range_unset: bool,
-    pub(crate) submitter: Person,
-    /// A signed zip.
+    /// Without the settings, which each site has its own of.
+    pub(crate) sealed: Sealed,
+    pub(crate) signer: Identity,
+    /// A zip.
     pub(crate) app: Bytes,
+    /// Whether the app is the study's earlier one, less some of its files.
+    pub(crate) has_lost_files: bool,
+}
+
+/// What one site's trainer gets from the job file.
+pub(crate) struct SiteSettings<'a> {
+    pub(crate) site: &'a str,
+    pub(crate) config: Map,
+    /// The keys that are from `[site_config]`.
+    pub(crate) site_keys: Vec<String>,
 }
 
 impl JobCommands {
@@ -58,31 +69,37 @@ impl JobCommands {
             .with_header(header::TOKEN, token)
     }
 
-    /// `config` is that of the one site which gets this command. [`JobDetails`] reads it.
-    pub(crate) fn deploy(&self, config: Map) -> AdminMessage {
-        let command =
-            AdminMessage::new(topic::DEPLOY, self.app.clone()).with_header(APP_NAME, &self.name);
-        self.about_job(command.authorized_as("submit_job", &self.submitter))
-            .with_header(header::JOB_META, self.meta().with(CONFIG, config))
+    /// [`Deploy`] reads it.
+    pub(crate) fn deploy(&self, settings: SiteSettings<'_>) -> Result<AdminMessage> {
+        let command = AdminMessage::new(topic::DEPLOY, self.app.clone())
+            .with_header(APP_NAME, &self.sealed.name)
+            .authorized_as("submit_job", &self.submitter());
+        let meta = self.sealed_meta(settings)?;
+        Ok(self.about_job(command).with_header(header::JOB_META, meta))
     }
 
-    /// `config` is as in [`deploy`](Self::deploy), and its `site_keys` are from `[site_config]`.
-    pub(crate) fn start(&self, token: &str, config: Map, site_keys: Vec<String>) -> AdminMessage {
+    /// `revoked` is the root's revocation list in PEM form.
+    pub(crate) fn start(
+        &self,
+        token: &str,
+        settings: SiteSettings<'_>,
+        revoked: Option<String>,
+    ) -> Result<AdminMessage> {
         let meta = self
-            .meta()
-            .with(CONFIG, config)
-            .with(SITE_KEYS, Value::from_iter(site_keys))
-            .with(RANGE_UNSET, self.is_range_unset)
-            .with(STUDY, &self.study);
-        self.about_resources(topic::START_JOB)
+            .sealed_meta(settings)?
+            .with(STUDY, &self.study)
+            .with(LOST_FILES, self.has_lost_files)
+            .with(REVOKED, revoked);
+        Ok(self
+            .about_resources(topic::START_JOB)
             .with_header(header::JOB_META, meta)
-            .with_header(header::TOKEN, token)
+            .with_header(header::TOKEN, token))
     }
 
     /// [`AbortReply`] reads its reply.
     pub(crate) fn abort(&self) -> AdminMessage {
         self.about_job(
-            AdminMessage::new(topic::ABORT, ()).authorized_as("abort_job", &self.submitter),
+            AdminMessage::new(topic::ABORT, ()).authorized_as("abort_job", &self.submitter()),
         )
     }
 
@@ -96,38 +113,90 @@ impl JobCommands {
             .with_header(header::JOB_META, self.meta())
     }
 
+    fn submitter(&self) -> Person {
+        let certificate = self.signer.certificate();
+        Person::new(&certificate.name, &certificate.org, &certificate.role)
+    }
+
     fn meta(&self) -> Map {
         Map::new()
-            .with("name", &self.name)
+            .with("name", &self.sealed.name)
             .with("job_id", &self.id)
-            .with(METRIC, self.metric.as_deref())
             .with(WAITS_FOR_APPROVAL, true)
+    }
+
+    /// [`JobDetails`] reads it.
+    fn sealed_meta(&self, settings: SiteSettings<'_>) -> Result<Map> {
+        let sealed = Sealed {
+            config: settings.config,
+            site_keys: settings.site_keys,
+            ..self.sealed.clone()
+        };
+        let seal = Seal::new(&sealed, settings.site, &self.signer)?;
+        Ok(self
+            .meta()
+            .with(APP, sealed.app)
+            .with(CONFIG, sealed.config)
+            .with(SITE_KEYS, Value::from_iter(sealed.site_keys))
+            .with(RANGE_UNSET, sealed.is_range_unset)
+            .with(METRIC, sealed.metric)
+            .with(SEAL, seal.encode()))
     }
 }
 
 /// What fedferry's coordinator adds to a job's meta for one site.
 pub(crate) struct JobDetails {
-    pub(crate) config: Map,
-    /// Only a start has this and the next two.
-    pub(crate) study: Option<String>,
-    /// Those in `config` that the job sets for this site alone.
-    pub(crate) site_keys: Vec<String>,
-    pub(crate) is_range_unset: bool,
-    pub(crate) metric: Option<String>,
+    pub(crate) sealed: Sealed,
+    pub(crate) seal: Option<Seal>,
     /// Whether the server sends the app when asked, and asks again until that is approved.
     pub(crate) waits_for_approval: bool,
+    /// Only a start has this and the rest.
+    pub(crate) study: Option<String>,
+    pub(crate) has_lost_files: bool,
+    pub(crate) revoked: Option<String>,
 }
 
 impl JobDetails {
     pub(crate) fn decode(meta: &Map) -> Self {
+        let text = |key| meta.str(key).map(String::from);
         Self {
-            config: meta.map(CONFIG).cloned().unwrap_or_default(),
-            study: meta.str(STUDY).map(String::from),
-            site_keys: texts(meta.list(SITE_KEYS)),
-            is_range_unset: meta.is_set(RANGE_UNSET),
-            metric: meta.str(METRIC).map(String::from),
+            sealed: Sealed {
+                app: text(APP).unwrap_or_default(),
+                name: text("name").unwrap_or_default(),
+                config: meta.map(CONFIG).cloned().unwrap_or_default(),
+                site_keys: texts(meta.list(SITE_KEYS)),
+                is_range_unset: meta.is_set(RANGE_UNSET),
+                metric: text(METRIC),
+            },
+            seal: meta.map(SEAL).map(Seal::decode),
             waits_for_approval: meta.is_set(WAITS_FOR_APPROVAL),
+            study: text(STUDY),
+            has_lost_files: meta.is_set(LOST_FILES),
+            revoked: text(REVOKED),
         }
+    }
+}
+
+/// The reply to a shell command. NVFlare shows its text as it is.
+pub(crate) struct ShellReply;
+
+impl ShellReply {
+    const REFUSAL: &str = "fedferry_refusal";
+
+    pub(crate) fn encode(command: &AdminMessage, output: Result<String>) -> AdminMessage {
+        match output {
+            Ok(text) => command.reply(text),
+            Err(error) => command
+                .reply(format!("Error: {error:#}"))
+                .with_header(Self::REFUSAL, format!("{error:#}")),
+        }
+    }
+
+    /// It goes by a header, since a file that is shown may begin with any text.
+    pub(crate) fn refusal(reply: &AdminMessage) -> Option<&str> {
+        let has_only_output = reply.headers.is_empty();
+        let unauthorised = reply.failure().filter(|_| !has_only_output);
+        reply.headers.str(Self::REFUSAL).or(unauthorised)
     }
 }
 
@@ -189,11 +258,17 @@ impl<'a> Deploy<'a> {
     pub(crate) fn decode(command: &'a AdminMessage) -> Result<Self> {
         let meta = command.headers.map(header::JOB_META);
         let meta = meta.context("the command lacks the job's meta")?;
+        let details = JobDetails::decode(meta);
+        let zip = command.body.as_bin().context("the command holds no app")?;
+        ensure!(
+            details.seal.is_none() || details.sealed.app == hash_of_app(zip),
+            "the app is not the one that was signed"
+        );
         Ok(Self {
             app_name: command.required(APP_NAME).map_err(anyhow::Error::msg)?,
             meta: JobMeta::decode(meta),
-            details: JobDetails::decode(meta),
-            zip: command.body.as_bin().context("the command holds no app")?,
+            details,
+            zip,
         })
     }
 }
@@ -280,7 +355,14 @@ impl JobMeta {
 
     /// The first key that a start must leave as it was deployed, and does not.
     pub(crate) fn changed_since(&self, deployed: &Self) -> Option<&'static str> {
-        let fixed = ["job_id", "resource_spec", "launcher_spec", "scope", "study"];
+        let fixed = [
+            "job_id",
+            "resource_spec",
+            "launcher_spec",
+            "scope",
+            "study",
+            APP,
+        ];
         fixed.into_iter().find(|key| self.0[key] != deployed.0[key])
     }
 
@@ -294,5 +376,63 @@ impl JobMeta {
     pub(crate) fn into_stored(mut self, byoc: bool) -> String {
         self.0[BYOC] = byoc.into();
         format!("{:#}", self.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kit::{Authority, Kit};
+
+    #[test]
+    fn a_seal_holds_only_for_its_whole_app_its_settings_and_its_site() {
+        let folder = tempfile::tempdir().unwrap();
+        let url = "tcp://localhost:1".parse().unwrap();
+        let authority = Authority::new().unwrap();
+        authority.write_server_kit(folder.path(), &url).unwrap();
+        let kit = Kit::open(folder.path()).unwrap();
+        let commands = JobCommands {
+            id: "study-1".into(),
+            study: "study".into(),
+            resources: Map::new(),
+            sealed: Sealed {
+                app: hash_of_app(b"zip"),
+                ..JobDetails::decode(&Map::new().with("name", "job")).sealed
+            },
+            signer: kit.submitter().unwrap(),
+            app: Bytes::from_static(b"zip"),
+            has_lost_files: false,
+        };
+        let settings = SiteSettings {
+            site: "a",
+            config: Map::new().with("data", "heart"),
+            site_keys: Vec::new(),
+        };
+        let good = commands.deploy(settings).unwrap();
+        let holds = |command: &AdminMessage, site| {
+            Deploy::decode(command).is_ok_and(|Deploy { details, .. }| {
+                let seal = details.seal.unwrap();
+                seal.verify(&details.sealed, site, &kit.roots).is_ok()
+            })
+        };
+        let with = |key, value: Value| {
+            let meta = good.headers.map(header::JOB_META).unwrap().clone();
+            good.clone()
+                .with_header(header::JOB_META, meta.with(key, value))
+        };
+        assert!(holds(&good, "a") && !holds(&good, "b"));
+        for (key, value) in [
+            (CONFIG, Map::new().with("data", "oncology").into()),
+            (SITE_KEYS, Value::from_iter(["config.data"])),
+            (RANGE_UNSET, true.into()),
+            (METRIC, "loss".into()),
+            ("name", "other".into()),
+        ] {
+            assert!(!holds(&with(key, value), "a"), "{key}");
+        }
+        for mut command in [good.clone(), with(APP, hash_of_app(b"zi").into())] {
+            command.body = Bytes::from_static(b"zi").into();
+            assert!(!holds(&command, "a"));
+        }
     }
 }

@@ -8,6 +8,7 @@ mod context;
 pub(crate) mod job;
 pub(crate) mod membership;
 pub(crate) mod outcome;
+pub(crate) mod seal;
 pub(crate) mod secure;
 pub(crate) mod task;
 pub(crate) mod worker;

@@ -1,5 +1,7 @@
 //! How a job ended at a site.
 
+use std::path::Path;
+
 use fedferry_core::Map;
 use serde::{Deserialize, Serialize};
 
@@ -69,4 +71,32 @@ impl JobOutcome {
             },
         }
     }
+}
+
+/// In a failure's cause, all that follows this may be what a trainer has printed. Stored outcomes have it too.
+const QUOTE: &str = " ends with:\n";
+
+/// The end of a log, as part of a failure's cause.
+pub(crate) fn quote_log(log: &Path, end: &str) -> String {
+    format!("{}{QUOTE}{end}", log.display())
+}
+
+/// What a `cause` says before it quotes a log, if it does. Nothing marks where a quotation ends.
+pub(crate) fn before_quoted_log(cause: &str) -> Option<&str> {
+    Some(cause.split_once(QUOTE)?.0)
+}
+
+/// A site adds this to a trainer's failure, since the trainer's own words stay there.
+pub(crate) const MISSES_A_FILE: &str = "it seems to miss a file";
+
+/// Whether `text`, which is a failure's cause or what a trainer has printed, tells of a missing file.
+pub(crate) fn tells_of_missing_file(text: &str) -> bool {
+    let signs = [
+        MISSES_A_FILE,
+        "No such file",
+        "FileNotFoundError",
+        "ModuleNotFoundError",
+        ": not found",
+    ];
+    signs.iter().any(|sign| text.contains(sign))
 }

@@ -47,6 +47,7 @@ const SCORES_ONLY: &str = "fedferry_scores_only";
 const LACKS_LOCAL: &str = "fedferry_lacks_local";
 const WITHHELD: &str = "fedferry_withheld";
 const ROSTER: &str = "fedferry_roster";
+const REVOKED: &str = "fedferry_revoked";
 const ANNOUNCEMENT: &str = "fedferry_announcement";
 const BOUND_TO: &str = "fedferry_bound_to";
 /// Headers that the trainer gets in its meta.
@@ -89,6 +90,8 @@ pub(crate) struct Task {
     pub(crate) wants_scores_only: bool,
     /// Only in the task [`MASK`].
     pub(crate) roster: Vec<Announcement>,
+    /// With a roster: the root's revocation list in PEM form, if the server has one.
+    pub(crate) revoked: Option<String>,
 }
 
 impl NextTask {
@@ -132,6 +135,7 @@ impl Task {
             positive: Vec::new(),
             wants_scores_only: ![TRAIN, MASK].contains(&name),
             roster: Vec::new(),
+            revoked: None,
         }
     }
 
@@ -147,6 +151,7 @@ impl Task {
         Shareable::new()
             .with_header(NEXT, &self.name)
             .with_header(ROSTER, roster)
+            .with_header(REVOKED, self.revoked)
             .with_header(NAME, &self.name)
             .with_header(ID, &self.id)
             .with_header(COOKIES, self.cookies)
@@ -193,6 +198,7 @@ impl Task {
                 .map(Announcement::decode)
                 .collect::<Option<_>>()
                 .context("the server's roster is malformed")?,
+            revoked: headers.str(REVOKED).map(String::from),
             kind,
             meta,
             outline: None,

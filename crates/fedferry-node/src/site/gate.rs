@@ -1,7 +1,8 @@
 //! Which apps may start at this site, by its policy and its operator's approvals.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{App, Approvals, Check, Decision};
@@ -9,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::workspace::Workspace;
 use crate::job::{Settings, check_size, config, of_config};
-use crate::kit::SitePolicy;
+use crate::kit::{Kit, SitePolicy};
 use crate::proto::admin::{AWAITS_APPROVAL, JobDetails, JobMeta, REFUSED_BY_POLICY, SEND_THE_APP};
 
 const JOBS_REMEMBERED: usize = 64;
@@ -19,7 +20,7 @@ pub(crate) fn approvals_of(kit: &Path) -> Approvals {
 }
 
 pub(super) struct Gate {
-    kit: PathBuf,
+    kit: Arc<Kit>,
     approvals: Approvals,
     /// The latest first.
     seen: Mutex<VecDeque<SeenJob>>,
@@ -33,10 +34,10 @@ struct SeenJob {
 }
 
 impl Gate {
-    pub(super) fn new(kit: &Path) -> Self {
+    pub(super) fn new(kit: Arc<Kit>) -> Self {
         Self {
-            kit: kit.into(),
-            approvals: approvals_of(kit),
+            approvals: approvals_of(&kit.folder),
+            kit,
             seen: Mutex::default(),
         }
     }
@@ -46,7 +47,7 @@ impl Gate {
     pub(super) fn check_before_hold(&self, check: &Check<'_>) -> Result<(), String> {
         let lasting = |error: anyhow::Error| format!("{REFUSED_BY_POLICY}: {error:#}");
         let policy = SitePolicy::read_for_command(&self.kit).map_err(lasting)?;
-        if !policy.approve || !JobDetails::decode(check.job_meta).waits_for_approval {
+        if !policy.needs_approval() || !JobDetails::decode(check.job_meta).waits_for_approval {
             return Ok(());
         }
         let seen = self.seen.lock();
@@ -56,7 +57,8 @@ impl Gate {
         let hash = &job.ok_or(SEND_THE_APP)?.hash;
         let decision = self.approvals.decision(hash);
         let decision = decision.map_err(|error| lasting(error.into()))?;
-        check_approved(decision.ok_or(SEND_THE_APP)?, hash, true).map_err(|error| error.to_string())
+        self.check_approved(decision.ok_or(SEND_THE_APP)?, hash, true)
+            .map_err(|error| error.to_string())
     }
 
     /// Fails unless `app`, which is in `folder`, may start. One that needs approval is kept for its review.
@@ -68,13 +70,13 @@ impl Gate {
         folder: &Path,
         details: &JobDetails,
     ) -> Result<()> {
-        if let Some(metric) = &details.metric {
+        if let Some(metric) = &details.sealed.metric {
             ensure!(
                 policy.lets_out(metric),
                 "{REFUSED_BY_POLICY}: the job's [evaluate] needs the metric {metric:?}, which is not under metrics in the site's policy"
             );
         }
-        if !policy.approve {
+        if !policy.needs_approval() {
             return Ok(());
         }
         let hash = app.hash();
@@ -83,7 +85,7 @@ impl Gate {
             tracing::info!(
                 "the job {:?} waits for approval; see `fedferry review {}`",
                 app.name,
-                self.kit.display()
+                self.kit_as_typed()
             );
         }
         let mut seen = self.seen.lock();
@@ -94,13 +96,13 @@ impl Gate {
             hash: hash.clone(),
             policy: policy.text.clone(),
         });
-        check_approved(decision, &hash, details.waits_for_approval)
+        self.check_approved(decision, &hash, details.waits_for_approval)
     }
 
     /// Fails once the approval of an app that runs has been withdrawn.
     pub(super) fn check_still_approved(&self, hash: &str) -> Result<()> {
         let decision = self.approvals.decision(hash)?;
-        check_approved(
+        self.check_approved(
             decision.unwrap_or(Decision::Rejected(String::new())),
             hash,
             true,
@@ -112,6 +114,30 @@ impl Gate {
         let latest = self.seen.lock().front().map(|job| job.hash.clone());
         latest.is_some_and(|hash| self.approvals.decision(&hash) == Ok(Some(Decision::Waiting)))
     }
+
+    fn check_approved(&self, decision: Decision, hash: &str, does_server_wait: bool) -> Result<()> {
+        let awaited = || {
+            let kit = self.kit_as_typed();
+            format!("{AWAITS_APPROVAL} the app, with `fedferry approve {kit} {hash}`")
+        };
+        match decision {
+            Decision::Approved => Ok(()),
+            Decision::Rejected(reason) if reason.is_empty() => {
+                bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected")
+            }
+            Decision::Rejected(reason) => {
+                bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected: {reason}")
+            }
+            _ if does_server_wait => bail!("{}", awaited()),
+            _ => bail!("{}; submit the job again once it is approved", awaited()),
+        }
+    }
+
+    /// The kit's folder as one word of a shell.
+    fn kit_as_typed(&self) -> String {
+        let folder = self.kit.folder.to_string_lossy();
+        shlex::try_quote(&folder).map_or("KIT".into(), String::from)
+    }
 }
 
 /// The app in `folder`, with the settings that the server gives this site.
@@ -121,8 +147,8 @@ pub(super) fn read_app(
     meta: &JobMeta,
     details: &JobDetails,
 ) -> Result<App> {
-    let config =
-        config::to_table(&details.config).context("the job's settings are not all TOML values")?;
+    let config = config::to_table(&details.sealed.config)
+        .context("the job's settings are not all TOML values")?;
     check_size([&config])?;
     let mut settings: Settings = meta.settings().collect();
     settings.extend(of_config(&config));
@@ -132,18 +158,4 @@ pub(super) fn read_app(
         .partition(|(key, _)| policy.may_vary(key));
     app.name = meta.name().unwrap_or_default().into();
     Ok(app)
-}
-
-fn check_approved(decision: Decision, hash: &str, does_server_wait: bool) -> Result<()> {
-    match decision {
-        Decision::Approved => Ok(()),
-        Decision::Rejected(reason) if reason.is_empty() => {
-            bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected")
-        }
-        Decision::Rejected(reason) => {
-            bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected: {reason}")
-        }
-        _ if does_server_wait => bail!("{AWAITS_APPROVAL} the app {hash}"),
-        _ => bail!("{AWAITS_APPROVAL} the app {hash}; submit the job again once it is approved"),
-    }
 }

@@ -44,7 +44,7 @@ pub(crate) use secure::{Bond, Bonds};
 pub(crate) use studies::{KeptStudy, Studies};
 
 use crate::kit::{Kit, Local, Route, expiry};
-use crate::support::{files, limits, linux, proxy_for};
+use crate::support::{files, limits, linux};
 use admin::{Chooser, Deployer, Engine};
 use background::Background;
 use gate::Gate;
@@ -139,7 +139,7 @@ impl Site {
             .admit(stock::admit_workers(&name, &jobs))
             .secure_messages(kit.trust.clone().with_common_name(&name, &kit.name))
             .proxy(if options.use_proxy {
-                proxy_for(&local.route.url)
+                kit.federation.proxy_for(&local.route.url)?
             } else {
                 None
             })
@@ -162,9 +162,10 @@ impl Site {
             audit,
             background: background.clone(),
         };
+        let kit = Arc::new(kit);
         let site = Self {
-            gate: Arc::new(Gate::new(&kit.folder)),
-            kit: Arc::new(kit),
+            gate: Arc::new(Gate::new(kit.clone())),
+            kit,
             local: Arc::new(local),
             options,
             workspace,
@@ -196,9 +197,10 @@ impl Site {
         }
         self.workspace.prepare()?;
         self.folders.move_models_out()?;
+        self.folders.make_private()?;
         let observer = self.observer();
         let status = operate::listen_for_status(&self.workspace)?;
-        let monitor = operate::listen_for_monitor(self.options.monitor).await?;
+        let monitor = operate::listen_for_monitor(self.options.monitor, &self.workspace).await?;
         let end_requests = EndRequests::new(self.workspace.clone());
         self.serve_admin_commands(&end_requests);
         let Route {

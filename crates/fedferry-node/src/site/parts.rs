@@ -8,7 +8,7 @@ use fedferry_tensor::{Average, Model, Optimizer};
 use super::studies::TaskFiles;
 use crate::job::{Role, TensorRules};
 use crate::proto::task::Task;
-use crate::support::a_few;
+use crate::support::{a_few, files};
 
 /// The kinds of file that a task leaves: its local tensors, and the `f32` copies of those that have 16 bits.
 const LOCAL: &str = "local";
@@ -49,7 +49,9 @@ impl FixedParts {
                 "the site has lost its local tensors of the last finished round; restore them, or start the job afresh with another --out",
             )?;
             let file = self.store.earlier_file(COPIES, earlier)?;
-            copies = file.exists().then(|| Model::open(&file)).transpose()?;
+            copies = files::is_there(&file)?
+                .then(|| Model::open(&file))
+                .transpose()?;
         }
         let needed = task.local_from.iter().chain(&task.local_kept);
         let needed: Vec<_> = needed.map(String::as_str).collect();

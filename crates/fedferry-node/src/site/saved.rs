@@ -40,7 +40,7 @@ pub(super) struct SavedJob {
 impl SavedState {
     pub(super) fn open(workspace: &Workspace, kit: &Kit) -> Result<Self> {
         let path = workspace.state().join("site.json");
-        let mut state = if path.exists() {
+        let mut state = if files::is_there(&path)? {
             read(&path)?
         } else {
             State::default()

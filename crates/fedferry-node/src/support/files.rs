@@ -2,8 +2,8 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,6 +16,44 @@ const DRAFT_PREFIX: &str = ".fedferry-";
 const DRAFT_SUFFIX: &str = ".partial";
 /// How long what a broken transfer left waits for its resumption.
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Whether anything has this name. A folder that cannot be searched, or a link that leads nowhere, is an error: either
+/// may hide a guard.
+pub(crate) fn is_there(path: &Path) -> Result<bool> {
+    let unreadable = |path: &Path| format!("cannot read {}", path.display());
+    for (depth, part) in path.ancestors().enumerate() {
+        match fs::metadata(part) {
+            Ok(_) => return Ok(depth == 0),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => ensure!(
+                !part.is_symlink(),
+                "{}: it is a link that leads nowhere; mend it or remove it",
+                unreadable(part)
+            ),
+            Err(error) => return Err(error).with_context(|| unreadable(part)),
+        }
+    }
+    Ok(false)
+}
+
+/// The sorted paths in a folder, or none if [`is_there`] says that there is no such folder.
+pub(crate) fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    if !is_there(folder)? {
+        return Ok(Vec::new());
+    }
+    let read = || -> io::Result<Vec<PathBuf>> {
+        let entries = folder.read_dir()?;
+        entries.map(|entry| Ok(entry?.path())).collect()
+    };
+    let mut paths = read().with_context(|| format!("cannot read {}", folder.display()))?;
+    paths.sort();
+    Ok(paths)
+}
+
+/// The last part of a path, as text.
+pub(crate) fn name_of(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default();
+    name.to_string_lossy().into_owned()
+}
 
 /// Reads UTF-8, or UTF-16 with a byte-order mark as Windows tools write it.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
@@ -35,6 +73,14 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
         Ok(text.into_owned())
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// As much of the start of any file as a text may have, with whatever is no text replaced.
+pub(crate) fn read_text_start(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_TEXT).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 /// TOML knows no line that ends in a lone CR, as some old editors save them.
@@ -111,7 +157,7 @@ pub(crate) fn discard_drafts(folder: &Path) {
     }
 }
 
-/// The entries of a folder, or none if it cannot be read.
+/// The entries of a folder, or none if it cannot be read. It is for tidying up; a guard needs [`list`].
 pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     folder.read_dir().into_iter().flatten().flatten()
 }
@@ -165,6 +211,29 @@ pub(crate) fn create_private_folder(path: &Path) -> Result<()> {
     created.with_context(|| format!("cannot create the folder {}", path.display()))
 }
 
+/// Takes all rights to a file or folder from everyone but its owner.
+pub(crate) fn make_private(path: &Path) -> Result<()> {
+    let restrict = || -> io::Result<()> {
+        let mode = fs::metadata(path)?.permissions().mode();
+        if mode & 0o077 == 0 {
+            return Ok(());
+        }
+        fs::set_permissions(path, Permissions::from_mode(mode & !0o077))
+    };
+    restrict().with_context(|| {
+        format!(
+            "cannot keep other users out of {}, which may hold private data; it must be yours, on a disk that keeps modes",
+            path.display()
+        )
+    })
+}
+
+/// Opens a log to add to it. A new one is for its owner only.
+pub(crate) fn append_privately(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.create(true).append(true).mode(0o600).open(path)
+}
+
 /// An empty private folder, in place of whatever an earlier process left there.
 pub(crate) fn fresh_folder(path: &Path) -> Result<()> {
     discard_folder(path);
@@ -202,7 +271,7 @@ pub(crate) fn is_locked(folder: &Path) -> bool {
 
 /// Renames whatever is at `path`, to `stem` or else the first free name like it.
 pub(crate) fn set_aside(path: &Path, stem: &str) -> Result<()> {
-    if path.symlink_metadata().is_err() {
+    if !path.is_symlink() && !is_there(path)? {
         return Ok(());
     }
     let ending = if path.extension().is_some() {
@@ -243,6 +312,22 @@ pub(crate) fn last_bytes(path: &Path, most: u64) -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_missing_name_counts_as_absent() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        fs::write(path("file"), "").unwrap();
+        std::os::unix::fs::symlink("nowhere", path("dangling")).unwrap();
+        std::os::unix::fs::symlink("circle", path("circle")).unwrap();
+        assert!(is_there(&path("file")).unwrap());
+        assert!(!is_there(&path("missing/below")).unwrap());
+        assert!(!is_there(Path::new("missing")).unwrap());
+        for name in ["dangling", "dangling/below", "circle", "file/below"] {
+            assert!(is_there(&path(name)).is_err(), "{name}");
+            assert!(list(&path(name)).is_err(), "{name}");
+        }
+    }
 
     #[test]
     fn every_version_up_to_the_current_one_is_read() {

@@ -2,13 +2,15 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hyper::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, HeaderValue, X_CONTENT_TYPE_OPTIONS,
+    AUTHORIZATION, CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, HeaderValue,
+    X_CONTENT_TYPE_OPTIONS,
 };
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -19,6 +21,10 @@ use prometheus_client::registry::Registry;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
+use super::files;
+
+const TOKEN_FILE: &str = "monitor-token";
+const LEAST_TOKEN: usize = 32;
 const MAX_CONNECTIONS: usize = 16;
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -28,8 +34,16 @@ pub(crate) struct Request {
     pub(crate) method: Method,
     pub(crate) path: String,
     pub(crate) host: Option<String>,
-    /// The address that the client has reached.
-    pub(crate) served_at: Option<SocketAddr>,
+    pub(crate) access: Access,
+}
+
+/// What lets a request in.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// The server listens only on loopback, at this address.
+    Loopback(SocketAddr),
+    Token,
+    Denied,
 }
 
 pub(crate) struct Reply {
@@ -55,6 +69,13 @@ impl Reply {
         }
     }
 
+    pub(crate) fn denied() -> Self {
+        Self::plain(
+            StatusCode::UNAUTHORIZED,
+            "this needs the token from the URL that fedferry has printed, as ?token=TOKEN or as a bearer token",
+        )
+    }
+
     pub(crate) fn metrics(registry: &Registry) -> Self {
         let mut text = String::new();
         _ = encode(&mut text, registry); // writing to a string cannot fail
@@ -78,56 +99,125 @@ impl Reply {
     }
 }
 
-/// Listens if there is an address, and logs that `what` is served there.
-pub(crate) async fn listen(address: Option<SocketAddr>, what: &str) -> Result<Option<TcpListener>> {
-    let Some(address) = address else {
-        return Ok(None);
-    };
-    let listener = TcpListener::bind(address).await;
-    let listener = listener
-        .with_context(|| format!("cannot serve metrics on {address}; choose another --monitor"))?;
-    let bound = listener.local_addr()?;
-    tracing::info!("serving {what} on http://{bound}");
-    Ok(Some(listener))
+pub(crate) struct Monitor {
+    listener: TcpListener,
+    bound: SocketAddr,
+    /// What it serves, for the log.
+    what: &'static str,
+    /// Its hash, which compares in constant time. Beyond loopback, nobody is let in without one.
+    token: Option<blake3::Hash>,
 }
 
-/// Answers for as long as it is polled.
-pub(crate) async fn serve<F: Future<Output = Reply>>(
-    listener: Option<TcpListener>,
-    answer: impl Fn(Request) -> F,
-) -> Infallible {
-    let Some(listener) = listener else {
-        return std::future::pending().await;
-    };
-    let mut conversations = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            Some(()) = conversations.next() => {}
-            accepted = listener.accept(), if conversations.len() < MAX_CONNECTIONS => match accepted {
-                Ok((socket, _)) => conversations.push(converse(socket, &answer)),
-                Err(_) => sleep(Duration::from_secs(1)).await, // out of descriptors, most likely
-            },
+impl Monitor {
+    /// Listens if there is an address.
+    pub(crate) async fn listen(
+        address: Option<SocketAddr>,
+        what: &'static str,
+    ) -> Result<Option<Self>> {
+        let Some(address) = address else {
+            return Ok(None);
+        };
+        let listener = TcpListener::bind(address).await;
+        let listener = listener.with_context(|| {
+            format!("cannot serve metrics on {address}; choose another --monitor")
+        })?;
+        let monitor = Self {
+            bound: listener.local_addr()?,
+            listener,
+            what,
+            token: None,
+        };
+        if monitor.is_on_loopback() {
+            tracing::info!("serving {what} on http://{}", monitor.bound);
+        }
+        Ok(Some(monitor))
+    }
+
+    fn is_on_loopback(&self) -> bool {
+        self.bound.ip().to_canonical().is_loopback()
+    }
+
+    /// Beyond loopback, takes the token that is in `folder` or makes one there, and logs the URL of `path` with it.
+    pub(crate) fn keep_token_in(&mut self, folder: &Path, path: &str) -> Result<()> {
+        if self.is_on_loopback() {
+            return Ok(());
+        }
+        let file = folder.join(TOKEN_FILE);
+        if !files::is_there(&file)? {
+            files::create_durable_folder(folder)?;
+            let token = uuid::Uuid::new_v4().simple();
+            files::write_durably(&file, format!("{token}\n").as_bytes())?;
+        }
+        let text = files::read_text(&file)?;
+        let token = text.trim();
+        ensure!(
+            token.len() >= LEAST_TOKEN && token.chars().all(|char| char.is_ascii_alphanumeric()),
+            "{} must hold {LEAST_TOKEN} or more letters and digits; remove it to get a new token",
+            file.display()
+        );
+        tracing::info!(
+            "serving {} on http://{}{path}?token={token}",
+            self.what,
+            self.bound
+        );
+        self.token = Some(blake3::hash(token.as_bytes()));
+        Ok(())
+    }
+
+    /// Answers for as long as it is polled.
+    pub(crate) async fn serve<F: Future<Output = Reply>>(
+        &self,
+        answer: impl Fn(Request) -> F,
+    ) -> Infallible {
+        let mut conversations = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                Some(()) = conversations.next() => {}
+                accepted = self.listener.accept(), if conversations.len() < MAX_CONNECTIONS => match accepted {
+                    Ok((socket, _)) => conversations.push(self.converse(socket, &answer)),
+                    Err(_) => sleep(Duration::from_secs(1)).await, // out of descriptors, most likely
+                },
+            }
         }
     }
-}
 
-async fn converse<F: Future<Output = Reply>>(socket: TcpStream, answer: &impl Fn(Request) -> F) {
-    let served_at = socket.local_addr().ok();
-    let service = service_fn(|request: hyper::Request<_>| {
-        let host = request
-            .headers()
-            .get(HOST)
-            .and_then(|host| host.to_str().ok());
-        let reply = answer(Request {
-            method: request.method().clone(),
-            path: request.uri().path().into(),
-            host: host.map(String::from),
-            served_at,
+    async fn converse<F: Future<Output = Reply>>(
+        &self,
+        socket: TcpStream,
+        answer: &impl Fn(Request) -> F,
+    ) {
+        let service = service_fn(|request: hyper::Request<_>| {
+            let header = |name| request.headers().get(name)?.to_str().ok();
+            let reply = answer(Request {
+                method: request.method().clone(),
+                path: request.uri().path().into(),
+                host: header(HOST).map(String::from),
+                access: self.access(header(AUTHORIZATION), request.uri().query()),
+            });
+            async move { Ok::<_, Infallible>(reply.await.into_response()) }
         });
-        async move { Ok::<_, Infallible>(reply.await.into_response()) }
-    });
-    let conversation = http1::Builder::new()
-        .keep_alive(false)
-        .serve_connection(TokioIo::new(socket), service);
-    _ = timeout(ANSWER_WITHIN, conversation).await; // a client that stalls or hangs up harms only itself
+        let conversation = http1::Builder::new()
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(socket), service);
+        _ = timeout(ANSWER_WITHIN, conversation).await; // a client that stalls or hangs up harms only itself
+    }
+
+    fn access(&self, authorization: Option<&str>, query: Option<&str>) -> Access {
+        if self.is_on_loopback() {
+            return Access::Loopback(self.bound);
+        }
+        let borne = authorization
+            .and_then(|header| header.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .map(|(_, token)| token.trim());
+        let pairs = query.unwrap_or_default().split('&');
+        let mut shown = pairs
+            .filter_map(|pair| pair.strip_prefix("token="))
+            .chain(borne);
+        if shown.any(|token| self.token == Some(blake3::hash(token.as_bytes()))) {
+            Access::Token
+        } else {
+            Access::Denied
+        }
+    }
 }

@@ -7,7 +7,6 @@ pub(crate) mod limits;
 pub(crate) mod linux;
 mod models;
 pub(crate) mod names;
-mod proxy;
 pub(crate) mod signals;
 pub(crate) mod socket;
 pub(crate) mod spare;
@@ -16,7 +15,6 @@ mod unfinished;
 mod words;
 
 pub(crate) use models::open_model;
-pub(crate) use proxy::proxy_for;
 pub(crate) use tasks::{blocking, unless_stopped};
 pub(crate) use unfinished::Unfinished;
 pub(crate) use words::{a_few, counted, first_line, span};

@@ -58,9 +58,12 @@ pub(crate) fn job_cell(owner: &str, job: &str) -> String {
 pub(crate) const MODEL: &str = "model.safetensors";
 pub(crate) const BEST_MODEL: &str = "best_model.safetensors";
 
+/// Under `run`: the folder of the output that has one for each site.
+pub(crate) const SITES: &str = "sites";
+
 /// Under `run`: where a site's own models and files go, in the job's output folder.
 pub(crate) fn site_folder_in(output: &Path, site: &str) -> PathBuf {
-    output.join("sites").join(site)
+    output.join(SITES).join(site)
 }
 
 /// Under `run`: where a site keeps its local tensors from round to round.

@@ -10,7 +10,9 @@ use crate::deploy::{Scripted, app, identity, signed, zipped};
 use crate::harness::{Place, until};
 
 async fn text(server: &Scripted, topic: &str, body: &str) -> String {
-    let command = AdminMessage::new(topic, body).with_header(header::JOB_ID, "job");
+    let command = AdminMessage::new(topic, body)
+        .with_header(header::JOB_ID, "job")
+        .authorized_as("any", &Person::new("root", "a", "super"));
     server.command(command).await.body.as_str().unwrap().into()
 }
 
@@ -21,7 +23,7 @@ async fn answer(server: &Scripted, topic: &str) -> Json {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_shell_reads_only_the_workspace_and_no_key() {
     let place = Place::new();
-    let server = Scripted::start(&place, place.provision("tcp")).await;
+    let server = Scripted::start(&place, place.provision_as_nvflare("tcp")).await;
     place.write("kits/site-1/my notes.txt", "one\nTwo\n-three; $(id)\n");
     place.write(
         "kits/site-1/copy.txt",
@@ -92,7 +94,7 @@ async fn the_shell_reads_only_the_workspace_and_no_key() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_job_is_started_as_deployed_shown_and_deleted() {
     let place = Place::new();
-    let port = place.provision("tcp");
+    let port = place.provision_as_nvflare("tcp");
     place.write(
         "kits/site-1/local/privacy.json",
         r#"{"scopes": [{"name": "a"}, {"name": "b"}], "default_scope": "a"}"#,
@@ -107,7 +109,10 @@ async fn a_job_is_started_as_deployed_shown_and_deleted() {
         files,
         &identity(&place, "server/startup/submitter"),
     ));
-    server.deploy("job", zip, "a", "lead").await.unwrap();
+    server
+        .deploy("job", zip.clone(), "a", "lead")
+        .await
+        .unwrap();
     let start = async |scope: &str| {
         let about = |topic| AdminMessage::new(topic, ()).with_header(header::JOB_ID, "job");
         let hold =
@@ -172,6 +177,15 @@ async fn a_job_is_started_as_deployed_shown_and_deleted() {
     until("the job is gone", || {
         place.ok("status kits/site-1")["jobs"] == json!([])
     });
+    let stamp = "kits/site-1/job/.fedferry-prune";
+    std::fs::remove_file(place.path(stamp)).unwrap();
+    server.deploy("job", zip, "a", "lead").await.unwrap();
+    assert!(
+        text(&server, "train.delete_run", "")
+            .await
+            .contains("one to keep")
+    );
+    place.write(stamp, "");
     text(&server, "train.delete_run", "").await;
     assert_eq!(
         place.list("kits/site-1"),
@@ -182,7 +196,7 @@ async fn a_job_is_started_as_deployed_shown_and_deleted() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_log_level_can_be_set_and_the_stop_script_s_file_ends_the_site() {
     let place = Place::new();
-    let mut server = Scripted::start(&place, place.provision("tcp")).await;
+    let mut server = Scripted::start(&place, place.provision_as_nvflare("tcp")).await;
     for (level, topic) in [("DEBUG", "sys.info"), ("warning", "sys.report_env")] {
         text(&server, "sys.configure_site_log", level).await;
         text(&server, topic, "").await;
@@ -198,7 +212,7 @@ async fn the_log_level_can_be_set_and_the_stop_script_s_file_ends_the_site() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_of_a_later_protocol_is_named() {
     let place = Place::new();
-    let mut server = Scripted::start(&place, place.provision("tcp")).await;
+    let mut server = Scripted::start(&place, place.provision_as_nvflare("tcp")).await;
     let us = identity(&place, "server/startup/server");
     server.cell.handle("task", "challenge", move |request| {
         let signature = us
@@ -228,7 +242,7 @@ async fn a_server_of_a_later_protocol_is_named() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_start_that_comes_before_its_app_says_what_is_missing() {
     let place = Place::new();
-    let server = Scripted::start(&place, place.provision("tcp")).await;
+    let server = Scripted::start(&place, place.provision_as_nvflare("tcp")).await;
     let command = |topic| AdminMessage::new(topic, ()).with_header(header::JOB_ID, "job");
     let held = fedferry_core::Shareable::try_from(
         server.command(command(topic::CHECK_RESOURCE)).await.body,
@@ -245,4 +259,49 @@ async fn a_start_that_comes_before_its_app_says_what_is_missing() {
             .contains("its app has not arrived")
     );
     assert_eq!(place.ok("status kits/site-1")["leases"], json!([]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_shell_command_needs_the_right_for_its_own_program() {
+    let place = Place::new();
+    let server = Scripted::start(&place, place.provision_as_nvflare("tcp")).await;
+    let ls = || AdminMessage::new("sys.shell", "ls");
+    let lead = Person::new("ann", "a", "lead");
+    for command in [
+        ls(),
+        ls().authorized_as("check_status", &lead),
+        ls().authorized_as("ls", &lead),
+    ] {
+        let reply = server.command(command).await;
+        let text = reply.body.as_str().unwrap();
+        assert!(text.contains("lacks the right ls"), "{text}");
+        assert_eq!(
+            place.lines("kits/site-1/audit.jsonl").pop().unwrap()["verdict"],
+            "refused"
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_command_is_on_record_before_it_acts_and_its_verdict_is_not_read_from_its_output() {
+    let place = Place::new();
+    let server = Scripted::start(&place, place.provision_as_nvflare("tcp")).await;
+    let record = "kits/site-1/audit.jsonl";
+    for start in ["Error: ", "NVFLARE_ERROR: "] {
+        place.write("kits/site-1/notes.txt", format!("{start}a secret"));
+        text(&server, "sys.shell", "cat notes.txt").await;
+        let last = place.lines(record).split_off(place.lines(record).len() - 2);
+        assert_eq!([&last[0]["event"], &last[1]["verdict"]], ["asked", "done"]);
+    }
+
+    std::fs::rename(place.path(record), place.path("record")).unwrap();
+    std::fs::create_dir(place.path(record)).unwrap();
+    place.write("kits/site-1/job/fl_app.txt", "app");
+    place.write("kits/site-1/job/.fedferry-prune", "");
+    assert!(
+        text(&server, "train.delete_run", "")
+            .await
+            .contains("cannot write its audit record")
+    );
+    assert!(place.path("kits/site-1/job").exists());
 }

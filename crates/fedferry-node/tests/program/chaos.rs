@@ -33,7 +33,7 @@ impl Kits {
         let made = self.0[scheme].get_or_init(|| {
             let made = Place::new();
             made.ok(&format!(
-                "provision kits --server 127.0.0.1:8002 --sites {} --scheme {}",
+                "provision kits --server 127.0.0.1:8002 --sites {} --scheme {} --no-approval",
                 SITES.join(","),
                 SCHEMES[scheme]
             ));
@@ -115,7 +115,7 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
     );
     place.write(
         POLICY,
-        with(CONFINED, &format!("metrics = ['*']\n{sandbox}")),
+        "approve = false\n".to_owned() + &with(CONFINED, &format!("metrics = ['*']\n{sandbox}")),
     );
 }
 

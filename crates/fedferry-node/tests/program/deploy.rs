@@ -129,7 +129,7 @@ impl Scripted {
 #[tokio::test(flavor = "multi_thread")]
 async fn only_a_signed_whole_and_authorised_app_is_deployed() {
     let (place, stranger) = (Place::new(), Place::new());
-    let port = place.provision("tcp");
+    let port = place.provision_as_nvflare("tcp");
     stranger.provision("tcp");
     let scopes =
         json!([{"name": "open"}, {"name": "strict", "task_result_filters": [{"path": "a.Noise"}]}]);
@@ -184,7 +184,7 @@ async fn only_a_signed_whole_and_authorised_app_is_deployed() {
                 app(json!({})),
                 &identity(&place, "site-3/startup/client"),
             )),
-            "lacks the right byoc",
+            "lacks the right submit_job",
         ),
         (
             zipped(&signed(filtered, &submitter)),
@@ -235,5 +235,50 @@ async fn only_a_signed_whole_and_authorised_app_is_deployed() {
         place
             .read("kits/site-1/job/meta.json")
             .contains(r#""byoc": true"#)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_app_s_signer_needs_each_right_whomever_the_server_names() {
+    for (rights, lacking) in [
+        (json!({"byoc": "any"}), "submit_job"),
+        (json!({"submit_job": "any"}), "byoc"),
+    ] {
+        let place = Place::new();
+        let port = place.provision_as_nvflare("tcp");
+        let permissions = json!({"lead": rights, "project_admin": "any"});
+        let rights = json!({"format_version": "1.0", "permissions": permissions});
+        place.write("kits/site-1/local/authorization.json", rights.to_string());
+        let server = Scripted::start(&place, port).await;
+        let zip = zipped(&signed(
+            app(json!({})),
+            &identity(&place, "server/startup/submitter"),
+        ));
+        let reason = server
+            .deploy("job", zip, "", "project_admin")
+            .await
+            .unwrap_err();
+        assert!(
+            reason.contains(&format!("lacks the right {lacking}")),
+            "{reason}"
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn in_a_fedferry_federation_signatures_of_single_files_and_shell_commands_are_refused() {
+    let place = Place::new();
+    let server = Scripted::start(&place, place.provision("tcp")).await;
+    let submitter = identity(&place, "server/startup/submitter");
+    // Nothing in these shows that a file has been dropped with its signature.
+    let zip = zipped(&signed(app(json!({})), &submitter));
+    let reason = server.deploy("job", zip, "", "lead").await.unwrap_err();
+    assert!(reason.contains("not signed"), "{reason}");
+    let as_anyone = Person::new("ann", "a", "super");
+    let shell = AdminMessage::new("sys.shell", "ls").authorized_as("ls", &as_anyone);
+    let reply = server.command(shell).await;
+    assert_eq!(
+        reply.body.as_str(),
+        Some("Error: shell commands are off in a fedferry federation")
     );
 }

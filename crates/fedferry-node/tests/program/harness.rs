@@ -1,5 +1,6 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, channel};
@@ -158,12 +159,41 @@ impl Place {
         state["job_id"].as_str().unwrap().into()
     }
 
+    /// Kits whose sites ask for no approval.
     pub(crate) fn provision(&self, scheme: &str) -> u16 {
         let port = xtask::free_port();
         self.ok(&format!(
-            "provision kits --server 127.0.0.1:{port} --sites site-1,site-3 --scheme {scheme}"
+            "provision kits --server 127.0.0.1:{port} --sites site-1,site-3 --scheme {scheme} --no-approval"
         ));
         port
+    }
+
+    /// Kits that a site takes for NVFlare's, since their root is not from `fedferry provision`. They have no policy.
+    pub(crate) fn provision_as_nvflare(&self, scheme: &str) -> u16 {
+        let port = self.provision(scheme);
+        let script = r#"
+            cd kits && rm site-*/local/policy.toml
+            openssl req -x509 -newkey rsa:2048 -nodes -keyout ../root.key -subj /CN=consortium -out ../root.pem
+            for file in */startup/*.crt; do
+                openssl x509 -in $file -CA ../root.pem -CAkey ../root.key -out ../new.crt
+                mv ../new.crt $file && cp ../root.pem ${file%/*}/rootCA.pem
+            done"#;
+        xtask::output(
+            Command::new("sh")
+                .args(["-ec", script])
+                .current_dir(self.path("")),
+        )
+        .unwrap();
+        port
+    }
+
+    /// The last nine bits of its mode.
+    pub(crate) fn mode(&self, name: &str) -> u32 {
+        self.path(name).metadata().unwrap().permissions().mode() & 0o777
+    }
+
+    pub(crate) fn link(&self, name: &str, target: &str) {
+        std::os::unix::fs::symlink(target, self.path(name)).unwrap();
     }
 
     pub(crate) fn command(&self, arguments: &str) -> Command {

@@ -1,5 +1,6 @@
 //! Who gets a link to the coordinator, by which way, and what is said to those who do not.
 
+use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
@@ -67,10 +68,75 @@ fn a_coordinator_with_a_host_s_name_listens_on_ipv4_and_ipv6() {
     assert_eq!(TcpStream::connect(("::1", port)).is_ok(), has_ipv6);
 }
 
+/// A proxy that answers every request with 403.
+fn refusing_proxy() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    std::thread::spawn(move || {
+        for socket in listener.incoming().flatten() {
+            let request = BufReader::new(&socket).lines().map_while(Result::ok);
+            request.take_while(|line| !line.is_empty()).for_each(drop);
+            _ = (&socket).write_all(b"HTTP/1.1 403 Forbidden\r\n\r\n");
+        }
+    });
+    address
+}
+
+/// Waits until a site with these variables logs `words`, while its server listens.
+fn dials(place: &Place, variables: Vec<(&str, &str)>, words: &str) {
+    place.job(1, ADD, "");
+    let mut serve = place.start(SERVE);
+    serve.logs("listening");
+    let mut site = Running::start(place.command("site kits/site-1").envs(variables));
+    site.logs(words);
+    assert_eq!(
+        site.log.contains("connected without"),
+        words.contains("connected without")
+    );
+}
+
 #[test]
-fn a_kit_connects_wherever_it_would_under_nvflare() {
+fn a_set_proxy_is_the_only_way_out_for_our_own_kits() {
+    let (refusing, dead) = (
+        refusing_proxy(),
+        format!("127.0.0.1:{}", xtask::free_port()),
+    );
+    let place = Place::new();
+    place.provision("tcp");
+    dials(&place, vec![("HTTPS_PROXY", &refusing)], "403 Forbidden");
+    dials(
+        &place,
+        vec![("HTTPS_PROXY", &dead)],
+        &format!("the proxy failed: {dead}"),
+    );
+    dials(
+        &place,
+        vec![("HTTPS_PROXY", &refusing), ("NO_PROXY", "127.0.0.1")],
+        "registered",
+    );
+
+    place.ok("provision far --server fl.invalid:8002 --sites site-1");
+    let socks = ("HTTPS_PROXY", "socks5://127.0.0.1:1");
+    Running::start(place.command("site far/site-1").envs([socks]))
+        .fails(&["cannot use HTTPS_PROXY"]);
+    Running::start(
+        place
+            .command("site far/site-1")
+            .envs([socks, ("NO_PROXY", "fl.invalid")]),
+    )
+    .logs("dials");
+}
+
+#[test]
+fn nvflare_s_kit_connects_wherever_it_would_under_nvflare_unless_a_proxy_refuses() {
     let [dead, other] = [(); 2].map(|()| format!("127.0.0.1:{}", xtask::free_port()));
+    let refusing = refusing_proxy();
     for (scheme, variables, words) in [
+        (
+            "tcp",
+            vec![("HTTPS_PROXY", &*refusing)],
+            "403 Forbidden".into(),
+        ),
         (
             "tcp",
             vec![("HTTPS_PROXY", &*dead)],
@@ -103,11 +169,8 @@ fn a_kit_connects_wherever_it_would_under_nvflare() {
         ),
     ] {
         let place = Place::new();
-        place.provision(scheme);
-        place.job(1, ADD, "");
-        let mut serve = place.start(SERVE);
-        serve.logs("listening");
-        Running::start(place.command("site kits/site-1").envs(variables)).logs(&words);
+        place.provision_as_nvflare(scheme);
+        dials(&place, variables, &words);
     }
 }
 

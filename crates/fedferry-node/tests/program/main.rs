@@ -1,6 +1,7 @@
 //! The program, run as its users run it.
 
 mod admin;
+mod apps;
 mod audit;
 mod bits;
 mod causes;
@@ -11,6 +12,7 @@ mod deploy;
 mod faults;
 mod federation;
 mod files;
+mod guards;
 mod harness;
 mod jobs;
 mod kept;

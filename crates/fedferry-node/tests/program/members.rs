@@ -1,17 +1,16 @@
 //! An authority: joining by request, renewing and revoking.
 
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::Value as Json;
 
 use crate::federation::SERVE;
-use crate::harness::{Place, Running, until};
+use crate::harness::{Place, Running, started_by, until};
 
-const LIST: &str = "kits/server/startup/revoked.pem";
+pub(crate) const LIST: &str = "kits/server/startup/revoked.pem";
 
-/// An authority in `ca`, and the kits of the server and of `sites`, each of which has made its own key.
+/// An authority in `ca`, and the kits of the server and of `sites`, each of which has made its own key and asks for no approval.
 pub(crate) fn with_authority(sites: &[&str]) -> Place {
     let place = Place::new();
     let port = xtask::free_port();
@@ -25,12 +24,17 @@ pub(crate) fn with_authority(sites: &[&str]) -> Place {
 }
 
 /// Request, sign with `flags`, and accept.
-fn certify(place: &Place, name: &str, flags: &str) -> Json {
+pub(crate) fn certify(place: &Place, name: &str, flags: &str) -> Json {
     let request = place.ok(&format!("kit request kits/{name} --name {name}"));
     let signed = place.ok(&format!(
         "kit sign ca kits/{name}/request.pem --out answer.pem{flags}"
     ));
-    let accepted = place.ok(&format!("kit accept kits/{name} answer.pem"));
+    let root = match flags {
+        "" => format!(" --root {}", signed["root_fingerprint"].as_str().unwrap()),
+        _renewal => String::new(),
+    };
+    let accepted = place.ok(&format!("kit accept kits/{name} answer.pem{root}"));
+    place.write(&format!("kits/{name}/local/policy.toml"), "approve = false");
     assert_eq!(request["fingerprint"].as_str().unwrap().len(), 64);
     assert_eq!(request["fingerprint"], signed["fingerprint"]);
     assert_eq!(signed["root_fingerprint"], accepted["root_fingerprint"]);
@@ -65,7 +69,7 @@ fn site(place: &Place, name: &str) -> Running {
 #[test]
 fn sites_join_by_request_renew_and_enter_a_resumed_job() {
     let place = with_authority(&["site-1"]);
-    let mode = |name| place.path(name).metadata().unwrap().permissions().mode() & 0o777;
+    let mode = |name| place.mode(name);
     assert_eq!(
         [
             mode("ca"),
@@ -323,4 +327,71 @@ fn a_full_register_signs_no_more_and_still_lists_and_revokes() {
     place.ok("kit revoke ca site-1");
     let listed = place.ok("kit list ca");
     assert_eq!(listed["certificates"].as_array().unwrap().len(), 40_000);
+}
+
+#[test]
+fn a_new_kit_takes_only_a_root_that_its_operator_has_confirmed() {
+    let (place, stranger) = (with_authority(&[]), with_authority(&[]));
+    place.ok("kit request kits/site-1 --name site-1");
+    stranger.write("request.pem", place.read("kits/site-1/request.pem"));
+    stranger.ok("kit sign ca request.pem --out answer.pem");
+    place.write("forged.pem", stranger.read("answer.pem"));
+    let signed = place.ok("kit sign ca kits/site-1/request.pem --out answer.pem");
+    let root = signed["root_fingerprint"].as_str().unwrap();
+    place.fails("kit accept kits/site-1 forged.pem", &["--root FINGERPRINT"]);
+    place.fails(
+        &format!("kit accept kits/site-1 forged.pem --root {root}"),
+        &["not the one that --root names"],
+    );
+
+    let at_terminal = |reply: &str| {
+        let accept = place.command("kit accept kits/site-1 answer.pem");
+        let terminal = "import pty, sys; pty.spawn(sys.argv[1:])";
+        place.write("reply", reply);
+        let mut command = started_by("python3", &["-c", terminal], &accept);
+        let shown = command
+            .stdin(std::fs::File::open(place.path("reply")).unwrap())
+            .output()
+            .unwrap();
+        assert!(String::from_utf8_lossy(&shown.stdout).contains(root));
+        place.list("kits/site-1/startup").len()
+    };
+    assert_eq!(
+        [at_terminal("\n"), at_terminal("no\n"), at_terminal("Yes\n")],
+        [1, 1, 4]
+    );
+}
+
+#[test]
+fn a_renewed_kit_that_is_in_use_ends_its_old_certificate() {
+    let place = with_authority(&["site-1"]);
+    xtask::run(
+        Command::new("cp")
+            .args(["-R", "kits/site-1", "kits/old"])
+            .current_dir(place.path("")),
+    )
+    .unwrap();
+    certify(&place, "site-1", " --renew");
+    place.job_at_site_1(1, r#"exec "$ADD""#, "");
+    let mut old = site(&place, "old");
+    place.ok(SERVE);
+    old.kill();
+    let mut renewed = site(&place, "site-1");
+    place.ok(&format!("{SERVE} --set rounds=2"));
+    renewed.kill();
+
+    let _serve = place.start(&format!("{SERVE} --set rounds=3"));
+    site(&place, "old").logs("site-1 has renewed its kit");
+}
+
+#[test]
+fn the_newest_certificates_of_format_1_still_count() {
+    let place = with_authority(&["site-1"]);
+    place.copy_golden("certificates-v1", "kits/server/.fedferry");
+    place.job_at_site_1(1, "true", "");
+    let mut serve = place.start(SERVE);
+    site(&place, "site-1").logs("site-1 has renewed its kit");
+    serve.kill();
+    place.write("kits/server/.fedferry/certificates.json", "{");
+    place.fails(SERVE, &["certificates.json", "restore"]);
 }

@@ -132,7 +132,7 @@ impl Pair {
     fn check(&self, cluster: &OnceLock<Cluster>) -> bool {
         let place = Place::new();
         place.ok(&format!(
-            "provision kits --server 127.0.0.1:{} --sites {}",
+            "provision kits --server 127.0.0.1:{} --sites {} --no-approval",
             xtask::free_port(),
             SITES.join(",")
         ));
@@ -150,10 +150,11 @@ impl Pair {
             "start.safetensors",
             &[("body", &[1.0]), ("head", &[2.0]), ("w", &[0.0; VALUES])],
         );
-        place.write(
-            crate::policy::POLICY,
-            self.text(Text::PolicyKey) + &self.text(Text::PolicyTable),
-        );
+        let mut policy = self.text(Text::PolicyKey) + &self.text(Text::PolicyTable);
+        if !policy.contains("approve") {
+            policy.insert_str(0, "approve = false\n");
+        }
+        place.write(crate::policy::POLICY, policy);
         let _sites = SITES.map(|site| {
             let mut command = place.command(&format!("site kits/{site}"));
             if self.has("slurm") {

@@ -57,6 +57,38 @@ fn an_app_keeps_the_hash_that_it_was_approved_by() {
 }
 
 #[test]
+fn a_new_kit_waits_for_the_one_command_that_the_coordinator_prints() {
+    let place = Place::new();
+    let port = xtask::free_port();
+    place.ok(&format!(
+        "provision kits --server 127.0.0.1:{port} --sites site-1,site-3"
+    ));
+    let _sites = ["site-1", "site-3"].map(|site| place.start(&format!("site kits/{site}")));
+    place.study(1, "", "");
+    let mut serve = place.start(SERVE);
+    let commands = [(); 2].map(|()| serve.logs("`fedferry ").trim_end_matches('`').to_owned());
+    let [one, three] = ["site-1", "site-3"]
+        .map(|site| place.ok(&format!("review kits/{site}"))["waiting"][0].take());
+    assert!(one["hash"] != three["hash"] && one["files_hash"].is_string());
+    assert_eq!(one["files_hash"], three["files_hash"]);
+    assert_eq!(
+        place.ok("audit kits/site-1")["jobs"][0]["started"],
+        Json::Null
+    );
+    for command in commands {
+        let mut shell = std::process::Command::new("sh");
+        xtask::output(shell.args([
+            "-c",
+            &format!(r#""$0" {command}"#),
+            env!("CARGO_BIN_EXE_fedferry"),
+        ]))
+        .unwrap();
+    }
+    serve.ends_with(0);
+    assert_eq!(place.values("out/model.safetensors"), [2.5, 3.5]);
+}
+
+#[test]
 fn an_app_starts_only_as_it_was_approved() {
     let (place, _sites) = federation("tcp");
     place.write(POLICY, "approve = true\nmay_vary = ['lr']");
@@ -134,7 +166,7 @@ fn an_app_starts_only_as_it_was_approved() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_does_not_wait_is_refused_and_cannot_change_what_is_approved() {
     let place = Place::new();
-    let port = place.provision("tcp");
+    let port = place.provision_as_nvflare("tcp");
     place.write(POLICY, "approve = true\nmetrics = []");
     let server = Scripted::start(&place, port).await;
     let submitter = identity(&place, "server/startup/submitter");
@@ -203,9 +235,9 @@ async fn a_server_that_does_not_wait_is_refused_and_cannot_change_what_is_approv
 fn a_tag_that_the_policy_does_not_name_stays_at_the_site() {
     let (place, _sites) = federation("tcp");
     place.study(2, "", "[evaluate]\nmetric = 'distance'\nmode = 'min'");
-    place.write(POLICY, "metrics = ['tr*']");
+    place.write(POLICY, "approve = false\nmetrics = ['tr*']");
     place.fails(SERVE, &["site-1", r#"needs the metric "distance""#]);
-    place.write(POLICY, "metrics = ['tr*', 'distance']");
+    place.write(POLICY, "approve = false\nmetrics = ['tr*', 'distance']");
     place.ok(SERVE);
     assert_eq!(place.values("out/model.safetensors"), [5.0, 6.0]);
     let tags_of = |site: &str| -> Vec<Json> {
@@ -243,6 +275,11 @@ fn a_policy_that_cannot_be_applied_stops_the_site_by_name() {
         ),
         ("approve = 'yes'", "expected a boolean"),
         ("metrics = 'loss'", "expected a sequence"),
+        ("metric_kinds = ['image']", "`images`"),
+        (
+            "peers = []\nsecure_aggregation = false",
+            "peers protects nothing",
+        ),
     ] {
         place.write(POLICY, text);
         place.fails("site kits/site-1", &["policy.toml", words]);

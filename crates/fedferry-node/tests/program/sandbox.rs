@@ -38,7 +38,7 @@ fn sandbox(place: &Place, read: &[&str]) {
     place.write(
         POLICY,
         format!(
-            "[launcher]\nkind = 'sandbox'\nread = {}\nwrite = {write}\nenv = ['PLACE', 'ADD']",
+            "approve = false\n[launcher]\nkind = 'sandbox'\nread = {}\nwrite = {write}\nenv = ['PLACE', 'ADD']",
             json!(read)
         ),
     );
@@ -96,7 +96,7 @@ fn a_sandboxed_trainer_s_end_is_told_and_nothing_outlives_it() {
     until("all of it has gone", || place.trainers().is_empty());
     assert!(place.path("notes/told").exists());
 
-    place.write(POLICY, "");
+    place.write(POLICY, "approve = false");
     place.fails(SERVE, &["[launcher]", "restart"]);
 }
 

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::federation::SERVE;
 use crate::harness::{Place, Running, until};
-use crate::members::with_authority;
+use crate::members::{LIST, with_authority};
 use crate::policy::POLICY;
 use crate::relay::Relay;
 
@@ -110,7 +110,7 @@ fn a_site_can_insist_and_name_its_peers_and_adds_to_one_set_of_sites() {
     place.write(
         POLICY,
         format!(
-            "secure_aggregation = true\npeers = {}",
+            "approve = false\npeers = {}",
             json!([fingerprint("site-3"), fingerprint("site-4")])
         ),
     );
@@ -198,5 +198,69 @@ fn an_upload_that_a_lost_site_has_only_offered_does_not_fail_the_repeated_round(
     sites[0] = start(&place, "site-1");
     serve.logs("has lost site-1 after its roster was sent");
     serve.ends_with(0);
+    assert_near(&place, "out/model.safetensors", 2.2);
+}
+
+#[test]
+fn a_study_that_began_with_secure_aggregation_does_not_go_on_without() {
+    let place = Place::new();
+    job(&place, 3, 1, "", SECURE);
+    place.ok("run job.toml --out out");
+    job(&place, 3, 2, "", "");
+    place.fails("run job.toml --out out", &["put [secure_aggregation] back"]);
+}
+
+#[test]
+fn a_site_masks_with_no_peer_that_it_has_once_heard_to_be_revoked() {
+    let place = with_authority(&SITES);
+    let older = place.read("ca/revoked.pem");
+    place.ok("kit revoke ca site-5");
+    place.write(LIST, place.read("ca/revoked.pem"));
+    let _sites = SITES.map(|site| start(&place, site));
+    job(&place, 3, 1, "", "");
+    place.ok(SERVE);
+
+    std::fs::remove_file(place.path("kits/server/.fedferry/revoked.pem")).unwrap();
+    place.write(LIST, older);
+    job(&place, 4, 1, "", SECURE);
+    place.fails(
+        "serve kits/server job.toml --out other",
+        &["refuses the roster", "site-5 is barred"],
+    );
+    assert_eq!(
+        place.ok("audit kits/site-1")["jobs"][1]["results_masked"],
+        0
+    );
+}
+
+#[test]
+fn a_round_whose_app_loses_a_file_is_repeated_with_its_stored_updates() {
+    let place = with_authority(&SITES[..3]);
+    place.write("app/.env", "");
+    job(&place, 3, 1, "app = 'app'\napp_include = ['.env']", SECURE);
+    place.model(
+        "start.safetensors",
+        &(0..4_000_000)
+            .map(|at| (at as f32).sin())
+            .collect::<Vec<_>>(),
+    );
+    let relay = relay_for_site_1(&place);
+    let mut sites = [0, 1, 2].map(|at| start(&place, SITES[at]));
+    let mut serve = None;
+    // The model takes at most 16 MB, so this is within the masked update.
+    relay.hold_at(20_000_000, || serve = Some(place.start(SERVE)));
+    for site in &SITES[..3] {
+        until("it is bound", || {
+            place.ok(&format!("forget kits/{site}"))["sums"] != json!([])
+        });
+    }
+    serve.unwrap().kill();
+    relay.cut();
+
+    place.edit("job.toml", "app_include = ['.env']", "");
+    place.ok(SERVE);
+    for site in &mut sites {
+        site.logs("it is repeated with the stored update");
+    }
     assert_near(&place, "out/model.safetensors", 2.2);
 }

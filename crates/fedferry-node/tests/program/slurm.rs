@@ -7,7 +7,7 @@ use crate::federation::{ONE_GPU, SERVE};
 use crate::harness::{Place, Running, is_alive, until};
 use crate::policy::POLICY;
 
-const SLURM: &str = "[launcher]\nkind = 'slurm'\noptions = ['--partition=main', '--time', '1:00:00']\nsetup = 'export FROM_SETUP=yes'";
+const SLURM: &str = "approve = false\n[launcher]\nkind = 'slurm'\noptions = ['--partition=main', '--time', '1:00:00']\nsetup = 'export FROM_SETUP=yes'";
 /// It stalls for as long as the file `stall` is there.
 const TRAINER: &str =
     r#"echo $$ >> "$PLACE/pids"; while [ -e "$PLACE/stall" ]; do sleep 0.1; done; exec "$ADD""#;

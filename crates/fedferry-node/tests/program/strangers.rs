@@ -49,7 +49,7 @@ async fn a_site_can_speak_only_as_itself_and_within_its_limits() {
     let (place, port) = (Place::new(), xtask::free_port());
     // The certificate's name is one that this machine does not have.
     place.ok(&format!(
-        "provision kits --server fl.invalid:{port} --sites site-1,site-3"
+        "provision kits --server fl.invalid:{port} --sites site-1,site-3 --no-approval"
     ));
     place.job(1, r#"echo $$ >> "$PLACE/pids"; exec sleep 1000"#, "");
     let mut serve = place.start(&format!(

@@ -9,7 +9,7 @@ use serde_json::{Value as Json, json};
 use crate::federation::{SERVE, federation};
 use crate::harness::{Place, until};
 
-/// The status line and the body.
+/// The status and the body. Further headers may follow the `host`.
 fn request(address: &str, line: &str, host: &str) -> (String, String) {
     let mut socket = TcpStream::connect(address).unwrap();
     write!(socket, "{line} HTTP/1.1\r\nHost: {host}\r\n\r\n").unwrap();
@@ -105,4 +105,42 @@ fn status_and_the_monitor_say_whom_a_round_waits_for_and_why() {
             .contains("round 0 failed: interrupted")
     );
     assert!(place.list("kits/server/.fedferry/coordinators").is_empty());
+}
+
+#[test]
+fn a_monitor_beyond_loopback_needs_its_token_and_keeps_it() {
+    let place = Place::new();
+    place.provision("tcp");
+    place.job(1, "exec sleep 600", "");
+    for command in [SERVE, "run job.toml --out local", "site kits/site-1"] {
+        let mut tokens = Vec::new();
+        for _ in 0..2 {
+            let mut running = place.start(&format!("{command} --monitor 0.0.0.0:0"));
+            let url = running.logs(" on http://0.0.0.0:");
+            let (port, path) = url.split_at(url.find('/').unwrap());
+            let token = path.split_once("?token=").unwrap().1;
+            let address = format!("127.0.0.1:{port}");
+            let get = |path: &str, host: &str| request(&address, &format!("GET {path}"), host).0;
+            let bearing = |token: &str| format!("monitor.example\r\nAuthorization: Bearer {token}");
+            assert_eq!(
+                [get(path, &address), get("/metrics", &bearing(token))],
+                ["200"; 2]
+            );
+            let wrong = [
+                get("/metrics", &address),
+                get("/metrics?token=", &address),
+                get("/metrics", &bearing(&token[1..])),
+            ];
+            assert_eq!(wrong, ["401"; 3]);
+            match command.starts_with("site") {
+                true => assert_eq!(get("/health", &address), "503"),
+                false => assert_eq!(
+                    [get("/", &address), get("/status.json", &address)],
+                    ["401"; 2]
+                ),
+            }
+            tokens.push(token.to_owned());
+        }
+        assert_eq!(tokens[0], tokens[1]);
+    }
 }

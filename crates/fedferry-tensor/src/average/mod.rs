@@ -323,19 +323,8 @@ impl Average {
                     mismatch::describe(input.model.less_tied(expected)?.layout(), expected, owner)
                 ),
                 Some(has) if self.start.is_some() && has.can_follow(want) => continue,
-                Some(has) if has.shape == want.shape && has.dtype != want.dtype => {
-                    format!(
-                        "{name:?} has the dtype {}, but {} in {owner}",
-                        has.dtype, want.dtype
-                    )
-                }
-                Some(has) if has.shape != want.shape => {
-                    format!(
-                        "{name:?} has the shape {:?}, but {:?} in {owner}",
-                        has.shape, want.shape
-                    )
-                }
-                Some(_) => continue,
+                Some(has) if (&has.shape, has.dtype) == (&want.shape, want.dtype) => continue,
+                Some(has) => mismatch::of_tensor(has, want, owner),
             };
             return Err(refuse(input, cause));
         }

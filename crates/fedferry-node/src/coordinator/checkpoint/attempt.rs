@@ -13,21 +13,29 @@ use super::publish;
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
 use super::resume::Checkpoint;
 use super::state::{AFRESH, State};
-use crate::app::FileHashes;
+use crate::app::{FileHashes, Omitted};
 use crate::coordinator::metrics;
 use crate::coordinator::study::Study;
 use crate::job::{Job, LEAST_TO_TRIM, Role};
+use crate::support::files::is_there;
+
+pub(super) struct Attempt {
+    pub(super) state: State,
+    pub(super) start: Checkpoint,
+    pub(super) has_app_lost_files: bool,
+}
 
 /// Checks that the job can go on from what the folder holds, and records its settings.
 pub(super) fn begin(
     files: &OutputFiles,
     study: &Study,
     app: FileHashes,
+    left_out: &[Omitted],
     kit: &Path,
-) -> Result<(State, Checkpoint)> {
+) -> Result<Attempt> {
     let mut state = State::fresh(&study.job, &study.initial)?;
     let home = Home::of(files.folder())?;
-    if is_output(files.folder()) {
+    if is_there(&files.private(STATE))? {
         let earlier = State::read(&files.private(STATE))?;
         earlier.check_same_job(&state, &study.job)?;
         let earlier_home = match &earlier.home {
@@ -40,6 +48,7 @@ pub(super) fn begin(
     let mut history = History::read(&files.private(HISTORY))?;
     history.go_on(
         Period::new(&state, study.job.settings(), app),
+        left_out,
         &state,
         study,
     )?;
@@ -47,7 +56,11 @@ pub(super) fn begin(
     check_records(files, &state)?;
     let start = Checkpoint::open(files, &state, study.part(Role::Shared))?;
     history.write(&files.private(HISTORY))?;
-    Ok((state, start))
+    Ok(Attempt {
+        state,
+        start,
+        has_app_lost_files: history.has_app_lost_files(),
+    })
 }
 
 /// The state with which an attempt goes on from `earlier`. `fresh` is that of a job which starts afresh.
@@ -130,7 +143,7 @@ pub(super) fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
     }
     for name in [MODEL, metrics::LINES, CHECKPOINT] {
         ensure!(
-            !folder.join(name).exists(),
+            !is_there(&folder.join(name))?,
             "{} holds a {name} that no fedferry job wrote; use another --out",
             folder.display()
         );

@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::state::{AFRESH, State};
-use crate::app::FileHashes;
+use crate::app::{FileHashes, Omitted};
 use crate::coordinator::plan::StepKind;
 use crate::coordinator::study::Study;
 use crate::job::{Settings, TensorRules};
@@ -39,6 +38,9 @@ pub(crate) struct Period {
     pub(crate) settings: Settings,
     /// Dropped once no later attempt can be compared with this period.
     files: FileHashes,
+    /// Whether its app is the one before, less some files. Sites then keep to the sums that they have made with that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_lost_files: bool,
 }
 
 impl Period {
@@ -53,6 +55,7 @@ impl Period {
             app: Some(hasher.finalize().to_string()),
             settings,
             files,
+            has_lost_files: false,
         }
     }
 
@@ -77,6 +80,7 @@ impl Period {
             app: None,
             settings,
             files: self.files.clone(),
+            has_lost_files: false,
         }
     }
 
@@ -93,19 +97,45 @@ impl Period {
             .collect()
     }
 
-    fn changed_files(&self, before: &Self) -> Vec<String> {
-        let describe = |name: &String| match (
-            before.files.contains_key(name),
-            self.files.contains_key(name),
-        ) {
-            (false, _) => format!("the app's {name} is new"),
-            (_, false) => format!("the app's {name} is gone"),
-            _ => format!("the app's {name} has changed"),
-        };
-        differing(&before.files, &self.files)
-            .map(describe)
-            .collect()
+    /// Whether each of its files is as it was `before`, and some have been lost since an earlier app.
+    fn only_lacks_files_of(&self, before: &Self) -> bool {
+        let mut files = self.files.iter();
+        files.all(|(name, hash)| before.files.get(name) == Some(hash))
+            && (self.files.len() < before.files.len() || before.has_lost_files)
     }
+
+    fn changed_files(&self, before: &Self, left_out: &[Omitted]) -> FileChanges {
+        let left_out: BTreeSet<_> = left_out.iter().map(|it| Path::new(&it.name)).collect();
+        let mut changes = FileChanges::default();
+        for name in differing(&before.files, &self.files) {
+            let is_left_out = Path::new(name).ancestors().any(|it| left_out.contains(it));
+            let (list, change) = match (
+                before.files.contains_key(name),
+                self.files.contains_key(name),
+            ) {
+                (false, _) => (&mut changes.edits, "is new"),
+                (_, false) if is_left_out => (&mut changes.left_out, "is left out"),
+                (_, false) => (&mut changes.edits, "is gone"),
+                _ => (&mut changes.edits, "has changed"),
+            };
+            list.push(format!("the app's {name} {change}"));
+        }
+        changes
+    }
+
+    fn is_secure(&self) -> bool {
+        self.settings
+            .keys()
+            .any(|key| is_among(key, &["secure_aggregation"]))
+    }
+}
+
+/// A sentence for each file.
+#[derive(Default)]
+struct FileChanges {
+    edits: Vec<String>,
+    /// These are still in the app's folder, and no longer go to the sites.
+    left_out: Vec<String>,
 }
 
 fn differing<'a>(
@@ -135,10 +165,10 @@ pub(super) struct History {
 impl History {
     /// Formats 1 and 2 have none.
     pub(super) fn read(path: &Path) -> Result<Self> {
-        let read = || match fs::read(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            bytes => anyhow::Ok(serde_json::from_slice(&bytes?)?),
-        };
+        if !files::is_there(path)? {
+            return Ok(Self::default());
+        }
+        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
         read().with_context(|| format!("cannot use {}", path.display()))
     }
 
@@ -155,8 +185,24 @@ impl History {
             .or(Some(first.sites().len()))
     }
 
+    pub(super) fn has_app_lost_files(&self) -> bool {
+        self.periods
+            .last()
+            .is_some_and(|period| period.has_lost_files)
+    }
+
     /// Adds `next` and says what it changes, unless the job may not go on with it.
-    pub(super) fn go_on(&mut self, next: Period, state: &State, study: &Study) -> Result<()> {
+    pub(super) fn go_on(
+        &mut self,
+        mut next: Period,
+        left_out: &[Omitted],
+        state: &State,
+        study: &Study,
+    ) -> Result<()> {
+        next.has_lost_files = self
+            .periods
+            .last()
+            .is_some_and(|last| next.only_lacks_files_of(last));
         let was_to_evaluate = self
             .periods
             .last()
@@ -170,7 +216,7 @@ impl History {
                 .last()
                 .cloned()
                 .unwrap_or_else(|| next.unrecorded());
-            check_and_announce(&before, &next, state, study, was_to_evaluate)?;
+            check_and_announce(&before, &next, left_out, state, study, was_to_evaluate)?;
             if (&before.app, &before.settings) == (&next.app, &next.settings) {
                 return Ok(());
             }
@@ -186,12 +232,17 @@ impl History {
 fn check_and_announce(
     before: &Period,
     next: &Period,
+    left_out: &[Omitted],
     state: &State,
     study: &Study,
     was_to_evaluate: bool,
 ) -> Result<()> {
     let done = state.rounds_done;
     let plan = study.plan();
+    ensure!(
+        next.is_secure() || !before.is_secure(),
+        "its rounds have had secure aggregation, and without that the server would see each site's update; put [secure_aggregation] back into the job file, or {AFRESH}"
+    );
     // A pattern may be added that only says what held anyway.
     let has_same_roles = TensorRules::from_settings(&before.settings)
         .is_some_and(|rules| rules.agrees_with(&study.job.tensors, study.initial.layout()));
@@ -212,7 +263,8 @@ fn check_and_announce(
             || is_among(key, &OLDER_SHAPING)
             || (only_evaluates && key == "sites")
     };
-    let mut changes = next.changed_files(before);
+    let files = next.changed_files(before, left_out);
+    let mut changes = files.edits;
     changes.extend(next.changed_settings(before, is_shaping));
     let progress = state.progress();
     let has_rounds_left = done < plan.rounds && !plan.stops_early(progress);
@@ -237,6 +289,7 @@ fn check_and_announce(
         );
     }
 
+    changes.extend(files.left_out);
     changes.extend(next.changed_settings(before, |key| !is_shaping(key) && key != "rounds"));
     match step {
         _ if changes.is_empty() => {}

@@ -34,8 +34,9 @@ use super::metrics::Lengths;
 use super::plan::{Progress, StepKind};
 use super::scores::weighted_mean;
 use super::study::Study;
-use crate::app::FileHashes;
+use crate::app::{FileHashes, Omitted};
 use crate::support::{Unfinished, counted, files, spare};
+use attempt::Attempt;
 use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
 use publish::Publisher;
 use state::State;
@@ -52,6 +53,7 @@ pub(super) struct OutputFolder {
     results: ResultFiles,
     /// As it is on disk.
     state: Mutex<State>,
+    has_app_lost_files: bool,
     _lock: File,
 }
 
@@ -61,6 +63,7 @@ impl OutputFolder {
         folder: &Path,
         study: Arc<Study>,
         app: FileHashes,
+        left_out: &[Omitted],
         kit: &Path,
     ) -> Result<(Self, Checkpoint)> {
         attempt::check_nothing_is_replaced(folder)?;
@@ -69,7 +72,11 @@ impl OutputFolder {
         let files = OutputFiles(std::path::absolute(folder)?);
         let taken = format!("another coordinator is using {shown}; use another --out");
         let lock = files::lock_folder(&folder.join(CHECKPOINT), &taken)?;
-        let (mut state, start) = attempt::begin(&files, &study, app, kit)
+        let Attempt {
+            mut state,
+            start,
+            has_app_lost_files,
+        } = attempt::begin(&files, &study, app, left_out, kit)
             .with_context(|| format!("cannot go on in {shown}"))?;
         let done = state.rounds_done;
         state.checkpoint = (done > 0).then(|| start.model.fingerprint()).transpose()?;
@@ -78,6 +85,7 @@ impl OutputFolder {
             files,
             study,
             state: Mutex::new(state),
+            has_app_lost_files,
             _lock: lock,
         };
         output.update(|_| {})?;
@@ -100,6 +108,11 @@ impl OutputFolder {
 
     pub(super) fn files(&self) -> &OutputFiles {
         &self.files
+    }
+
+    /// Whether the app is the study's earlier one, less some of its files.
+    pub(super) fn has_app_lost_files(&self) -> bool {
+        self.has_app_lost_files
     }
 
     /// What all attempts in this folder have in common.

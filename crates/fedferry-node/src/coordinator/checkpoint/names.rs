@@ -34,6 +34,10 @@ impl OutputFiles {
         self.0.join(name)
     }
 
+    pub(crate) fn own_folder(&self) -> PathBuf {
+        self.0.join(CHECKPOINT)
+    }
+
     pub(super) fn private(&self, name: &str) -> PathBuf {
         self.0.join(CHECKPOINT).join(name)
     }

@@ -14,6 +14,8 @@ use crate::coordinator::activity::Activity;
 use crate::coordinator::inbox::{Awaited, Inbox, Input, Tensors, Unusable};
 use crate::coordinator::metrics::MetricsLog;
 use crate::coordinator::plan::StepKind;
+use crate::coordinator::rehearsal::Rehearsal;
+use crate::coordinator::revocation::Revoker;
 use crate::coordinator::study::Study;
 use crate::job::Role;
 use crate::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_CHANNEL};
@@ -29,6 +31,9 @@ pub(crate) struct TaskHandler {
     pub(in crate::coordinator) metrics: Arc<MetricsLog>,
     pub(in crate::coordinator) study: Arc<Study>,
     pub(in crate::coordinator) activity: Activity,
+    pub(in crate::coordinator) revoker: Arc<Revoker>,
+    /// Only under `run`.
+    pub(in crate::coordinator) rehearsal: Option<Arc<Rehearsal>>,
     pub(crate) cell: Cell,
     pub(crate) results: TensorReceiver,
     /// The warning of a trainer that trains when it is asked to evaluate.
@@ -100,6 +105,10 @@ impl TaskHandler {
             reply,
         });
         match timeout(HOLD, next).await {
+            Ok(Ok(NextTask::Ready(mut task))) if !task.roster.is_empty() => {
+                task.revoked = self.revoker.signed_list();
+                NextTask::Ready(task)
+            }
             Ok(Ok(next)) => next,
             // A newer request has taken this one's place, or the coordinator is stopping.
             Ok(Err(_)) => NextTask::TryAgain(None),
@@ -158,6 +167,10 @@ impl TaskHandler {
         if let Some(task_id) = given_up {
             self.results.cancel(origin, &task_id).await;
         }
+        if let Some(rehearsal) = &self.rehearsal {
+            rehearsal.note_values(&result.scores);
+            rehearsal.note_values(&result.meta);
+        }
         if result.lacks_local {
             self.unkept_local.call_once(|| {
                 tracing::warn!("the trainer of {site} sends none of the local tensors, so they keep their starting values. Send them with the others; the site keeps them, and they do not leave it");
@@ -198,6 +211,9 @@ impl TaskHandler {
     }
 
     async fn take_metrics(&self, site: &str, batch: NumberedBatch) -> Result<(), Fault> {
+        if let Some(rehearsal) = &self.rehearsal {
+            rehearsal.note_metrics(&batch.batch.metrics);
+        }
         let log = self.metrics.clone();
         let site = site.to_owned();
         blocking(move || log.append_batch(&site, batch))

@@ -180,7 +180,7 @@ impl Comparison<'_> {
             @for key in self.labels.differing.iter().take(MAX_DIFFERENCES) {
                 tr {
                     th scope="row" { (text(key)) }
-                    @for history in &self.labels.histories { td.words { code { (text(&history.get(key).map_or("–".into(), |values| values.describe(200)))) } } }
+                    @for history in &self.labels.histories { td.words { code { (text(&history.get(key).map_or("–".into(), |values| values.describe(key, 200)))) } } }
                 }
             }
         };

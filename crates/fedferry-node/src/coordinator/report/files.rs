@@ -13,6 +13,7 @@ use super::replacing::{check_page_may_go, check_table_may_go, real_path};
 use super::run::Run;
 use super::{comparison, page, scores_table};
 use crate::coordinator::checkpoint::{Outcome, OutputFiles};
+use crate::proto::outcome::before_quoted_log;
 use crate::support::{counted, files, hashes, span};
 use crate::ui::{Summary, printable};
 
@@ -113,7 +114,10 @@ fn ending(run: &Run) -> Markup {
             Some(Outcome::StoppedEarly) => p.headline { strong { "Stopped early" } " after " (work) ", as the model no longer improved." },
             Some(Outcome::Failed(cause)) => {
                 p.headline { strong { "Did not finish." } @if count > 0 { " It ran " (work) "." } " The cause:" }
-                pre { @for line in cause[..cause.floor_char_boundary(MAX_FAILURE)].lines() { (printable(line)) "\n" } }
+                @let before_log = before_quoted_log(&cause);
+                @let shown = before_log.unwrap_or(&cause);
+                pre { @for line in shown[..shown.floor_char_boundary(MAX_FAILURE)].lines() { (printable(line)) "\n" } }
+                @if before_log.is_some() { p.note { "The rest quotes that log, which may hold private data. The coordinator has printed all of it." } }
             },
             None => p.headline { strong { "Has not ended." } " It has run " (work) ", and is still running or has stopped without a record of why." },
         }

@@ -11,15 +11,24 @@ const CHANGES_SHOWN: usize = 4;
 /// The keys that only say for how long a run goes on. Their earlier values have left no trace in it.
 const OF_LENGTH: [&str; 3] = ["rounds", "evaluate.patience", "evaluate.min_delta"];
 
+/// A setting's value as a page has it. Pages are passed around, and no site may see another's `[site_config]`.
+pub(super) fn shown<'a>(key: &str, value: Option<&'a String>) -> &'a str {
+    match value {
+        None => "not set",
+        Some(_) if key.starts_with("site_config.") => "not shown",
+        Some(value) => value,
+    }
+}
+
 /// The values that one key has had in a run, each with its first round. `None` stands for a key that was not set.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Values(Vec<(u64, Option<String>)>);
 
 impl Values {
-    /// Such as `0.1, then 0.02 from round 8`, with each value cut to `width`.
-    pub(super) fn describe(&self, width: usize) -> String {
+    /// Such as `0.1, then 0.02 from round 8`, with each value of `key` cut to `width`.
+    pub(super) fn describe(&self, key: &str, width: usize) -> String {
         let describe = |(place, (round, value)): (usize, &(u64, Option<String>))| {
-            let value = value.as_deref().unwrap_or("not set");
+            let value = shown(key, value.as_ref());
             match place {
                 0 => format!("{value:.width$}"),
                 1..=CHANGES_SHOWN => format!(", then {value:.width$} from round {round}"),
@@ -139,7 +148,8 @@ impl<'a> Labels<'a> {
     /// Its name, and the settings that it had in the rounds up to `last`.
     pub(super) fn up_to(&self, run: &Run, last: u64) -> String {
         let history = history_of(run, last);
-        let setting = |key: &String| Some(format!("{key} = {}", history.get(key)?.describe(30)));
+        let setting =
+            |key: &String| Some(format!("{key} = {}", history.get(key)?.describe(key, 30)));
         let settings = self.telling.iter().filter_map(setting).take(KEYS_IN_LABEL);
         match settings.collect::<Vec<_>>().join(", ") {
             settings if settings.is_empty() => self.name_of(run),

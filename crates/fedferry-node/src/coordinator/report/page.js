@@ -33,7 +33,7 @@ async function refresh() {
   const offline = document.getElementById("offline");
   if (!document.hidden) {
     try {
-      const reply = await fetch("/", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+      const reply = await fetch(`/${location.search}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
       if (reply.ok) show(new DOMParser().parseFromString(await reply.text(), "text/html"));
       offline.hidden = reply.ok;
     } catch {

@@ -6,8 +6,8 @@ use serde_json::Value as Json;
 use super::chart::{Chart, Line, STYLES, Style};
 use super::curve::{CurveSet, Curves, Point};
 use super::document::{some_of, table, text};
-use super::rounds;
 use super::run::Run;
+use super::{labels, rounds};
 use crate::coordinator::checkpoint::{EvaluationLine, Period};
 use crate::coordinator::scores::rounded;
 use crate::support::counted;
@@ -38,7 +38,7 @@ fn warnings(run: &Run) -> Markup {
                 p.warning { strong { "Warning: " } (warning) "." }
             }
             @for (site, it) in tally.sites.iter().filter(|(_, it)| it.withheld > 0).take(MAX_PERIODS) {
-                p.note { (text(site)) " has withheld " (counted(it.withheld, "value")) ", by its policy or for secure aggregation." }
+                p.note { (text(site)) " has withheld " (counted(it.withheld, "value")) ". Only single numbers leave a site, unless its policy says otherwise." }
             }
         }
     }
@@ -312,7 +312,7 @@ fn settings_table(period: &Period, before: Option<&Period>) -> Markup {
         &["Key", "Value"],
         html! {
             @for key in keys.iter().take(most) {
-                tr { th scope="row" { (text(key)) } td.words { code { (text(period.settings.get(*key).map_or("not set", String::as_str))) } } }
+                tr { th scope="row" { (text(key)) } td.words { code { (text(labels::shown(key, period.settings.get(*key)))) } } }
             }
             @if keys.len() > most { tr { td.words colspan="2" { "checkpoint/settings.json has " (keys.len() - most) " more." } } }
             @if before.is_some_and(|before| before.app != period.app) { tr { th scope="row" { "The app" } td.words { "Its files have changed." } } }

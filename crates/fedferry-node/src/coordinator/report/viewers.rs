@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
-use tokio::net::TcpListener;
 use tokio::time::sleep;
 
 use super::monitor;
 use crate::coordinator::inbox::Inbox;
 use crate::coordinator::snapshot::{Phase, Snapshot};
+use crate::support::files;
+use crate::support::http::Monitor;
 use crate::support::socket::{self, Listener};
-use crate::support::{files, http};
 use crate::ui::{Panel, Summary};
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
@@ -23,7 +23,7 @@ const REMIND_EVERY_SECONDS: f64 = 60.0;
 const SITES_IN_PANEL: usize = 12;
 
 pub(crate) struct Viewers {
-    monitor: Option<TcpListener>,
+    monitor: Option<Monitor>,
     status: Option<StatusSocket>,
 }
 
@@ -41,9 +41,16 @@ fn status_folder(kit: &Path) -> PathBuf {
 impl Viewers {
     pub(crate) async fn listen(monitor: Option<SocketAddr>) -> Result<Self> {
         Ok(Self {
-            monitor: http::listen(monitor, "the job's page").await?,
+            monitor: Monitor::listen(monitor, "the job's page").await?,
             status: None,
         })
+    }
+
+    /// Until this is done, a monitor beyond loopback lets nobody in.
+    pub(crate) fn keep_token_in(&mut self, folder: &Path) -> Result<()> {
+        self.monitor
+            .iter_mut()
+            .try_for_each(|monitor| monitor.keep_token_in(folder, "/"))
     }
 
     /// A kit that cannot be written costs only `status`, and not the job.

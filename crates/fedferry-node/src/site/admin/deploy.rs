@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person};
+use fedferry_net::Certificate;
 use fedferry_resource::Manager;
 
 use super::way::{Chooser, Way};
 use crate::app::{self, Runs, Variables};
-use crate::kit::{Kit, Local, SitePolicy};
+use crate::kit::{Federation, Kit, Local, SitePolicy};
 use crate::proto::admin::{self, Deploy, JobDetails, JobMeta, REFUSED_BY_POLICY};
 use crate::site::audit::{Audit, Entry, short};
 use crate::site::gate::{self, Gate};
@@ -64,16 +65,19 @@ impl Deployer {
         let staging = tempfile::tempdir_in(self.workspace.scratch())?;
         let staged = staging.path().join("job");
         let app = app_in(&staged, &self.kit.name);
+        files::create_private_folder(&staged)?;
         files::create_folder(&app)?;
         app::unpack(zip, &app)?;
         let byoc = self.check(job, &app, &meta, &details)?;
 
         files::write(&staged.join(MARKER), app_name)?;
-        files::write(&staged.join(STAMP), "")?;
+        if !jobs::is_to_be_kept(&folder)? {
+            files::write(&staged.join(STAMP), "")?;
+        }
         files::write(&staged.join(META), meta.into_stored(byoc))?;
         jobs::note_deployed(&staged, &app)?;
         let unwritable = || format!("cannot write {}", folder.display());
-        if folder.exists() {
+        if files::is_there(&folder)? {
             // A job is deployed again when its trainer is restarted. Its log and all that it has saved stay.
             jobs::clear_app(&folder, &app_in(&folder, &self.kit.name))?;
             for entry in staged.read_dir()? {
@@ -90,8 +94,8 @@ impl Deployer {
     /// Checks the signatures, the signers' rights, the site's policy and the privacy scope, and says whether the app
     /// brings its own code.
     fn check(&self, job: &str, app: &Path, meta: &JobMeta, details: &JobDetails) -> Result<bool> {
-        let people = self.responsible_for(app, meta)?;
-        let policy = self.local.policy(&self.kit.folder)?;
+        let people = self.responsible_for(app, meta, details)?;
+        let policy = self.local.policy(&self.kit)?;
         let mut reviewed = gate::read_app(app, &policy, meta, details)?;
         let names: Vec<_> = people.iter().map(|person| person.name.as_str()).collect();
         reviewed.submitter = names.join(", ");
@@ -130,7 +134,7 @@ impl Deployer {
         let is_secure =
             matches!(&runs, Runs::OnlyNatively(native) if native.secure_aggregation.is_some());
         ensure!(
-            is_secure || !policy.secure_aggregation,
+            is_secure || !policy.needs_secure_aggregation(),
             "{REFUSED_BY_POLICY}: the site takes only jobs with secure aggregation; add [secure_aggregation] to the job file, and run it with fedferry's coordinator"
         );
         if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.key_against_stock_jobs())
@@ -159,17 +163,42 @@ impl Deployer {
     }
 
     /// Those who signed the app, or else whom the server names as its submitter.
-    fn responsible_for(&self, app: &Path, meta: &JobMeta) -> Result<Vec<Person>> {
-        match app::signers(app, &self.kit.roots)? {
-            Some(signers) => Ok(signers
-                .iter()
-                .map(|signer| Person::new(&signer.name, &signer.org, &signer.role))
-                .collect()),
-            None if self.kit.require_signed_jobs => {
-                bail!("the app is not signed, and this site takes only signed apps")
-            }
-            None => Ok(vec![meta.submitter()]),
-        }
+    fn responsible_for(
+        &self,
+        app: &Path,
+        meta: &JobMeta,
+        details: &JobDetails,
+    ) -> Result<Vec<Person>> {
+        let signers = match self.kit.federation {
+            Federation::Fedferry => self.sealed_by(details)?,
+            Federation::Nvflare => app::signers(app, &self.kit.roots)?,
+        };
+        Ok(self
+            .check_signers(signers)?
+            .unwrap_or_else(|| vec![meta.submitter()]))
+    }
+
+    fn sealed_by(&self, details: &JobDetails) -> Result<Option<Vec<Certificate>>> {
+        let Some(seal) = &details.seal else {
+            return Ok(None);
+        };
+        let signer = seal.verify(&details.sealed, &self.kit.name, &self.kit.roots)?;
+        Ok(Some(vec![signer]))
+    }
+
+    /// Each of them must have the right to submit. `None` stands for an app that is not signed.
+    fn check_signers(&self, signers: Option<Vec<Certificate>>) -> Result<Option<Vec<Person>>> {
+        let Some(signers) = signers else {
+            ensure!(
+                !self.kit.require_signed_jobs,
+                "the app is not signed, and this site takes only signed apps"
+            );
+            return Ok(None);
+        };
+        let person = |signer: &Certificate| Person::new(&signer.name, &signer.org, &signer.role);
+        let people: Vec<_> = signers.iter().map(person).collect();
+        self.check_right("submit_job", &people)?;
+        Ok(Some(people))
     }
 
     fn check_right(&self, right: &str, people: &[Person]) -> Result<()> {
@@ -196,9 +225,12 @@ impl Deployer {
         if let Some(key) = meta.changed_since(&deployed) {
             bail!("the job's {key} has changed since it was deployed");
         }
+        if self.kit.federation.is_fedferry() {
+            self.check_signers(self.sealed_by(details)?)?;
+        }
         let app = app_in(&folder, &self.kit.name);
         // Checked again, since the settings come anew, and the policy or the files may have changed since the deploy.
-        let policy = self.local.policy(&self.kit.folder)?;
+        let policy = self.local.policy(&self.kit)?;
         let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
         let runs = self.runs(job, &app, &policy)?;
         reviewed.command = runs.command().to_vec();
@@ -211,12 +243,10 @@ impl Deployer {
             .context("it was deployed for NVFlare's worker");
         let way = self.choose_way(runs, &policy, &deployed, right)?;
         files::write(&folder.join(META), meta.into_stored(deployed.is_byoc()))?;
-        let hash = reviewed.hash();
-        reviewed.settings.clear();
         Ok(Deployed {
             app,
-            hash,
-            files_hash: reviewed.hash(),
+            hash: reviewed.hash(),
+            files_hash: reviewed.files_hash(),
             way,
             policy,
             app_name: files::read_text(&folder.join(MARKER))?,
@@ -226,7 +256,11 @@ impl Deployer {
     pub(super) fn delete(&self, command: &AdminMessage) -> Result<String> {
         let job = admin::job_id(command)?;
         let folder = self.folders.idle(job)?;
-        if folder.exists() {
+        ensure!(
+            !jobs::is_to_be_kept(&folder)?,
+            "the folder of the job {job} has no {STAMP}, so it is one to keep; only the site's operator can remove it"
+        );
+        if files::is_there(&folder)? {
             fs::remove_dir_all(&folder)
                 .with_context(|| format!("cannot remove {}", folder.display()))?;
         }

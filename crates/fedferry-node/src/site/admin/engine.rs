@@ -9,6 +9,8 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::deploy::{Deployed, Deployer};
+use crate::app::Native;
+use crate::kit::{Kit, KnownRevocations, SitePolicy};
 use crate::proto::admin::{JobDetails, JobMeta};
 use crate::site::audit::{Entry, short};
 use crate::site::egress::Egress;
@@ -60,7 +62,7 @@ impl Engine {
         };
         tracing::info!("{job} runs {how}: {}", way.why);
         job.why = Some(way.why);
-        job.approved_app = policy.approve.then(|| hash.clone());
+        job.approved_app = policy.needs_approval().then(|| hash.clone());
         job.worker = way.native.is_none().then(watch::Sender::default);
         let job = Arc::new(job);
         let entry = Entry::Start {
@@ -79,24 +81,12 @@ impl Engine {
             workspace,
             ..
         } = &*self.deployer;
-        let masker = way.native.as_ref().and_then(|native| {
-            Some(Masker::new(
-                kit.clone(),
-                policy.peers.clone(),
-                JobTerms {
-                    job: job.id.clone(),
-                    study: details.study.clone().unwrap_or_default(),
-                    range: native
-                        .secure_aggregation?
-                        .as_written(details.is_range_unset)
-                        .range(),
-                    tensors: hashes::of_bytes(
-                        serde_json::json!(native.tensors).to_string().as_bytes(),
-                    ),
-                    app: files_hash,
-                },
-            ))
-        });
+        // In every job, so that a server cannot hide a revocation later by leaving out its list.
+        KnownRevocations::of_kit(kit).learn(details.revoked.as_deref())?;
+        let masker = match &way.native {
+            Some(native) => masker_for(kit, &policy, &job.id, native, &details, files_hash)?,
+            None => None,
+        };
         let own_folder = match &self.native.run_output {
             Some(output) => names::site_folder_in(output, &kit.name),
             None => workspace.job(&job.id),
@@ -114,4 +104,30 @@ impl Engine {
             })
         }
     }
+}
+
+/// `None` unless the job has secure aggregation.
+fn masker_for(
+    kit: &Arc<Kit>,
+    policy: &SitePolicy,
+    job: &str,
+    native: &Native,
+    details: &JobDetails,
+    files_hash: String,
+) -> Result<Option<Masker>> {
+    let Some(secure) = native.secure_aggregation else {
+        return Ok(None);
+    };
+    let terms = JobTerms {
+        job: job.into(),
+        study: details.study.clone().unwrap_or_default(),
+        range: secure.as_written(details.sealed.is_range_unset).range(),
+        tensors: hashes::of_bytes(serde_json::json!(native.tensors).to_string().as_bytes()),
+        app: files_hash,
+    };
+    let mut masker = Masker::new(kit.clone(), policy.peers.clone(), terms);
+    if details.has_lost_files {
+        masker.take_over_earlier_apps()?;
+    }
+    Ok(Some(masker))
 }

@@ -10,7 +10,7 @@ mod way;
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Dispatcher, topic};
 use fedferry_net::{Cell, Fault, Message, Request};
 use serde_json::Value as Json;
@@ -24,7 +24,7 @@ use super::jobs::JobTable;
 use super::stock::Workers;
 use super::workspace::{EndRequest, EndRequests, Workspace};
 use crate::kit::{Kit, Local};
-use crate::proto::admin::{self, SHELL, SHELL_FAILED};
+use crate::proto::admin::{self, SHELL, ShellReply};
 use crate::support::blocking;
 use crate::support::names::SERVER;
 use control::JobControl;
@@ -97,11 +97,19 @@ impl Commands {
         }
     }
 
-    fn shell(&self, line: &str) -> Result<String> {
-        if let Some(key) = self.local.policy(&self.kit.folder)?.confining_key() {
+    fn shell(&self, command: &AdminMessage) -> Result<String> {
+        ensure!(
+            !self.kit.federation.is_fedferry(),
+            "shell commands are off in a fedferry federation"
+        );
+        if let Some(key) = self.local.policy(&self.kit)?.confining_key() {
             bail!("shell commands are off at this site, since its policy has {key}");
         }
-        shell::run(&self.workspace, line)
+        // The dispatcher checks only the right that a command itself names.
+        let user = command.user();
+        let check_right = |program: &str| Ok(self.local.rights.check(program, &user, &user)?);
+        let line = command.body.as_str().unwrap_or_default();
+        shell::run(&self.workspace, line, check_right)
     }
 
     fn end(&self, request: EndRequest, doing: &str) -> Result<String> {
@@ -126,8 +134,7 @@ pub(super) fn serve(cell: &Cell, engine: Engine, commands: Commands) {
         });
     }
     let dispatcher = dispatcher.with(SHELL, move |_, command| {
-        let output = commands.shell(command.body.as_str().unwrap_or_default());
-        command.reply(output.unwrap_or_else(|error| format!("{SHELL_FAILED}{error:#}")))
+        ShellReply::encode(command, commands.shell(command))
     });
     let dispatcher = Arc::new(dispatcher);
     let engine = Arc::new(engine);
@@ -152,15 +159,11 @@ async fn obey(
         Some(user) => tracing::info!("{user} gives the command {}", command.topic),
         None => tracing::debug!("the server gives the command {}", command.topic),
     }
-    let topic = command.topic.clone();
     let reply = blocking(move || {
-        let reply = dispatcher.dispatch(&engine, &command);
-        Ok(record::with_verdict(&audit, &command, reply))
+        let obey = || dispatcher.dispatch(&engine, &command);
+        Ok(record::around(&audit, &command, obey))
     })
     .await
     .map_err(Fault::new)?;
-    if let Some(reason) = reply.failure() {
-        tracing::warn!("refused {topic}: {reason}");
-    }
     Ok(Message::new(reply))
 }

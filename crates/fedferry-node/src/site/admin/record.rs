@@ -1,12 +1,14 @@
-//! Each admin command's line in the audit record.
+//! Each admin command's lines in the audit record: one before it is obeyed, and one with its verdict.
 
+use anyhow::Result;
 use fedferry_admin::{AdminMessage, topic};
 
-use crate::proto::admin::{self, CheckReply, SHELL, SHELL_FAILED};
-use crate::site::audit::{Audit, Entry, Verdict, short};
+use crate::proto::admin::{self, CheckReply, SHELL, ShellReply};
+use crate::site::audit::{Audit, Entry, Order, Verdict, short};
 use crate::support::names::SERVER;
 
-/// Their replies say nothing of the site, and the server must hear them to end a job in order.
+/// Their replies say nothing of the site, and the server must hear them to end a job in order. A start that cannot be
+/// recorded fails by itself.
 const ALWAYS_ANSWERED: [&str; 4] = [
     topic::CHECK_RESOURCE,
     topic::CANCEL_RESOURCE,
@@ -14,52 +16,54 @@ const ALWAYS_ANSWERED: [&str; 4] = [
     topic::ABORT,
 ];
 
-/// Records the command, and returns the reply that may leave.
-pub(super) fn with_verdict(
+/// Records the command, has it obeyed, records the verdict, and returns the reply that may leave.
+pub(super) fn around(
     audit: &Audit,
     command: &AdminMessage,
-    reply: AdminMessage,
+    obey: impl FnOnce() -> AdminMessage,
 ) -> AdminMessage {
     let is_shell = command.topic == SHELL;
-    let refusal = refusal_in(&command.topic, &reply);
-    let entry = Entry::Command {
+    let order = Order {
         topic: short(&command.topic),
         sender: short(admin::user(command).unwrap_or(SERVER)),
         job: admin::job_id(command).ok().map(short),
         command_line: command.body.as_str().filter(|_| is_shell).map(short),
-        verdict: if refusal.is_some() {
-            Verdict::Refused
-        } else {
-            Verdict::Done
-        },
-        reason: refusal.as_deref().map(short),
     };
     let is_always_answered = ALWAYS_ANSWERED.contains(&command.topic.as_str());
-    let written = if is_always_answered {
-        audit.note(&entry)
-    } else {
-        audit.record(&entry)
+    let may_go_on = |written: Result<()>| {
+        let written = written.inspect_err(|error| tracing::error!("{error:#}"));
+        if is_always_answered { Ok(()) } else { written }
     };
-    let Err(error) = written else {
-        return reply;
+    let obey_on_record = || {
+        // A server that waits asks every few seconds, and at most gets a hold that lapses.
+        if command.topic != topic::CHECK_RESOURCE {
+            may_go_on(audit.record(&Entry::Asked(order.clone())))?;
+        }
+        let reply = obey();
+        let refusal = refusal_in(&command.topic, &reply);
+        if let Some(reason) = refusal
+            .as_ref()
+            .filter(|_| command.topic != topic::CHECK_RESOURCE)
+        {
+            tracing::warn!("refused {}: {reason}", command.topic);
+        }
+        may_go_on(audit.note(&Entry::Command {
+            order,
+            verdict: refusal.as_ref().map_or(Verdict::Done, |_| Verdict::Refused),
+            reason: refusal.as_deref().map(short),
+        }))?;
+        anyhow::Ok(reply)
     };
-    tracing::error!("{error:#}");
-    if is_always_answered {
-        reply
-    } else {
-        command.outcome(Err(error.to_string()))
-    }
+    obey_on_record().unwrap_or_else(|error| command.outcome(Err(error.to_string())))
 }
 
 fn refusal_in(topic: &str, reply: &AdminMessage) -> Option<String> {
-    let text = reply.body.as_str().unwrap_or_default();
     match topic {
         topic::CHECK_RESOURCE => match CheckReply::decode(reply.clone()) {
             CheckReply::Held { .. } => None,
             CheckReply::Refused { reason, .. } => Some(reason),
         },
-        // Only that it has failed, since a file that was shown could begin with the same word.
-        SHELL if text.starts_with(SHELL_FAILED) => Some("the command is not allowed".into()),
+        SHELL => ShellReply::refusal(reply).map(String::from),
         _ => reply.failure().map(String::from),
     }
 }

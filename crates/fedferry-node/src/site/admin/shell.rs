@@ -29,9 +29,13 @@ const MAX_TIME: Duration = Duration::from_secs(10);
 /// How much of a file is searched for a key that goes by another name.
 const SEARCHED: u64 = 16 << 20;
 
-/// Runs one line in the kit. It blocks.
-pub(super) fn run(workspace: &Workspace, line: &str) -> Result<String> {
-    let (program, arguments) = check(workspace, line)?;
+/// Runs one line in the kit, if its sender passes `check_right` for the program. It blocks.
+pub(super) fn run(
+    workspace: &Workspace,
+    line: &str,
+    check_right: impl FnOnce(&str) -> Result<()>,
+) -> Result<String> {
+    let (program, arguments) = check(workspace, line, check_right)?;
     let output = async {
         let mut command = Command::new(program);
         command
@@ -73,7 +77,11 @@ async fn read_some(pipe: Option<impl AsyncRead + Unpin>) -> Result<String> {
 }
 
 /// The program and its arguments, if the line is allowed.
-fn check(workspace: &Workspace, line: &str) -> Result<(&'static str, Vec<String>)> {
+fn check(
+    workspace: &Workspace,
+    line: &str,
+    check_right: impl FnOnce(&str) -> Result<()>,
+) -> Result<(&'static str, Vec<String>)> {
     let mut words = shlex::split(line)
         .context("a quote is not closed")?
         .into_iter();
@@ -82,6 +90,7 @@ fn check(workspace: &Workspace, line: &str) -> Result<(&'static str, Vec<String>
     else {
         bail!("{name:?} is not a supported shell command; use pwd, ls, cat, head, tail or grep");
     };
+    check_right(program)?;
     let mut arguments = Vec::new();
     let mut operands = Vec::new();
     while let Some(word) = words.next() {

@@ -26,12 +26,11 @@ pub(crate) enum Entry {
     SiteStart {
         version: String,
     },
+    /// Written before an admin command is obeyed.
+    Asked(Order),
     Command {
-        topic: String,
-        sender: String,
-        job: Option<String>,
-        /// Of a shell command.
-        command_line: Option<String>,
+        #[serde(flatten)]
+        order: Order,
         verdict: Verdict,
         reason: Option<String>,
     },
@@ -71,6 +70,16 @@ pub(crate) enum Entry {
     /// Written by the record itself, or by a later release.
     #[serde(other)]
     Other,
+}
+
+/// An admin command.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Order {
+    pub(super) topic: String,
+    pub(super) sender: String,
+    pub(super) job: Option<String>,
+    /// Of a shell command.
+    pub(super) command_line: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::{Audit, Entry, FILE, Kind, Sending, Sent, Verdict};
+use crate::support::files;
 
 #[derive(Default, Serialize)]
 pub(crate) struct AuditSummary {
@@ -69,7 +70,7 @@ impl AuditSummary {
     /// Verifies the whole record. With `job`, it sums up only that: one attempt, or all that share an id.
     pub(crate) fn read(kit: &Path, job: Option<&str>) -> Result<Self> {
         ensure!(
-            kit.join(FILE).exists(),
+            files::is_there(&kit.join(FILE))?,
             "{} has no {FILE}; a site begins one when it starts",
             kit.display()
         );
@@ -120,17 +121,12 @@ impl AuditSummary {
                 });
             }
             _ if !is_wanted => {}
-            Entry::Command {
-                topic,
-                sender,
-                verdict,
-                ..
-            } => {
+            Entry::Command { order, verdict, .. } => {
                 let counts = self
                     .commands
-                    .entry(sender)
+                    .entry(order.sender)
                     .or_default()
-                    .entry(topic)
+                    .entry(order.topic)
                     .or_default();
                 match verdict {
                     Verdict::Done => counts.done += 1,
@@ -165,7 +161,7 @@ impl AuditSummary {
             }
             Entry::Sending(sending) => self.job(id).add_sending(sending),
             Entry::Sent(sent) => self.job(id).add_sent(sent),
-            Entry::SiteStart { .. } | Entry::Forget { .. } | Entry::Other => {}
+            Entry::SiteStart { .. } | Entry::Asked(_) | Entry::Forget { .. } | Entry::Other => {}
         }
     }
 

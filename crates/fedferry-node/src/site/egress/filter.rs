@@ -1,6 +1,6 @@
-//! The policy's `metrics`: only the numbers that it names leave, and all else stays at the site.
+//! Which metrics, scores and meta leave: single numbers, unless the policy lists more kinds or fewer names. All else
+//! stays at the site.
 
-use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use fedferry_pipe::{DataType, Metric, Outcome, without_arrays};
 use serde_json::json;
 
 use crate::job::Patterns;
+use crate::kit::{MetricKind, MetricKinds, POLICY};
 use crate::support::files;
 
 /// In the job's folder, or under `run` in the site's folder of the output.
@@ -26,8 +27,20 @@ const TRACKERS_TAG: &str = "metrics";
 /// The key by which a map in an outline stands for a tensor.
 const STAND_IN: &str = "fedferry_tensor";
 
+pub(super) struct Allowed {
+    /// `None` for any.
+    pub(super) names: Option<Patterns>,
+    pub(super) kinds: MetricKinds,
+}
+
+impl Allowed {
+    fn includes(&self, name: &str, kinds: &MetricKinds) -> bool {
+        self.kinds.covers(kinds) && self.names.as_ref().is_none_or(|names| names.matches(name))
+    }
+}
+
 pub(super) struct Filter {
-    allowed: Patterns,
+    allowed: Allowed,
     file: PathBuf,
     /// Lines that have yet to be written there.
     lines: Vec<u8>,
@@ -46,15 +59,17 @@ struct Origin {
 }
 
 impl Filter {
-    pub(super) fn new(allowed: Patterns, folder: &Path) -> Self {
-        Self {
+    /// `None` if there is nothing to withhold.
+    pub(super) fn new(allowed: Allowed, folder: &Path) -> Option<Self> {
+        let allows_all = allowed.names.is_none() && allowed.kinds == MetricKinds::all();
+        (!allows_all).then(|| Self {
             allowed,
             file: folder.join(WITHHELD),
             lines: Vec::new(),
             count: 0,
             has_withheld: false,
             has_failed: false,
-        }
+        })
     }
 
     pub(super) fn take_count(&mut self) -> u64 {
@@ -101,22 +116,24 @@ impl Filter {
             step: metric.step,
         };
         let tag = &metric.tag;
-        metric.value = match (metric.data_type, std::mem::take(&mut metric.value)) {
-            (DataType::Metrics, Value::Map(map)) if tag == TRACKERS_TAG => {
+        let whole = MetricKinds::of_whole(&metric);
+        metric.value = match (whole, std::mem::take(&mut metric.value)) {
+            (Some(kinds), value) => self.whole(tag, value, &kinds, origin)?,
+            (None, Value::Map(map))
+                if metric.data_type == DataType::Metrics && tag == TRACKERS_TAG =>
+            {
                 unless_empty(self.map(map, "", origin))?
             }
-            (
-                DataType::Scalar | DataType::Scalars | DataType::Metric | DataType::Metrics,
-                value,
-            ) => self.value(tag, value, origin)?,
-            (_, value) => {
-                self.withhold(tag, value, origin);
-                return None;
-            }
+            (None, value) => self.value(tag, value, origin)?,
         };
         // Either could hold any text.
-        metric.path = None;
-        metric.options = Map::new();
+        if !self.allowed.kinds.has(MetricKind::Text) {
+            metric.path = None;
+            // An image cannot be drawn without the order of its axes.
+            if metric.data_type != DataType::Image {
+                metric.options = Map::new();
+            }
+        }
         Some(metric)
     }
 
@@ -135,19 +152,34 @@ impl Filter {
             Value::Map(map) if name.len() <= MAX_MAP_NAME => {
                 unless_empty(self.map(map, &format!("{name}/"), origin))
             }
-            number if is_number(&number) && self.allowed.matches(name) => Some(number),
-            other => {
-                self.withhold(name, other, origin);
-                None
+            // Its keys have not been looked at.
+            Value::Map(map) => self.whole(name, map.into(), &MetricKinds::all(), origin),
+            value => {
+                let kinds = MetricKinds::of_value(&value);
+                self.whole(name, value, &kinds, origin)
             }
         }
+    }
+
+    fn whole(
+        &mut self,
+        name: &str,
+        value: Value,
+        kinds: &MetricKinds,
+        origin: Origin,
+    ) -> Option<Value> {
+        if self.allowed.includes(name, kinds) {
+            return Some(value);
+        }
+        self.withhold(name, value, origin);
+        None
     }
 
     fn withhold(&mut self, name: &str, value: Value, origin: Origin) {
         self.count += 1;
         if !std::mem::replace(&mut self.has_withheld, true) {
             tracing::info!(
-                "the site withholds {name:?}, by its policy or for secure aggregation; all that it withholds is in {}",
+                "the site withholds {name:?}; all that it withholds is in {}. Without secure aggregation, metric_kinds and metrics in {POLICY} say what may leave",
                 self.file.display()
             );
         }
@@ -165,7 +197,7 @@ impl Filter {
         let lines = std::mem::take(&mut self.lines);
         let append = || {
             self.file.parent().map_or(Ok(()), files::create_folder)?;
-            let mut file = File::options().create(true).append(true).open(&self.file)?;
+            let mut file = files::append_privately(&self.file)?;
             ensure!(
                 file.metadata()?.len() < MAX_FILE,
                 "it has reached its limit of 1 GiB"
@@ -226,7 +258,14 @@ mod tests {
     #[test]
     fn a_map_under_a_very_long_name_is_withheld_in_one_line() {
         let folder = tempfile::tempdir().unwrap();
-        let mut filter = Filter::new(Patterns::default(), folder.path());
+        let mut filter = Filter::new(
+            Allowed {
+                names: None,
+                kinds: MetricKinds::default(),
+            },
+            folder.path(),
+        )
+        .unwrap();
         let values: Map = (0..1000).map(|key| (key.to_string(), 1)).collect();
         let mut outcome = Outcome::scores(Map::new().with(&"x".repeat(2000), values));
         filter.outcome(&mut outcome, 0).unwrap();

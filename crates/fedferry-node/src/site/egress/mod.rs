@@ -30,13 +30,12 @@ use super::parts::TaskModel;
 use super::rounding::Rounding;
 use super::secure::{Masker, Round};
 use crate::app::TransferType;
-use crate::job::Patterns;
-use crate::kit::{Local, SitePolicy};
+use crate::kit::{Local, MetricKinds, SitePolicy};
 use crate::proto::job::{LogFile, NumberedBatch};
 use crate::proto::outcome::{Ending, JobOutcome};
 use crate::proto::task::{Task, TaskResult};
 use crate::support::{blocking, files};
-use filter::Filter;
+use filter::{Allowed, Filter};
 use record::Record;
 
 /// Of a log that is sent to the server, this much of the end.
@@ -80,6 +79,14 @@ struct Stages {
     sends_printed_text: bool,
     /// A kit with NVFlare's `SiteLogStreamer` has said so of one file, unless it also forbids that.
     sends_log_file: bool,
+    /// Whether the trainer's own words for a failure may leave.
+    sends_cause: bool,
+    /// Whether a result's tensors must be those of the task's model. An NVFlare workflow may ask for any.
+    checks_tensors: bool,
+    /// Whether scores and meta pass the filter, as logged metrics do. An NVFlare workflow may need any of them for its
+    /// result, so there that takes the operator's word.
+    filters_results: bool,
+    /// `None` if all may leave.
     filter: Option<Mutex<Filter>>,
     /// With one, tensors leave only by [`Egress::masked`].
     masker: Option<Arc<Masker>>,
@@ -96,14 +103,26 @@ impl Egress {
         masker: Option<Masker>,
     ) -> Self {
         let may_send_logs = policy.confining_key().is_none() && masker.is_none();
-        // Beside masked tensors only single numbers leave, since all else could be an array.
-        let allowed = policy.metrics.or(masker.as_ref().map(|_| Patterns::all()));
+        let is_strict = policy.metrics.is_some() || masker.is_some();
+        let is_fedferry = policy.federation.is_fedferry();
+        let allowed = Allowed {
+            names: policy.metrics,
+            // Beside masked tensors only single numbers leave, since all else could hold the update.
+            kinds: if masker.is_some() {
+                MetricKinds::default()
+            } else {
+                policy.metric_kinds
+            },
+        };
         Self(Arc::new(Stages {
             job: job.into(),
             audit: audit.clone(),
             sends_printed_text: may_send_logs && local.allow_log_streaming == Some(true),
             sends_log_file: may_send_logs && local.allow_log_streaming != Some(false),
-            filter: allowed.map(|allowed| Mutex::new(Filter::new(allowed, folder_of_withheld))),
+            sends_cause: !is_strict,
+            checks_tensors: is_fedferry,
+            filters_results: is_fedferry || is_strict,
+            filter: Filter::new(allowed, folder_of_withheld).map(Mutex::new),
             masker: masker.map(Arc::new),
             record: Mutex::new(Record::new(audit, job)),
         }))
@@ -113,8 +132,8 @@ impl Egress {
         self.0.masker.clone()
     }
 
-    pub(super) fn lets_out_text(&self) -> bool {
-        self.0.filter.is_none()
+    pub(super) fn sends_cause(&self) -> bool {
+        self.0.sends_cause
     }
 
     /// The scores and meta that the trainer gave leave as far as the policy allows, and its tensors unless the task
@@ -163,10 +182,12 @@ impl Egress {
         let written = outcome.params.or(outline.as_ref().map(|_| Params::Full));
         let written = written.filter(|_| wants_tensors);
         let mut tensors = written
-            .map(|kind| tensors::to_send(&work, kind, transfer, parts.as_ref()))
+            .map(|kind| {
+                tensors::to_send(&work, kind, transfer, parts.as_ref(), self.0.checks_tensors)
+            })
             .transpose()?;
 
-        if let Some(filter) = &self.0.filter {
+        if let Some(filter) = self.0.filter.as_ref().filter(|_| self.0.filters_results) {
             outline.iter().try_for_each(filter::check_outline)?;
             if let Some(tensors) = &mut tensors {
                 tensors.drop_own_metadata(&work.model)?;
@@ -217,10 +238,11 @@ impl Egress {
     pub(super) async fn masked(&self, mut task: Task) -> Result<Cleared<OutgoingResult>> {
         let masker = self.masker();
         let roster = std::mem::take(&mut task.roster);
+        let revoked = task.revoked.take();
         let mask = move || {
             masker
                 .context("the job has no secure aggregation")?
-                .mask(&roster)
+                .mask(&roster, revoked.as_deref())
         };
         match blocking(mask).await {
             Ok((model, roster)) => self.clear(OutgoingResult {

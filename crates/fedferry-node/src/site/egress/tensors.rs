@@ -19,19 +19,22 @@ pub(super) struct Tensors {
 impl Tensors {
     /// A file's metadata can hold any text, so it becomes that of the model which was `given`.
     pub(super) fn drop_own_metadata(&mut self, given: &Path) -> Result<()> {
-        self.model = Model::open(given)?
-            .select(|_| false)?
-            .overlay(&self.model)?;
+        let given = Model::open(given)?;
+        if self.model.layout().metadata() != given.layout().metadata() {
+            self.model = given.select(|_| false)?.overlay(&self.model)?;
+        }
         Ok(())
     }
 }
 
-/// In the layout of the model that they came from, so that unchanged blocks are in the same places.
+/// In the layout of the model that they came from, so that unchanged blocks are in the same places. With
+/// `only_the_model_s`, any tensor that is not of that model fails it.
 pub(super) fn to_send(
     work: &Work,
     mut kind: Params,
     transfer: TransferType,
     parts: Option<&TaskModel>,
+    only_the_model_s: bool,
 ) -> Result<Tensors> {
     let mut result = Model::open(&work.result)?.aligned()?;
     let lacks_local = parts.is_some_and(|parts| parts.lacks_local(&result));
@@ -41,6 +44,13 @@ pub(super) fn to_send(
         parts.check_unnamed(&known, kind == Params::Difference)?;
         parts.keep_local(&known, kind == Params::Difference)?;
         result = parts.rules.select(&known, Role::Shared)?;
+    }
+    if only_the_model_s {
+        let given = match parts {
+            Some(parts) => parts.shared.clone(),
+            None => Model::open(&work.model)?,
+        };
+        result = result.fitting(given.layout())?;
     }
     if transfer == TransferType::Difference && kind == Params::Full {
         let given = Model::open(&work.model)?;

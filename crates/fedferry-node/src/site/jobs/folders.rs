@@ -1,7 +1,7 @@
 //! The folders of a site's jobs.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -20,8 +20,13 @@ pub(in crate::site) const META: &str = "meta.json";
 /// The hash of each file of its app, as that was deployed.
 pub(super) const DEPLOYED: &str = ".fedferry-deployed.json";
 /// An empty file in a job's folder, as old as the job's deploy or end. Folders without it, such as NVFlare's, are
-/// never pruned.
+/// never removed.
 pub(in crate::site) const STAMP: &str = ".fedferry-prune";
+
+/// Whether there is such a job's folder, and it has no [`STAMP`].
+pub(in crate::site) fn is_to_be_kept(folder: &Path) -> Result<bool> {
+    Ok(files::is_there(folder)? && !files::is_there(&folder.join(STAMP))?)
+}
 
 #[derive(Clone)]
 pub(in crate::site) struct JobFolders {
@@ -54,7 +59,8 @@ impl JobFolders {
         names::check_segment("a job's id", job)?;
         let folder = self.workspace.job(job);
         ensure!(
-            folder != self.workspace.models() && (!folder.exists() || folder.join(MARKER).exists()),
+            folder != self.workspace.models()
+                && (!files::is_there(&folder)? || folder.join(MARKER).exists()),
             "the job's id {job} is the name of something else in the kit"
         );
         ensure!(self.jobs.find(job).is_none(), "the job {job} is running");
@@ -78,6 +84,17 @@ impl JobFolders {
             if folder.join(MARKER).exists() && !folder.join(DEPLOYED).exists() && model.is_file() {
                 studies.note_name(&study, &files::read_text(&folder.join(MARKER))?)?;
                 studies.adopt_model(&study, &model)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Closes the folders that earlier releases and NVFlare have left open to other users.
+    pub(in crate::site) fn make_private(&self) -> Result<()> {
+        for job in self.names() {
+            let folder = self.workspace.job(&job);
+            if folder == self.workspace.models() || folder.join(MARKER).exists() {
+                files::make_private(&folder)?;
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ mod trainers_files;
 
 use fedferry_resource::Manager;
 
-pub(super) use folders::{JobFolders, MARKER, META, STAMP};
+pub(super) use folders::{JobFolders, MARKER, META, STAMP, is_to_be_kept};
 pub(super) use job::{Direction, Job, Progress, Stage, Transfer};
 pub(super) use prune::keep_pruning;
 pub(super) use recovery::end_left_jobs;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::support::limits;
+use crate::support::{files, limits};
 
 /// Room for a long traceback, and for what a launcher prints after it.
 const END_BYTES: usize = 64 << 10;
@@ -78,7 +78,7 @@ struct RotatingLog {
 
 impl RotatingLog {
     fn open(path: &Path) -> io::Result<Self> {
-        let file = File::options().create(true).append(true).open(path)?;
+        let file = files::append_privately(path)?;
         Ok(Self {
             path: path.into(),
             len: file.metadata()?.len(),
@@ -119,7 +119,7 @@ impl RotatingLog {
                 self.path.display()
             );
         }
-        self.file = File::options().create(true).append(true).open(&self.path)?;
+        self.file = files::append_privately(&self.path)?;
         self.len = 0;
         Ok(())
     }

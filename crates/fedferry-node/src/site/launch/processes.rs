@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::exit::Exit;
 use super::printed::Printed;
+use crate::proto::outcome::quote_log;
 
 /// For a group to go after SIGKILL.
 const AFTER_KILL: Duration = Duration::from_secs(5);
@@ -59,7 +60,7 @@ impl Processes {
         let start = end.ceil_char_boundary(end.len().saturating_sub(LOG_BYTES_SHOWN));
         let lines: Vec<_> = end[start..].trim_end().lines().collect();
         let tail = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n");
-        (!tail.is_empty()).then(|| format!("{} ends with:\n{tail}", self.log().display()))
+        (!tail.is_empty()).then(|| quote_log(self.log(), &tail))
     }
 
     pub(in crate::site) fn log(&self) -> &Path {

@@ -7,12 +7,12 @@ use fedferry_core::{Map, msgpack};
 
 use crate::job::{Settings, config, of_config};
 use crate::kit::{OWN_CONFIG, read_own_config};
-use crate::proto::admin::JobDetails;
+use crate::proto::seal::Sealed;
 use crate::support::{a_few, files};
 
 /// Writes the job's settings, with the site's own laid over them, as `fedferry_pipe::Trainer::job_config` reads them.
 /// Returns the job's keys that have other values there.
-pub(super) fn write(path: &Path, job: &JobDetails, kit: &Path) -> Result<Vec<String>> {
+pub(super) fn write(path: &Path, job: &Sealed, kit: &Path) -> Result<Vec<String>> {
     let own = read_own_config(kit).map_err(|error| {
         tracing::warn!("{error:#}");
         anyhow!("the site cannot use its {OWN_CONFIG}; its log says why")

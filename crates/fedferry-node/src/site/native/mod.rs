@@ -75,7 +75,7 @@ impl NativeRunner {
         let study = details.study.as_deref().unwrap_or(&job.id);
         let study_files = self.study_files(study, job, &native)?;
         let config = scratch.path().join("config.msgpack");
-        let overridden = config::write(&config, &details, &self.kit)?;
+        let overridden = config::write(&config, &details.sealed, &self.kit)?;
         let secure = match egress.masker() {
             Some(masker) => Some(Arc::new(SecureRounds::new(
                 masker,
@@ -95,7 +95,7 @@ impl NativeRunner {
         let trainer = Trainer::spawn(Arc::new(Setup {
             launcher: self.launcher.clone(),
             queued: job.queued.clone(),
-            may_tell_cause: egress.lets_out_text(),
+            may_tell_cause: egress.sends_cause(),
             program,
             scripts: if native.client_api.is_some() {
                 app.into()

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use fedferry_core::{Map, msgpack};
 use fedferry_tensor::Model;
 use serde_json::json;
@@ -45,7 +45,7 @@ impl SecureRounds {
     ) -> Result<Option<Round>> {
         self.masker.forget_announced();
         let model = start.fingerprint()?;
-        self.stored.discard_unless_of(&model);
+        self.stored.discard_unless_of(&model)?;
         if task.wants_scores_only {
             return Ok(None);
         }
@@ -65,22 +65,24 @@ impl SecureRounds {
             told: hashes::of_bytes(&msgpack::encode(&told.into())?),
             fixed: self.fixed.get().cloned(),
         };
-        let job = &self.masker.job;
-        let sources = json!([
-            job.study,
-            job.app,
-            self.settings,
-            terms.round,
-            terms.model,
-            terms.told,
-            terms.fixed,
-            task.local_from
-        ]);
-        let update_id = blake3::hash(sources.to_string().as_bytes()).to_string();
+        let id_with = |app: &String| {
+            let sources = json!([
+                self.masker.job.study,
+                app,
+                self.settings,
+                terms.round,
+                terms.model,
+                terms.told,
+                terms.fixed,
+                task.local_from
+            ]);
+            blake3::hash(sources.to_string().as_bytes()).to_string()
+        };
+        let update_ids = self.masker.apps.iter().map(id_with).collect();
         Ok(Some(Round {
             terms,
             start,
-            update_id,
+            update_ids,
         }))
     }
 
@@ -88,7 +90,7 @@ impl SecureRounds {
     pub(super) fn recall(&self, round: &Round, result: &Path) -> Result<Option<Answer>> {
         let recalled = self
             .stored
-            .recall(&round.update_id, result)
+            .recall(&round.update_ids, result)
             .unwrap_or_else(|error| {
                 tracing::warn!("the stored update cannot be used: {error:#}");
                 None
@@ -100,8 +102,8 @@ impl SecureRounds {
     }
 
     pub(super) fn store(&self, round: &Round, result: &Path, answer: Answer) -> Result<()> {
-        self.stored
-            .store(&round.update_id, &round.terms.model, result, answer)
+        let id = round.update_ids.first().context("the job has no app")?;
+        self.stored.store(id, &round.terms.model, result, answer)
     }
 
     /// The job has ended well. Before its last round that may only mean that this site was given up.

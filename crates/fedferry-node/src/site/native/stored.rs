@@ -1,6 +1,6 @@
 //! The update that a site has announced. It outlives the job, since a repeated round must have the same one.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +14,7 @@ const FORMAT_VERSION: u32 = 1;
 const TENSORS: &str = "update.safetensors";
 const RECORD: &str = "update.msgpack";
 
-/// Its folder. Nothing in it is synced, which would cost each round dearly, so it is checked by its hash.
+/// Its folder.
 #[derive(Clone)]
 pub(super) struct StoredUpdate(pub(super) PathBuf);
 
@@ -26,11 +26,14 @@ pub(super) struct Answer {
 }
 
 impl StoredUpdate {
-    /// `model` is the hash of what it was trained from.
+    /// Returns once it is on disk, since the site may mask no other in its place. `model` is the hash of what it was
+    /// trained from.
     pub(super) fn store(&self, id: &str, model: &str, result: &Path, answer: Answer) -> Result<()> {
-        files::fresh_folder(&self.0)?;
+        self.discard();
+        files::create_durable_folder(&self.0)?;
         let tensors = self.0.join(TENSORS);
         fs::hard_link(result, &tensors)
+            .and_then(|()| File::open(&tensors)?.sync_all())
             .with_context(|| format!("cannot write {}", tensors.display()))?;
         let Answer { outcome, logged } = answer;
         let record = Map::new()
@@ -42,20 +45,25 @@ impl StoredUpdate {
             .with("scores", outcome.metrics)
             .with("meta", outcome.meta)
             .with("logged", Value::from_iter(logged));
-        files::write(&self.0.join(RECORD), msgpack::encode(&record.into())?)
+        files::write_durably(&self.0.join(RECORD), &msgpack::encode(&record.into())?)
     }
 
-    fn record(&self) -> Option<Map> {
-        let bytes = fs::read(self.0.join(RECORD)).ok()?;
-        let record = msgpack::decode(bytes.into(), Limits::default())
-            .ok()?
-            .into_map()?;
-        (record.u64("format_version") == Some(FORMAT_VERSION.into())).then_some(record)
+    /// `None` if there is none or it is damaged. One that cannot be read now may be whole, so that is an error.
+    fn record(&self) -> Result<Option<Map>> {
+        let path = self.0.join(RECORD);
+        if !files::is_there(&path)? {
+            return Ok(None);
+        }
+        let bytes = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let record = msgpack::decode(bytes.into(), Limits::default()).ok();
+        let is_known = |record: &Map| record.u64("format_version") == Some(FORMAT_VERSION.into());
+        Ok(record.and_then(Value::into_map).filter(is_known))
     }
 
-    /// If it is the update `id`, its tensors get the name `result` too.
-    pub(super) fn recall(&self, id: &str, result: &Path) -> Result<Option<Answer>> {
-        let Some(record) = self.record().filter(|record| record.str("id") == Some(id)) else {
+    /// If it is an update with one of these `ids`, its tensors get the name `result` too.
+    pub(super) fn recall(&self, ids: &[String], result: &Path) -> Result<Option<Answer>> {
+        let is_wanted = |record: &Map| ids.iter().any(|id| record.str("id") == Some(id));
+        let Some(record) = self.record()?.filter(is_wanted) else {
             return Ok(None);
         };
         let tensors = self.0.join(TENSORS);
@@ -81,13 +89,14 @@ impl StoredUpdate {
     }
 
     /// A task with another model shows that its round has counted.
-    pub(super) fn discard_unless_of(&self, model: &str) {
+    pub(super) fn discard_unless_of(&self, model: &str) -> Result<()> {
         if self
-            .record()
+            .record()?
             .is_none_or(|record| record.str("model") != Some(model))
         {
             self.discard();
         }
+        Ok(())
     }
 
     pub(super) fn discard(&self) {
@@ -107,9 +116,20 @@ mod tests {
             fs::copy(golden.join(name), folder.path().join(name)).unwrap();
         }
         let stored = StoredUpdate(folder.path().into());
-        let id = stored.record().unwrap().str("id").unwrap().to_owned();
+        let id = [stored
+            .record()
+            .unwrap()
+            .unwrap()
+            .str("id")
+            .unwrap()
+            .to_owned()];
         let result = folder.path().join("result");
-        assert!(stored.recall("another", &result).unwrap().is_none());
+        assert!(
+            stored
+                .recall(&["another".into()], &result)
+                .unwrap()
+                .is_none()
+        );
         let answer = stored.recall(&id, &result).unwrap().unwrap();
         assert_eq!(
             (answer.outcome, answer.logged.len()),

@@ -15,7 +15,7 @@ use super::metrics::MetricsQueue;
 use super::pipe::{Pipe, silence_limit};
 use super::script::RAISED;
 use crate::app::{ClientApi, Waits};
-use crate::proto::outcome::{Ending, code};
+use crate::proto::outcome::{Ending, MISSES_A_FILE, code, tells_of_missing_file};
 use crate::site::launch::{Exception, Exit, Launched, Launcher, Processes, Program, Queued};
 use crate::support::{files, span};
 
@@ -197,6 +197,13 @@ impl Trainer {
             .or(exception.map(|exception| format!("its last traceback is of {exception}")))
         {
             text += &format!(": {cause}");
+        }
+        if self
+            .processes
+            .log_tail()
+            .is_some_and(|tail| tells_of_missing_file(&tail))
+        {
+            text += &format!("; {MISSES_A_FILE}");
         }
         anyhow!(
             "{text}; the site has its log in {}",

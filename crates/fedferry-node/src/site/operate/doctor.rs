@@ -11,10 +11,10 @@ use indicatif::DecimalBytes;
 use rustix::fs::{Access, access, statvfs};
 use serde_json::json;
 
-use crate::kit::{Kit, Local, Resources, Route, expiry};
+use crate::kit::{Federation, Kit, Local, Resources, Route, expiry};
 use crate::proto::NVFLARE_RELEASE;
 use crate::site::{handover, launch, server, stock};
-use crate::support::limits;
+use crate::support::{files, limits};
 use crate::ui::{Summary, printable};
 
 /// A firewall that drops packets says nothing, and someone is waiting for the answer.
@@ -143,16 +143,16 @@ fn permissions(kit: &Kit) -> Result<String> {
     let startup = kit.folder.join("startup");
     access(&kit.folder, Access::WRITE_OK)
         .with_context(|| format!("a site writes in {folder}; run it as that folder's owner"))?;
-    let inner = ["startup", "local"]
-        .into_iter()
-        .flat_map(|name| kit.folder.join(name).read_dir())
-        .flatten()
-        .flatten();
-    for path in [kit.folder.clone(), startup, kit.folder.join("local")]
-        .into_iter()
-        .chain(inner.map(|it| it.path()))
-    {
-        let mode = path.metadata().map_or(0, |about| about.mode());
+    let mut paths = vec![kit.folder.clone()];
+    for folder in [startup, kit.folder.join("local")] {
+        paths.extend(files::list(&folder)?);
+        paths.push(folder);
+    }
+    for path in paths {
+        if !files::is_there(&path)? {
+            continue;
+        }
+        let mode = path.metadata()?.mode();
         let shown = path.display();
         let is_key = path.extension() == Some("key".as_ref());
         ensure!(
@@ -183,7 +183,11 @@ async fn reach_server(found: &mut Findings, kit: &Kit, route: &Route) -> Result<
         security,
         peer,
     } = route;
-    let proxy = Proxy::from_env_for(url).map_err(|error| found.fail("proxy", error.into()))?;
+    let proxy = match kit.federation {
+        Federation::Fedferry => Proxy::required_by_env(url),
+        Federation::Nvflare => Proxy::from_env_for(url),
+    };
+    let proxy = proxy.map_err(|error| found.fail("proxy", error.into()))?;
     let is_direct = !proxy.as_ref().is_some_and(|proxy| proxy.serves(url));
     let mut settings = limits::of_cell();
     settings.idle = settings.idle.min(PATIENCE);

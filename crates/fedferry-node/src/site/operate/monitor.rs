@@ -10,26 +10,36 @@ use hyper::StatusCode;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
-use tokio::net::TcpListener;
 
 use super::Observer;
 use crate::site::counters::COUNTERS;
-use crate::support::http::{self, Reply};
+use crate::site::workspace::Workspace;
+use crate::support::http::{Access, Monitor, Reply, Request};
 
-pub(in crate::site) async fn listen(address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
-    http::listen(address, "/metrics and /health").await
+pub(in crate::site) async fn listen(
+    address: Option<SocketAddr>,
+    workspace: &Workspace,
+) -> Result<Option<Monitor>> {
+    let mut monitor = Monitor::listen(address, "/metrics and /health").await?;
+    if let Some(monitor) = &mut monitor {
+        monitor.keep_token_in(&workspace.state(), "/metrics")?;
+    }
+    Ok(monitor)
 }
 
 /// Answers for as long as it is polled.
-pub(in crate::site) async fn serve(site: &Observer, listener: Option<TcpListener>) -> Infallible {
-    http::serve(listener, |request| {
-        std::future::ready(answer(site, &request.path))
-    })
-    .await
+pub(in crate::site) async fn serve(site: &Observer, monitor: Option<Monitor>) -> Infallible {
+    let Some(monitor) = monitor else {
+        return std::future::pending().await;
+    };
+    monitor
+        .serve(|request| std::future::ready(answer(site, &request)))
+        .await
 }
 
-fn answer(site: &Observer, path: &str) -> Reply {
-    match path {
+fn answer(site: &Observer, request: &Request) -> Reply {
+    match request.path.as_str() {
+        "/metrics" if request.access == Access::Denied => Reply::denied(),
         "/metrics" => Reply::metrics(&metrics(site)),
         "/health" if site.server.is_connected() => Reply::plain(StatusCode::OK, "connected"),
         "/health" => Reply::plain(StatusCode::SERVICE_UNAVAILABLE, "waiting for the server"),

@@ -79,11 +79,27 @@ impl Bonds {
         self.0.join(format!("{id}.json"))
     }
 
-    /// A file that cannot be read is an error, never a missing bond.
-    pub(super) fn find(&self, model: &str, app: &str) -> Result<Option<Bond>> {
-        let id = id_of(model, app);
-        let is_there = self.file(&id).try_exists()?;
-        is_there.then(|| self.read(&id)).transpose()
+    /// Those for the model with any of these apps. A file that cannot be read is an error, never a missing bond.
+    pub(super) fn find(&self, model: &str, apps: &[String]) -> Result<Vec<Bond>> {
+        let mut bonds = Vec::new();
+        for id in apps.iter().map(|app| id_of(model, app)) {
+            if files::is_there(&self.file(&id))? {
+                bonds.push(self.read(&id)?);
+            }
+        }
+        Ok(bonds)
+    }
+
+    /// The apps with which the site has masked an update in a study.
+    pub(super) fn apps_of(&self, study: &str) -> Result<BTreeSet<String>> {
+        let mut apps = BTreeSet::new();
+        for id in self.ids()? {
+            let bond = self.read(&id)?;
+            if bond.masked_in.iter().any(|(other, _)| other == study) {
+                apps.insert(bond.app);
+            }
+        }
+        Ok(apps)
     }
 
     pub(crate) fn read(&self, id: &str) -> Result<Bond> {
@@ -96,15 +112,15 @@ impl Bonds {
         read().with_context(|| format!("the site cannot read its record of the sum {id}; restore that, or give it up with `fedferry forget KIT {id}`"))
     }
 
-    /// Returns once it is on disk, unless the site is bound to other sites.
-    pub(super) fn enter(&self, mut bond: Bond) -> Result<()> {
+    /// Returns once it is on disk, unless the site is bound to other sites with any of `apps`.
+    pub(super) fn enter(&self, mut bond: Bond, apps: &[String]) -> Result<()> {
         let _alone = ENTERING.lock();
-        if let Some(earlier) = self.find(&bond.model, &bond.app)? {
+        for earlier in self.find(&bond.model, apps)? {
+            let id = earlier.id();
             ensure!(
                 (&earlier.keys, &earlier.weighted) == (&bond.keys, &bond.weighted),
-                "for this model and app the site has added to a sum of {} with the keys that they had then, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {}`",
-                Vec::from_iter(earlier.weighted).join(", "),
-                bond.id()
+                "for this model and app the site has added to a sum of {} with the keys that they had then, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {id}`",
+                Vec::from_iter(earlier.weighted).join(", ")
             );
             bond.masked_in.extend(earlier.masked_in);
         }
@@ -112,17 +128,9 @@ impl Bonds {
         files::write_durably(&self.file(&bond.id()), &serde_json::to_vec(&bond)?)
     }
 
-    pub(crate) fn ids(&self) -> Vec<String> {
-        let id = |entry: std::fs::DirEntry| {
-            Some(
-                entry
-                    .file_name()
-                    .to_str()?
-                    .strip_suffix(".json")?
-                    .to_owned(),
-            )
-        };
-        files::entries(&self.0).filter_map(id).collect()
+    pub(crate) fn ids(&self) -> Result<Vec<String>> {
+        let id = |path: &PathBuf| files::name_of(path).strip_suffix(".json").map(String::from);
+        Ok(files::list(&self.0)?.iter().filter_map(id).collect())
     }
 
     /// `id` is one of [`ids`](Self::ids).

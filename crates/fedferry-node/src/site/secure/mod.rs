@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 pub(crate) use bonds::{Bond, Bonds};
 pub(super) use statement::{JobTerms, RoundTerms};
 
-use crate::kit::{Fingerprint, Kit};
+use crate::kit::{Fingerprint, Kit, KnownRevocations};
 use crate::proto::secure::Announcement;
 use statement::{Statement, Terms};
 
@@ -24,6 +24,8 @@ pub(super) struct Masker {
     kit: Arc<Kit>,
     peers: Option<Vec<Fingerprint>>,
     pub(super) job: JobTerms,
+    /// The hashes that the job's app goes by: its own, and then any that it had before it lost files.
+    pub(super) apps: Vec<String>,
     bonds: Bonds,
     announced: Mutex<Option<Announced>>,
 }
@@ -33,8 +35,8 @@ pub(super) struct Masker {
 pub(super) struct Round {
     pub(super) terms: RoundTerms,
     pub(super) start: Model,
-    /// The same when the round is repeated, and otherwise not.
-    pub(super) update_id: String,
+    /// One for each of [`Masker::apps`]. They are the same when the round is repeated, and otherwise not.
+    pub(super) update_ids: Vec<String>,
 }
 
 /// An update that waits for its roster. Its key is nowhere but here.
@@ -51,9 +53,17 @@ impl Masker {
             bonds: Bonds::of_kit(&kit.folder),
             kit,
             peers,
+            apps: vec![job.app.clone()],
             job,
             announced: Mutex::default(),
         }
+    }
+
+    /// Holds the site to the sums that it has added to with the study's earlier apps. The server's word is enough for
+    /// that, since it only binds the site further.
+    pub(super) fn take_over_earlier_apps(&mut self) -> Result<()> {
+        self.apps.extend(self.bonds.apps_of(&self.job.study)?);
+        Ok(())
     }
 
     /// Gives up an update whose round has gone on without it.
@@ -63,8 +73,11 @@ impl Masker {
 
     /// Fails if the site has masked an update in this very round, and so must not make another for it.
     pub(super) fn check_is_first_update(&self, round: &Round) -> Result<()> {
-        let bond = self.bonds.find(&round.terms.model, &self.job.app)?;
-        match bond.filter(|bond| bond.has_masked_in(&self.job.study, round.terms.round)) {
+        let bonds = self.bonds.find(&round.terms.model, &self.apps)?;
+        match bonds
+            .iter()
+            .find(|bond| bond.has_masked_in(&self.job.study, round.terms.round))
+        {
             Some(bond) => bail!(
                 "the site has masked an update for this round before, and that is lost or had other settings. A second would show how the two differ; restore the settings, use another --out, or have the site's operator allow it with `fedferry forget KIT {}`",
                 bond.id()
@@ -92,7 +105,7 @@ impl Masker {
         };
         let seed = round.terms.round.to_le_bytes();
         let update = check(round.start, result, self.job.range)?.with_seed(&seed);
-        let bond = self.bonds.find(&round.terms.model, &self.job.app)?;
+        let bonds = self.bonds.find(&round.terms.model, &self.apps)?;
         let key = MaskKey::generate()?;
         let terms = Terms {
             job: self.job.clone(),
@@ -114,13 +127,17 @@ impl Masker {
         });
         Ok((
             announcement,
-            bond.map(|bond| bond.sites()).unwrap_or_default(),
+            bonds.first().map(Bond::sites).unwrap_or_default(),
         ))
     }
 
     /// Returns the masked update and the roster's sites, once the bond to those is on disk. The key is used up even by a
-    /// roster that is refused.
-    pub(super) fn mask(&self, roster: &[Announcement]) -> Result<(Model, Vec<String>)> {
+    /// roster that is refused. `revoked` is the revocation list that has come with it.
+    pub(super) fn mask(
+        &self,
+        roster: &[Announcement],
+        revoked: Option<&str>,
+    ) -> Result<(Model, Vec<String>)> {
         let announced = self
             .announced
             .lock()
@@ -130,15 +147,21 @@ impl Masker {
             roster.contains(&announced.announcement),
             "it lacks this site's own announcement"
         );
-        let verified =
-            statement::verify_all(roster, &announced.terms, &self.kit, self.peers.as_deref())?;
+        let revoked = KnownRevocations::of_kit(&self.kit).learn(revoked)?;
+        let verified = statement::verify_all(
+            roster,
+            &announced.terms,
+            &self.kit,
+            self.peers.as_deref(),
+            revoked.as_ref(),
+        )?;
         let masked = announced.update.mask(
             announced.key,
             &statement::roster_of(&verified, &announced.terms)?,
         )?;
         let bond = Bond::new(&announced.terms, &verified);
         let sites = bond.sites();
-        self.bonds.enter(bond)?;
+        self.bonds.enter(bond, &self.apps)?;
         Ok((masked, sites))
     }
 }

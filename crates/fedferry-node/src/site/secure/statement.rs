@@ -1,12 +1,13 @@
 //! What each site signs, and the checks of a roster.
 
 use anyhow::{Context, Result, bail, ensure};
-use fedferry_net::{Certificate, Identity};
+use fedferry_net::{Certificate, Identity, Revocations};
 use fedferry_tensor::masks::{Member, Roster};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::kit::{Fingerprint, Kit};
+use crate::proto::membership::check_not_revoked;
 use crate::proto::secure::Announcement;
 use crate::support::names::SERVER;
 
@@ -124,17 +125,19 @@ impl Statement {
     }
 }
 
-/// Checks that each announcement is from a different site, under the same terms.
+/// Checks that each announcement is from a different site in good standing, under the same terms.
 pub(super) fn verify_all(
     roster: &[Announcement],
     terms: &Terms,
     kit: &Kit,
     peers: Option<&[Fingerprint]>,
+    revoked: Option<&Revocations>,
 ) -> Result<Vec<Verified>> {
     let own = Fingerprint::of(kit.identity.certificate());
     let mut verified: Vec<Verified> = Vec::new();
     for announcement in roster {
         let (statement, certificate) = Statement::verify(announcement, terms, kit)?;
+        check_not_revoked(revoked, &certificate).map_err(anyhow::Error::msg)?;
         let key = Fingerprint::of(&certificate);
         ensure!(
             verified.iter().all(|earlier| earlier.signer != key),

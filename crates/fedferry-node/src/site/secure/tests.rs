@@ -7,7 +7,7 @@ use fedferry_tensor::{Average, Dtype, Layout, ModelWriter};
 use tokio_util::sync::CancellationToken;
 
 use super::*;
-use crate::kit::provision;
+use crate::kit::{Approval, provision};
 
 const SITES: [&str; 4] = ["a", "b", "c", "d"];
 
@@ -22,6 +22,7 @@ impl Federation {
             &url,
             &SITES.map(String::from),
             None,
+            Approval::Needed,
             &CancellationToken::new(),
         )
         .unwrap();
@@ -71,7 +72,7 @@ impl Federation {
         Round {
             terms,
             start: self.model(0.0),
-            update_id: "update".into(),
+            update_ids: vec!["update".into()],
         }
     }
 
@@ -90,7 +91,7 @@ impl Federation {
 }
 
 fn refusal(site: &Masker, roster: &[Announcement]) -> String {
-    format!("{:#}", site.mask(roster).err().unwrap())
+    format!("{:#}", site.mask(roster, None).err().unwrap())
 }
 
 /// `announcement` with another name and key, signed by `identity`.
@@ -159,7 +160,7 @@ fn a_forged_replayed_or_shrunken_roster_is_refused() {
     }
     federation.roster(&sites);
     assert!(refusal(&sites[0], &earlier).contains("own announcement"));
-    assert!(sites[0].bonds.ids().is_empty());
+    assert!(sites[0].bonds.ids().unwrap().is_empty());
 }
 
 #[test]
@@ -168,7 +169,9 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
     let sites = federation.sites("job-1");
     for _ in 0..2 {
         let roster = federation.roster(&sites);
-        let masked = sites.iter().map(|site| ("", site.mask(&roster).unwrap().0));
+        let masked = sites
+            .iter()
+            .map(|site| ("", site.mask(&roster, None).unwrap().0));
         let average = Average::of_masked(federation.model(0.0), masked, 16.0).unwrap();
         let mean = average
             .write(&federation.0.path().join("mean"), |_| true)
@@ -189,7 +192,7 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
     assert!(refusal(&later[0], &stilled).contains("fedferry forget"));
 
     // Another study with the same sites does not make the first one's round new again.
-    later[0].mask(&federation.roster(&later)).unwrap();
+    later[0].mask(&federation.roster(&later), None).unwrap();
     assert!(
         sites[0]
             .check_is_first_update(&federation.round("task"))
@@ -209,5 +212,8 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
 fn a_bond_of_format_1_still_holds() {
     let bonds =
         Bonds::of_kit(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden/secure-v1"));
-    assert_eq!(bonds.find("model", "app").unwrap().unwrap().sites(), SITES);
+    assert_eq!(
+        bonds.find("model", &["app".into()]).unwrap()[0].sites(),
+        SITES
+    );
 }

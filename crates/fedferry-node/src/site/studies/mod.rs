@@ -94,6 +94,7 @@ impl Studies {
     /// Takes over a final model that lies in the folder of the study's job, where pruning would remove it.
     pub(super) fn adopt_model(&self, study: &str, file: &Path) -> Result<()> {
         let target = make_way(&self.0.models().join(study), MODEL)?;
+        files::make_private(file)?;
         fs::rename(file, &target).with_context(|| format!("cannot move {}", file.display()))?;
         tracing::info!("the model {} is now {}", file.display(), target.display());
         Ok(())
@@ -154,12 +155,16 @@ pub(super) fn save_model(model: &Model, folder: &Path, name: &str) -> Result<Pat
         files::discard_drafts(folder);
         model.save(&make_way(folder, name)?)?;
     }
+    files::make_private(&file)?;
     Ok(file)
 }
 
 /// Returns the file `name` in `folder`, once that is free.
 fn make_way(folder: &Path, name: &str) -> Result<PathBuf> {
     let file = folder.join(name);
+    folder
+        .parent()
+        .map_or(Ok(()), files::create_private_folder)?;
     files::create_durable_folder(folder)?;
     files::set_aside(&file, &name.replace(".safetensors", "-earlier"))?;
     Ok(file)

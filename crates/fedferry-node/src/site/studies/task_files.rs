@@ -50,7 +50,7 @@ impl TaskFiles {
     /// The file that an earlier task has made. It does not exist if it is lost.
     pub(in crate::site) fn earlier_file(&self, kind: &str, task: &str) -> Result<PathBuf> {
         let file = file_for(&self.folder, kind, task);
-        if !self.is_in_kit || file.exists() {
+        if !self.is_in_kit || files::is_there(&file)? {
             return Ok(file);
         }
         let studies = self.folder.parent().into_iter().flat_map(files::entries);
