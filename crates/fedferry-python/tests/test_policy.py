@@ -109,7 +109,9 @@ def test_run_withholds_nothing_and_says_once_what_a_real_site_would(place):
     ],
 )
 def test_a_tensor_that_the_model_has_no_place_for_stays_at_the_site(place, serve, change, words):
-    place.job(f"flare.init()\nwhile model := flare.receive():\n flare.send(flare.FLModel(params=model.params | {change}))")
+    place.job(
+        f"flare.init()\nwhile model := flare.receive():\n flare.send(flare.FLModel(params=model.params | {change}))"
+    )
     assert words in serve("", ok=False)["error"]
     [job] = place.fedferry("audit", "kits/site-1")["jobs"]
     assert job["bytes"] == 0

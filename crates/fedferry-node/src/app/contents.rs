@@ -201,6 +201,8 @@ fn check_holds_no_key(folder: &Path, paths: &[PathBuf]) -> Result<()> {
     let is_kit = ["fed_server.json", "fed_client.json", "fed_admin.json"]
         .iter()
         .any(|name| folder.join(name).exists());
+    // A kit that waits for its certificate has only its key.
+    let is_kit = is_kit || folder.ends_with("startup");
     let has_key = paths
         .iter()
         .any(|path| path.extension() == Some("key".as_ref()));

@@ -1,5 +1,7 @@
 //! An app that a site runs itself, with no NVFlare worker.
 
+use std::collections::BTreeMap;
+
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
@@ -72,6 +74,21 @@ impl Native {
             Some(_) => TransferType::Full,
             None => self.params_transfer_type,
         }
+    }
+
+    /// What decides which tensors leave a site and in what form, each in words by its name.
+    pub(crate) fn protections(&self) -> BTreeMap<&'static str, String> {
+        let masks = if self.secure_aggregation.is_some() {
+            "on"
+        } else {
+            "off"
+        };
+        let tensors = if self.tensors.is_whole_model() {
+            "all sent".into()
+        } else {
+            json!(self.tensors).to_string()
+        };
+        [("secure aggregation", masks.into()), ("[tensors]", tensors)].into()
     }
 
     pub(crate) fn takes(&self, task: &str) -> bool {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -10,6 +11,8 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use super::{SIGNATURES, SIGNER};
 use crate::support::files;
 
+/// A file up to this size is looked into, whatever its name, in case it is a copy of a job file.
+const MAX_COPY: u64 = 256 << 10;
 const GITIGNORE: &str = ".gitignore";
 const REPOSITORY: &str = ".git";
 const BACKUP_ENDINGS: [&str; 7] = ["~", ".bak", ".backup", ".old", ".orig", ".swp", ".swo"];
@@ -110,24 +113,18 @@ impl<'a> Rules<'a> {
         Ok(by_name.max(self.as_job_file(path)?))
     }
 
-    /// It goes by lines, so that it also knows a job file that is half edited.
     fn as_job_file(&self, path: &Path) -> Result<Option<Why>> {
         let is_this_job = self.job_file.as_deref() == Some(path);
-        let may_be_one = files::name_of(path).to_lowercase().contains(".toml") && path.is_file();
-        if !is_this_job && !may_be_one {
-            return Ok(None);
+        let is_named_so = is_this_job || files::name_of(path).to_lowercase().contains(".toml");
+        let may_be_one =
+            |about: Metadata| about.is_file() && (is_named_so || about.len() <= MAX_COPY);
+        if !path.metadata().is_ok_and(may_be_one) {
+            return Ok(None); // what cannot be looked at cannot be packed either
         }
         let text = files::read_text_start(path)?;
-        let starts = text.split(['\n', '\r']).filter_map(|line| {
-            let mut words =
-                line.split(|char: char| !char.is_alphanumeric() && !"_#".contains(char));
-            words.find(|word| !word.is_empty())
-        });
-        let starts: Vec<_> = starts.collect();
+        // Lines also show a job file that is half edited. A script may have such lines, and is no TOML.
         let is_job = is_this_job
-            || ["name", "sites", "trainer"]
-                .iter()
-                .all(|key| starts.contains(key));
+            || (has_lines_of_a_job(&text) && (is_named_so || text.parse::<toml::Table>().is_ok()));
         Ok(match is_job {
             true if text.contains("site_config") => Some(Why::SiteSettings),
             true => Some(Why::JobFile),
@@ -151,6 +148,17 @@ impl<'a> Rules<'a> {
         }
         Ok(false)
     }
+}
+
+fn has_lines_of_a_job(text: &str) -> bool {
+    let starts = text.split(['\n', '\r']).filter_map(|line| {
+        let mut words = line.split(|char: char| !char.is_alphanumeric() && !"_#".contains(char));
+        words.find(|word| !word.is_empty())
+    });
+    let starts: Vec<_> = starts.collect();
+    ["name", "sites", "trainer"]
+        .iter()
+        .all(|key| starts.contains(key))
 }
 
 /// The root of the app's repository, if any, and never the home folder: a `.gitignore` there is the user's global one.

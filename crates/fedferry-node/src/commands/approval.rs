@@ -7,6 +7,7 @@ use anyhow::{Result, bail, ensure};
 use fedferry_admin::{Decision, Submission};
 use serde_json::{Value as Json, json};
 
+use crate::app::{Runs, Variables};
 use crate::kit::{self, POLICY};
 use crate::site::{Audit, Entry, approvals_of};
 use crate::ui::{Summary, printable};
@@ -81,6 +82,9 @@ fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String
         format!("  command:   {command}"),
         format!("  read in:   {}", submission.folder.display()),
     ];
+    for (name, state) in protections(submission) {
+        lines.push(format!("  {name}: {state}"));
+    }
     lines.extend(settings("settings", &app.settings));
     lines.extend(settings("settings that may vary", &app.varying));
     match earlier {
@@ -89,12 +93,41 @@ fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String
                 "  since the last approved app, which is in {}:",
                 earlier.folder.display()
             ));
-            let changes = app.changes_since(&earlier.app);
+            let changes = changes(submission, earlier);
             lines.extend(changes.iter().map(|change| format!("    {change}")));
         }
         None => lines.push("  No app has been approved before.".into()),
     }
     lines
+}
+
+/// Only an app of fedferry's own trainers has any.
+fn protections(submission: &Submission) -> BTreeMap<&'static str, String> {
+    let runs = Runs::read(&Variables {
+        site: "",
+        job: "",
+        kit: None,
+        app: &submission.folder,
+        environment: &|_| None,
+    });
+    match runs {
+        Ok(Runs::OnlyNatively(native)) => native.protections(),
+        _ => BTreeMap::new(),
+    }
+}
+
+/// Protections come first, since to lose one would otherwise show only as a changed file.
+fn changes(submission: &Submission, earlier: &Submission) -> Vec<String> {
+    let now = protections(submission);
+    let mut changes = Vec::new();
+    for (name, old) in protections(earlier) {
+        let new = now.get(name).map_or("not set", String::as_str);
+        if old != new {
+            changes.push(format!("{name} was {old} and is {new}"));
+        }
+    }
+    changes.extend(submission.app.changes_since(&earlier.app));
+    changes
 }
 
 fn settings(heading: &str, settings: &BTreeMap<String, String>) -> Vec<String> {
@@ -116,7 +149,8 @@ fn as_json(submission: &Submission, earlier: Option<&Submission>) -> Json {
         "settings": app.settings,
         "may_vary": app.varying,
         "files": submission.folder.to_string_lossy(),
-        "changes": earlier.map(|earlier| app.changes_since(&earlier.app)),
+        "protections": protections(submission),
+        "changes": earlier.map(|earlier| changes(submission, earlier)),
     })
 }
 

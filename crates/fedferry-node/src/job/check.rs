@@ -127,6 +127,20 @@ impl Job {
         )
     }
 
+    /// Warns of keys that do nothing in this job.
+    pub(super) fn warn_of_idle_keys(&self) {
+        if self.seed != 0 && self.sites_per_round.is_none() {
+            tracing::warn!(
+                "seed only draws the sites of sites_per_round, which is not set; give the trainer its seed under [config]"
+            );
+        }
+        if self.grace.is_some() && self.min_sites.is_none() {
+            tracing::warn!(
+                "grace does nothing without min_sites, since each step then waits for every site"
+            );
+        }
+    }
+
     /// Checks that each pattern matches a tensor of the starting model, and that some tensor is left to be trained.
     pub(crate) fn check_patterns(&self, model: &Layout) -> Result<()> {
         let names: Vec<_> = model

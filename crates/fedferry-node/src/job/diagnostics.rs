@@ -10,6 +10,8 @@ use super::source::Source;
 
 const RESOURCES: &str = "resources";
 const CONFIG: &str = "config";
+const SITE_CONFIG: &str = "site_config";
+const SECURE: &str = "secure_aggregation";
 const KEYS: [&str; 23] = [
     "name",
     "model",
@@ -60,8 +62,7 @@ const TABLES: [(&str, &[&str]); 6] = [
     ("transfer", &["bits"]),
 ];
 /// A trainer is unlikely to have settings with these names, so under `[config]` they are probably misplaced.
-const ONLY_OF_JOBS: [&str; 6] = [
-    "secure_aggregation",
+const ONLY_OF_JOBS: [&str; 5] = [
     "min_sites",
     "sites_per_round",
     "grace",
@@ -126,17 +127,41 @@ pub(super) fn check_keys(source: &Source<'_>, top: &DeTable<'_>) -> Result<()> {
             }
         }
         for key in inner() {
-            let place = || source.place(key.span().start);
-            let inner_name: &str = key.get_ref();
-            if let Some(cause) = fault_within(name, inner_name) {
-                bail!("{}: {cause}", place());
+            if let Some(cause) = fault_within(name, key.get_ref()) {
+                bail!("{}: {cause}", source.place(key.span().start));
             }
-            if name == CONFIG && ONLY_OF_JOBS.contains(&inner_name) {
-                let place = place();
-                tracing::warn!(
-                    "{place}: {inner_name} stands under [config], so only the trainer sees it; to set it for the job, move it above the tables"
-                );
+        }
+        match (name, value.get_ref().as_table()) {
+            (CONFIG, Some(settings)) => check_settings(source, CONFIG, settings)?,
+            (SITE_CONFIG, Some(sites)) => {
+                for (site, settings) in sites {
+                    if let Some(settings) = settings.get_ref().as_table() {
+                        check_settings(source, &format!("{SITE_CONFIG}.{site}"), settings)?;
+                    }
+                }
             }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Finds a key of the job among a trainer's settings, where it lands if it is added at the file's end.
+fn check_settings(source: &Source<'_>, table: &str, settings: &DeTable<'_>) -> Result<()> {
+    for key in settings.keys() {
+        let name: &str = key.get_ref();
+        let place = || source.place(key.span().start);
+        if name == SECURE {
+            bail!(
+                "{}: {SECURE} stands under [{table}], so the job would run without it; write [{SECURE}] on a line of its own, or give the trainer's setting another name",
+                place()
+            );
+        }
+        if ONLY_OF_JOBS.contains(&name) {
+            tracing::warn!(
+                "{}: {name} stands under [{table}], so only the trainer sees it; to set it for the job, move it above the tables",
+                place()
+            );
         }
     }
     Ok(())

@@ -134,6 +134,7 @@ impl Job {
         };
         let job = read().with_context(|| format!("cannot use the job file {}", path.display()))?;
         diagnostics::warn_of_new_settings(&text, overrides);
+        job.warn_of_idle_keys();
         Ok(job)
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Job;
 use super::source::{Mistake, require};
 
-/// What stands for a `range` that is not set, in an app and in a folder's settings. Approvals hang on that text.
+/// What stands for a `range` that is not set, in an app. Approvals hang on that text.
 const UNSET_RANGE: f64 = 16.0;
 /// Batch norm's variances change by thousands. In 64 bits this still leaves steps of 4e-12.
 const DEFAULT_RANGE: f64 = (1 << 24) as f64;
@@ -30,7 +30,7 @@ struct Recorded {
 impl From<SecureAggregation> for Recorded {
     fn from(secure: SecureAggregation) -> Self {
         Self {
-            range: secure.recorded_range(),
+            range: secure.range.unwrap_or(UNSET_RANGE),
         }
     }
 }
@@ -41,8 +41,9 @@ impl SecureAggregation {
         self.range.unwrap_or(DEFAULT_RANGE)
     }
 
-    pub(super) fn recorded_range(self) -> f64 {
-        self.range.unwrap_or(UNSET_RANGE)
+    /// Whether this may be the same table as one whose range an output folder of format 3 has `recorded`.
+    pub(crate) fn was_recorded_as(self, recorded: &str) -> bool {
+        self.is_range_unset() && recorded == UNSET_RANGE.to_string()
     }
 
     pub(crate) fn is_range_unset(self) -> bool {

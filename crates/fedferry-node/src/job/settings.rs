@@ -63,8 +63,7 @@ impl Job {
         }
         add(
             "secure_aggregation.range",
-            self.secure_aggregation
-                .map(|it| it.recorded_range().to_string()),
+            self.secure_aggregation.map(|it| it.range().to_string()),
         );
         add(
             "transfer.bits",

@@ -152,3 +152,20 @@ fn a_finished_study_whose_app_loses_a_file_still_opens() {
     job_with(&place, "[]");
     place.says("run job.toml --out out", &["the app's .env is left out"]);
 }
+
+#[test]
+fn a_job_file_stays_under_any_name_and_a_script_with_its_words_goes() {
+    let place = Place::new();
+    job_with(&place, "[]");
+    place.write("app/copy.txt", place.read("job.toml"));
+    place.write("app/train.py", "name = f()\nsites = []\ntrainer = T()");
+    assert_eq!(inspected(&place), ["train.py", "copy.txt"]);
+}
+
+#[test]
+fn the_key_of_a_kit_that_waits_for_its_certificate_is_not_sent() {
+    let place = Place::new();
+    place.ok("kit request app/pending --name site-9");
+    job_with(&place, "[]");
+    place.fails("inspect job.toml", &["private key"]);
+}

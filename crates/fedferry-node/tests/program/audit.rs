@@ -30,7 +30,7 @@ fn the_record_has_all_that_left_and_no_value() {
         .collect();
     assert_eq!(
         words.join(" "),
-        "site_start scheduler.check_resource app train.deploy scheduler.check_resource start \
+        "site_start scheduler.check_resource train.deploy app train.deploy scheduler.check_resource start \
         weights weights scores scores weights weights scores scores end"
     );
     place.model("first.safetensors", &[1.0, 2.0]);

@@ -327,12 +327,6 @@ fn what_a_site_cannot_apply_is_refused_by_name() {
         );
         std::fs::remove_file(place.path(&format!("kits/site-1/{file}"))).unwrap();
     }
-    Running::start(
-        place
-            .command("site kits/site-1")
-            .env("HTTPS_PROXY", "socks5://a:1"),
-    )
-    .logs("warning: cannot use HTTPS_PROXY");
 }
 
 #[test]

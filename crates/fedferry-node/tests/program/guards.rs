@@ -114,3 +114,25 @@ fn no_page_or_table_holds_a_site_s_settings_or_what_a_trainer_has_printed() {
     );
     assert!(place.read("c/report.html").contains("status 3"));
 }
+
+#[test]
+fn a_job_s_key_that_would_do_nothing_is_named() {
+    let place = Place::new();
+    for table in ["config", "site_config.site-1"] {
+        place.job_at_site_1(1, "", &format!("[{table}]\nsecure_aggregation = true"));
+        place.fails("run job.toml", &[table, "would run without it"]);
+        place.job_at_site_1(
+            1,
+            "",
+            &format!("seed = 1\ngrace = 1\n[{table}]\nmin_sites = 1"),
+        );
+        place.says(
+            "inspect job.toml",
+            &[
+                "min_sites stands under",
+                "seed only draws",
+                "grace does nothing",
+            ],
+        );
+    }
+}

@@ -175,7 +175,8 @@ impl Place {
             cd kits && rm site-*/local/policy.toml
             openssl req -x509 -newkey rsa:2048 -nodes -keyout ../root.key -subj /CN=consortium -out ../root.pem
             for file in */startup/*.crt; do
-                openssl x509 -in $file -CA ../root.pem -CAkey ../root.key -out ../new.crt
+                openssl x509 -in $file -key ${file%.crt}.key -out ../self.crt
+                openssl x509 -in ../self.crt -CA ../root.pem -CAkey ../root.key -out ../new.crt
                 mv ../new.crt $file && cp ../root.pem ${file%/*}/rootCA.pem
             done"#;
         xtask::output(

@@ -303,3 +303,34 @@ fn approvals_of_format_1_still_hold() {
     );
     place.ok(SERVE);
 }
+
+#[test]
+fn review_says_when_an_app_has_lost_a_protection() {
+    let place = Place::new();
+    let port = xtask::free_port();
+    place.ok(&format!(
+        "provision kits --server 127.0.0.1:{port} --sites site-1,site-3,site-4"
+    ));
+    let _sites =
+        ["site-1", "site-3", "site-4"].map(|site| place.start(&format!("site kits/{site}")));
+    let mut apps = Vec::new();
+    for (out, table) in [("masked", "[secure_aggregation]"), ("plain", "")] {
+        place.job(1, r#"exec "$ADD""#, table);
+        place.edit("job.toml", "sites = [", "sites = ['site-4', ");
+        let mut serve = place.start(&format!("serve kits/server job.toml --out {out}"));
+        serve.logs("site-1 is waiting for approval");
+        let app = waiting(&place);
+        place.ok(&format!("approve kits/site-1 {}", hash(&app)));
+        apps.push(app);
+    }
+    assert_eq!(apps[0]["protections"]["secure aggregation"], "on");
+    assert_eq!(
+        apps[1]["changes"][0],
+        "secure aggregation was on and is off"
+    );
+    assert!(
+        place
+            .read("masked/checkpoint/settings.json")
+            .contains(r#"range": "16777216""#)
+    );
+}

@@ -25,6 +25,7 @@ const NEWER_SHAPING: [&str; 5] = [
     "secure_aggregation",
 ];
 const OLDER_SHAPING: [&str; 2] = ["trainer", "format"];
+const RANGE: &str = "secure_aggregation.range";
 const CHANGES_SHOWN: usize = 10;
 
 /// Some rounds with the same settings and app.
@@ -258,7 +259,12 @@ fn check_and_announce(
     }
 
     let only_evaluates = plan.rounds == 0;
+    let secure = study.job.secure_aggregation.zip(before.settings.get(RANGE));
+    let is_range_as_written = secure.is_some_and(|(it, recorded)| it.was_recorded_as(recorded));
     let is_shaping = |key: &str| {
+        if key == RANGE && is_range_as_written {
+            return false;
+        }
         is_among(key, &NEWER_SHAPING)
             || is_among(key, &OLDER_SHAPING)
             || (only_evaluates && key == "sites")
