@@ -174,9 +174,10 @@ impl Place {
         let script = r#"
             cd kits && rm site-*/local/policy.toml
             openssl req -x509 -newkey rsa:2048 -nodes -keyout ../root.key -subj /CN=consortium -out ../root.pem
+            echo basicConstraints=CA:FALSE > ../v3
             for file in */startup/*.crt; do
-                openssl x509 -in $file -key ${file%.crt}.key -out ../self.crt
-                openssl x509 -in ../self.crt -CA ../root.pem -CAkey ../root.key -out ../new.crt
+                openssl x509 -in $file -x509toreq -key ${file%.crt}.key -copy_extensions copy -ext subjectAltName -out ../request.pem
+                openssl x509 -req -in ../request.pem -copy_extensions copy -extfile ../v3 -CA ../root.pem -CAkey ../root.key -out ../new.crt
                 mv ../new.crt $file && cp ../root.pem ${file%/*}/rootCA.pem
             done"#;
         xtask::output(
