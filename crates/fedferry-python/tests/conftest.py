@@ -47,11 +47,11 @@ class Place:
         lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
         (self.path / "job.toml").write_text("\n".join([*lines, tables]))
 
-    def run(self, script, ok=True, **keys):
+    def run(self, script, ok=True, warnings=0, **keys):
         """Runs a job whose trainer is `script`. Its own assertions count, even those after its last task."""
         self.job(script, **keys)
         result = self.fedferry("run", "job.toml", ok=ok)
-        assert not ok or "warning" not in self.log, self.log
+        assert not ok or self.log.count("warning") == warnings, self.log
         return result
 
     def metrics(self, result):

@@ -67,7 +67,7 @@ def test_the_calls_that_scripts_rely_on(place):
     flare.log("note", "done", flare.AnalyticsDataType.TEXT, global_step=np.int64(3))
     flare.shutdown(), flare.shutdown(), writer.add_scalar("late", 1)
     """
-    result = place.run(script, rounds=2)
+    result = place.run(script, rounds=2, warnings=1)
     assert (load_file(result["model"])["w"] == START + 2).all()
     logged = [(point["tag"], point["value"], point["step"]) for point in place.metrics(result)]
     assert logged == [("accuracy", 0.5, 0), ("accuracy", 0.5, 1), ("note", "done", 3)]
@@ -193,5 +193,5 @@ def test_whatever_is_wrong_with_an_update_costs_its_site_that_round_and_no_more(
     assert [len(round["sites"]) for round in result["rounds"]] == [1, 1, 1, 1, 1, 2], place.log
     np.testing.assert_array_equal(load_file(result["model"])["w"], START + 6)
     causes = re.findall("left out site-2: its update is refused: (.*)", place.log)
-    words = ["not 1e308", "is not a number", "past the limit", "sent no weights", "result is unusable"]
+    words = ["not 1e308", "is not a number", "[1000000]", "sent no weights", "result is unusable"]
     assert all(word in cause for word, cause in zip(words, causes, strict=True)), causes

@@ -31,7 +31,7 @@ def test_nested_scores_lists_arrays_and_images_are_kept(place):
     model.meta["counts"] = np.arange(3)
     flare.send(model)
     """
-    result = place.run(script)
+    result = place.run(script, warnings=1)
     assert {point["tag"]: point["value"] for point in place.metrics(result)} == {
         "slice": None,
         "dice/liver": 0.5,

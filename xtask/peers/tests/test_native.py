@@ -112,6 +112,7 @@ def test_differences_and_arrays_arrive_as_from_nvflare_and_a_failed_trainer_cost
 
     federation = start(federate)
     federation.start_fedferry("site-2", python="/no/python")
+    (federation.kit("site-1") / "local/policy.toml").write_text('metric_kinds = ["images"]')
     config = {"workflows": [{"id": "twice", "path": "twice.Twice"}]}
     config["components"] = fedavg(tensorboard=True).config["components"][1:]
     server = App(config, {"twice.py": (HERE / "twice.py").read_text()})

@@ -101,6 +101,8 @@ def check_is_text_and_fits(page):
 def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
     flags = [f"--server=127.0.0.1:{free_port()}", "--sites", ",".join(SITES), "--no-approval"]
     assert job.start("provision", "kits", *flags).wait() == 0
+    for policy in job.root.glob("kits/*/local/policy.toml"):
+        policy.write_text(policy.read_text() + 'metric_kinds = ["text"]\n')
     # Beyond loopback, so that the page needs its token for each update too.
     flags = ["--out=out", "--monitor=0.0.0.0:0"]
     serve = job.start("serve", "kits/server", "job.toml", *flags, stderr=subprocess.PIPE, text=True)

@@ -59,8 +59,20 @@ class Session:
         model = self.make_model(**self.exchange.read(task))
         if model.metrics is None:
             model.metrics = model.meta.get("initial_metrics")
-        model.meta |= {"job_id": self.job, "site_name": self.site}
+        model.meta |= self._own_meta()
         return model
+
+    def _own_meta(self) -> dict[str, str]:
+        return {"job_id": self.job, "site_name": self.site}
+
+    def _meta_of(self, model: FLModel) -> dict[str, Any]:
+        """A script that sends back the model it has received does not mean to send what `receive` has added."""
+        meta = dict(model.meta or {})
+        if EXCHANGE not in os.environ:
+            for key, text in self._own_meta().items():
+                if isinstance(meta.get(key), str) and meta[key] == text:
+                    del meta[key]
+        return meta
 
     def send(self, model: FLModel, clear_cache: bool, weight: float | None = None) -> None:
         if not self.link:
@@ -69,7 +81,7 @@ class Session:
             advice = "receive()" if self.model is None else "clear() and receive()"
             raise _native.Error(f"there is no task to answer: call {advice} before each send()")
         _check(model)
-        meta = _with_weight(dict(model.meta or {}), weight)
+        meta = _with_weight(self._meta_of(model), weight)
         if model.params is None and model.metrics is None and meta.get(WEIGHT) != 0:
             raise ValueError("the FLModel has neither params nor metrics")
         is_difference = model.params_type == ParamsType.DIFF
