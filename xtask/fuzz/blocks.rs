@@ -4,9 +4,9 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use bytes::Bytes;
-use fedferry_core::{Map, Value};
+use fedferry_core::{Map, Protocol, Value};
 use fedferry_net::{Body, Cell, Encoding, Message, Security};
-use fedferry_tensor::net::{BLOCKS_FEATURE, Placement, TensorReceiver, Topic};
+use fedferry_tensor::net::{Placement, TensorReceiver, Topic};
 use fedferry_tensor::{Dtype, Layout, ModelWriter};
 use tokio::runtime::{Builder, Runtime};
 
@@ -92,14 +92,18 @@ impl Ends {
     async fn send(&self, record: Vec<u8>) -> Option<Value> {
         let header = &self.header;
         let offer = Map::new()
-            .with("features", Value::from_iter([BLOCKS_FEATURE]))
             .with("layout", Bytes::copy_from_slice(header))
             .with(
                 "layout_hash",
                 Bytes::copy_from_slice(blake3::hash(header).as_bytes()),
             );
         let answer = self
-            .ask("offer", Message::new(offer).with_header("task", "task"))
+            .ask(
+                "offer",
+                Message::new(offer)
+                    .with_header("task", "task")
+                    .with_header(Protocol::KEY, Protocol::OURS.number()),
+            )
             .await;
         let attempt = answer.and_then(Value::into_map).unwrap().u64("attempt");
         let (writer, body) = Body::pipe(Encoding::Bytes, None);

@@ -85,9 +85,9 @@ impl Site {
         task.id = round.to_string();
         task.name = "train".into();
         task.round = round;
-        task.model = self.folder.join("model");
+        task.trainable = self.folder.join("model");
         task.result = self.folder.join("result");
-        copy_file(tls, checkpoint, &task.model)?;
+        copy_file(tls, checkpoint, &task.trainable)?;
         self.pipe.send((&task).into())?;
         loop {
             match self.events.recv()? {

@@ -2,19 +2,21 @@ use std::collections::HashMap;
 
 use crate::processors::{self, Hook, unless_panicking};
 use crate::start::Starter;
-use crate::{AdminMessage, Check, Consumer, Engine, GpuConsumer, Policy, header, topic};
+use crate::{
+    AdminMessage, Check, Code, Consumer, Engine, GpuConsumer, Policy, Refusal, header, topic,
+};
 
 type Processor<E> = Box<dyn Fn(&E, &AdminMessage) -> AdminMessage + Send + Sync>;
 
 /// Checks each command against the site's policy, and hands it to the processor for its topic.
-pub struct Dispatcher<E> {
+pub struct Dispatcher<E, R = String> {
     processors: HashMap<String, Processor<E>>,
-    hooks: Vec<Hook<E>>,
+    hooks: Vec<Hook<E, R>>,
     starter: Starter,
     policy: Policy,
 }
 
-impl<E: Engine> Dispatcher<E> {
+impl<E: Engine<R>, R: Into<Refusal>> Dispatcher<E, R> {
     /// A dispatcher that checks, cancels and reports resources, and starts and aborts jobs. It has a
     /// [`GpuConsumer`], and allows everyone.
     pub fn standard() -> Self {
@@ -40,7 +42,7 @@ impl<E: Engine> Dispatcher<E> {
     /// This with one more hook. Hooks run in order before anything is reserved, and the first reason blocks the job.
     pub fn before_check(
         mut self,
-        hook: impl Fn(&E, &Check<'_>) -> Result<(), String> + Send + Sync + 'static,
+        hook: impl Fn(&E, &Check<'_>) -> Result<(), R> + Send + Sync + 'static,
     ) -> Self {
         self.hooks.push(Box::new(hook));
         self
@@ -64,10 +66,10 @@ impl<E: Engine> Dispatcher<E> {
         let reply = self
             .authorize(request)
             .and_then(|()| unless_panicking(|| self.process(engine, request)));
-        reply.unwrap_or_else(|reason| processors::refusal(request, reason))
+        reply.unwrap_or_else(|refusal| request.refuse(&refusal))
     }
 
-    fn process(&self, engine: &E, request: &AdminMessage) -> Result<AdminMessage, String> {
+    fn process(&self, engine: &E, request: &AdminMessage) -> Result<AdminMessage, Refusal> {
         if let Some(processor) = self.processors.get(&request.topic) {
             return Ok(processor(engine, request));
         }
@@ -80,17 +82,17 @@ impl<E: Engine> Dispatcher<E> {
                 .start(engine, request)
                 .map(|()| request.reply("the job has started")),
             topic::ABORT => processors::abort(engine, request),
-            other => Err(format!("invalid_request: this site has no command {other}")),
+            other => Err(format!("invalid_request: this site has no command {other}").into()),
         }
     }
 
-    fn authorize(&self, request: &AdminMessage) -> Result<(), String> {
+    fn authorize(&self, request: &AdminMessage) -> Result<(), Refusal> {
         if request.headers.str(header::REQUIRE_AUTHZ) != Some("true") {
             return Ok(());
         }
         let right = request.required(header::RIGHT)?;
         self.policy
             .check(right, &request.person("user"), &request.person("submitter"))
-            .map_err(|denied| denied.to_string())
+            .map_err(|denied| Refusal::new(Code::Policy, denied))
     }
 }

@@ -3,13 +3,13 @@
 use fedferry_core::Map;
 use fedferry_resource::{Allocation, GPU, Manager, Requirement, Share};
 
-/// What the standard commands need of a site.
-pub trait Engine {
+/// What the standard commands need of a site. It says no with an `R`: plain text, or a [`Refusal`](crate::Refusal) with a code.
+pub trait Engine<R = String> {
     /// The site's leases.
     fn resources(&self) -> &Manager;
     /// Starts a deployed job, and returns without waiting for its end. The engine keeps the allocation for as long as
     /// anything of the job runs. If this fails or panics, nothing may be running, since the lease is freed.
-    fn start_job(&self, start: Start<'_>) -> Result<(), String>;
+    fn start_job(&self, start: Start<'_>) -> Result<(), R>;
     /// Begins to end a job, and says whether it was running.
     fn abort_job(&self, job_id: &str) -> bool;
 }

@@ -1,12 +1,14 @@
-use fedferry_core::{Map, Value};
+use fedferry_core::{Map, Shareable, Value};
 
-use crate::Person;
+use crate::{Person, Refusal};
 
 const CLASS: &str = "nvflare.private.admin_defs.Message";
 const RETURN_CODE: &str = "_rtnCode";
 const FAILED: &str = "_error";
 /// A failed start is known by this prefix alone: with an error code, NVFlare counts the job as started.
-pub(crate) const START_FAILED: &str = "NVFLARE_ERROR: ";
+const START_FAILED: &str = "NVFLARE_ERROR: ";
+/// Ours, in any reply that says no. NVFlare ignores it.
+const REFUSAL: &str = "fedferry_refusal";
 
 /// Topics of admin commands.
 pub mod topic {
@@ -34,8 +36,6 @@ pub mod header {
     pub const TOKEN: &str = "_resource_reserve_token";
     /// In the reply to a check: whether the resources are held.
     pub const ENOUGH: &str = "_is_resource_enough";
-    /// In the reply to a check that failed: whether waiting may help. NVFlare ignores it.
-    pub const BUSY: &str = "fedferry_busy";
     /// In the reply to an abort: whether the job was running, so that a report of its end will follow.
     pub const WAS_RUNNING: &str = "fedferry_was_running";
     pub(crate) const REQUIRE_AUTHZ: &str = "require_authz";
@@ -112,8 +112,46 @@ impl AdminMessage {
     pub fn outcome(&self, outcome: Result<String, String>) -> Self {
         match outcome {
             Ok(text) => self.reply(text).with_header(RETURN_CODE, "_ok"),
-            Err(reason) => self.reply(reason).with_header(RETURN_CODE, FAILED),
+            Err(reason) => self.failed(&reason).refusing(&reason.into()),
         }
+    }
+
+    fn failed(&self, reason: &str) -> Self {
+        self.reply(reason).with_header(RETURN_CODE, FAILED)
+    }
+
+    /// A reply that says no. NVFlare reads that differently for each topic.
+    pub fn refuse(&self, refusal: &Refusal) -> Self {
+        let reason = &refusal.message;
+        let reply = match self.topic.as_str() {
+            topic::CHECK_RESOURCE => self.check_reply(false, reason),
+            topic::START_JOB => self.reply(format!("{START_FAILED}{reason}")),
+            topic::CANCEL_RESOURCE => self.reply(
+                Shareable::new()
+                    .with_header("__rc__", "EXECUTION_EXCEPTION")
+                    .with("reason", reason),
+            ),
+            _ => self.failed(reason),
+        };
+        reply.refusing(refusal)
+    }
+
+    /// This reply as one that says no, whatever its body is.
+    pub fn refusing(self, refusal: &Refusal) -> Self {
+        self.with_header(REFUSAL, refusal.encode())
+    }
+
+    /// It has no return code: even `_ok` makes NVFlare's scheduler throw.
+    pub(crate) fn check_reply(&self, is_enough: bool, token_or_reason: &str) -> Self {
+        let body = Shareable::new()
+            .with_header(header::ENOUGH, is_enough)
+            .with_header(header::TOKEN, token_or_reason);
+        self.reply(body)
+    }
+
+    /// Why a fedferry site has said no with this reply, if it has.
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.headers.map(REFUSAL).map(Refusal::decode)
     }
 
     /// The reason, if this reply says that its command failed. A refused check is no failure.

@@ -1,46 +1,22 @@
-//! The standard commands. NVFlare reads failure differently for each, so each has its own way to refuse.
+//! The standard commands.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fedferry_core::{Map, Shareable, Value};
 use fedferry_resource::{Misfit, Requirement};
 
-use crate::message::START_FAILED;
-use crate::{AdminMessage, Check, Engine, header, report, topic};
+use crate::{AdminMessage, Check, Code, Engine, Refusal, header, report};
 
-pub(crate) type Hook<E> = Box<dyn Fn(&E, &Check<'_>) -> Result<(), String> + Send + Sync>;
+pub(crate) type Hook<E, R> = Box<dyn Fn(&E, &Check<'_>) -> Result<(), R> + Send + Sync>;
 
 /// A panic's message may hold anything, so it stays in the site's log.
-pub(crate) fn unless_panicking<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
-    catch_unwind(AssertUnwindSafe(work))
-        .unwrap_or_else(|_| Err("the site's code has panicked; see its log".into()))
-}
-
-/// Says no to `request` in the way that its sender understands.
-pub(crate) fn refusal(request: &AdminMessage, reason: String) -> AdminMessage {
-    match request.topic.as_str() {
-        topic::CHECK_RESOURCE => check_reply(request, false, &reason, false),
-        topic::START_JOB => request.reply(format!("{START_FAILED}{reason}")),
-        topic::CANCEL_RESOURCE => request.reply(
-            Shareable::new()
-                .with_header("__rc__", "EXECUTION_EXCEPTION")
-                .with("reason", reason),
-        ),
-        _ => request.outcome(Err(reason)),
-    }
-}
-
-/// It has no return code: even `_ok` makes NVFlare's scheduler throw.
-fn check_reply(
-    request: &AdminMessage,
-    enough: bool,
-    token_or_reason: &str,
-    busy: bool,
-) -> AdminMessage {
-    let body = Shareable::new()
-        .with_header(header::ENOUGH, enough)
-        .with_header(header::TOKEN, token_or_reason);
-    request.reply(body.with_header(header::BUSY, busy))
+pub(crate) fn unless_panicking<T>(work: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
+        Err(Refusal::new(
+            Code::Other,
+            "the site's code has panicked; see its log",
+        ))
+    })
 }
 
 pub(crate) fn requirement(request: &AdminMessage) -> Result<Requirement, String> {
@@ -84,11 +60,11 @@ fn peer(request: &AdminMessage) -> Map {
         .collect()
 }
 
-pub(crate) fn check_resource<E: Engine>(
+pub(crate) fn check_resource<E: Engine<R>, R: Into<Refusal>>(
     engine: &E,
-    hooks: &[Hook<E>],
+    hooks: &[Hook<E, R>],
     request: &AdminMessage,
-) -> Result<AdminMessage, String> {
+) -> Result<AdminMessage, Refusal> {
     let (job_id, requirement, none) = (
         request.required(header::JOB_ID)?,
         &requirement(request)?,
@@ -101,22 +77,20 @@ pub(crate) fn check_resource<E: Engine>(
         requirement,
         peer: &peer(request),
     };
-    hooks.iter().try_for_each(|hook| hook(engine, &check))?;
-    Ok(match engine.resources().check(job_id, requirement) {
-        Ok(token) => check_reply(request, true, &token.to_string(), false),
-        Err(refused) => check_reply(
-            request,
-            false,
-            &refused.to_string(),
-            refused.cause == Misfit::Busy,
-        ),
-    })
+    for hook in hooks {
+        hook(engine, &check).map_err(Into::into)?;
+    }
+    match engine.resources().check(job_id, requirement) {
+        Ok(token) => Ok(request.check_reply(true, &token.to_string())),
+        Err(refused) if refused.cause == Misfit::Busy => Err(Refusal::new(Code::Busy, refused)),
+        Err(refused) => Err(Refusal::new(Code::NoResources, refused)),
+    }
 }
 
-pub(crate) fn cancel_resource(
-    engine: &impl Engine,
+pub(crate) fn cancel_resource<R>(
+    engine: &impl Engine<R>,
     request: &AdminMessage,
-) -> Result<AdminMessage, String> {
+) -> Result<AdminMessage, Refusal> {
     engine
         .resources()
         .cancel(&request.required(header::TOKEN)?.into())
@@ -124,11 +98,14 @@ pub(crate) fn cancel_resource(
     Ok(request.reply(Shareable::new()))
 }
 
-pub(crate) fn report_resources(engine: &impl Engine, request: &AdminMessage) -> AdminMessage {
+pub(crate) fn report_resources<R>(engine: &impl Engine<R>, request: &AdminMessage) -> AdminMessage {
     request.reply(report::to_json(&engine.resources().report()).to_string())
 }
 
-pub(crate) fn abort(engine: &impl Engine, request: &AdminMessage) -> Result<AdminMessage, String> {
+pub(crate) fn abort<R>(
+    engine: &impl Engine<R>,
+    request: &AdminMessage,
+) -> Result<AdminMessage, Refusal> {
     let was_running = engine.abort_job(request.required(header::JOB_ID)?);
     let text = if was_running {
         "the job is being aborted"

@@ -7,12 +7,12 @@ use fedferry_core::Map;
 use fedferry_resource::{LeaseError, Token};
 
 use crate::processors::{requirement, unless_panicking};
-use crate::{AdminMessage, Consumer, Engine, Start, header};
+use crate::{AdminMessage, Consumer, Engine, Refusal, Start, header};
 
 /// How many starts are remembered, so that a repeat after a lost reply gets the same answer.
 const REMEMBERED: usize = 256;
 
-type Outcome = Result<(), String>;
+type Outcome = Result<(), Refusal>;
 
 pub(crate) struct Starter {
     consumer: Box<dyn Consumer>,
@@ -28,7 +28,11 @@ impl Starter {
         }
     }
 
-    pub(crate) fn start(&self, engine: &impl Engine, request: &AdminMessage) -> Outcome {
+    pub(crate) fn start<R: Into<Refusal>>(
+        &self,
+        engine: &impl Engine<R>,
+        request: &AdminMessage,
+    ) -> Outcome {
         let (job, token) = (
             request.required(header::JOB_ID)?,
             Token::from(request.required(header::TOKEN)?),
@@ -56,9 +60,9 @@ impl Starter {
         outcome
     }
 
-    fn attempt(
+    fn attempt<R: Into<Refusal>>(
         &self,
-        engine: &impl Engine,
+        engine: &impl Engine<R>,
         request: &AdminMessage,
         job_id: &str,
         token: &Token,
@@ -75,11 +79,13 @@ impl Starter {
             Map::new(),
         );
         let job_meta = request.headers.map(header::JOB_META).unwrap_or(&none);
-        engine.start_job(Start {
-            job_id,
-            job_meta,
-            allocation,
-            environment,
-        })
+        engine
+            .start_job(Start {
+                job_id,
+                job_meta,
+                allocation,
+                environment,
+            })
+            .map_err(Into::into)
     }
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use fedferry_admin::{
-    AdminMessage, Consumer, Dispatcher, Engine, Environment, GpuConsumer, Person, Policy, Start,
-    header, topic,
+    AdminMessage, Code, Consumer, Dispatcher, Engine, Environment, GpuConsumer, Person, Policy,
+    Start, header, topic,
 };
 use fedferry_core::{Limits, Map, Shareable, Value, fobs};
 use fedferry_resource::{Allocation, GpuPool, Manager, Share};
@@ -97,7 +97,7 @@ impl Site {
         let reply = self
             .ask(AdminMessage::new(topic::CHECK_RESOURCE, wanted).with_header(header::JOB_ID, job));
         assert!(
-            reply.headers.is_empty(),
+            reply.headers.get("_rtnCode").is_none(),
             "a return code would break NVFlare's scheduler"
         );
         Shareable::try_from(reply.body).unwrap().headers
@@ -188,22 +188,25 @@ fn a_failed_start_and_a_cancel_both_give_the_gpu_back() {
 fn busy_too_big_and_malformed_read_differently() {
     let site = Site::new();
     site.check("first", gpu(10));
-    for (job, wanted, words) in [
-        ("b", gpu(10), "job first holds gpu 0 (10 GiB)"),
-        ("b", gpu(17), "more than this site has"),
+    for (job, wanted, words, code) in [
+        ("b", gpu(10), "job first holds gpu 0 (10 GiB)", Code::Busy),
+        ("b", gpu(17), "more than this site has", Code::NoResources),
         (
             "b",
             Map::new().with("num_of_gpus", "two").into(),
             "num_of_gpus must be a number",
+            Code::Other,
         ),
-        ("", gpu(1), "lacks the header job_id"),
+        ("", gpu(1), "lacks the header job_id", Code::Other),
     ] {
-        let refusal = site.check(job, wanted);
+        let refusal = site.check(job, wanted.clone());
         assert!(
             !refusal.is_set(header::ENOUGH) && refusal.str(header::TOKEN).unwrap().contains(words),
             "{refusal:?}"
         );
-        assert_eq!(refusal.is_set(header::BUSY), words.contains("holds"));
+        let check =
+            AdminMessage::new(topic::CHECK_RESOURCE, wanted).with_header(header::JOB_ID, job);
+        assert_eq!(site.ask(check).refusal().unwrap().code, code);
     }
     assert!(
         site.ask(AdminMessage::new("sys.dance", ()))

@@ -5,6 +5,7 @@ mod error;
 pub mod fobs;
 mod frame;
 pub mod msgpack;
+mod protocol;
 #[cfg(feature = "serde")]
 mod serialize;
 mod shareable;
@@ -15,5 +16,6 @@ pub use buffer::{AppendBuffer, view};
 pub use error::Error;
 pub use frame::{Frame, FrameKind};
 pub use msgpack::Limits;
+pub use protocol::{OtherProtocol, Protocol};
 pub use shareable::{Dxo, Shareable};
 pub use value::{Map, Object, Pairs, Spilled, Value};

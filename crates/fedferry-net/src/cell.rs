@@ -9,6 +9,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::dial::Dialer;
+use crate::error::DialFailure;
 use crate::exchange::Exchange;
 use crate::keyring::Keyring;
 use crate::listen::Listener;
@@ -312,7 +313,7 @@ impl Cell {
     }
 
     /// Why [`keep_connected`](Self::keep_connected) has no link at present, if it has tried and failed.
-    pub fn dial_failure(&self) -> Option<String> {
+    pub fn dial_failure(&self) -> Option<DialFailure> {
         self.0.router.endpoint.dial_failure.lock().clone()
     }
 

@@ -8,18 +8,48 @@ use fedferry_core::FrameKind;
 use rustls::ClientConfig;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::greeting::{REFUSED_US, hear, introduce};
+use crate::greeting::{Refusal, hear, introduce};
 use crate::link::Link;
-use crate::proxy::Way;
+use crate::proxy::DialRoute;
 use crate::router::Router;
 use crate::transport::{self, Connection, Failed, Socket};
-use crate::{Error, Proxy, Security, Stage, Url};
+use crate::{DialFailure, Error, Proxy, Security, Stage, Url};
 
 const FIRST_WAIT: Duration = Duration::from_millis(250);
 /// While the listener is not up, or has no use for us yet. That is how a site waits for its next job.
 const WAIT_FOR_TURN: Duration = Duration::from_secs(1);
 /// After failures that somebody has to mend.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+/// Why one attempt has made no link.
+enum NoLink {
+    Failed(Stage, String),
+    /// The listener has said why.
+    Refused(Refusal),
+}
+
+impl From<Failed> for NoLink {
+    fn from((stage, cause): Failed) -> Self {
+        Self::Failed(stage, cause)
+    }
+}
+
+impl NoLink {
+    /// Whether the attempt has got as far as the listener, so that another way there would fare no better.
+    fn has_reached_listener(&self) -> bool {
+        matches!(self, Self::Refused(_) | Self::Failed(Stage::Identity, _))
+    }
+
+    fn into_stage_and_cause(self) -> Failed {
+        match self {
+            Self::Failed(stage, cause) => (stage, cause),
+            Self::Refused(refusal) => (
+                Stage::Identity,
+                format!("it refused us: {}", refusal.reason),
+            ),
+        }
+    }
+}
 
 pub(crate) struct Dialer {
     router: Arc<Router>,
@@ -58,7 +88,8 @@ impl Dialer {
         linked.map_err(|failed| self.error(failed))
     }
 
-    fn error(&self, (stage, cause): Failed) -> Error {
+    fn error(&self, no_link: NoLink) -> Error {
+        let (stage, cause) = no_link.into_stage_and_cause();
         Error::Connect {
             address: self.url.to_string(),
             stage,
@@ -68,24 +99,24 @@ impl Dialer {
 
     pub(crate) async fn keep_connected(self) {
         let mut wait = FIRST_WAIT;
-        let mut last_warning = String::new();
+        let mut last_warned = None;
         loop {
-            let warning = match self.dial().await {
+            let failure = match self.dial().await {
                 Ok(link) => {
-                    last_warning.clear();
+                    last_warned = None;
                     *self.router.endpoint.dial_failure.lock() = None;
-                    self.use_link(&link, &mut wait).await
+                    self.use_link(&link, &mut wait).await.map(DialFailure::new)
                 }
-                Err(failed) => Some(self.describe(failed, &mut wait)),
+                Err(no_link) => Some(self.describe(no_link, &mut wait)),
             };
             self.router
                 .endpoint
                 .dial_failure
                 .lock()
-                .clone_from(&warning);
-            if let Some(warning) = warning.filter(|warning| *warning != last_warning) {
-                tracing::warn!("{warning}");
-                last_warning = warning;
+                .clone_from(&failure);
+            if let Some(failure) = failure.filter(|failure| last_warned.as_ref() != Some(failure)) {
+                tracing::warn!("{failure}");
+                last_warned = Some(failure);
             }
             sleep(wait).await;
             wait = (wait * 2).min(LONGEST_WAIT);
@@ -109,39 +140,47 @@ impl Dialer {
     }
 
     /// The warning for a failed attempt. It shortens the `wait` if the failure may end at any moment.
-    fn describe(&self, (stage, cause): Failed, wait: &mut Duration) -> String {
-        if let Some(reason) = cause.strip_prefix(REFUSED_US) {
+    fn describe(&self, no_link: NoLink, wait: &mut Duration) -> DialFailure {
+        if let NoLink::Refused(Refusal {
+            reason,
+            is_of_certificate,
+        }) = no_link
+        {
             *wait = WAIT_FOR_TURN;
-            return format!(
-                "{} has refused us: {reason}; next attempt in {wait:?}, and so on",
-                self.url
-            );
+            let url = &self.url;
+            return DialFailure {
+                text: format!(
+                    "{url} has refused us: {reason}; next attempt in {wait:?}, and so on"
+                ),
+                certificate_refusal: is_of_certificate.then_some(reason),
+            };
         }
-        if matches!(stage, Stage::Tcp | Stage::Proxy) {
+        if matches!(no_link, NoLink::Failed(Stage::Tcp | Stage::Proxy, _)) {
             *wait = WAIT_FOR_TURN.min(*wait);
         }
-        format!("{}; next attempt in {wait:?}", self.error((stage, cause)))
+        DialFailure::new(format!("{}; next attempt in {wait:?}", self.error(no_link)))
     }
 
-    async fn dial(&self) -> Result<Arc<Link>, Failed> {
+    async fn dial(&self) -> Result<Arc<Link>, NoLink> {
         let proxy = self.router.proxy.as_ref();
-        let (first, second) = proxy.map_or((Way::Direct, None), |proxy| proxy.ways(&self.url));
+        let (first, second) =
+            proxy.map_or((DialRoute::Direct, None), |proxy| proxy.ways(&self.url));
         let (stage, cause) = match self.first_hop(first).await {
             // What a proxy does with a link may be a refusal, so that is final.
-            Ok(socket) if first == Way::Proxied => return self.link_by(first, socket).await,
+            Ok(socket) if first == DialRoute::Proxied => return self.link_by(first, socket).await,
             Ok(socket) => match self.link_by(first, socket).await {
-                Err(failed) if failed.0 != Stage::Identity => failed,
+                Err(no_link) if !no_link.has_reached_listener() => no_link.into_stage_and_cause(),
                 outcome => return outcome,
             },
             Err(failed) => failed,
         };
         let Some(second) = second else {
-            return Err((stage, cause));
+            return Err(NoLink::Failed(stage, cause));
         };
         let by_second = async { self.link_by(second, self.first_hop(second).await?).await };
         match by_second.await {
             Ok(link) => {
-                let way = if second == Way::Direct {
+                let way = if second == DialRoute::Direct {
                     "without"
                 } else {
                     "through"
@@ -152,26 +191,29 @@ impl Dialer {
                 Ok(link)
             }
             // This way has reached the listener, so its answer is the true cause.
-            Err(refused @ (Stage::Identity, _)) => Err(refused),
-            Err(_) => Err((stage, cause)),
+            Err(no_link) if no_link.has_reached_listener() => Err(no_link),
+            Err(_) => Err(NoLink::Failed(stage, cause)),
         }
     }
 
-    fn proxy_on(&self, way: Way) -> Option<&Proxy> {
-        self.router.proxy.as_ref().filter(|_| way == Way::Proxied)
+    fn proxy_on(&self, way: DialRoute) -> Option<&Proxy> {
+        self.router
+            .proxy
+            .as_ref()
+            .filter(|_| way == DialRoute::Proxied)
     }
 
-    async fn first_hop(&self, way: Way) -> Result<Socket, Failed> {
+    async fn first_hop(&self, way: DialRoute) -> Result<Socket, Failed> {
         let settings = &self.router.endpoint.settings;
         transport::first_hop(&self.url, self.proxy_on(way), settings).await
     }
 
-    async fn link_by(&self, way: Way, socket: Socket) -> Result<Arc<Link>, Failed> {
+    async fn link_by(&self, way: DialRoute, socket: Socket) -> Result<Arc<Link>, NoLink> {
         let socket = transport::lead_on(socket, &self.url, self.proxy_on(way)).await?;
         self.greet(socket).await
     }
 
-    async fn greet(&self, socket: Socket) -> Result<Arc<Link>, Failed> {
+    async fn greet(&self, socket: Socket) -> Result<Arc<Link>, NoLink> {
         let Self { router, .. } = self;
         let mut connection = Connection::dial(
             socket,
@@ -188,10 +230,13 @@ impl Dialer {
             None,
         )
         .await?;
-        let greeting = hear(&mut connection, FrameKind::Ready).await?;
+        let mut greeting = hear(&mut connection, FrameKind::Ready).await?;
+        if let Some(refusal) = greeting.refusal.take() {
+            return Err(NoLink::Refused(refusal));
+        }
         let peer = &greeting.name;
         if let Some(expected) = self.expected.as_ref().filter(|expected| *expected != peer) {
-            return Err((
+            return Err(NoLink::Failed(
                 Stage::Identity,
                 format!("the cell there is {peer}, not {expected}"),
             ));
@@ -223,7 +268,7 @@ impl Dialer {
             _ = link.closed() => format!("it did not accept us as {}: {}", router.endpoint.name, link.cause()),
             _ = timeout(router.endpoint.settings.idle, pinging) => "it answers no PING".into(),
         };
-        Err((Stage::Identity, cause))
+        Err(NoLink::Failed(Stage::Identity, cause))
     }
 }
 

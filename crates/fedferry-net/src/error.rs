@@ -110,3 +110,25 @@ impl fmt::Display for Stage {
         })
     }
 }
+
+/// Why a cell that keeps dialing has no link at present.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{text}")]
+pub struct DialFailure {
+    pub(crate) text: String,
+    pub(crate) certificate_refusal: Option<String>,
+}
+
+impl DialFailure {
+    pub(crate) fn new(text: String) -> Self {
+        Self {
+            text,
+            certificate_refusal: None,
+        }
+    }
+
+    /// The listener's reason, if it [does not admit](crate::Builder::admit_certificates) this cell's certificate.
+    pub fn certificate_refusal(&self) -> Option<&str> {
+        self.certificate_refusal.as_deref()
+    }
+}

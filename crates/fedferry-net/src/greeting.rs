@@ -10,13 +10,29 @@ const MAX_GREETING: usize = 64 << 10;
 const REFUSED: &str = "fedferry_refused";
 /// Ours: the largest frame that the speaker takes.
 const MAX_FRAME: &str = "fedferry_max_frame";
-/// How the cause of a failure starts if the listener has given its reason.
-pub(crate) const REFUSED_US: &str = "it refused us: ";
+/// Ours, in READY: the cause is the dialer's certificate.
+const CERTIFICATE_REFUSED: &str = "fedferry_certificate_refused";
 
 /// What the other end has said of itself.
 pub(crate) struct Greeting {
     pub(crate) name: String,
     pub(crate) max_frame: Option<u64>,
+    pub(crate) refusal: Option<Refusal>,
+}
+
+/// Why a listener does not let a cell in.
+pub(crate) struct Refusal {
+    pub(crate) reason: String,
+    pub(crate) is_of_certificate: bool,
+}
+
+impl From<String> for Refusal {
+    fn from(reason: String) -> Self {
+        Self {
+            reason,
+            is_of_certificate: false,
+        }
+    }
 }
 
 pub(crate) async fn introduce(
@@ -24,7 +40,7 @@ pub(crate) async fn introduce(
     kind: FrameKind,
     name: &str,
     settings: &Settings,
-    refusal: Option<&str>,
+    refusal: Option<&Refusal>,
 ) -> Result<(), Failed> {
     let mut greeting = Map::new()
         .with("endpoint_name", name)
@@ -32,7 +48,8 @@ pub(crate) async fn introduce(
         .with("fqcn", name)
         .with(MAX_FRAME, settings.max_frame as u64);
     if let Some(refusal) = refusal {
-        greeting.insert(REFUSED, refusal);
+        greeting.insert(REFUSED, &refusal.reason);
+        greeting.insert(CERTIFICATE_REFUSED, refusal.is_of_certificate);
     }
     let malformed = |error: fedferry_core::Error| (Stage::Greeting, error.to_string());
     let frame = Frame::new(
@@ -60,9 +77,6 @@ pub(crate) async fn hear(connection: &mut Connection, kind: FrameKind) -> Result
     let greeting = greeting
         .and_then(|greeting| greeting.into_map())
         .unwrap_or_default();
-    if let Some(refusal) = greeting.str(REFUSED) {
-        return Err((Stage::Identity, format!("{REFUSED_US}{refusal}")));
-    }
     let peer = greeting
         .str("endpoint_name")
         .ok_or((Stage::Greeting, "it did not name itself".into()))?;
@@ -70,5 +84,9 @@ pub(crate) async fn hear(connection: &mut Connection, kind: FrameKind) -> Result
     Ok(Greeting {
         name: peer.into(),
         max_frame: greeting.u64(MAX_FRAME),
+        refusal: greeting.str(REFUSED).map(|reason| Refusal {
+            reason: reason.into(),
+            is_of_certificate: greeting.is_set(CERTIFICATE_REFUSED),
+        }),
     })
 }

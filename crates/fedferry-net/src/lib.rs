@@ -35,7 +35,7 @@ pub use body::{Body, BodyWriter};
 pub use buffer::Buffer;
 pub use cell::{Builder, Cell};
 pub use encoding::Encoding;
-pub use error::{Error, Stage};
+pub use error::{DialFailure, Error, Stage};
 pub use fedferry_core as core;
 pub use identity::{Certificate, Identity, Roots};
 pub use message::{Arrival, Fault, Message, Request};

@@ -14,7 +14,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::greeting::{hear, introduce};
+use crate::greeting::{Refusal, hear, introduce};
 use crate::link::Link;
 use crate::router::Router;
 use crate::transport::{self, Connection, Failed, Socket};
@@ -180,21 +180,27 @@ impl Listener {
         name: &str,
         certificate: Option<&CertificateDer<'static>>,
         has_place: bool,
-    ) -> Result<(), String> {
+    ) -> Result<(), Refusal> {
         let Self { router, .. } = self;
         self.security
             .check_peer(&router.endpoint.name, name, certificate, None)?;
         let shown = certificate.and_then(|der| Certificate::parse(der).ok());
-        router.admits_certificate(shown.as_ref())?;
+        router
+            .admits_certificate(shown.as_ref())
+            .map_err(|reason| Refusal {
+                reason,
+                is_of_certificate: true,
+            })?;
         router.admits(name)?;
         if !has_place {
             let limit = router.endpoint.settings.max_connections;
             return Err(format!(
                 "{} has reached its limit `connections`, which is {limit}",
                 router.endpoint.name
-            ));
+            )
+            .into());
         }
-        self.check_name_is_free(name).await
+        Ok(self.check_name_is_free(name).await?)
     }
 
     fn count_greetings(&self, from: IpAddr, change: isize) -> usize {
@@ -236,14 +242,14 @@ impl Listener {
             FrameKind::Ready,
             &router.endpoint.name,
             &router.endpoint.settings,
-            refusal.as_deref(),
+            refusal.as_ref(),
         )
         .await?;
-        let Some(cause) = refusal else {
+        let Some(refusal) = refusal else {
             return Ok(router.start_link(connection, peer, false));
         };
         _ = connection.writer.close().await; // a gRPC call that is merely dropped loses what it has queued
-        Err((Stage::Identity, cause))
+        Err((Stage::Identity, refusal.reason))
     }
 }
 

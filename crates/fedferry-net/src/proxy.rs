@@ -23,12 +23,12 @@ pub struct Proxy {
     /// As they were listed. The matcher knows neither ports nor that `*` covers addresses too.
     exceptions: Vec<String>,
     /// Tried if the way that [`serves`](Self::serves) gives has failed.
-    nvflare_way: Option<Way>,
+    nvflare_way: Option<DialRoute>,
 }
 
 /// How a link reaches its listener.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum DialRoute {
     Direct,
     Proxied,
 }
@@ -116,9 +116,9 @@ impl Proxy {
             && Self::from_variables(&GRPC_ADDRESS, &GRPC_EXCEPTIONS)?
                 .is_some_and(|proxy| proxy.serves(url));
         let nvflare_way = if is_proxied {
-            Way::Proxied
+            DialRoute::Proxied
         } else {
-            Way::Direct
+            DialRoute::Direct
         };
         let (address, exceptions) = variables_for(url);
         Ok(
@@ -158,11 +158,11 @@ impl Proxy {
     }
 
     /// The way to `url`, and any that is to be tried if that fails.
-    pub(crate) fn ways(&self, url: &Url) -> (Way, Option<Way>) {
+    pub(crate) fn ways(&self, url: &Url) -> (DialRoute, Option<DialRoute>) {
         let first = if self.serves(url) {
-            Way::Proxied
+            DialRoute::Proxied
         } else {
-            Way::Direct
+            DialRoute::Direct
         };
         (first, self.nvflare_way.filter(|way| *way != first))
     }

@@ -19,7 +19,7 @@ pub(crate) struct Endpoint {
     /// Added to whatever this process sends upstream.
     pub(crate) credentials: Mutex<Map>,
     /// Why the latest attempt to keep a link has failed, until one succeeds.
-    pub(crate) dial_failure: Mutex<Option<String>>,
+    pub(crate) dial_failure: Mutex<Option<crate::DialFailure>>,
     pub(crate) stats: Mutex<Stats>,
 }
 

@@ -1,6 +1,6 @@
 //! A trainer with a known answer, for any model.
 //!
-//! A site whose name ends in the number N adds N to every F32 value, and its result has the weight N. With `site-1`
+//! A site whose name ends in the number N adds N to every F32 value that the job trains, and its result has the weight N. With `site-1`
 //! and `site-2`, each round therefore adds (1 × 1 + 2 × 2) / 3 = 5/3. Give a number as the argument to use that for N.
 
 use std::error::Error;
@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             reason = "mapping the model is how a trainer reads it without a copy"
         )]
         // SAFETY: a site never changes the file that it hands over in a task.
-        let model = unsafe { MappedModel::open(&task.model) }?;
+        let model = unsafe { MappedModel::open(&task.trainable) }?;
         let mut result = ModelWriter::create(&task.result, model.layout().clone())?;
         for tensor in model.layout().tensors() {
             for piece in model

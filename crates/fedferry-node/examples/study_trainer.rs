@@ -14,7 +14,6 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result<()> {
     let trainer = Trainer::connect()?;
-    trainer.accept_frozen()?;
     let config = Trainer::job_config()?;
     let add = config.f64("add").ok_or("[config] has no number `add`")?;
     let target = config.f64("target").unwrap_or(0.0);
@@ -27,7 +26,7 @@ fn main() -> Result<()> {
             outcome.meta.insert(Outcome::WEIGHT, weight);
             outcome
         } else {
-            train(&task.model, &task.result, add as f32)?;
+            train(&task.trainable, &task.result, add as f32)?;
             Outcome::weights(weight)
         };
         trainer.add_scalar(&task.name, 1.0, task.round)?;
@@ -53,10 +52,7 @@ fn train(given: &Path, result: &Path, add: f32) -> Result<()> {
 }
 
 fn mean(task: &Task) -> Result<f64> {
-    let mut model = Model::open(&task.model)?;
-    if let Some(frozen) = &task.frozen {
-        model = model.overlay(&Model::open(frozen)?)?;
-    }
+    let model = task.open_model()?;
     let floats = model.select(|tensor| tensor.dtype == Dtype::F32)?;
     let len = floats.layout().data_len();
     let mut sum = 0.0;

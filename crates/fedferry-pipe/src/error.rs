@@ -29,6 +29,9 @@ pub enum Error {
     /// A message is malformed or too large.
     #[error("bad pipe message: {0}")]
     Malformed(String),
+    /// The site is of another release.
+    #[error(transparent)]
+    Protocol(fedferry_core::OtherProtocol),
     /// The other end is alive, but what was awaited has not come yet.
     #[error("nothing came within {0:?}")]
     TimedOut(Duration),

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use fedferry_core::{Map, Value};
+use fedferry_core::{Map, Protocol, Value};
 
 use crate::{Error, Message};
 
@@ -21,23 +21,33 @@ pub struct Task {
     pub round: u64,
     /// How many rounds the job has, if the server says.
     pub total_rounds: Option<u64>,
-    /// A safetensors file. The site never rewrites or truncates it, so it can be mapped.
-    pub model: PathBuf,
-    /// A second such file, with the tensors that the job does not train. They are then not in `model`, and the result needs
-    /// none of them. Only a trainer that has called [`accept_frozen`](crate::Trainer::accept_frozen) gets one.
+    /// A safetensors file with the tensors that the job trains, which are all unless it has [`frozen`](Self::frozen)
+    /// ones. The site never rewrites or truncates it, so it can be mapped.
+    pub trainable: PathBuf,
+    /// A second such file, with the rest of the model. The result needs none of its tensors.
     pub frozen: Option<PathBuf>,
     /// Where the trainer writes its result, as a safetensors file.
     pub result: PathBuf,
     /// Whatever else the server sent along.
     pub meta: Map,
     /// Only for an app of NVFlare's Client API: the task's `kind`, `headers` and `data` as NVFlare sent them. There
-    /// and in `meta`, each tensor is a stand-in that names one in `model`.
+    /// and in `meta`, each tensor is a stand-in that names one in `trainable`.
     pub outline: Option<Map>,
 }
 
 impl Task {
     /// The topic of its pipe message.
     pub const TOPIC: &str = "task";
+
+    /// The whole model, with its frozen tensors.
+    #[cfg(feature = "model")]
+    pub fn open_model(&self) -> Result<fedferry_tensor::Model, fedferry_tensor::Error> {
+        let trainable = fedferry_tensor::Model::open(&self.trainable)?;
+        match &self.frozen {
+            Some(frozen) => trainable.overlay(&fedferry_tensor::Model::open(frozen)?),
+            None => Ok(trainable),
+        }
+    }
 
     /// Whether the trainer is to score the model with [`Outcome::scores`], and not to train it.
     pub fn is_evaluate(&self) -> bool {
@@ -49,11 +59,12 @@ impl From<&Task> for Message {
     fn from(task: &Task) -> Self {
         let path = |path: &Path| Bytes::copy_from_slice(path.as_os_str().as_bytes());
         let data = Map::new()
+            .with(Protocol::KEY, Protocol::OURS.number())
             .with("id", &task.id)
             .with("name", &task.name)
             .with("round", task.round)
             .with("total_rounds", task.total_rounds)
-            .with("model", path(&task.model))
+            .with("trainable", path(&task.trainable))
             .with("frozen", task.frozen.as_deref().map(path))
             .with("result", path(&task.result))
             .with("meta", task.meta.clone())
@@ -66,22 +77,26 @@ impl TryFrom<&Value> for Task {
     type Error = Error;
 
     fn try_from(value: &Value) -> Result<Self, Error> {
+        let malformed = || Error::Malformed("it is not a task".into());
+        let map = value.as_map().ok_or_else(malformed)?;
+        Protocol::of(map)
+            .check("the site", "the trainer")
+            .map_err(Error::Protocol)?;
         let read = || {
-            let map = value.as_map()?;
             let path = |key| map.bin(key).map(|bytes| OsStr::from_bytes(bytes).into());
             Some(Self {
                 id: map.str("id")?.into(),
                 name: map.str("name")?.into(),
                 round: map.u64("round")?,
                 total_rounds: map.u64("total_rounds"),
-                model: path("model")?,
+                trainable: path("trainable")?,
                 frozen: path("frozen"),
                 result: path("result")?,
                 meta: map.map("meta")?.clone(),
                 outline: map.map("outline").cloned(),
             })
         };
-        read().ok_or_else(|| Error::Malformed("it is not a task".into()))
+        read().ok_or_else(malformed)
     }
 }
 

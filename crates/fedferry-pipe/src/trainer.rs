@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
-use fedferry_core::{Limits, Map, Value, msgpack};
+use fedferry_core::{Limits, Map, Protocol, Value, msgpack};
 
 use crate::{
     DataType, Error, Event, Handler, Liveness, Message, Metric, MetricsSender, Outcome, Pipe, Task,
@@ -20,7 +20,7 @@ const FLUSH_WITHIN: Duration = Duration::from_secs(10);
 ///
 /// let trainer = Trainer::connect()?;
 /// while let Some(task) = trainer.next_task()? {
-///     // Read `task.model`, train, and write the result to `task.result`.
+///     // Read `task.open_model()`, train, and write the result to `task.result`.
 ///     trainer.add_scalar("loss", 0.25, task.round)?;
 ///     trainer.submit(&task, Outcome::weights(100.0))?;
 /// }
@@ -60,18 +60,13 @@ impl Trainer {
     ];
     /// The topic of the message that [`explain`](Self::explain) sends.
     pub const CAUSE_TOPIC: &str = "cause";
-
-    /// The topic of the message that [`accept_frozen`](Self::accept_frozen) sends.
-    pub const ACCEPT_FROZEN_TOPIC: &str = "accept_frozen";
+    /// The topic of the first message after [`connect`](Self::connect), which gives the trainer's [`Protocol`].
+    pub const HELLO_TOPIC: &str = "hello";
 
     /// The job's settings for this site: `[config]`, with the site's `[site_config]` and then its own `local/config.toml`
     /// laid over that. Any of a trainer's processes may ask, connected or not.
     pub fn job_config() -> Result<Map, Error> {
-        env::var_os(Self::PIPE_VARIABLE).ok_or(Error::NotInJob)?;
-        // A site of an earlier release runs only jobs that have no settings.
-        let Some(path) = env::var_os(Self::CONFIG_VARIABLE) else {
-            return Ok(Map::new());
-        };
+        let path = env::var_os(Self::CONFIG_VARIABLE).ok_or(Error::NotInJob)?;
         let bytes = fs::read(&path).map_err(Error::Config)?;
         let config = msgpack::decode(bytes.into(), Limits::default())
             .ok()
@@ -104,12 +99,17 @@ impl Trainer {
         {
             liveness.gone_after = Duration::from_secs(seconds.into());
         }
-        Ok(Self::start(
+        let trainer = Self::start(
             UnixPipe::connect(path.as_ref())?,
             &text(Self::SITE_VARIABLE)?,
             &text(Self::JOB_VARIABLE)?,
             liveness,
-        ))
+        );
+        let hello = Map::new().with(Protocol::KEY, Protocol::OURS.number());
+        trainer
+            .handler
+            .send(Message::new(Self::HELLO_TOPIC, hello))?;
+        Ok(trainer)
     }
 
     /// A trainer on any pipe.
@@ -153,13 +153,6 @@ impl Trainer {
         &self.job
     }
 
-    /// Tells the site that this trainer reads [`Task::frozen`]. Call it straight after connecting. Otherwise the site must
-    /// write a whole model for each task, however little of it the job trains.
-    pub fn accept_frozen(&self) -> Result<(), Error> {
-        self.handler
-            .send(Message::new(Self::ACCEPT_FROZEN_TOPIC, ()))
-    }
-
     /// Waits for a task, or returns `None` once the job is over.
     pub fn next_task(&self) -> Result<Option<Task>, Error> {
         self.next_task_within(Duration::MAX)
@@ -174,7 +167,7 @@ impl Trainer {
                     *lock(&self.round) = Some(task.round);
                     return Ok(Some(task));
                 }
-                Ok(Event::Message(_)) => {} // from a later release of the site
+                Ok(Event::Message(_)) => {}
                 Ok(Event::Broken(error)) => return Err(error),
                 Err(RecvTimeoutError::Timeout) => return Err(Error::TimedOut(limit)),
                 Ok(Event::End) | Err(_) => return Ok(None),

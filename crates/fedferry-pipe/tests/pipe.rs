@@ -179,7 +179,7 @@ fn a_task_its_metrics_and_its_result_cross_in_order() {
             Err(Error::TimedOut(_))
         ));
         let mut task = Task::default();
-        (task.id, task.round, task.model) = ("t1".into(), 4, "/a b/é.safetensors".into());
+        (task.id, task.round, task.trainable) = ("t1".into(), 4, "/a b/é.safetensors".into());
         site.send((&task).into()).unwrap();
         assert_eq!(trainer.next_task().unwrap().as_ref(), Some(&task));
 

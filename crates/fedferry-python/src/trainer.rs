@@ -59,7 +59,6 @@ impl Link {
     #[new]
     fn new() -> PyResult<Self> {
         let trainer = Trainer::connect().map_err(failure)?;
-        trainer.accept_frozen().map_err(failure)?;
         Ok(Self {
             trainer: Arc::new(trainer),
             owner: process::id(),
@@ -88,7 +87,7 @@ impl Link {
             name,
             round,
             total_rounds,
-            model,
+            trainable,
             frozen,
             result,
             meta,
@@ -103,7 +102,7 @@ impl Link {
             name,
             round,
             total_rounds,
-            model,
+            trainable,
             frozen,
             result,
             to_dict(py, &meta)?,

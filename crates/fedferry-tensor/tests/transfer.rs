@@ -116,12 +116,16 @@ impl Pair {
         records: Vec<u8>,
     ) -> Result<Value, fedferry_net::Error> {
         let hash = Bytes::copy_from_slice(blake3::hash(header.as_bytes()).as_bytes());
-        let offer = Map::new().with("features", Value::from_iter(["later", "blocks"]));
-        let offer = offer
+        let offer = Map::new()
             .with("layout", Bytes::from(header.to_owned()))
             .with("layout_hash", hash);
         let attempt = self
-            .ask("offer", Message::new(offer).with_header("task", "t"))
+            .ask(
+                "offer",
+                Message::new(offer)
+                    .with_header("fedferry_protocol", 2)
+                    .with_header("task", "t"),
+            )
             .await?
             .as_map()
             .unwrap()
@@ -326,14 +330,15 @@ async fn an_attempt_that_is_replaced_has_let_go_of_its_file_when_the_next_is_pla
         [8..model.layout().data_start() as usize]
         .to_vec();
     let offer = Map::new()
-        .with("features", Value::from_iter(["blocks"]))
         .with(
             "layout_hash",
             Bytes::copy_from_slice(blake3::hash(&header).as_bytes()),
         )
         .with("layout", Bytes::from(header));
     for _ in 0..2 {
-        let message = Message::new(offer.clone()).with_header("task", "task");
+        let message = Message::new(offer.clone())
+            .with_header("fedferry_protocol", 2)
+            .with_header("task", "task");
         pair.site
             .request(
                 "server",

@@ -26,13 +26,14 @@ def beat():
         time.sleep(5)
 
 
+send("hello", {"fedferry_protocol": 2})
 threading.Thread(target=beat, daemon=True).start()
 reader, trained = pipe.makefile("rb"), {}
 while (message := msgpack.unpackb(reader.read(int.from_bytes(reader.read(4)))))["topic"] not in ["_END_", "_ABORT_"]:
     if message["topic"] != "task":
         continue
     task = message["data"]
-    model, meta = load_file(task["model"].decode()), task["meta"]
+    model, meta = load_file(task["trainable"].decode()), task["meta"]
     result = {"task": task["id"], "params": "full", "metrics": {}, "meta": {"names": sorted(model), "seen": meta}}
     if task["name"] == "validate":
         result |= {"params": None, "metrics": {"sum": sum(float(value.sum()) for value in model.values())}}

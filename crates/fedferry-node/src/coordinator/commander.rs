@@ -1,22 +1,17 @@
 //! Gives a site one of the machine's commands, and turns whatever happens into a reply.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fedferry_admin::AdminMessage;
+use fedferry_admin::{AdminMessage, Code, Refusal};
 use fedferry_core::Value;
 use fedferry_net::{Cell, Error, Message};
-use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::machine::{Command, Obstacle, Refusal, Reply};
+use super::machine::{Command, Reply};
 use super::revocation::Revoker;
 use super::study::Study;
-use crate::proto::admin::{
-    AWAITS_APPROVAL, AbortReply, CHANNEL, CheckReply, JobCommands, REFUSED_BY_POLICY, SEND_THE_APP,
-    SHUTTING_DOWN, SiteSettings,
-};
+use crate::proto::admin::{AbortReply, CHANNEL, JobCommands, SiteSettings, hold_token};
 use crate::support::limits;
 
 /// Time for a site whose link is back to send its heartbeat, which says whether it was restarted.
@@ -27,8 +22,6 @@ pub(super) struct Commander {
     commands: JobCommands,
     study: Arc<Study>,
     revoker: Arc<Revoker>,
-    /// The sites whose fedferry knows nothing of settings or of parts of a model.
-    older_sites: Mutex<HashSet<String>>,
 }
 
 impl Commander {
@@ -43,30 +36,7 @@ impl Commander {
             commands,
             study,
             revoker,
-            older_sites: Mutex::default(),
         }
-    }
-
-    pub(super) fn note_release(&self, site: &str, runs_studies: bool) {
-        if runs_studies {
-            self.older_sites.lock().remove(site);
-        } else {
-            self.older_sites.lock().insert(site.into());
-        }
-    }
-
-    fn check_release(&self, site: &str) -> Result<(), Refusal> {
-        let keys = self.study.newer_keys();
-        if keys.is_empty() || !self.older_sites.lock().contains(site) {
-            return Ok(());
-        }
-        Err(Refusal {
-            reason: format!(
-                "its fedferry is too old for the job's {}; update it there",
-                keys.join(" and ")
-            ),
-            obstacle: Obstacle::Lasting,
-        })
     }
 
     pub(super) async fn give(&self, site: &str, command: Command) -> Reply {
@@ -105,7 +75,6 @@ impl Commander {
     }
 
     async fn deploy(&self, site: &str) -> Result<(), Refusal> {
-        self.check_release(site)?;
         let deploy = self.commands.deploy(self.settings(site));
         self.ask(site, deploy.map_err(unsigned)?).await.map(drop)
     }
@@ -121,7 +90,7 @@ impl Commander {
     /// A site whose operator approves each app wants to see it before it holds anything.
     async fn reserve(&self, site: &str) -> Result<Reply, Refusal> {
         match self.check_resources(site).await {
-            Err(refusal) if refusal.reason == SEND_THE_APP => {
+            Err(refusal) if refusal.code == Code::NeedsApp => {
                 self.deploy(site).await?;
                 self.check_resources(site).await
             }
@@ -130,34 +99,16 @@ impl Commander {
     }
 
     async fn check_resources(&self, site: &str) -> Result<Reply, Refusal> {
-        match CheckReply::decode(self.ask(site, self.commands.check_resources()).await?) {
-            CheckReply::Held { token } => Ok(Reply::Held { token }),
-            CheckReply::Refused { reason, is_busy } => {
-                let usual = if is_busy {
-                    Obstacle::Busy
-                } else if reason.starts_with(REFUSED_BY_POLICY) {
-                    Obstacle::Lasting
-                } else {
-                    Obstacle::NoResources
-                };
-                Err(refusal_by_site(&reason, usual))
-            }
-        }
+        let token = hold_token(self.ask(site, self.commands.check_resources()).await?);
+        Ok(Reply::Held { token })
     }
 
     async fn ask(&self, site: &str, command: AdminMessage) -> Result<AdminMessage, Refusal> {
-        let reply = self.request(site, command.into()).await;
-        let reply = reply.map_err(|error| Refusal {
-            reason: error.to_string(),
-            obstacle: match error {
-                // Such as an app that is past the site's limit for a frame.
-                Error::Invalid(_) => Obstacle::Lasting,
-                _ => Obstacle::Passing,
-            },
-        })?;
-        match reply.failure() {
-            Some(reason) => Err(refusal_by_site(reason, Obstacle::Lasting)),
-            None => Ok(reply),
+        match self.request(site, command.into()).await {
+            Ok(reply) => reply.refusal().map_or(Ok(reply), Err),
+            // Such as an app that is past the site's limit for a frame.
+            Err(error @ Error::Invalid(_)) => Err(Refusal::new(Code::Other, error)),
+            Err(error) => Err(Refusal::new(Code::Unreachable, error)),
         }
     }
 
@@ -187,20 +138,5 @@ impl Commander {
 }
 
 fn unsigned(error: anyhow::Error) -> Refusal {
-    Refusal {
-        reason: format!("the coordinator cannot sign the job: {error:#}"),
-        obstacle: Obstacle::Lasting,
-    }
-}
-
-fn refusal_by_site(reason: &str, usual: Obstacle) -> Refusal {
-    let obstacle = match reason {
-        SHUTTING_DOWN | SEND_THE_APP => Obstacle::Passing,
-        _ if reason.starts_with(AWAITS_APPROVAL) => Obstacle::Approval,
-        _ => usual,
-    };
-    Refusal {
-        reason: reason.into(),
-        obstacle,
-    }
+    format!("the coordinator cannot sign the job: {error:#}").into()
 }

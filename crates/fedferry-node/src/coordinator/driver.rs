@@ -121,10 +121,8 @@ impl Driver {
             Input::Heartbeat {
                 site,
                 instance,
-                runs_studies,
                 reply: channel,
             } => {
-                self.parts.commander.note_release(&site, runs_studies);
                 self.handle_site(&site, SiteEvent::Heartbeat { instance });
                 reply(channel, self.machine.is_in_job(&site));
                 if self.watched.insert(site.clone()) {
@@ -139,10 +137,6 @@ impl Driver {
                 self.watched.remove(&site);
                 self.handle_site(&site, SiteEvent::LinkLost);
             }
-            Input::Hello { site, hello } => self
-                .parts
-                .senders
-                .allow_cancel(&site, hello.withdrawn_tasks),
             Input::AskTask {
                 site,
                 reply: channel,

@@ -11,7 +11,6 @@ use super::machine::{Event, SiteEvent};
 use super::plan::Step;
 use super::scores::Scores;
 use super::snapshot::Snapshot;
-use crate::proto::job::Hello;
 use crate::proto::secure::Announcement;
 use crate::proto::task::{NextTask, Withheld};
 
@@ -20,17 +19,12 @@ pub(super) enum Input {
     /// The reply says whether the site should be running the job.
     Heartbeat {
         site: String,
-        instance: Option<String>,
-        runs_studies: bool,
+        instance: String,
         reply: oneshot::Sender<bool>,
     },
     /// The link on which a site sent its heartbeats has ended.
     LinkEnded {
         site: String,
-    },
-    Hello {
-        site: String,
-        hello: Hello,
     },
     /// The reply comes once there is a task, or will be none.
     AskTask {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use fedferry_core::Protocol;
 use fedferry_net::{Arrival, Builder, Identity, Message, Roots};
 use parking_lot::Mutex;
 use uuid::Uuid;
@@ -109,7 +110,7 @@ impl Members {
         Ok(ChallengeReply {
             proof,
             nonce,
-            is_fedferry: true,
+            protocol: Some(Protocol::OURS),
         }
         .encode(name))
     }
@@ -118,7 +119,7 @@ impl Members {
         let Registration {
             project,
             proof,
-            is_fedferry,
+            protocol,
             ..
         } = registration;
         let mut sites = self.sites.lock();
@@ -132,10 +133,9 @@ impl Members {
             "its kit is for the project {project:?}, and this is {:?}",
             self.project
         );
-        ensure!(
-            is_fedferry,
-            "the coordinator's jobs need a site that runs `fedferry site`"
-        );
+        protocol
+            .context("the coordinator's jobs need a site that runs `fedferry site`")?
+            .check(site, "the coordinator")?;
         ensure!(!proof.certificate.is_empty(), "it showed no certificate");
         let certificate = self.roots.verify(&proof.certificate)?;
         let has_signed =

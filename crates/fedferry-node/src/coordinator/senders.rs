@@ -21,8 +21,6 @@ struct Sender {
     /// It learns how fast the site's link is.
     sender: TensorSender,
     cancel: CancellationToken,
-    /// A site that has not said otherwise would fail its job if a model stopped arriving.
-    may_cancel: bool,
 }
 
 impl Senders {
@@ -36,7 +34,6 @@ impl Senders {
         let sender = |site: &str| Sender {
             sender: TensorSender::new(cell, &job_cell(site, run_id), Topic::TaskData),
             cancel: CancellationToken::new(),
-            may_cancel: false,
         };
         Self {
             sites: sites
@@ -48,15 +45,9 @@ impl Senders {
         }
     }
 
-    pub(super) fn allow_cancel(&mut self, site: &str, may_cancel: bool) {
-        if let Some(site) = self.sites.get_mut(site) {
-            site.may_cancel = may_cancel;
-        }
-    }
-
     /// Sends `model` in the background. The site is likely to have `previous`.
     pub(super) fn send(&self, site: &str, task_id: String, model: Model, previous: Option<Model>) {
-        let Some(Sender { sender, cancel, .. }) = self.sites.get(site) else {
+        let Some(Sender { sender, cancel }) = self.sites.get(site) else {
             return;
         };
         let sender = sender.clone().basis(previous);
@@ -84,9 +75,7 @@ impl Senders {
     }
 
     pub(super) fn cancel(&mut self, site: &str) {
-        if let Some(site) = self.sites.get_mut(site)
-            && site.may_cancel
-        {
+        if let Some(site) = self.sites.get_mut(site) {
             std::mem::take(&mut site.cancel).cancel();
         }
     }

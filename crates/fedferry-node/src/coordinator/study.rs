@@ -109,21 +109,6 @@ impl Study {
     pub(super) fn deadline(&self) -> Duration {
         self.job.deadline.map_or(Duration::MAX, span)
     }
-
-    /// The keys of the job that a site of an earlier release would ignore.
-    pub(super) fn newer_keys(&self) -> Vec<&'static str> {
-        let job = &self.job;
-        let keys = [
-            ("[config]", !job.config.is_empty()),
-            ("[site_config]", !job.site_config.is_empty()),
-            ("[tensors]", !job.tensors.is_whole_model()),
-            ("[secure_aggregation]", job.secure_aggregation.is_some()),
-            ("[transfer]", !job.transfer.is_exact()),
-        ];
-        keys.into_iter()
-            .filter_map(|(key, is_used)| is_used.then_some(key))
-            .collect()
-    }
 }
 
 fn span(seconds: f64) -> Duration {

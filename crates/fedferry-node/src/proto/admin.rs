@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use fedferry_admin::{AdminMessage, Person, header, topic};
+use fedferry_admin::{AdminMessage, Person, Refusal, header, topic};
 use fedferry_core::{Map, Shareable, Value};
 use fedferry_net::Identity;
 use serde_json::{Value as Json, json};
@@ -14,13 +14,6 @@ use super::texts;
 /// Both the channel and the cell topic of every admin command.
 pub(crate) const CHANNEL: &str = "admin";
 pub(crate) const SHELL: &str = "sys.shell";
-/// Why a site that is stopping takes no job. The coordinator knows by it that the site may be back.
-pub(crate) const SHUTTING_DOWN: &str = "the site is shutting down";
-/// Why a site holds nothing for a job whose app it has not seen.
-pub(crate) const SEND_THE_APP: &str = "the site must see the app before it holds resources";
-/// How a refusal begins that lasts until the site's operator has decided, and one that lasts.
-pub(crate) const AWAITS_APPROVAL: &str = "the site's operator has yet to approve";
-pub(crate) const REFUSED_BY_POLICY: &str = "the site's operator does not allow it";
 
 const APP_NAME: &str = "app_name";
 const APP: &str = "fedferry_app";
@@ -59,7 +52,7 @@ pub(crate) struct SiteSettings<'a> {
 }
 
 impl JobCommands {
-    /// [`CheckReply`] reads its reply.
+    /// [`hold_token`] reads its reply.
     pub(crate) fn check_resources(&self) -> AdminMessage {
         self.about_resources(topic::CHECK_RESOURCE)
     }
@@ -177,47 +170,20 @@ impl JobDetails {
     }
 }
 
-/// The reply to a shell command. NVFlare shows its text as it is.
-pub(crate) struct ShellReply;
-
-impl ShellReply {
-    const REFUSAL: &str = "fedferry_refusal";
-
-    pub(crate) fn encode(command: &AdminMessage, output: Result<String>) -> AdminMessage {
-        match output {
-            Ok(text) => command.reply(text),
-            Err(error) => command
-                .reply(format!("Error: {error:#}"))
-                .with_header(Self::REFUSAL, format!("{error:#}")),
-        }
-    }
-
-    /// It goes by a header, since a file that is shown may begin with any text.
-    pub(crate) fn refusal(reply: &AdminMessage) -> Option<&str> {
-        let has_only_output = reply.headers.is_empty();
-        let unauthorised = reply.failure().filter(|_| !has_only_output);
-        reply.headers.str(Self::REFUSAL).or(unauthorised)
+/// The reply to a shell command. NVFlare shows its text as it is, even that of a refusal.
+pub(crate) fn shell_reply(command: &AdminMessage, output: Result<String, Refusal>) -> AdminMessage {
+    match output {
+        Ok(text) => command.reply(text),
+        Err(refusal) => command
+            .reply(format!("Error: {refusal}"))
+            .refusing(&refusal),
     }
 }
 
-pub(crate) enum CheckReply {
-    Held { token: String },
-    Refused { reason: String, is_busy: bool },
-}
-
-impl CheckReply {
-    pub(crate) fn decode(reply: AdminMessage) -> Self {
-        let headers = Shareable::try_from(reply.body).unwrap_or_default().headers;
-        let text = headers.str(header::TOKEN).unwrap_or_default().to_owned();
-        if headers.is_set(header::ENOUGH) {
-            Self::Held { token: text }
-        } else {
-            Self::Refused {
-                reason: text,
-                is_busy: headers.is_set(header::BUSY),
-            }
-        }
-    }
+/// The token in the reply to a check that has not been refused.
+pub(crate) fn hold_token(reply: AdminMessage) -> String {
+    let headers = Shareable::try_from(reply.body).unwrap_or_default().headers;
+    headers.str(header::TOKEN).unwrap_or_default().into()
 }
 
 pub(crate) struct AbortReply {

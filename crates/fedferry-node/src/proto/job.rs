@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use fedferry_core::{Map, Shareable, Value};
+use fedferry_core::{Map, Protocol, Shareable, Value};
 use fedferry_net::{Fault, Message, Request};
 use fedferry_pipe::{Metric, MetricBatch, without_arrays};
 
@@ -26,7 +26,6 @@ const STREAM_PIECE: &str = "ObjectStreamer.Request";
 const LOG_CHANNEL: &str = "log_streaming";
 const LOG_TOPIC: &str = "live_log";
 
-const FEATURES: &str = "fedferry_features";
 const WEIGHT: &str = "fedferry_weight";
 /// Why the trainer waits in a scheduler's queue, while it does.
 const QUEUED: &str = "fedferry_queued";
@@ -35,39 +34,17 @@ const OK: &str = "OK";
 const TASK_UNKNOWN: &str = "TASK_UNKNOWN";
 const TOPIC_UNKNOWN: &str = "TOPIC_UNKNOWN";
 
-/// What every fedferry peer can do and NVFlare cannot: move models in blocks, hold a request for a task until there is
-/// one, and send metrics in numbered batches.
-const BASIC_FEATURES: [&str; 3] = [
-    fedferry_tensor::net::BLOCKS_FEATURE,
-    "held_tasks",
-    "metric_batches",
-];
-const WITHDRAWN_TASKS: &str = "withdrawn_tasks";
-
-/// What one end of a job can do. The site says it first, and the server answers in kind.
+/// The server's answer to the greeting of a job's cell.
 #[derive(Clone, Copy)]
 pub(crate) struct Hello {
     pub(crate) is_fedferry: bool,
-    /// A site goes on to its next task when the model of a closed round stops arriving.
-    pub(crate) withdrawn_tasks: bool,
 }
 
 impl Hello {
-    fn add_ours(message: Shareable) -> Shareable {
-        let features = BASIC_FEATURES.into_iter().chain([WITHDRAWN_TASKS]);
-        message.with_header(FEATURES, Value::from_iter(features))
-    }
-
-    fn decode(message: &Shareable) -> Self {
-        let has = |feature: &str| message.headers.list(FEATURES).contains(&feature.into());
-        Self {
-            is_fedferry: BASIC_FEATURES.into_iter().all(has),
-            withdrawn_tasks: has(WITHDRAWN_TASKS),
-        }
-    }
-
-    pub(crate) fn decode_reply(reply: Value) -> Result<Self> {
-        Ok(Self::decode(&accepted(reply)?))
+    pub(crate) fn decode(reply: Value) -> Result<Self> {
+        Ok(Self {
+            is_fedferry: accepted(reply)?.headers.get(Protocol::KEY).is_some(),
+        })
     }
 }
 
@@ -110,7 +87,7 @@ impl Call {
     }
 
     pub(crate) fn hello(sender: &JobContext) -> Self {
-        Self::aux(sender, HELLO, Hello::add_ours(Shareable::new()))
+        Self::aux(sender, HELLO, Shareable::new())
     }
 
     pub(crate) fn heartbeat(sender: &JobContext, queued: Option<&str>) -> Self {
@@ -206,7 +183,7 @@ pub(crate) fn is_task_wanted(reply: Value) -> Result<bool> {
 
 /// A site's request, as the coordinator reads it.
 pub(crate) enum JobRequest {
-    Hello(Hello),
+    Hello,
     Heartbeat { queued: Option<String> },
     GetTask,
     GetPart(Role),
@@ -220,7 +197,7 @@ impl JobRequest {
     pub(crate) async fn decode(request: Request) -> Result<Self, Fault> {
         let body = Shareable::try_from(request.message.body.value().await?)?;
         Ok(match request.topic.as_str() {
-            HELLO => Self::Hello(Hello::decode(&body)),
+            HELLO => Self::Hello,
             HEARTBEAT => Self::Heartbeat {
                 queued: body
                     .headers
@@ -264,7 +241,9 @@ impl JobReply {
     pub(crate) fn encode(self) -> Message {
         match self {
             Self::Ok => Message::new(with_code(OK)),
-            Self::Hello => Message::new(Hello::add_ours(with_code(OK))),
+            Self::Hello => {
+                Message::new(with_code(OK).with_header(Protocol::KEY, Protocol::OURS.number()))
+            }
             Self::Task(next) => Message::new(next.encode()),
             Self::TaskUnknown => Message::new(with_code(TASK_UNKNOWN)),
             Self::Submitted => Message::new(""),

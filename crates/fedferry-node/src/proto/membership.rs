@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use fedferry_core::{Map, Shareable, Value};
+use fedferry_core::{Map, Protocol, Shareable, Value};
 use fedferry_net::{Arrival, Certificate, Fault, Message, Request, Revocations};
 use serde::{Deserialize, Serialize};
 
 use super::outcome::JobOutcome;
-use super::{NVFLARE_RELEASE, SiteContext};
+use super::{NVFLARE_RELEASE, SiteContext, texts};
 
 pub(crate) const CHANNEL: &str = "task";
 const CHALLENGE: &str = "challenge";
@@ -31,15 +31,13 @@ const SESSION: &str = "ssid";
 const JOB_IDS: &str = "job_ids";
 const HELD_FOR: &str = "fedferry_held_for";
 const INSTANCE: &str = "fedferry_instance";
-const STUDIES: &str = "fedferry_studies";
 const ABORT_JOBS: &str = "abort_jobs";
-const PROTOCOL: &str = "federation_protocol_version";
+const NVFLARE_PROTOCOL: &str = "federation_protocol_version";
 const FEDFERRY_VERSION: &str = "fedferry_version";
 
-const PROTOCOL_VERSION: u64 = 1;
+const NVFLARE_PROTOCOL_VERSION: u64 = 1;
 const OUR_VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Why a link is refused. A site knows by it that it is out of the federation.
 pub(crate) const REVOKED: &str = "its certificate has been revoked";
 
 pub(crate) fn check_not_revoked(
@@ -73,7 +71,8 @@ pub(crate) struct Proof {
 pub(crate) struct Registration {
     pub(crate) project: String,
     pub(crate) proof: Proof,
-    pub(crate) is_fedferry: bool,
+    /// `None` for NVFlare's own client.
+    pub(crate) protocol: Option<Protocol>,
     pub(crate) allow_log_streaming: bool,
 }
 
@@ -82,10 +81,10 @@ pub(crate) struct Heartbeat {
     pub(crate) jobs: Vec<String>,
     /// The jobs that hold resources and have not started.
     pub(crate) held_for: Vec<String>,
-    /// New at each start of the site. Not every release of fedferry sends it.
-    pub(crate) instance: Option<String>,
-    /// Whether the site hands a job's settings to its trainer, and honours its `[tensors]`.
-    pub(crate) runs_studies: bool,
+    /// New at each start of the site.
+    pub(crate) instance: String,
+    /// A site that was stopped and has kept its token does not register again, and may be of another release by now.
+    pub(crate) protocol: Protocol,
 }
 
 impl MemberRequest {
@@ -159,8 +158,9 @@ impl Registration {
             .with_header(NAME, &site.name)
             .with_header("client_type", "regular")
             .with_header("client_ip", "0.0.0.0")
-            .with_header(PROTOCOL, PROTOCOL_VERSION)
+            .with_header(NVFLARE_PROTOCOL, NVFLARE_PROTOCOL_VERSION)
             .with_header(FEDFERRY_VERSION, OUR_VERSION)
+            .with_header(Protocol::KEY, self.protocol.map(Protocol::number))
     }
 
     fn decode(headers: &Map, fields: &Map) -> Self {
@@ -168,7 +168,7 @@ impl Registration {
         Self {
             project: headers.str(PROJECT).unwrap_or_default().into(),
             proof: Proof::decode(fields),
-            is_fedferry: headers.get(FEDFERRY_VERSION).is_some(),
+            protocol: protocol_of(headers),
             allow_log_streaming: config.is_some_and(|config| config.is_set("allow_log_streaming")),
         }
     }
@@ -179,27 +179,29 @@ impl Heartbeat {
         Message::new(site.shareable())
             .with_header(JOB_IDS, Value::from_iter(&self.jobs))
             .with_header(HELD_FOR, Value::from_iter(&self.held_for))
-            .with_header(INSTANCE, self.instance.as_deref())
-            .with_header(STUDIES, self.runs_studies)
+            .with_header(INSTANCE, &self.instance)
+            .with_header(Protocol::KEY, self.protocol.number())
     }
 
     fn decode(headers: &Map) -> Self {
         Self {
-            jobs: texts(headers, JOB_IDS),
-            held_for: texts(headers, HELD_FOR),
-            instance: headers.str(INSTANCE).map(String::from),
-            runs_studies: headers.is_set(STUDIES),
+            jobs: texts(headers.list(JOB_IDS)),
+            held_for: texts(headers.list(HELD_FOR)),
+            instance: headers.str(INSTANCE).unwrap_or_default().into(),
+            protocol: Protocol::of(headers),
         }
     }
 }
 
-fn texts(headers: &Map, key: &str) -> Vec<String> {
-    headers
-        .list(key)
-        .iter()
-        .filter_map(Value::as_str)
-        .map(String::from)
-        .collect()
+/// That of a fedferry peer, and `None` for NVFlare.
+fn protocol_of(fields: &Map) -> Option<Protocol> {
+    fields.get(FEDFERRY_VERSION).map(|_| Protocol::of(fields))
+}
+
+/// Fails if the server is fedferry's coordinator, and of another release.
+fn check_server(fields: &Map) -> Result<()> {
+    let check = |protocol: Protocol| protocol.check("the coordinator", "this site");
+    Ok(protocol_of(fields).map_or(Ok(()), check)?)
 }
 
 pub(crate) struct HeartbeatReply {
@@ -214,7 +216,7 @@ impl HeartbeatReply {
 
     pub(crate) fn decode(reply: &Message) -> Self {
         Self {
-            abort_jobs: texts(&reply.headers, ABORT_JOBS),
+            abort_jobs: texts(reply.headers.list(ABORT_JOBS)),
         }
     }
 }
@@ -223,14 +225,16 @@ pub(crate) struct ChallengeReply {
     pub(crate) proof: Proof,
     /// What the site is to sign in its turn.
     pub(crate) nonce: String,
-    pub(crate) is_fedferry: bool,
+    /// `None` for NVFlare.
+    pub(crate) protocol: Option<Protocol>,
 }
 
 impl ChallengeReply {
     pub(crate) fn encode(&self, server_name: &str) -> Message {
         let body = Shareable::new()
             .with(NONCE, &self.nonce)
-            .with(FEDFERRY_VERSION, OUR_VERSION);
+            .with(FEDFERRY_VERSION, OUR_VERSION)
+            .with(Protocol::KEY, Protocol::OURS.number());
         Message::new(self.proof.add_to(body, server_name))
     }
 
@@ -249,7 +253,7 @@ impl ChallengeReply {
                 .str(NONCE)
                 .context("the server gave no nonce")?
                 .into(),
-            is_fedferry: fields.get(FEDFERRY_VERSION).is_some(),
+            protocol: protocol_of(&fields),
         })
     }
 }
@@ -267,20 +271,22 @@ impl Admission {
             .with(TOKEN, token)
             .with(TOKEN_SIGNATURE, signature)
             .with(SESSION, "NA")
-            .with(PROTOCOL, PROTOCOL_VERSION)
-            .with(FEDFERRY_VERSION, OUR_VERSION);
+            .with(NVFLARE_PROTOCOL, NVFLARE_PROTOCOL_VERSION)
+            .with(FEDFERRY_VERSION, OUR_VERSION)
+            .with(Protocol::KEY, Protocol::OURS.number());
         Message::new(fields)
     }
 
     pub(crate) async fn decode(reply: Message, site: &str) -> Result<Self> {
         let fields = reply.body.value().await?.into_map().unwrap_or_default();
+        check_server(&fields)?;
         let release = fields
             .str("nvflare_version")
             .unwrap_or("an unknown version");
         ensure!(
             fields
-                .u64(PROTOCOL)
-                .is_none_or(|version| version == PROTOCOL_VERSION),
+                .u64(NVFLARE_PROTOCOL)
+                .is_none_or(|version| version == NVFLARE_PROTOCOL_VERSION),
             "the server runs NVFlare {release}, whose protocol has changed since {NVFLARE_RELEASE}; update fedferry"
         );
         let mut headers = BTreeMap::from([(NAME.into(), site.into())]);

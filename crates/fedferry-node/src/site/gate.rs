@@ -1,22 +1,35 @@
 //! Which apps may start at this site, by its policy and its operator's approvals.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use fedferry_admin::{App, Approvals, Check, Decision};
+use anyhow::{Context, Result, ensure};
+use fedferry_admin::{App, Approvals, Check, Code, Decision, Refusal};
 use parking_lot::Mutex;
 
 use super::workspace::Workspace;
 use crate::job::{Settings, check_size, config, of_config};
 use crate::kit::{Kit, SitePolicy};
-use crate::proto::admin::{AWAITS_APPROVAL, JobDetails, JobMeta, REFUSED_BY_POLICY, SEND_THE_APP};
+use crate::proto::admin::{JobDetails, JobMeta};
 
 const JOBS_REMEMBERED: usize = 64;
 
 pub(crate) fn approvals_of(kit: &Path) -> Approvals {
     Approvals::new(Workspace::new(kit).apps())
+}
+
+/// The refusal of something that the site's operator has ruled out.
+pub(super) fn forbidden(cause: impl Display) -> Refusal {
+    let message = format!("the site's operator does not allow it: {cause:#}");
+    Refusal::new(Code::Policy, message)
+}
+
+/// `error` with all its context, and with the code of any refusal that has caused it.
+pub(super) fn refusal_of(error: anyhow::Error) -> Refusal {
+    let code = error.downcast_ref::<Refusal>().map(|it| it.code);
+    Refusal::new(code.unwrap_or(Code::Other), format!("{error:#}"))
 }
 
 pub(super) struct Gate {
@@ -44,21 +57,24 @@ impl Gate {
 
     /// Refuses to hold resources for a job whose app is not approved. NVFlare sends an app only after a hold, so its
     /// jobs are refused at their deploy.
-    pub(super) fn check_before_hold(&self, check: &Check<'_>) -> Result<(), String> {
-        let lasting = |error: anyhow::Error| format!("{REFUSED_BY_POLICY}: {error:#}");
-        let policy = SitePolicy::read_for_command(&self.kit).map_err(lasting)?;
+    pub(super) fn check_before_hold(&self, check: &Check<'_>) -> Result<(), Refusal> {
+        let policy = SitePolicy::read_for_command(&self.kit).map_err(forbidden)?;
         if !policy.needs_approval() || !JobDetails::decode(check.job_meta).waits_for_approval {
             return Ok(());
         }
+        let needs_app = || {
+            Refusal::new(
+                Code::NeedsApp,
+                "the site must see the app before it holds resources",
+            )
+        };
         let seen = self.seen.lock();
         let job = seen
             .iter()
             .find(|job| job.id == check.job_id && job.policy == policy.text);
-        let hash = &job.ok_or(SEND_THE_APP)?.hash;
-        let decision = self.approvals.decision(hash);
-        let decision = decision.map_err(|error| lasting(error.into()))?;
-        self.check_approved(decision.ok_or(SEND_THE_APP)?, hash, true)
-            .map_err(|error| error.to_string())
+        let hash = &job.ok_or_else(needs_app)?.hash;
+        let decision = self.approvals.decision(hash).map_err(forbidden)?;
+        self.check_approved(decision.ok_or_else(needs_app)?, hash, true)
     }
 
     /// Fails unless `app`, which is in `folder`, may start. One that needs approval is kept for its review.
@@ -73,7 +89,9 @@ impl Gate {
         if let Some(metric) = &details.sealed.metric {
             ensure!(
                 policy.lets_out(metric),
-                "{REFUSED_BY_POLICY}: the job's [evaluate] needs the metric {metric:?}, which is not under metrics in the site's policy"
+                forbidden(format!(
+                    "the job's [evaluate] needs the metric {metric:?}, which is not under metrics in the site's policy"
+                ))
             );
         }
         if !policy.needs_approval() {
@@ -96,17 +114,14 @@ impl Gate {
             hash: hash.clone(),
             policy: policy.text.clone(),
         });
-        self.check_approved(decision, &hash, details.waits_for_approval)
+        Ok(self.check_approved(decision, &hash, details.waits_for_approval)?)
     }
 
     /// Fails once the approval of an app that runs has been withdrawn.
     pub(super) fn check_still_approved(&self, hash: &str) -> Result<()> {
         let decision = self.approvals.decision(hash)?;
-        self.check_approved(
-            decision.unwrap_or(Decision::Rejected(String::new())),
-            hash,
-            true,
-        )
+        let decision = decision.unwrap_or(Decision::Rejected(String::new()));
+        Ok(self.check_approved(decision, hash, true)?)
     }
 
     /// Whether the latest app that the site was sent waits for its operator.
@@ -115,22 +130,30 @@ impl Gate {
         latest.is_some_and(|hash| self.approvals.decision(&hash) == Ok(Some(Decision::Waiting)))
     }
 
-    fn check_approved(&self, decision: Decision, hash: &str, does_server_wait: bool) -> Result<()> {
-        let awaited = || {
+    fn check_approved(
+        &self,
+        decision: Decision,
+        hash: &str,
+        does_server_wait: bool,
+    ) -> Result<(), Refusal> {
+        let awaited = |advice: &str| {
             let kit = self.kit_as_typed();
-            format!("{AWAITS_APPROVAL} the app, with `fedferry approve {kit} {hash}`")
+            let message = format!(
+                "the site's operator has yet to approve the app, with `fedferry approve {kit} {hash}`{advice}"
+            );
+            Refusal::new(Code::AwaitsApproval, message)
         };
-        match decision {
-            Decision::Approved => Ok(()),
+        Err(match decision {
+            Decision::Approved => return Ok(()),
             Decision::Rejected(reason) if reason.is_empty() => {
-                bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected")
+                forbidden(format!("the app {hash} is rejected"))
             }
             Decision::Rejected(reason) => {
-                bail!("{REFUSED_BY_POLICY}: the app {hash} is rejected: {reason}")
+                forbidden(format!("the app {hash} is rejected: {reason}"))
             }
-            _ if does_server_wait => bail!("{}", awaited()),
-            _ => bail!("{}; submit the job again once it is approved", awaited()),
-        }
+            _ if does_server_wait => awaited(""),
+            _ => awaited("; submit the job again once it is approved"),
+        })
     }
 
     /// The kit's folder as one word of a shell.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use fedferry_core::Protocol;
 use fedferry_net::Error;
 use fedferry_resource::Manager;
 use tokio::time::{sleep, timeout};
@@ -129,8 +130,8 @@ impl Membership {
         let heartbeat = Heartbeat {
             jobs: self.jobs.list().iter().map(|job| job.id.clone()).collect(),
             held_for: held_for.filter(|job| job.len() <= MAX_JOB_ID).collect(),
-            instance: Some(self.instance.clone()),
-            runs_studies: true,
+            instance: self.instance.clone(),
+            protocol: Protocol::OURS,
         };
         for job in self.server.heartbeat(heartbeat).await?.abort_jobs {
             self.jobs.abort(&job, "the server no longer runs it");

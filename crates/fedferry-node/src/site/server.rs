@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
+use fedferry_core::Protocol;
 use fedferry_net::{Cell, Error, Message};
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -100,7 +101,7 @@ impl Server {
         let registration = Registration {
             project: kit.project.clone(),
             proof,
-            is_fedferry: true,
+            protocol: Some(Protocol::OURS),
             allow_log_streaming,
         };
         let reply = self.ask(&MemberRequest::Register(registration)).await?;

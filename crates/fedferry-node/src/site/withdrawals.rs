@@ -3,11 +3,10 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use fedferry_net::Cell;
+use fedferry_net::{Cell, DialFailure};
 
 use super::gate::Gate;
 use super::jobs::JobTable;
-use crate::proto::membership::REVOKED;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
@@ -15,12 +14,11 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub(super) async fn keep_ending_jobs(cell: &Cell, gate: &Gate, jobs: &JobTable) -> Infallible {
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
-        let is_revoked = cell
-            .dial_failure()
-            .is_some_and(|cause| cause.contains(REVOKED));
+        let failure = cell.dial_failure();
+        let barred = failure.as_ref().and_then(DialFailure::certificate_refusal);
         for job in jobs.list() {
-            if is_revoked {
-                jobs.abort(&job.id, &format!("the site is barred, since {REVOKED}"));
+            if let Some(reason) = barred {
+                jobs.abort(&job.id, reason);
             } else if let Some(hash) = &job.approved_app
                 && let Err(error) = gate.check_still_approved(hash)
             {

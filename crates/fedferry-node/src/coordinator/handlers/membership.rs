@@ -66,15 +66,18 @@ impl MembershipHandler {
             jobs,
             held_for,
             instance,
-            runs_studies,
+            protocol,
         } = heartbeat;
+        // The site then gives up its token, and its registration is refused in the log.
+        protocol
+            .check(site, "the coordinator")
+            .map_err(Fault::unauthenticated)?;
         let site = site.to_owned();
         let is_in_job = self
             .inbox
             .ask(|reply| Input::Heartbeat {
                 site,
                 instance,
-                runs_studies,
                 reply,
             })
             .await?;

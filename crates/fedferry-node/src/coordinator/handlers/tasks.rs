@@ -56,12 +56,8 @@ impl TaskHandler {
         let origin = request.origin.clone();
         let site = site_of(&origin);
         let reply = match JobRequest::decode(request).await? {
-            JobRequest::Hello(hello) => {
+            JobRequest::Hello => {
                 self.activity.note_queue(site, None);
-                self.inbox.send(Input::Hello {
-                    site: site.into(),
-                    hello,
-                });
                 JobReply::Hello
             }
             JobRequest::Heartbeat { queued } => {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use fedferry_admin::Refusal;
+
 use crate::coordinator::plan::{Progress, Step};
 
 #[derive(Debug, Clone)]
@@ -55,7 +57,7 @@ pub(crate) enum SiteEvent {
     Registered,
     /// `instance` changes when the site is restarted.
     Heartbeat {
-        instance: Option<String>,
+        instance: String,
     },
     LinkLost,
     Quit,
@@ -91,31 +93,4 @@ pub(crate) enum Reply {
     /// The job that was to be aborted did not run there, so no report of its end will come.
     NotRunning,
     Refused(Refusal),
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct Refusal {
-    pub(crate) reason: String,
-    pub(crate) obstacle: Obstacle,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Obstacle {
-    /// Other jobs hold the resources that it would need.
-    Busy,
-    /// Its operator has yet to decide on the app.
-    Approval,
-    /// Any other that may go by itself, such as a link that is down.
-    Passing,
-    /// It will never have the resources.
-    NoResources,
-    /// Any other that asking again will not remove.
-    Lasting,
-}
-
-impl Refusal {
-    /// Whether asking again later may help.
-    pub(super) fn is_temporary(&self) -> bool {
-        !matches!(self.obstacle, Obstacle::NoResources | Obstacle::Lasting)
-    }
 }

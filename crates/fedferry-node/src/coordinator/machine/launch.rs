@@ -4,8 +4,10 @@
 
 use std::time::{Duration, Instant};
 
+use fedferry_admin::{Code, Refusal};
+
 use super::site::{APPROVAL_PAUSE, Invitation, Site, SiteState};
-use super::{Context, Failure, Notice, Obstacle, Refusal, Sites};
+use super::{Context, Failure, Notice, Sites};
 
 /// Once enough sites have joined, how long the others are waited for.
 const LATECOMERS: Duration = Duration::from_secs(15);
@@ -157,14 +159,15 @@ fn count_holds(
         .collect();
     let reasons = refused
         .iter()
-        .map(|(site, refusal)| format!("{}: {}", site.name, refusal.reason))
+        .map(|(site, refusal)| format!("{}: {}", site.name, refusal.message))
         .collect();
-    let is_hopeless = |site: &Site| refusal(site).is_some_and(|refusal| !refusal.is_temporary());
+    let is_hopeless =
+        |site: &Site| refusal(site).is_some_and(|refusal| !refusal.code.is_retryable());
     let may_join = |site: &Site| !site.is_gone() && !is_hopeless(site);
     if sites.values().any(is_hopeless) && !context.needs.are_met(sites, may_join) {
         let is_of_resources = refused
             .iter()
-            .any(|(_, refusal)| refusal.obstacle == Obstacle::NoResources);
+            .any(|(_, refusal)| refusal.code == Code::NoResources);
         return Err(if is_of_resources {
             Failure::NoResources { sites: reasons }
         } else {
@@ -179,7 +182,7 @@ fn count_holds(
     }
     let unapproved = refused
         .iter()
-        .filter(|(_, refusal)| refusal.obstacle == Obstacle::Approval);
+        .filter(|(_, refusal)| refusal.code == Code::AwaitsApproval);
     let waiting: Vec<_> = unapproved.map(|(site, _)| site.name.clone()).collect();
     let can_do_without = context.needs.are_met(sites, |site| {
         may_join(site) && !waiting.contains(&site.name)
@@ -277,8 +280,8 @@ fn leave_behind(site: &mut Site, context: &Context) {
     if let Invitation::Refused(refusal) =
         std::mem::replace(&mut absence.invitation, Invitation::NotSent)
     {
-        may_come = refusal.is_temporary();
-        absence.cause = refusal.reason;
+        may_come = refusal.code.is_retryable();
+        absence.cause = refusal.message;
     }
     if may_come {
         absence

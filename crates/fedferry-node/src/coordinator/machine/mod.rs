@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 pub(super) use action::{Action, Command, Failure};
-pub(super) use event::{Event, Obstacle, Refusal, Reply, SiteEvent, Update};
+pub(super) use event::{Event, Reply, SiteEvent, Update};
 pub(super) use notice::Notice;
 
 use super::plan::{Plan, Progress, Sampling, Step};

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Command, Context, Notice, Obstacle, Refusal, Reply, SiteEvent};
+use fedferry_admin::{Code, Refusal};
+
+use super::{Action, Command, Context, Notice, Reply, SiteEvent};
 use crate::coordinator::plan::Step;
 
 /// Before a site that is back is invited. It may still be reporting the end of its earlier start.
@@ -88,7 +90,7 @@ impl Absence {
     /// Why the site has turned down its latest invitation, if it has.
     pub(super) fn refusal(&self) -> Option<&str> {
         match &self.invitation {
-            Invitation::Refused(refusal) => Some(&refusal.reason),
+            Invitation::Refused(refusal) => Some(&refusal.message),
             _ => (self.pause > FIRST_PAUSE).then_some(&self.cause),
         }
     }
@@ -96,7 +98,7 @@ impl Absence {
     /// Whether that refusal is for lack of free resources.
     pub(super) fn is_busy(&self) -> bool {
         match &self.invitation {
-            Invitation::Refused(refusal) => refusal.obstacle == Obstacle::Busy,
+            Invitation::Refused(refusal) => refusal.code == Code::Busy,
             _ => self.was_busy,
         }
     }
@@ -298,8 +300,11 @@ impl Site {
         }
     }
 
-    fn on_heartbeat(&mut self, instance: Option<String>, context: &Context) {
-        let is_restarted = self.instance.is_some() && self.instance != instance;
+    fn on_heartbeat(&mut self, instance: String, context: &Context) {
+        let is_restarted = self
+            .instance
+            .as_ref()
+            .is_some_and(|known| *known != instance);
         if is_restarted {
             self.on_restart(context);
         }
@@ -309,7 +314,7 @@ impl Site {
         {
             absence.awaited_until = Some(context.now + context.settings.absence);
         }
-        self.instance = instance;
+        self.instance = Some(instance);
         self.is_present = true;
         if let Some(run) = self.run_mut() {
             run.link_deadline = None;
@@ -353,11 +358,11 @@ impl Site {
                 self.set_invitation(Invitation::Refused(refusal));
             }
             (Some(Command::Start { .. }), Reply::Refused(refusal)) => {
-                if refusal.is_temporary() {
-                    self.lose(refusal.reason, context);
+                if refusal.code.is_retryable() {
+                    self.lose(refusal.message, context);
                 } else {
                     self.leave(SiteState::Failed {
-                        cause: refusal.reason,
+                        cause: refusal.message,
                     });
                 }
             }
@@ -369,7 +374,7 @@ impl Site {
             (Some(Command::Abort), Reply::Refused(refusal)) => {
                 context.say(Notice::CannotAbort {
                     site,
-                    cause: refusal.reason,
+                    cause: refusal.message,
                 });
                 self.leave(SiteState::Done);
             }
@@ -384,8 +389,8 @@ impl Site {
             return;
         };
         let reason = match reply {
-            Reply::Refused(refusal) if refusal.obstacle == Obstacle::Approval => &refusal.reason,
-            Reply::Refused(refusal) if !refusal.is_temporary() => {
+            Reply::Refused(refusal) if refusal.code == Code::AwaitsApproval => &refusal.message,
+            Reply::Refused(refusal) if !refusal.code.is_retryable() => {
                 if absence.awaited_approval.take().is_some() {
                     absence.awaited_until = None;
                 }
@@ -532,17 +537,17 @@ impl Site {
             });
         }
         match &absence.invitation {
-            Invitation::Refused(refusal) if refusal.obstacle == Obstacle::Approval => {
-                absence.cause.clone_from(&refusal.reason);
+            Invitation::Refused(refusal) if refusal.code == Code::AwaitsApproval => {
+                absence.cause.clone_from(&refusal.message);
                 absence.invitation = Invitation::DueAt(context.now + APPROVAL_PAUSE);
             }
             Invitation::Refused(refusal) => {
-                absence.cause.clone_from(&refusal.reason);
-                absence.was_busy = refusal.obstacle == Obstacle::Busy;
+                absence.cause.clone_from(&refusal.message);
+                absence.was_busy = refusal.code == Code::Busy;
                 absence.pause = (2 * absence.pause).min(LONGEST_PAUSE);
                 context.say(Notice::CannotJoinYet {
                     site: self.name.clone(),
-                    cause: refusal.reason.clone(),
+                    cause: refusal.message.clone(),
                     pause: absence.pause,
                 });
                 absence.invitation = Invitation::DueAt(context.now + absence.pause);

@@ -12,9 +12,9 @@ use fedferry_resource::Manager;
 use super::way::{Chooser, Way};
 use crate::app::{self, Runs, Variables};
 use crate::kit::{Federation, Kit, Local, SitePolicy};
-use crate::proto::admin::{self, Deploy, JobDetails, JobMeta, REFUSED_BY_POLICY};
+use crate::proto::admin::{self, Deploy, JobDetails, JobMeta};
 use crate::site::audit::{Audit, Entry, short};
-use crate::site::gate::{self, Gate};
+use crate::site::gate::{self, Gate, forbidden};
 use crate::site::jobs::{self, JobFolders, MARKER, META, STAMP};
 use crate::site::workspace::{Workspace, app_in};
 use crate::support::files;
@@ -135,15 +135,17 @@ impl Deployer {
             matches!(&runs, Runs::OnlyNatively(native) if native.secure_aggregation.is_some());
         ensure!(
             is_secure || !policy.needs_secure_aggregation(),
-            "{REFUSED_BY_POLICY}: the site takes only jobs with secure aggregation; add [secure_aggregation] to the job file, and run it with fedferry's coordinator"
+            forbidden(
+                "the site takes only jobs with secure aggregation; add [secure_aggregation] to the job file, and run it with fedferry's coordinator"
+            )
         );
         if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.key_against_stock_jobs())
         {
             // It may quote the site's environment.
             tracing::warn!("job {job} cannot run natively: {obstacle}");
-            bail!(
-                "{REFUSED_BY_POLICY}: it is a stock job, which NVFlare's worker runs, and that cannot be held to {key} in the site's policy; `fedferry inspect JOB_FOLDER` says what keeps it from running natively"
-            );
+            bail!(forbidden(format!(
+                "it is a stock job, which NVFlare's worker runs, and that cannot be held to {key} in the site's policy; `fedferry inspect JOB_FOLDER` says what keeps it from running natively"
+            )));
         }
         Ok(runs)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use fedferry_admin::Start;
+use fedferry_admin::{Refusal, Start};
 use fedferry_resource::Manager;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -14,6 +14,7 @@ use crate::kit::{Kit, KnownRevocations, SitePolicy};
 use crate::proto::admin::{JobDetails, JobMeta};
 use crate::site::audit::{Entry, short};
 use crate::site::egress::Egress;
+use crate::site::gate::refusal_of;
 use crate::site::jobs::{Job, Supervisor};
 use crate::site::native::NativeRunner;
 use crate::site::secure::{JobTerms, Masker};
@@ -27,13 +28,13 @@ pub(in crate::site) struct Engine {
     pub(in crate::site) stock: StockRunner,
 }
 
-impl fedferry_admin::Engine for Engine {
+impl fedferry_admin::Engine<Refusal> for Engine {
     fn resources(&self) -> &Manager {
         &self.supervisor.resources
     }
 
-    fn start_job(&self, order: Start<'_>) -> Result<(), String> {
-        self.start(order).map_err(|error| format!("{error:#}"))
+    fn start_job(&self, order: Start<'_>) -> Result<(), Refusal> {
+        self.start(order).map_err(refusal_of)
     }
 
     fn abort_job(&self, id: &str) -> bool {

@@ -11,7 +11,7 @@ mod way;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use fedferry_admin::{AdminMessage, Dispatcher, topic};
+use fedferry_admin::{AdminMessage, Dispatcher, Refusal, topic};
 use fedferry_net::{Cell, Fault, Message, Request};
 use serde_json::Value as Json;
 
@@ -20,11 +20,12 @@ pub(super) use engine::Engine;
 pub(super) use way::Chooser;
 
 use super::audit::Audit;
+use super::gate::refusal_of;
 use super::jobs::JobTable;
 use super::stock::Workers;
 use super::workspace::{EndRequest, EndRequests, Workspace};
 use crate::kit::{Kit, Local};
-use crate::proto::admin::{self, SHELL, ShellReply};
+use crate::proto::admin::{self, SHELL};
 use crate::support::blocking;
 use crate::support::names::SERVER;
 use control::JobControl;
@@ -125,16 +126,19 @@ pub(super) fn serve(cell: &Cell, engine: Engine, commands: Commands) {
     let audit = commands.deployer.audit.clone();
     let mut dispatcher = Dispatcher::standard()
         .with_policy(commands.local.rights.clone())
-        .before_check(move |_, _| jobs.check_open().map_err(|closed| closed.to_string()))
+        .before_check(move |_, _| jobs.check_open())
         .before_check(move |_, check| gate.check_before_hold(check));
     for (topic, processor) in PROCESSORS {
         let commands = commands.clone();
         dispatcher = dispatcher.with(topic, move |_, command| {
-            command.outcome(processor(&commands, command).map_err(|error| format!("{error:#}")))
+            match processor(&commands, command) {
+                Ok(text) => command.outcome(Ok(text)),
+                Err(error) => command.refuse(&refusal_of(error)),
+            }
         });
     }
     let dispatcher = dispatcher.with(SHELL, move |_, command| {
-        ShellReply::encode(command, commands.shell(command))
+        admin::shell_reply(command, commands.shell(command).map_err(refusal_of))
     });
     let dispatcher = Arc::new(dispatcher);
     let engine = Arc::new(engine);
@@ -144,7 +148,7 @@ pub(super) fn serve(cell: &Cell, engine: Engine, commands: Commands) {
 }
 
 async fn obey(
-    dispatcher: Arc<Dispatcher<Engine>>,
+    dispatcher: Arc<Dispatcher<Engine, Refusal>>,
     engine: Arc<Engine>,
     audit: Audit,
     request: Request,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use fedferry_admin::{AdminMessage, topic};
 
-use crate::proto::admin::{self, CheckReply, SHELL, ShellReply};
+use crate::proto::admin::{self, SHELL};
 use crate::site::audit::{Audit, Entry, Order, Verdict, short};
 use crate::support::names::SERVER;
 
@@ -40,7 +40,7 @@ pub(super) fn around(
             may_go_on(audit.record(&Entry::Asked(order.clone())))?;
         }
         let reply = obey();
-        let refusal = refusal_in(&command.topic, &reply);
+        let refusal = reply.refusal().map(|refusal| refusal.message);
         if let Some(reason) = refusal
             .as_ref()
             .filter(|_| command.topic != topic::CHECK_RESOURCE)
@@ -55,15 +55,4 @@ pub(super) fn around(
         anyhow::Ok(reply)
     };
     obey_on_record().unwrap_or_else(|error| command.outcome(Err(error.to_string())))
-}
-
-fn refusal_in(topic: &str, reply: &AdminMessage) -> Option<String> {
-    match topic {
-        topic::CHECK_RESOURCE => match CheckReply::decode(reply.clone()) {
-            CheckReply::Held { .. } => None,
-            CheckReply::Refused { reason, .. } => Some(reason),
-        },
-        SHELL => ShellReply::refusal(reply).map(String::from),
-        _ => reply.failure().map(String::from),
-    }
 }

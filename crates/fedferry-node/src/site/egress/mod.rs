@@ -190,7 +190,7 @@ impl Egress {
         if let Some(filter) = self.0.filter.as_ref().filter(|_| self.0.filters_results) {
             outline.iter().try_for_each(filter::check_outline)?;
             if let Some(tensors) = &mut tensors {
-                tensors.drop_own_metadata(&work.model)?;
+                tensors.drop_own_metadata(&work.trainable)?;
             }
             outgoing.result.withheld.scores = filter.lock().outcome(&mut outcome, work.round)?;
         }

@@ -48,12 +48,12 @@ pub(super) fn to_send(
     if only_the_model_s {
         let given = match parts {
             Some(parts) => parts.shared.clone(),
-            None => Model::open(&work.model)?,
+            None => Model::open(&work.trainable)?,
         };
         result = result.fitting(given.layout())?;
     }
     if transfer == TransferType::Difference && kind == Params::Full {
-        let given = Model::open(&work.model)?;
+        let given = Model::open(&work.trainable)?;
         if !given.layout().tensors().is_empty() {
             // It takes the result's name, and so goes when that does.
             result = result.write_difference(&given, &work.result)?;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use fedferry_admin::{Code, Refusal};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::job::{Job, Stage};
-use crate::proto::admin::SHUTTING_DOWN;
 use crate::proto::outcome::code;
 
 /// A stock worker gets 10 s to abort and 5 s after SIGTERM, so only a process that is stuck in the kernel needs more.
@@ -18,10 +18,6 @@ const STOP_WITHIN: Duration = Duration::from_secs(25);
 /// How long a site that is stopping waits for the server to hear of its jobs' ends.
 const LAST_REPORTS: Duration = Duration::from_secs(2);
 const ENDED_KEPT: usize = 10;
-
-#[derive(Debug, thiserror::Error)]
-#[error("{SHUTTING_DOWN}")]
-pub(in crate::site) struct ShuttingDown;
 
 #[derive(Default)]
 pub(in crate::site) struct JobTable {
@@ -49,9 +45,12 @@ pub(in crate::site) struct EndedJob {
 }
 
 impl State {
-    fn check_open(&self) -> Result<(), ShuttingDown> {
+    fn check_open(&self) -> Result<(), Refusal> {
         if self.is_closed {
-            Err(ShuttingDown)
+            Err(Refusal::new(
+                Code::ShuttingDown,
+                "the site is shutting down",
+            ))
         } else {
             Ok(())
         }
@@ -59,7 +58,7 @@ impl State {
 }
 
 impl JobTable {
-    pub(in crate::site) fn check_open(&self) -> Result<(), ShuttingDown> {
+    pub(in crate::site) fn check_open(&self) -> Result<(), Refusal> {
         self.state.lock().check_open()
     }
 

@@ -52,7 +52,7 @@ impl JobCell {
         &self.ended
     }
 
-    /// Waits for the server's side of the job, and learns what that can do. Until that is up, NVFlare refuses in
+    /// Waits for the server's side of the job, and learns which kind it is. Until that is up, NVFlare refuses in
     /// several ways or says nothing. If it never comes up, the site's heartbeat learns that and aborts the job.
     pub(super) async fn greet(&self) -> Hello {
         let mut attempt: u32 = 0;
@@ -60,10 +60,7 @@ impl JobCell {
             attempt = attempt.saturating_add(1);
             let patience = (RETRY_AFTER * attempt).min(limits::idle());
             let reply = self.ask_within(Call::hello(&self.context), patience).await;
-            match reply
-                .map_err(anyhow::Error::from)
-                .and_then(Hello::decode_reply)
-            {
+            match reply.map_err(anyhow::Error::from).and_then(Hello::decode) {
                 Ok(hello) => return hello,
                 Err(error) if attempt.is_multiple_of(GREETINGS_PER_WARNING) => {
                     tracing::warn!("still waiting for the server's side of the job: {error}");

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use fedferry_core::{Map, Protocol};
 use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Trainer};
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
@@ -28,8 +29,7 @@ pub(super) struct Pipe {
     pub(super) handler: Arc<Handler>,
     /// All but metrics.
     pub(super) events: mpsc::Receiver<Event>,
-    /// Cancelled once the trainer has said that it reads frozen tensors from a file of their own.
-    pub(super) accepts_frozen: CancellationToken,
+    has_greeted: bool,
     _watch: AbortOnDropHandle<()>,
 }
 
@@ -61,23 +61,34 @@ impl Pipe {
         let mut liveness = Liveness::default();
         liveness.gone_after = silence;
         let (heard, events) = mpsc::channel(16);
-        let accepts_frozen = CancellationToken::new();
-        let accepted = accepts_frozen.clone();
         let handler = Handler::start(socket, liveness, move |event| match event {
             Event::Message(message) if message.topic == MetricBatch::TOPIC => {
                 metrics.add(&message.data)
-            }
-            Event::Message(message) if message.topic == Trainer::ACCEPT_FROZEN_TOPIC => {
-                accepted.cancel()
             }
             other => _ = heard.blocking_send(other), // once the job has ended, nobody listens
         });
         Ok(Some(Self {
             handler: Arc::new(handler),
             events,
-            accepts_frozen,
+            has_greeted: false,
             _watch: AbortOnDropHandle::new(watch),
         }))
+    }
+
+    /// The next event, or `None` once the pipe has ended. It fails if the trainer speaks another protocol, which its
+    /// first message shows. Cancel-safe.
+    pub(super) async fn next_event(&mut self) -> Result<Option<Event>> {
+        let event = self.events.recv().await;
+        if !std::mem::replace(&mut self.has_greeted, true) {
+            let hello = match &event {
+                Some(Event::Message(first)) if first.topic == Trainer::HELLO_TOPIC => {
+                    first.data.as_map()
+                }
+                _ => None,
+            };
+            Protocol::of(hello.unwrap_or(&Map::new())).check("the trainer", "its site")?;
+        }
+        Ok(event)
     }
 
     /// A failure is only logged, since a trainer that has gone shows among the events and in its exit status.

@@ -23,8 +23,6 @@ use crate::support::{files, span};
 const WIND_DOWN: Duration = Duration::from_secs(60);
 /// How long a pipe and its process may outlive each other before that counts as a fault of its own.
 const EXIT_GRACE: Duration = Duration::from_secs(8);
-/// How long after connecting a trainer may take to say what it accepts. A later word counts from the next task on.
-const FIRST_WORDS: Duration = Duration::from_millis(200);
 
 /// What is needed to start a job's trainer, once or for each task.
 pub(super) struct Setup {
@@ -240,21 +238,6 @@ impl Trainer {
         }
     }
 
-    /// Whether it reads a task's frozen tensors from a file of their own. It waits for the trainer to connect.
-    pub(super) async fn accepts_frozen(&mut self) -> Result<bool> {
-        let patience = if self.opening.is_some() {
-            FIRST_WORDS
-        } else {
-            Duration::ZERO
-        };
-        let Some(pipe) = self.connected().await? else {
-            return Ok(false);
-        };
-        Ok(timeout(patience, pipe.accepts_frozen.cancelled())
-            .await
-            .is_ok())
-    }
-
     /// Has the trainer do one task, however long that takes unless the app has a limit.
     pub(super) async fn run(&mut self, task: &Task) -> Result<Outcome> {
         let Some(limit) = self.waits().and_then(|waits| waits.result) else {
@@ -276,7 +259,7 @@ impl Trainer {
             let message = task.into();
             pipe.tell(move |handler| handler.send(message)).await;
             loop {
-                match pipe.events.recv().await {
+                match pipe.next_event().await? {
                     Some(Event::Message(result)) if result.topic == Outcome::TOPIC => {
                         return Ok(Outcome::answering(task, &result.data)?);
                     }
@@ -285,7 +268,7 @@ impl Trainer {
                     {
                         cause = note.data.as_str().map(String::from);
                     }
-                    Some(Event::Message(_)) => {} // from a later release of the library
+                    Some(Event::Message(_)) => {}
                     Some(Event::Broken(error)) => {
                         broken = Some(error);
                         break;

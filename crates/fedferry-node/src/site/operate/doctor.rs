@@ -247,7 +247,10 @@ async fn reach_server(found: &mut Findings, kit: &Kit, route: &Route) -> Result<
         "identity",
         format!("the server has proved that it is {}", kit.server_identity),
     );
-    Ok(!said.is_fedferry)
+    if let Some(protocol) = said.protocol {
+        protocol.check("the coordinator", "this site")?;
+    }
+    Ok(said.protocol.is_none())
 }
 
 fn gpus(resources: Resources) -> Result<String> {

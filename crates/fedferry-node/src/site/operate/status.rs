@@ -30,7 +30,8 @@ pub(in crate::site) async fn serve(site: &Observer, listener: Listener) -> Infal
 /// What the site is waiting for, as the end of a sentence.
 fn waiting(site: &Observer, leases: &[Lease]) -> Option<String> {
     if !site.server.is_connected() {
-        let cause = site.cell.dial_failure().or(site.server.refusal());
+        let cause = site.cell.dial_failure().map(|it| it.to_string());
+        let cause = cause.or(site.server.refusal());
         return Some(cause.map_or("its server".into(), |cause| format!("its server: {cause}")));
     }
     let jobs = site.jobs.list();

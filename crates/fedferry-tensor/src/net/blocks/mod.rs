@@ -21,12 +21,6 @@ use super::Topic;
 use crate::blocks::{BLOCK, for_each_block};
 use crate::{Error, Layout, Model};
 
-/// The name of this way to move a model, for peers that tell each other what they can do.
-pub const BLOCKS_FEATURE: &str = "blocks";
-
-pub(super) const CODING_FEATURE: &str = "coded_blocks";
-pub(super) const STEPS_FEATURE: &str = "quantized_blocks";
-
 /// Each block is announced by one of these, and its hash.
 pub(super) const HELD: u8 = 0;
 pub(super) const FOLLOWS: u8 = 1;

@@ -20,8 +20,6 @@ pub(super) struct Block {
     pub(super) held: Option<Hash>,
     /// Whether the link is so slow that any block is worth coding.
     pub(super) is_coded: bool,
-    pub(super) can_decode: bool,
-    pub(super) takes_steps: bool,
 }
 
 impl Block {
@@ -55,7 +53,7 @@ impl Block {
     /// If it is quantised, and the receiver has the block that it started from. A saved model can still be sent in other
     /// ways when what it was made from can no longer be read.
     fn as_steps(&self) -> Option<Bytes> {
-        let quantizer = Quantizer::of(&self.model).filter(|_| self.takes_steps)?;
+        let quantizer = Quantizer::of(&self.model)?;
         if self.held? != hash_of(&quantizer.start, self.offset, self.len, &mut Vec::new()).ok()? {
             return None;
         }
@@ -66,7 +64,7 @@ impl Block {
 
     /// If lossless coding pays.
     fn as_coded(&self, data: &[u8]) -> Option<Bytes> {
-        let is_sparse = self.can_decode && coding::is_mostly_zero(data);
+        let is_sparse = coding::is_mostly_zero(data);
         if !self.is_coded && !is_sparse {
             return None;
         }

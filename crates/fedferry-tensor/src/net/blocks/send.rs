@@ -4,14 +4,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use fedferry_core::{Map, Value};
+use fedferry_core::{Map, Protocol, Value};
 use fedferry_net::{Body, BodyWriter, Cell, Encoding, Message};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::pace::Pace;
 use super::record::Block;
-use super::{BLOCKS_FEATURE, CODING_FEATURE, RECORD_HEAD, STEPS_FEATURE, blocks, step};
+use super::{RECORD_HEAD, blocks, step};
 use crate::net::{DEFAULT_CHANNEL, Topic, off_thread};
 use crate::{Error, Model, Progress};
 
@@ -90,24 +90,21 @@ impl TensorSender {
         model.check_unchanged()?;
         let layout = model.layout();
         let offer = Map::new()
-            .with(
-                "features",
-                Value::from_iter([BLOCKS_FEATURE, CODING_FEATURE]),
-            )
             .with("layout", Bytes::copy_from_slice(layout.header()))
             .with(
                 "layout_hash",
                 Bytes::copy_from_slice(blake3::hash(layout.header()).as_bytes()),
             );
-        let answer = self
-            .ask("offer", Message::new(offer).with_header("task", task))
-            .await?;
+        let offer = Message::new(offer)
+            .with_header("task", task)
+            .with_header(Protocol::KEY, Protocol::OURS.number());
+        let answer = self.ask("offer", offer).await?;
 
         let (writer, body) = Body::pipe(Encoding::Bytes, None);
         let write = async {
             let written = tokio::select! {
                 written = self.write_blocks(&writer, model, &answer, on_progress) => written,
-                never = self.follow_pace(answer.u64("attempt")), if can_decode(&answer) => match never {},
+                never = self.follow_pace(answer.u64("attempt")) => match never {},
             };
             writer
                 .finish(written.as_ref().map(drop).map_err(Error::to_string))
@@ -171,10 +168,8 @@ impl TensorSender {
             .iter();
         let (mut bytes_sent, workers) = (0, self.cell.workers());
         for (index, (offset, len)) in blocks(model.layout()).enumerate() {
-            let (is_coded, began) = (
-                can_decode(answer) && self.pace.lock().is_coding(),
-                Instant::now(),
-            );
+            let is_coded = self.pace.lock().is_coding();
+            let began = Instant::now();
             let (basis, held) = (self.basis.clone(), held.next().copied());
             let block = Block {
                 model: model.clone(),
@@ -184,8 +179,6 @@ impl TensorSender {
                 len,
                 held,
                 is_coded,
-                can_decode: can_decode(answer),
-                takes_steps: answer.list("features").contains(&STEPS_FEATURE.into()),
             };
             let record = off_thread(&workers, move || block.record()).await?;
             let (made, size) = (Instant::now(), (record.len() - RECORD_HEAD) as u64);
@@ -209,8 +202,4 @@ impl TensorSender {
         model.check_unchanged()?;
         Ok(bytes_sent)
     }
-}
-
-fn can_decode(answer: &Map) -> bool {
-    answer.list("features").contains(&CODING_FEATURE.into())
 }

@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use fedferry_core::{Map, Value};
+use fedferry_core::{Map, Protocol};
 use fedferry_net::{Body, Cell, Fault, Message, Request};
 use tokio::time::Instant;
 
 use super::inbox::{Ticket, UNNAMED};
 use super::{Intake, Received};
 use crate::net::blocks::{
-    BLOCKS_FEATURE, CODING_FEATURE, DIFFERENCE, FOLLOWS, HELD, PLANES, Partial, RECORD_HEAD,
-    Record, STEPS, STEPS_FEATURE, blocks, step,
+    DIFFERENCE, FOLLOWS, HELD, PLANES, Partial, RECORD_HEAD, Record, STEPS, blocks, step,
 };
 use crate::net::{Form, Offer};
 use crate::{Error, Layout, Progress};
@@ -61,6 +60,9 @@ async fn take_offer(
     }: Request,
 ) -> Result<Message, Fault> {
     intake.admit(&origin)?;
+    Protocol::of(&message.headers)
+        .check("the sender", "the receiver")
+        .map_err(Fault::new)?;
     let ticket = intake
         .inbox
         .begin(
@@ -73,10 +75,8 @@ async fn take_offer(
         .guard(prepare(intake, origin, message.body, &ticket))
         .await
         .map_err(fault)?;
-    let features = Value::from_iter([BLOCKS_FEATURE, CODING_FEATURE, STEPS_FEATURE]);
     Ok(Message::new(
         Map::new()
-            .with("features", features)
             .with("attempt", ticket.number())
             .with("held", held),
     ))
@@ -99,15 +99,8 @@ async fn prepare(
         )));
     }
     let offer = body.value().await?.into_map().unwrap_or_default();
-    if ticket.task() == UNNAMED
-        || !offer
-            .list("features")
-            .iter()
-            .any(|name| name.as_str() == Some(BLOCKS_FEATURE))
-    {
-        return Err(Error::Invalid(
-            "the offer names no task, or no way of moving a model that is known here".into(),
-        ));
+    if ticket.task() == UNNAMED {
+        return Err(Error::Invalid("the offer names no task".into()));
     }
     let (mut unfinished, own) = (ticket.unfinished.clone().lock_owned().await, ticket.clone());
     let open = move || {

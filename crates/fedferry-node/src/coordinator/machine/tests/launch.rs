@@ -174,7 +174,7 @@ fn a_site_that_dies_while_it_is_asked_for_resources_is_named_as_the_cause() {
 fn unapproved() -> Reply {
     Reply::Refused(Refusal {
         reason: "not yet".into(),
-        obstacle: Obstacle::Approval,
+        obstacle: Code::AwaitsApproval,
     })
 }
 

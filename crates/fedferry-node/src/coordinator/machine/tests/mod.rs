@@ -80,9 +80,9 @@ fn refused(reason: &str, is_temporary: bool) -> Reply {
     Reply::Refused(Refusal {
         reason: reason.into(),
         obstacle: if is_temporary {
-            Obstacle::Busy
+            Code::Busy
         } else {
-            Obstacle::NoResources
+            Code::NoResources
         },
     })
 }

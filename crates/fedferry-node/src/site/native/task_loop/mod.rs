@@ -119,7 +119,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         work.total_rounds = task.total_rounds;
         work.meta = task.meta.clone();
         work.outline = task.outline.clone();
-        work.model = self.model_file(task);
+        work.trainable = self.model_file(task);
         work.result = file_for(&self.results, "result", &task.id);
         work
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::{CONNECTING, TaskLoop, discard};
+use super::{TaskLoop, discard};
 use crate::job::Role;
 use crate::proto::task::{DELIVER, Task};
 use crate::site::native::trainer::Trainer;
@@ -49,28 +49,23 @@ impl<U: Upstream> TaskLoop<'_, U> {
         let parts = {
             let fixed = fixed.clone();
             let task = task.clone();
-            let shared = work.model.clone();
+            let shared = work.trainable.clone();
             blocking(move || fixed.for_task(&task, &shared)).await?
         };
         if task.is_delivery() {
             return self.save_delivered(task, parts).await;
         }
 
-        self.job.note_wait(CONNECTING);
         let has_frozen = !parts.frozen.layout().tensors().is_empty();
-        let joined = if has_frozen && !trainer.accepts_frozen().await? {
-            Some(parts.whole()?)
-        } else {
-            work.frozen = has_frozen.then(|| fixed.frozen_file.clone());
-            fixed
-                .rules
-                .has_local()
-                .then(|| parts.trained())
-                .transpose()?
-        };
+        work.frozen = has_frozen.then(|| fixed.frozen_file.clone());
+        let joined = fixed
+            .rules
+            .has_local()
+            .then(|| parts.trained())
+            .transpose()?;
         let joined_file = file_for(self.folder, "joined", &task.id);
         if let Some(joined) = joined {
-            work.model = joined_file.clone();
+            work.trainable = joined_file.clone();
             let file = joined_file.clone();
             blocking(move || Ok(joined.save_unsynced(&file)?)).await?;
         }
