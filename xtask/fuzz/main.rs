@@ -1,25 +1,7 @@
 //! One fuzz target for each parser, chosen by `FUZZ_TARGET`. Run `cargo xtask fuzz`.
 #![no_main]
-#![allow(
-    dead_code,
-    unused_imports,
-    reason = "the program's parsers are private, so they are borrowed as modules"
-)]
 
-#[path = "../../crates/fedferry-node/src/app/mod.rs"]
-mod app;
 mod blocks;
-#[path = "../../crates/fedferry-node/src/job/mod.rs"]
-mod job;
-#[path = "../../crates/fedferry-node/src/kit/mod.rs"]
-mod kit;
-#[path = "../../crates/fedferry-node/src/support"]
-mod support {
-    pub(crate) mod files;
-    pub(crate) mod hashes;
-    pub(crate) mod limits;
-    pub(crate) mod names;
-}
 
 use std::io::{Cursor, Write};
 use std::path::PathBuf;
@@ -29,6 +11,8 @@ use std::{env, fs};
 use bytes::Bytes;
 use fedferry_core::stream::{Packet, Receiver, StreamId};
 use fedferry_core::{Frame, Limits, Shareable, fobs};
+use fedferry_job::spec::JobSpec;
+use fedferry_job::{app, kit, support};
 use fedferry_pipe::{JsonLinesWriter, Message, MetricsReceiver, Outcome, Task};
 use fedferry_resource::{GpuPool, Manager, Settings};
 use fedferry_tensor::{Average, Error, Model};
@@ -44,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| match TARGET.as_str() {
     "npy" => array(data),
     "journal" => journal(data),
     "pipe" => message(data),
-    "job" => drop(job::Job::read(&file("job.toml", data), &[])),
+    "job" => drop(JobSpec::read(&file("job.toml", data), &[])),
     "kit" => kit(data),
     "policy" => policy(data),
     "membership" => membership(data),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use fedferry_admin::{AdminMessage, Dispatcher, Engine, Start, topic};
-use fedferry_net::core::{Dxo, Map, Shareable, Value};
+use fedferry_net::core::{Dxo, Map, Protocol, Shareable, Value};
 use fedferry_net::{Cell, Identity, Message, Request, Roots, Security, Trust, Url};
 use fedferry_resource::{ListPool, Manager};
 use fedferry_tensor::net::{ReceiverSettings, TensorReceiver, TensorSender, Topic};
@@ -86,7 +86,8 @@ impl Site {
             );
         let registration = Message::new(proof)
             .with_header("project_name", project)
-            .with_header("fedferry_version", "0");
+            .with_header("fedferry_version", "0")
+            .with_header(Protocol::KEY, Protocol::OURS.number());
         let credentials = ask(&cell, "server", "task", "register", registration).await?;
         cell.set_credentials(credentials.into_map().context("there is no token")?);
         Ok(Self { cell, kit, started })
@@ -101,7 +102,8 @@ impl Site {
                     "server",
                     "task",
                     "heart_beat",
-                    Message::new(Shareable::new()),
+                    Message::new(Shareable::new())
+                        .with_header(Protocol::KEY, Protocol::OURS.number()),
                 )
                 .await?;
                 tokio::time::sleep(HEARTBEAT_EVERY).await;
@@ -136,9 +138,14 @@ impl Site {
                 (Some("__end_run__"), _) => break,
                 (_, None) => continue,
                 (_, Some(id)) => {
-                    let model = receiver.wait(&peer, id).await?.model;
+                    let transfer = format!("{id}/model");
+                    let model = receiver.wait(&peer, &transfer).await?.model;
                     sender
-                        .send(id, &crate::add_one(&model, &self.kit.join("result"))?, drop)
+                        .send(
+                            &transfer,
+                            &crate::add_one(&model, &self.kit.join("result"))?,
+                            drop,
+                        )
                         .await?;
                     let result = Shareable::new()
                         .with_header(TASK_ID, id)

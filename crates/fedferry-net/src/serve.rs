@@ -17,9 +17,9 @@ use crate::inbound::StreamReader;
 use crate::route::Route;
 use crate::{Body, Encoding, Error, Fault, Message, Request, header};
 
-type Answer = Result<Message, Fault>;
+type HandlerResult = Result<Message, Fault>;
 pub(crate) type Handler =
-    Arc<dyn Fn(Request) -> Pin<Box<dyn Future<Output = Answer> + Send>> + Send + Sync>;
+    Arc<dyn Fn(Request) -> Pin<Box<dyn Future<Output = HandlerResult> + Send>> + Send + Sync>;
 
 /// One cell's handlers, by channel and topic.
 pub(crate) type Handlers = DashMap<(String, String), Handler>;
@@ -115,7 +115,7 @@ impl Call {
             }));
     }
 
-    async fn run(&self, headers: Map, body: Body) -> Answer {
+    async fn run(&self, headers: Map, body: Body) -> HandlerResult {
         match (self.channel.as_str(), self.topic.as_str()) {
             (header::CELL_CHANNEL, header::BYE) => {
                 self.route.link.leaving.store(true, Ordering::Relaxed);
@@ -131,7 +131,7 @@ impl Call {
         }
     }
 
-    async fn run_handler(&self, headers: Map, body: Body) -> Answer {
+    async fn run_handler(&self, headers: Map, body: Body) -> HandlerResult {
         let handler = self.handler().ok_or_else(|| {
             Fault::new(format!(
                 "{} has no handler for {}/{}",
@@ -158,7 +158,7 @@ impl Call {
     }
 
     /// Runs the one-way messages that NVFlare has sent as one batch, in their order.
-    async fn run_batch(&self, batch: Body) -> Answer {
+    async fn run_batch(&self, batch: Body) -> HandlerResult {
         for entry in batch
             .value()
             .await?
@@ -231,7 +231,7 @@ impl Call {
         }
     }
 
-    async fn reply(&self, answer: Answer) -> Result<(), Error> {
+    async fn reply(&self, answer: HandlerResult) -> Result<(), Error> {
         let message = match answer {
             Ok(message) => message.with_header(header::RETURN_CODE, header::OK),
             Err(fault)

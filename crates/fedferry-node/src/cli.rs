@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use fedferry_job::kit::Fingerprint;
+use fedferry_job::spec::Override;
+use fedferry_job::support::{counted, limits};
 use fedferry_net::{Scheme, Url};
 
-use crate::job::Override;
-use crate::kit::Fingerprint;
-use crate::support::{counted, limits};
 use crate::ui::{LogFormat, logs};
 
 /// Train one model across sites that keep their data to themselves.

@@ -3,16 +3,10 @@
 //! This is a library only for a quicker build: cargo starts on a library while its dependencies are still being
 //! optimised, and on a binary only after that. It has no interface for other programs.
 
-mod app;
 mod cli;
 mod commands;
-mod coordinator;
 mod demo;
-mod job;
-mod kit;
-mod proto;
-mod site;
-mod support;
+mod signals;
 mod ui;
 
 use std::fmt;
@@ -20,14 +14,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use fedferry_job::support::{Limits, Summary, Unfinished};
 use serde_json::json;
-
+use signals::{Signals, Stop};
 use tokio_util::sync::CancellationToken;
 
 use cli::{Cli, Command};
-use support::Unfinished;
-use support::signals::{Signals, Stop};
-use ui::Summary;
+use commands::GlobalOptions;
+use ui::logs::Log;
 
 const INTERRUPTED: u8 = 130;
 
@@ -40,29 +34,31 @@ pub fn main() -> ExitCode {
         log_format,
         log_level,
     } = Cli::read();
-    support::linux::limit_heaps();
-    support::limits::set(limit);
-    ui::logs::start(log_format, log_level);
+    fedferry_job::support::linux::limit_heaps();
+    let options = GlobalOptions {
+        limits: Limits::with(&limit),
+        log: Log::start(log_format, log_level),
+    };
     let ending = tokio::runtime::Runtime::new()
         .map_err(anyhow::Error::from)
         .and_then(|runtime| {
-            let ending = runtime.block_on(run(command));
+            let ending = runtime.block_on(run(command, options));
             runtime.shutdown_timeout(Duration::from_secs(2));
             ending
         });
     let (message, status) = match ending {
-        Ok(summary) => return summary.print(json),
+        Ok(summary) => return ui::print(summary, json),
         Err(error) => (
             format!("{error:#}"),
             error.downcast_ref().map_or(1, Interrupted::status),
         ),
     };
     tracing::error!("{message}");
-    Summary {
+    let failure = Summary {
         text: String::new(),
         json: json!({"ok": false, "error": message}),
-    }
-    .print(json);
+    };
+    ui::print(failure, json);
     status.into()
 }
 
@@ -103,11 +99,11 @@ impl fmt::Display for Interrupted {
 impl std::error::Error for Interrupted {}
 
 /// Runs the command to its end, or until a signal makes it wind down. Ctrl-C cuts that short.
-async fn run(command: Command) -> Result<Summary> {
+async fn run(command: Command, options: GlobalOptions) -> Result<Summary> {
     let mut signals = Signals::listen()?;
     let is_service = matches!(command, Command::Site { .. });
     let stop = CancellationToken::new();
-    let mut work = tokio::spawn(commands::run(command, stop.clone()));
+    let mut work = tokio::spawn(commands::run(command, options, stop.clone()));
     let by = tokio::select! {
         finished = &mut work => return finished?,
         by = signals.next() => by,

@@ -21,7 +21,7 @@ pub struct Model {
     #[cfg_attr(not(feature = "net"), expect(dead_code))]
     pub(crate) hashes: Arc<OnceLock<Vec<OnceLock<[u8; 32]>>>>,
     /// If it is an earlier model plus a quantised change: what has made it, and can give that change again.
-    pub(crate) quantizer: Option<Arc<dyn Maker>>,
+    pub(crate) quantizer: Option<Arc<dyn Codec>>,
     left_out: Option<Arc<str>>,
 }
 
@@ -59,7 +59,7 @@ fn stamp(file: &File) -> Option<(u64, SystemTime)> {
 }
 
 /// What has made a model. Only the module that it is from looks into it.
-pub(crate) trait Maker: Any + fmt::Debug + Send + Sync + RefUnwindSafe {}
+pub(crate) trait Codec: Any + fmt::Debug + Send + Sync + RefUnwindSafe {}
 
 /// A tensor whose bytes are made as they are read.
 pub(crate) trait Computed: fmt::Debug + Send + Sync + RefUnwindSafe {

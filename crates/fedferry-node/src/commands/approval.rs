@@ -5,12 +5,11 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use fedferry_admin::{Decision, Submission};
+use fedferry_job::app::{Runs, Variables};
+use fedferry_job::kit::{self, POLICY};
+use fedferry_job::support::{Limits, Summary, printable};
+use fedferry_site::{Audit, Entry, approvals_of};
 use serde_json::{Value as Json, json};
-
-use crate::app::{Runs, Variables};
-use crate::kit::{self, POLICY};
-use crate::site::{Audit, Entry, approvals_of};
-use crate::ui::{Summary, printable};
 
 const LEAST_DIGITS: usize = 8;
 const MAX_REASON: usize = 1000;
@@ -154,11 +153,11 @@ fn as_json(submission: &Submission, earlier: Option<&Submission>) -> Json {
     })
 }
 
-pub(super) fn approve(folder: &Path, typed: &str) -> Result<Summary> {
+pub(super) fn approve(folder: &Path, typed: &str, limits: Limits) -> Result<Summary> {
     let kit = kit::site_folder(folder)?;
     let hash = find(&kit, typed)?;
     // The record first, so that no app is approved without a line.
-    Audit::of_kit(&kit).record(&decided(&hash, true, None))?;
+    Audit::of_kit(&kit, limits).record(&decided(&hash, true, None))?;
     approvals_of(&kit).approve(&hash)?;
     Ok(Summary {
         text: format!(
@@ -168,7 +167,12 @@ pub(super) fn approve(folder: &Path, typed: &str) -> Result<Summary> {
     })
 }
 
-pub(super) fn reject(folder: &Path, typed: &str, reason: Option<String>) -> Result<Summary> {
+pub(super) fn reject(
+    folder: &Path,
+    typed: &str,
+    reason: Option<String>,
+    limits: Limits,
+) -> Result<Summary> {
     let kit = kit::site_folder(folder)?;
     let hash = find(&kit, typed)?;
     let text = reason.as_deref().unwrap_or_default();
@@ -178,7 +182,7 @@ pub(super) fn reject(folder: &Path, typed: &str, reason: Option<String>) -> Resu
     );
     // The record last, so that an app can be stopped even when that cannot be written.
     approvals_of(&kit).reject(&hash, text)?;
-    Audit::of_kit(&kit).record(&decided(&hash, false, reason))?;
+    Audit::of_kit(&kit, limits).record(&decided(&hash, false, reason))?;
     let effect = if kit::site_policy(&kit)?.needs_approval() {
         "A job that runs it is ended".into()
     } else {

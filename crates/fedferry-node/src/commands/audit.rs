@@ -3,13 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
+use fedferry_job::kit;
+use fedferry_job::support::{Summary, counted, printable};
+use fedferry_site::{AuditSummary, JobSummary};
 use indicatif::DecimalBytes;
 use serde_json::json;
-
-use crate::kit;
-use crate::site::{AuditSummary, JobSummary};
-use crate::support::counted;
-use crate::ui::{Summary, printable};
 
 const NAMES_SHOWN: usize = 50;
 const LIMITS: &str = "What this cannot show: that the last lines were cut off, or that someone who may write in the kit has \

@@ -5,18 +5,19 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use fedferry_job::spec::{Evaluate, JobSpec};
+use fedferry_job::support::{Summary, blocking};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use super::GlobalOptions;
 use crate::demo::digits::{self, SITES};
 use crate::demo::{ACCURACY, Softmax, train_alone};
-use crate::job::{Evaluate, Job};
-use crate::support::blocking;
-use crate::ui::Summary;
 
 pub(super) async fn run(
     rounds: u64,
     out: Option<PathBuf>,
+    options: &GlobalOptions,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let scratch = tempfile::tempdir().context("cannot make a temporary folder")?;
@@ -25,7 +26,7 @@ pub(super) async fn run(
         .into_string()
         .ok()
         .context("this program's path is not UTF-8")?;
-    let job = Job {
+    let job = JobSpec {
         name: "digits".into(),
         model: scratch.path().join("untrained.safetensors"),
         rounds,
@@ -33,10 +34,10 @@ pub(super) async fn run(
         trainer: vec![program, "demo-trainer".into()],
         resources: BTreeMap::from([("cpu".into(), 1.0)]),
         evaluate: Some(Evaluate::maximising(ACCURACY)),
-        ..Job::default()
+        ..JobSpec::default()
     };
     Softmax::untrained().save(&job.model)?;
-    let finished = super::run::run(job, out, None, stop).await?;
+    let finished = super::run::run(job, out, None, options, stop).await?;
 
     let together = finished
         .final_score(ACCURACY)

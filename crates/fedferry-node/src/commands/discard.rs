@@ -3,13 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use fedferry_job::kit;
+use fedferry_job::support::{Summary, counted, printable};
+use fedferry_site::{KeptStudy, Studies};
 use indicatif::DecimalBytes;
 use serde_json::{Value as Json, json};
-
-use crate::kit;
-use crate::site::{self, KeptStudy, Studies};
-use crate::support::counted;
-use crate::ui::{Summary, printable};
 
 const LEAST_DIGITS: usize = 8;
 
@@ -42,7 +40,7 @@ pub(super) fn run(folder: &Path, typed: Option<&str>) -> Result<Summary> {
 
 fn check_is_not_running(kit: &Path, study: &str) -> Result<()> {
     // A site that does not answer runs no job.
-    let status = site::ask_status(kit).unwrap_or_default();
+    let status = fedferry_site::ask_status(kit).unwrap_or_default();
     let jobs = status["jobs"].as_array().into_iter().flatten();
     let mut ids = jobs.filter_map(|job| job["id"].as_str());
     ensure!(

@@ -3,28 +3,28 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use fedferry_job::kit;
+use fedferry_job::support::{Limits, Summary, printable};
+use fedferry_site::{Audit, Entry, SumRecord, SumRecords};
 use serde_json::{Value as Json, json};
 
 use super::approval::operator;
-use crate::kit;
-use crate::site::{Audit, Bond, Bonds, Entry};
-use crate::ui::{Summary, printable};
 
 const LEAST_DIGITS: usize = 8;
 const WARNING: &str = "If the server gets two sums of one model that differ by one site, it learns that site's update.";
 
-pub(super) fn run(folder: &Path, typed: Option<&str>) -> Result<Summary> {
+pub(super) fn run(folder: &Path, typed: Option<&str>, limits: Limits) -> Result<Summary> {
     let kit = kit::site_folder(folder)?;
-    let bonds = Bonds::of_kit(&kit);
+    let sums = SumRecords::of_kit(&kit);
     let Some(typed) = typed else {
-        return list(&bonds);
+        return list(&sums);
     };
     let start = typed.trim().to_lowercase();
     ensure!(
         start.len() >= LEAST_DIGITS,
         "give at least the first {LEAST_DIGITS} digits of the sum's id"
     );
-    let mut ids = bonds.ids()?;
+    let mut ids = sums.ids()?;
     ids.retain(|id| id.starts_with(&start));
     let [id] = &ids[..] else {
         bail!(
@@ -32,25 +32,25 @@ pub(super) fn run(folder: &Path, typed: Option<&str>) -> Result<Summary> {
             ids.len()
         );
     };
-    Audit::of_kit(&kit).record(&Entry::Forget {
+    Audit::of_kit(&kit, limits).record(&Entry::Forget {
         sum: id.clone(),
         by: operator(),
     })?;
-    bonds.lift(id)?;
+    sums.lift(id)?;
     Ok(Summary {
         text: format!("The site has forgotten the sum {id}. {WARNING}"),
         json: json!({"ok": true, "id": id}),
     })
 }
 
-fn list(bonds: &Bonds) -> Result<Summary> {
-    let mut all = bonds
+fn list(sums: &SumRecords) -> Result<Summary> {
+    let mut all = sums
         .ids()?
         .iter()
-        .map(|id| bonds.read(id))
+        .map(|id| sums.read(id))
         .collect::<Result<Vec<_>>>()?;
     all.sort_by(|a, b| (&a.job, a.round).cmp(&(&b.job, b.round)));
-    let line = |it: &Bond| {
+    let line = |it: &SumRecord| {
         printable(&format!(
             "{}  job {}, round {}: {}",
             it.id(),
@@ -68,8 +68,7 @@ fn list(bonds: &Bonds) -> Result<Summary> {
             "`fedferry forget KIT ID` lets the site add to another sum of the same model. {WARNING}"
         )
     });
-    let as_json =
-        |it: &Bond| json!({"id": it.id(), "job": it.job, "round": it.round, "sites": it.sites()});
+    let as_json = |it: &SumRecord| json!({"id": it.id(), "job": it.job, "round": it.round, "sites": it.sites()});
     Ok(Summary {
         text: lines.join("\n"),
         json: json!({"ok": true, "sums": all.iter().map(as_json).collect::<Json>()}),

@@ -3,12 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{Summary, counted, files, printable};
 use serde_json::{Value as Json, json};
-
-use crate::coordinator;
-use crate::job::Job;
-use crate::support::{counted, files};
-use crate::ui::{Summary, printable};
 
 pub(super) fn is_job_file(path: &Path) -> bool {
     let name = files::name_of(path).to_lowercase();
@@ -19,7 +16,7 @@ pub(super) fn is_job_file(path: &Path) -> bool {
 }
 
 pub(super) fn describe(job_file: &Path) -> Result<Summary> {
-    let contents = coordinator::contents_of(&Job::read(job_file, &[])?)?;
+    let contents = fedferry_coordinator::contents_of(&JobSpec::read(job_file, &[])?)?;
     let sent: Vec<_> = contents.files.iter().map(|file| &file.name).collect();
     let mut lines = vec![format!(
         "Every site gets {}, beside the model and its settings.",

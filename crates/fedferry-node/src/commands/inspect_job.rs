@@ -2,12 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use fedferry_job::app::{self, Runs, Variables};
+use fedferry_job::support::{Summary, files, printable};
 use serde::Serialize;
 use serde_json::json;
-
-use crate::app::{self, Runs, Variables};
-use crate::support::files;
-use crate::ui::{Summary, printable};
 
 const EITHER_WAY: &str = "natively at a site that has no NVFlare or was started with --prefer-native, and otherwise in NVFlare's worker";
 

@@ -4,13 +4,12 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use fedferry_job::kit::{self, Fingerprint, Issued, Register, Signing};
+use fedferry_job::support::{Summary, names, printable};
 use serde_json::{Value as Json, json};
 use time::OffsetDateTime;
 
 use crate::cli::KitCommand;
-use crate::kit::{self, Fingerprint, Issued, Register, Signing};
-use crate::support::names;
-use crate::ui::{Summary, printable};
 
 pub(super) fn run(command: KitCommand) -> Result<Summary> {
     match command {

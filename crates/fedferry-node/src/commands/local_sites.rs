@@ -6,19 +6,18 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use fedferry_coordinator::SiteSupervisor;
+use fedferry_job::kit::Authority;
+use fedferry_job::proto::outcome::quote_log;
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{files, names};
 use fedferry_net::Url;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::coordinator::SiteSupervisor;
-use crate::job::Job;
-use crate::kit::Authority;
-use crate::proto::outcome::quote_log;
-use crate::site;
-use crate::support::{files, limits, names};
-use crate::ui::logs;
+use super::GlobalOptions;
 
 /// A site gives its processes 5 s before it kills them.
 const STOP_WITHIN: Duration = Duration::from_secs(15);
@@ -33,14 +32,23 @@ pub(super) struct LocalSites {
     sites: PathBuf,
     /// The names that each site writes in its folder of the output.
     own_names: Vec<&'static str>,
+    /// Those that each site is started with.
+    flags: Vec<String>,
     supervisor: SiteSupervisor,
     watchers: TaskTracker,
     stopping: CancellationToken,
 }
 
 impl LocalSites {
-    pub(super) fn new(job: &Job, out: &Path, supervisor: SiteSupervisor) -> Self {
-        let mut own_names = vec![site::WITHHELD];
+    pub(super) fn new(
+        job: &JobSpec,
+        out: &Path,
+        options: &GlobalOptions,
+        supervisor: SiteSupervisor,
+    ) -> Self {
+        let mut flags = options.limits.flags();
+        flags.extend(options.log.flags());
+        let mut own_names = vec![fedferry_site::WITHHELD];
         if job.tensors.has_local() {
             own_names.extend([names::MODEL, names::BEST_MODEL]);
         }
@@ -50,6 +58,7 @@ impl LocalSites {
             logs: out.join("logs"),
             sites: out.join(names::SITES),
             own_names,
+            flags,
             supervisor,
             watchers: TaskTracker::new(),
             stopping: CancellationToken::new(),
@@ -61,7 +70,7 @@ impl LocalSites {
         // Its sites stop by themselves, and clear their kits as they do.
         for kit in files::entries(&self.kits) {
             let kit = kit.path();
-            _ = timeout(STOP_WITHIN, site::until_stopped(&kit)).await; // its processes are ended next
+            _ = timeout(STOP_WITHIN, fedferry_site::until_stopped(&kit)).await; // its processes are ended next
         }
         self.end_orphans().await;
         // Trainers' files may hold private data, as their logs may.
@@ -73,7 +82,7 @@ impl LocalSites {
         files::make_private(&self.logs)
     }
 
-    pub(super) fn start_none(&self, job: &Job) {
+    pub(super) fn start_none(&self, job: &JobSpec) {
         for name in &job.sites {
             self.supervisor
                 .report_gone(name, "it was not started".into());
@@ -82,7 +91,7 @@ impl LocalSites {
 
     pub(super) fn start(
         &mut self,
-        job: &Job,
+        job: &JobSpec,
         authority: &Authority,
         server: &Url,
         stop: &CancellationToken,
@@ -101,7 +110,7 @@ impl LocalSites {
             if let Some(study) = &job.scored_study {
                 copy_local_tensors(name, &study.folder, &self.out)?;
             }
-            let process = spawn(&kit, &log, &self.out)
+            let process = spawn(&kit, &log, &self.out, &self.flags)
                 .with_context(|| format!("cannot start the site {name}"))?;
             let site = LocalSite {
                 name: name.clone(),
@@ -131,7 +140,7 @@ impl LocalSites {
     fn keep_trainers_files(&self) -> Result<()> {
         for kit in files::entries(&self.kits) {
             let folder = names::site_folder_in(&self.out, &kit.file_name().to_string_lossy());
-            site::keep_trainers_files(&kit.path(), &folder, &self.own_names)?;
+            fedferry_site::keep_trainers_files(&kit.path(), &folder, &self.own_names)?;
         }
         Ok(())
     }
@@ -140,7 +149,7 @@ impl LocalSites {
         let kits: Vec<_> = files::entries(&self.kits)
             .map(|entry| entry.path())
             .collect();
-        site::end_orphans(&kits).await;
+        fedferry_site::end_orphans(&kits).await;
     }
 }
 
@@ -155,12 +164,12 @@ fn copy_local_tensors(site: &str, from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-fn spawn(kit: &Path, log: &Path, out: &Path) -> Result<Child> {
+fn spawn(kit: &Path, log: &Path, out: &Path, flags: &[String]) -> Result<Child> {
     let output = files::append_privately(log);
     let output = output.with_context(|| format!("cannot write {}", log.display()))?;
     let mut command = Command::new(std::env::current_exe()?);
     command
-        .args(limits::flags().chain(logs::flags()))
+        .args(flags)
         .args(["site", "--under-run"])
         .arg(std::path::absolute(log.with_extension("trainer.log"))?)
         .arg("--run-output")
@@ -194,7 +203,7 @@ impl LocalSite {
                 quote_log(&self.log, &tail)
             );
             supervisor.report_gone(&self.name, cause);
-            return site::end_orphans(&[self.kit]).await;
+            return fedferry_site::end_orphans(&[self.kit]).await;
         }
         drop(stdin);
         if timeout(STOP_WITHIN, self.process.wait()).await.is_err() {

@@ -18,10 +18,14 @@ mod status;
 mod transfer;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use fedferry_job::kit::{Approval, Kit};
+use fedferry_job::spec::{DEFAULT_TRIM, JobSpec};
+use fedferry_job::support::{Limits, Summary, blocking, unless_stopped};
 use fedferry_net::Url;
 use fedferry_tensor::Reducer;
 use serde_json::json;
@@ -29,23 +33,34 @@ use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
 
 use crate::cli::{Cli, Command, JobArguments, KitCommand, StatelessStrategy};
-use crate::job::{DEFAULT_TRIM, Job};
-use crate::kit::{Approval, Kit};
-use crate::support::{blocking, unless_stopped};
-use crate::ui::Summary;
-use crate::{coordinator, site};
+use crate::ui;
+use crate::ui::logs::Log;
 
-pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Summary> {
+/// What the flags of every command have set.
+#[derive(Clone)]
+pub(crate) struct GlobalOptions {
+    pub(crate) limits: Limits,
+    pub(crate) log: Log,
+}
+
+pub(crate) async fn run(
+    command: Command,
+    options: GlobalOptions,
+    stop: CancellationToken,
+) -> Result<Summary> {
+    let limits = options.limits;
     match command {
-        Command::Demo { rounds, out } => demo::run(rounds, out, &stop).await,
+        Command::Demo { rounds, out } => demo::run(rounds, out, &options, &stop).await,
         Command::New { dir } => new::write(&dir),
-        Command::Run { job, out, monitor } => run::run(read_job(job)?, out, monitor, &stop)
-            .await?
-            .summary(),
+        Command::Run { job, out, monitor } => {
+            run::run(read_job(job)?, out, monitor, &options, &stop)
+                .await?
+                .summary()
+        }
         Command::Report { folders, out, csv } => {
             unless_stopped(
                 &stop,
-                blocking(move || coordinator::write_reports(&folders, out, csv)),
+                blocking(move || fedferry_coordinator::write_reports(&folders, out, csv)),
             )
             .await
         }
@@ -74,14 +89,18 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         }
         Command::Kit(command) => blocking(move || kit::run(command)).await,
         Command::Review { kit } => blocking(move || approval::review(&kit)).await,
-        Command::Approve { kit, hash } => blocking(move || approval::approve(&kit, &hash)).await,
+        Command::Approve { kit, hash } => {
+            blocking(move || approval::approve(&kit, &hash, limits)).await
+        }
         Command::Reject { kit, hash, reason } => {
-            blocking(move || approval::reject(&kit, &hash, reason)).await
+            blocking(move || approval::reject(&kit, &hash, reason, limits)).await
         }
         Command::Discard { kit, study } => {
             blocking(move || discard::run(&kit, study.as_deref())).await
         }
-        Command::Forget { kit, id } => blocking(move || forget::run(&kit, id.as_deref())).await,
+        Command::Forget { kit, id } => {
+            blocking(move || forget::run(&kit, id.as_deref(), limits)).await
+        }
         Command::Audit { kit, job } => {
             unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
         }
@@ -98,6 +117,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
                 out,
                 listen,
                 monitor,
+                limits,
                 &stop,
             )
             .await
@@ -115,7 +135,7 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             if under_run.is_some() {
                 tokio::spawn(stop_when_stdin_closes(stop.clone()));
             }
-            let options = site::Options {
+            let options = fedferry_site::Options {
                 python: program(python)?,
                 prefers_native: prefer_native,
                 start_within: Duration::from_secs(start_within.into()),
@@ -124,14 +144,17 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
                 use_proxy: under_run.is_none(),
                 trainer_log: under_run,
                 run_output,
+                limits,
+                meters: ui::meters(),
+                set_log_level: Arc::new(move |level| options.log.set_level(level)),
             };
-            site::run(&kit, options, stop).await?;
+            fedferry_site::run(&kit, options, stop).await?;
             Ok(Summary::done())
         }
         Command::Doctor { kit, python } => {
             let python = python.map(program).transpose()?;
             unless_stopped(&stop, async {
-                Ok(site::examine(&kit, python.as_deref()).await)
+                Ok(fedferry_site::examine(&kit, python.as_deref(), limits).await)
             })
             .await
         }
@@ -146,10 +169,10 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
         }
         Command::Status { kit } => blocking(move || status::ask(&kit)).await,
         Command::Receive { url, out, kit } => {
-            transfer::receive(&url, out, kit.as_deref(), &stop).await
+            transfer::receive(&url, out, kit.as_deref(), limits, &stop).await
         }
         Command::Send { model, url, kit } => {
-            transfer::send(&model, &url, kit.as_deref(), &stop).await
+            transfer::send(&model, &url, kit.as_deref(), limits, &stop).await
         }
         Command::Inspect { model } if inspect_app::is_job_file(&model) => {
             unless_stopped(&stop, blocking(move || inspect_app::describe(&model))).await
@@ -177,7 +200,9 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
             };
             blocking(move || models::average(&models, &weights, reducer, &out, &stop)).await
         }
-        Command::SlurmRelay { folder } => std::process::exit(site::relay(&folder, &stop).await?),
+        Command::SlurmRelay { folder } => {
+            std::process::exit(fedferry_launch::relay(&folder, &stop).await?)
+        }
         Command::DemoTrainer => {
             unless_stopped(&stop, blocking(crate::demo::train)).await?;
             Ok(Summary::done())
@@ -185,10 +210,10 @@ pub(crate) async fn run(command: Command, stop: CancellationToken) -> Result<Sum
     }
 }
 
-fn read_job(arguments: JobArguments) -> Result<Job> {
-    let job = Job::read(&arguments.job, &arguments.set)?;
+fn read_job(arguments: JobArguments) -> Result<JobSpec> {
+    let job = JobSpec::read(&arguments.job, &arguments.set)?;
     Ok(match arguments.evaluate {
-        Some(model) => coordinator::evaluating(job, model)?,
+        Some(model) => fedferry_coordinator::evaluating(job, model)?,
         None => job,
     })
 }

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{Context, SHA256};
+use fedferry_job::spec::LEAST_TO_TRIM;
+use fedferry_job::support::{Summary, counted, files, hashes, open_model, printable};
 use fedferry_tensor::{Average, Reducer};
 use indicatif::DecimalBytes;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::job::LEAST_TO_TRIM;
-use crate::support::{counted, files, hashes, open_model};
-use crate::ui::{Meter, Summary, printable};
+use crate::ui::Meter;
 
 pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> {
     let model = open_model(path)?;

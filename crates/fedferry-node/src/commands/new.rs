@@ -3,11 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use fedferry_job::support::{Summary, files};
 use fedferry_tensor::{Dtype, Layout, ModelWriter};
 use serde_json::json;
-
-use crate::support::files;
-use crate::ui::Summary;
 
 const TEXTS: [(&str, &str); 2] = [
     ("job.toml", include_str!("template/job.toml")),

@@ -2,13 +2,12 @@ use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::Result;
+use fedferry_job::kit::{self, Approval};
+use fedferry_job::support::Summary;
+use fedferry_job::support::names::SERVER;
 use fedferry_net::Url;
 use serde_json::{Value as Json, json};
 use tokio_util::sync::CancellationToken;
-
-use crate::kit::{self, Approval};
-use crate::support::names::SERVER;
-use crate::ui::Summary;
 
 pub(super) fn write(
     folder: &Path,

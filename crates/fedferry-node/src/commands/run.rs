@@ -4,21 +4,25 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use fedferry_coordinator::{Finished, PreparedStudy, Server};
+use fedferry_job::kit::{Authority, Kit};
+use fedferry_job::spec::JobSpec;
 use tokio_util::sync::CancellationToken;
 
+use super::GlobalOptions;
 use super::local_sites::LocalSites;
-use crate::coordinator::{Coordinator, Finished, Viewers};
-use crate::job::Job;
-use crate::kit::{Authority, Kit};
+use super::serve::{server_options, viewers};
 
 pub(super) async fn run(
-    job: Job,
+    job: JobSpec,
     out: Option<PathBuf>,
     monitor: Option<SocketAddr>,
+    options: &GlobalOptions,
     stop: &CancellationToken,
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| unused(&job.default_folder()));
-    let mut viewers = Viewers::listen(monitor).await?;
+    let mut viewers = viewers(monitor).await?;
+    let prepared = PreparedStudy::new(job.clone(), &out).await?;
     let authority = Authority::new()?;
     let loopback = "tcp://127.0.0.1:0".parse()?;
     let server_kit = tempfile::tempdir().context("cannot make a temporary folder")?;
@@ -27,25 +31,27 @@ pub(super) async fn run(
         is_throwaway: true,
         ..Kit::open(server_kit.path())?
     };
-    let coordinator = Coordinator::open(kit, job.clone(), &out, &loopback).await?;
+    let server = Server::listen(kit, &job.sites, &loopback, server_options(options.limits)).await?;
+    let study = prepared.open(&server).await?;
     drop(server_kit);
 
-    let mut sites = LocalSites::new(&job, &out, coordinator.supervisor());
+    let mut sites = LocalSites::new(&job, &out, options, study.supervisor());
     let start = async {
-        viewers.keep_token_in(&coordinator.own_folder())?;
+        viewers.keep_token_in(&study.own_folder())?;
         sites.prepare().await?;
-        if coordinator.is_finished() {
+        if study.is_finished() {
             // The sites of an earlier `run` ended with it, so nobody is left to be told of the end.
             sites.start_none(&job);
         } else {
-            sites.start(&job, &authority, coordinator.url(), stop)?;
+            sites.start(&job, &authority, server.url(), stop)?;
         }
         anyhow::Ok(())
     };
     let outcome = match start.await {
-        Ok(()) => coordinator.run(viewers, stop).await,
-        Err(cause) => Err(coordinator.give_up(cause)),
+        Ok(()) => study.run(viewers, stop).await,
+        Err(cause) => Err(study.give_up(cause)),
     };
+    server.shut_down().await;
     sites.stop().await;
     outcome
 }

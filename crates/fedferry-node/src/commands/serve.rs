@@ -2,21 +2,25 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use anyhow::Result;
+use fedferry_coordinator::{PreparedStudy, Server, ServerOptions, Viewers};
+use fedferry_job::kit::Kit;
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{Limits, Summary};
 use fedferry_net::Url;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 
-use crate::coordinator::{Coordinator, Viewers};
-use crate::job::Job;
-use crate::kit::Kit;
-use crate::ui::Summary;
+use crate::ui::{self, Panel};
+
+const SITES_IN_PANEL: usize = 12;
 
 pub(super) async fn run(
     kit: Kit,
-    job: Job,
+    job: JobSpec,
     out: Option<PathBuf>,
     listen: Option<String>,
     monitor: Option<SocketAddr>,
+    limits: Limits,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let public = &kit.server_url;
@@ -48,14 +52,36 @@ pub(super) async fn run(
     ) {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }
-    let sites = job.sites.join(", ");
+    let sites = job.sites.clone();
     let kit_folder = kit.folder.clone();
-    let mut viewers = Viewers::listen(monitor).await?;
+    let mut viewers = viewers(monitor).await?;
     viewers.keep_token_in(&kit_folder.join(".fedferry"))?;
-    let coordinator = Coordinator::open(kit, job, &out, &listen).await?;
-    viewers.answer_status(&kit_folder, coordinator.url().port);
-    tracing::info!("listening on {} for {sites}", coordinator.url());
-    coordinator.run(viewers, stop).await?.summary()
+    let prepared = PreparedStudy::new(job, &out).await?;
+    // The port comes first, so that a second `serve` on it leaves the output folder alone.
+    let server = Server::listen(kit, &sites, &listen, server_options(limits)).await?;
+    let study = prepared.open(&server).await?;
+    viewers.answer_status(&kit_folder, server.url().port);
+    tracing::info!("listening on {} for {}", server.url(), sites.join(", "));
+    let finished = study.run(viewers, stop).await;
+    server.shut_down().await;
+    finished?.summary()
+}
+
+pub(super) fn server_options(limits: Limits) -> ServerOptions {
+    ServerOptions {
+        limits,
+        transfer_meters: ui::meters_for_log_files(),
+        work_meters: ui::meters(),
+    }
+}
+
+/// With a panel, if the log goes to a terminal.
+pub(super) async fn viewers(monitor: Option<SocketAddr>) -> Result<Viewers> {
+    let mut viewers = Viewers::listen(monitor).await?;
+    if let Some(mut panel) = Panel::open() {
+        viewers.show_with(move |snapshot| panel.show(snapshot.lines(SITES_IN_PANEL)));
+    }
+    Ok(viewers)
 }
 
 fn has_ipv6() -> bool {

@@ -3,22 +3,22 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use fedferry_job::kit;
+use fedferry_job::support::{Summary, printable};
 use fedferry_resource::Share;
 use indicatif::DecimalBytes;
 use serde_json::Value as Json;
 
 use super::discard;
-use crate::ui::{Summary, printable};
-use crate::{coordinator, kit, site};
 
 /// Asks the site or the coordinator that runs on a kit.
 pub(super) fn ask(kit: &Path) -> Result<Summary> {
     let (folder, config) =
         kit::find_config(kit).with_context(|| format!("cannot use the kit {}", kit.display()))?;
     if kit::is_of_server(&config) {
-        coordinator::ask_status(&folder)
+        fedferry_coordinator::ask_status(&folder)
     } else {
-        site::ask_status(&folder).map(describe_site)
+        fedferry_site::ask_status(&folder).map(describe_site)
     }
 }
 

@@ -5,6 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use fedferry_job::kit::Kit;
+use fedferry_job::proto::membership::check_not_revoked;
+use fedferry_job::support::{Limits, Summary, Unfinished, open_model, unless_stopped};
 use fedferry_net::{Cell, Security, Url};
 use fedferry_tensor::net::{Offer, Placement, TensorReceiver, TensorSender, Topic};
 use fedferry_tensor::{Error, Layout, Model, ModelWriter, Progress};
@@ -15,10 +18,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::kit::Kit;
-use crate::proto::membership::check_not_revoked;
-use crate::support::{Unfinished, limits, open_model, unless_stopped};
-use crate::ui::{Meter, Summary};
+use crate::ui::Meter;
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const SENDER: &str = "send";
@@ -34,15 +34,15 @@ struct Arrival {
 
 /// A cell below the kit's own, so that it takes the place of no running site. Nobody registers here, so the
 /// certificates are the only proof of who is there, whatever security the kit names.
-fn cell(role: &str, url: &Url, kit: Option<&Path>) -> Result<(Cell, Security)> {
+fn cell(role: &str, url: &Url, kit: Option<&Path>, limits: Limits) -> Result<(Cell, Security)> {
     ensure!(
         kit.is_some() || url.is_loopback(),
         "{url} is not a loopback address, so it needs --kit; `fedferry provision` makes kits"
     );
     let kit = kit.map(Kit::open).transpose()?;
     let owner = kit.as_ref().map_or("local", |kit| &kit.name);
-    let builder = Cell::builder(&format!("{owner}.{role}~{}", std::process::id()))
-        .settings(limits::of_cell());
+    let builder =
+        Cell::builder(&format!("{owner}.{role}~{}", std::process::id())).settings(limits.of_cell());
     let Some(kit) = kit else {
         return Ok((builder.build()?, Security::Clear));
     };
@@ -61,10 +61,11 @@ pub(super) async fn send(
     path: &Path,
     url: &Url,
     kit: Option<&Path>,
+    limits: Limits,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let model = open_model(path)?;
-    let (cell, security) = cell(SENDER, url, kit)?;
+    let (cell, security) = cell(SENDER, url, kit, limits)?;
     let began = Instant::now();
     let outcome = unless_stopped(stop, push(&cell, url, &security, &model)).await;
     let took = began.elapsed();
@@ -116,11 +117,11 @@ async fn push(cell: &Cell, url: &Url, security: &Security, model: &Model) -> Res
         };
         ensure!(error.is_transient(), error);
         let since = failing_since.get_or_insert_with(|| {
-            tracing::warn!("{error}; trying again for {:?}", limits::idle());
+            tracing::warn!("{error}; trying again for {:?}", cell.settings().idle);
             Instant::now()
         });
         ensure!(
-            since.elapsed() < limits::idle(),
+            since.elapsed() < cell.settings().idle,
             "{error}; run it again to go on from what has arrived"
         );
         sleep(RETRY_AFTER).await;
@@ -132,10 +133,11 @@ pub(super) async fn receive(
     url: &Url,
     out: PathBuf,
     kit: Option<&Path>,
+    limits: Limits,
     stop: &CancellationToken,
 ) -> Result<Summary> {
     super::models::prepare(&out)?;
-    let (cell, security) = cell("receive", url, kit)?;
+    let (cell, security) = cell("receive", url, kit, limits)?;
     drop(ModelWriter::create(&out, Layout::new([], None)?)?); // a wrong --out should not wait for a sender
     let name = blake3::hash(out.file_name().unwrap_or_default().as_encoded_bytes()).to_hex();
     let partial = out.with_file_name(format!(".fedferry-{}.partial", &name[..16]));
@@ -161,7 +163,7 @@ pub(super) async fn receive(
             .on_progress(move |progress| meter.show(progress)))
     };
     let receiver = TensorReceiver::builder(Topic::TaskData)
-        .settings(limits::of_receiver(Path::new("."), false));
+        .settings(limits.of_receiver(Path::new("."), false));
     let receiver = receiver.place(place).register(&cell);
     let bound = cell.listen(url, &security).await?;
     tracing::info!("listening on {bound}");
@@ -217,10 +219,13 @@ async fn pull(
         }
         tracing::warn!(
             "{error}; waiting {:?} for a sender to go on",
-            limits::idle()
+            cell.settings().idle
         );
         *sender.lock() = None;
-        let next = timeout(limits::idle(), offers.recv()).await.ok().flatten();
+        let next = timeout(cell.settings().idle, offers.recv())
+            .await
+            .ok()
+            .flatten();
         Arrival { peer, task, .. } =
             next.ok_or_else(|| anyhow!("{error}; run it again to go on from what has arrived"))?;
     }

@@ -34,7 +34,7 @@ pub(crate) fn train() -> Result<()> {
             reason = "mapping the model is how a trainer reads it without a copy"
         )]
         // SAFETY: a site never changes the file that it hands over in a task.
-        let file = unsafe { MappedModel::open(&task.model) }?;
+        let file = unsafe { MappedModel::open(&task.trainable) }?;
         let mut model = Softmax::load(|name| file.data(name))?;
         if task.is_evaluate() {
             let mut outcome = Outcome::scores(Map::new().with(ACCURACY, model.accuracy(&held_out)));

@@ -1,45 +1,71 @@
 //! Log lines, as text or JSON. They are formatted here because their field names and escaping are promised to users, and
 //! tracing-subscriber's own formats have others.
 
-use parking_lot::Mutex;
-use serde_json::json;
-use time::OffsetDateTime;
-use tracing::field::Field;
-use tracing::subscriber::Interest;
-use tracing::{Event, Level, Metadata, Subscriber};
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
-use tracing_subscriber::util::SubscriberInitExt;
+use std::collections::BTreeMap;
+use std::fmt::{Debug, Write};
+use std::time::SystemTime;
 
-use super::printable;
+use anyhow::Result;
+use fedferry_job::support::printable;
+use serde_json::json;
+use tracing::field::{Field, Visit};
+use tracing::span::{Attributes, Id};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::registry::LookupSpan;
+use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{Registry, reload};
+
 use super::terminal::{self, LogFormat, format};
 
-static LEVEL: Mutex<Level> = Mutex::new(Level::INFO);
+/// Of a job's name in a line of text.
+const NAME_SHOWN: usize = 40;
 
-pub(crate) fn start(format: LogFormat, level: Level) {
-    terminal::set_format(format);
-    set_level(level);
-    tracing_subscriber::registry().with(Lines).init();
+/// The process's log.
+#[derive(Clone)]
+pub(crate) struct Log {
+    filter: reload::Handle<Targets, Registry>,
+    first_level: Level,
 }
 
-pub(crate) fn set_level(level: Level) {
-    *LEVEL.lock() = level;
+impl Log {
+    pub(crate) fn start(format: LogFormat, level: Level) -> Self {
+        terminal::set_format(format);
+        let (layer, filter) = reload::Layer::new(ours_from(level));
+        tracing_subscriber::registry()
+            .with(layer)
+            .with(Lines)
+            .init();
+        Self {
+            filter,
+            first_level: level,
+        }
+    }
+
+    pub(crate) fn set_level(&self, level: &str) -> Result<()> {
+        Ok(self.filter.reload(ours_from(parse_level(level)?))?)
+    }
+
+    /// The flags that make another process log in the same way.
+    pub(crate) fn flags(&self) -> [String; 2] {
+        let format = match format() {
+            LogFormat::Json => "json",
+            LogFormat::Text => "text",
+        };
+        [
+            format!("--log-format={format}"),
+            format!("--log-level={}", name(self.first_level)),
+        ]
+    }
 }
 
-/// The flags that make another process log in the same way.
-pub(crate) fn flags() -> [String; 2] {
-    let format = if format() == LogFormat::Json {
-        "json"
-    } else {
-        "text"
-    };
-    [
-        format!("--log-format={format}"),
-        format!("--log-level={}", name(*LEVEL.lock())),
-    ]
+fn ours_from(level: Level) -> Targets {
+    Targets::new().with_target("fedferry", level)
 }
 
 /// Also takes the levels and modes of NVFlare's logs.
-pub(crate) fn parse_level(name: &str) -> anyhow::Result<Level> {
+pub(crate) fn parse_level(name: &str) -> Result<Level> {
     Ok(match name.trim().to_lowercase().as_str() {
         "debug" | "verbose" | "notset" | "0" | "10" => Level::DEBUG,
         "info" | "full" | "concise" | "msg_only" | "reload" | "20" => Level::INFO,
@@ -58,52 +84,82 @@ fn name(level: Level) -> &'static str {
     }
 }
 
+/// Those of an event or a span, each as text.
+#[derive(Clone, Default)]
+struct Fields(BTreeMap<&'static str, String>);
+
+impl Visit for Fields {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.0.insert(field.name(), value.into());
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn Debug) {
+        self.0.insert(field.name(), format!("{value:?}"));
+    }
+}
+
+struct Line {
+    level: Level,
+    /// The `id` and the `name` of its job, if it has one.
+    job: Option<Fields>,
+    fields: Fields,
+}
+
+impl Line {
+    fn to_json(&self) -> String {
+        let mut line = json!(self.fields.0);
+        line["time"] = humantime::format_rfc3339_millis(SystemTime::now())
+            .to_string()
+            .into();
+        line["level"] = name(self.level).into();
+        if let Some(Fields(job)) = &self.job {
+            line["job"] = json!(job.get("id"));
+            line["job_name"] = json!(job.get("name"));
+        }
+        format!("{line}\n")
+    }
+
+    fn into_text(mut self) -> String {
+        let mut text = String::new();
+        if let Some(job) = self.job.as_ref().and_then(|job| job.0.get("name")) {
+            _ = write!(text, "[{job:.NAME_SHOWN$}] "); // a string takes any text
+        }
+        if self.level != Level::INFO {
+            _ = write!(text, "{}: ", name(self.level));
+        }
+        text += &self.fields.0.remove("message").unwrap_or_default();
+        for (key, value) in &self.fields.0 {
+            _ = write!(text, " {key}={value}");
+        }
+        // Further lines are indented, so that quoted text cannot pass for a log line.
+        let lines: Vec<_> = text.lines().map(printable).collect();
+        let time = humantime::format_rfc3339_seconds(SystemTime::now());
+        format!("{time}  {}\n", lines.join("\n           "))
+    }
+}
+
 struct Lines;
 
-impl<S: Subscriber> Layer<S> for Lines {
-    fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
-        if metadata.target().starts_with("fedferry") {
-            Interest::sometimes()
-        } else {
-            Interest::never()
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        let mut fields = Fields::default();
+        attributes.record(&mut fields);
+        if let Some(span) = context.span(id) {
+            span.extensions_mut().insert(fields);
         }
     }
 
-    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
-        *metadata.level() <= *LEVEL.lock() && metadata.target().starts_with("fedferry")
-    }
-
-    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut message = String::new();
-        event.record(&mut |_: &Field, value: &dyn std::fmt::Debug| {
-            message.push_str(&format!("{value:?}"))
-        });
-        let level = *event.metadata().level();
-        let now = OffsetDateTime::now_utc();
-        let clock = format!("{:02}:{:02}:{:02}", now.hour(), now.minute(), now.second());
-        let line = match format() {
-            LogFormat::Json => {
-                let time = format!("{}T{clock}.{:03}Z", now.date(), now.millisecond());
-                format!(
-                    "{}\n",
-                    json!({"time": time, "level": name(level), "message": message})
-                )
-            }
-            LogFormat::Text => {
-                let label = if level == Level::INFO {
-                    String::new()
-                } else {
-                    format!("{}: ", name(level))
-                };
-                // Further lines are indented, so that quoted text cannot pass for a log line.
-                let message = message
-                    .lines()
-                    .map(printable)
-                    .collect::<Vec<_>>()
-                    .join("\n           ");
-                format!("{}T{clock}Z  {label}{message}\n", now.date())
-            }
+    fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
+        let span = context.event_span(event);
+        let mut line = Line {
+            level: *event.metadata().level(),
+            job: span.and_then(|span| span.extensions().get().cloned()),
+            fields: Fields::default(),
         };
-        terminal::write(&line);
+        event.record(&mut line.fields);
+        terminal::write(&match format() {
+            LogFormat::Json => line.to_json(),
+            LogFormat::Text => line.into_text(),
+        });
     }
 }

@@ -1,10 +1,27 @@
 use std::time::{Duration, Instant};
 
+use fedferry_job::support::{Meters, printable};
 use fedferry_tensor::Progress;
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 
-use super::printable;
 use super::terminal::{self, BARS};
+
+/// For the long work of a site or a coordinator.
+pub(crate) fn meters() -> Meters {
+    Meters::new(|label| {
+        let mut meter = Meter::new(label);
+        Box::new(move |done, total| meter.show_bytes(done, total))
+    })
+}
+
+/// For work that a [`Panel`](super::Panel) shows on a terminal.
+pub(crate) fn meters_for_log_files() -> Meters {
+    if terminal::shows_bars() {
+        Meters::default()
+    } else {
+        meters()
+    }
+}
 
 /// Shows long work as a bar on a terminal, and as a line now and then elsewhere. Quick work shows nothing.
 pub(crate) struct Meter {
@@ -30,11 +47,6 @@ impl Meter {
             due: Instant::now() + quiet,
             bar: None,
         }
-    }
-
-    /// For work that a [`Panel`](super::Panel) shows on a terminal.
-    pub(crate) fn for_log_files(label: &str) -> Option<Self> {
-        (!terminal::shows_bars()).then(|| Self::new(label))
     }
 
     pub(crate) fn show(&mut self, progress: Progress) {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::change::{Run, Trained};
 use super::number::for_dtype;
 use crate::blocks::Piece;
-use crate::model::{Computed, Maker};
+use crate::model::{Codec, Computed};
 use crate::{Dtype, Error, Layout, Model, TensorInfo};
 use group::{GROUP, Inputs, Rounded, width_of};
 use other_type::convert;
@@ -170,7 +170,7 @@ pub(crate) struct Quantizer {
     pub(crate) bits: Bits,
 }
 
-impl Maker for Quantizer {}
+impl Codec for Quantizer {}
 
 impl Quantizer {
     /// The one that has made `model`, if that is quantised.

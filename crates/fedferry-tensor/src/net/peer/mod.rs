@@ -45,13 +45,13 @@ pub struct Incoming {
 pub struct Submission<'a> {
     result: Shareable,
     dxo: Dxo,
-    tensors: Option<(Params, Way<'a>)>,
+    tensors: Option<(Params, TransferMethod<'a>)>,
     /// What the stand-ins in the DXO stand for, if it has any.
     outlined: Option<Model>,
 }
 
 #[derive(Debug)]
-enum Way<'a> {
+enum TransferMethod<'a> {
     Download(Flavor),
     Stream { task: &'a str, expected: &'a Layout },
 }
@@ -79,7 +79,7 @@ impl<'a> Submission<'a> {
     /// With `params` as the DXO's data, for NVFlare to download. Tensors whose type the form does not know go as `flavor`.
     pub fn by_download(self, params: Params, flavor: Flavor) -> Self {
         Self {
-            tensors: Some((params, Way::Download(flavor))),
+            tensors: Some((params, TransferMethod::Download(flavor))),
             ..self
         }
     }
@@ -87,7 +87,7 @@ impl<'a> Submission<'a> {
     /// With `params` sent ahead by tensor stream, for the task with this id. They must fit the `expected` layout.
     pub fn by_stream(self, params: Params, task: &'a str, expected: &'a Layout) -> Self {
         Self {
-            tensors: Some((params, Way::Stream { task, expected })),
+            tensors: Some((params, TransferMethod::Stream { task, expected })),
             ..self
         }
     }
@@ -227,21 +227,21 @@ impl NvflarePeer {
         // A difference has nothing to say of the values that are not tensors.
         let with_others = dxo.kind != Dxo::WEIGHT_DIFF;
         match &tensors {
-            Some((params, Way::Stream { task, expected })) if outlined.is_some() => {
+            Some((params, TransferMethod::Stream { task, expected })) if outlined.is_some() => {
                 let params =
                     Params::new(outline::without_meta(&params.model)?, params.form.clone());
                 check_whole(params.model.layout(), expected)?;
                 dxo.data = outline::fill(dxo.data, &params.model, &mut |_, _| Ok(None))?;
                 stream::send(self, task, &params).await?;
             }
-            Some((params, Way::Stream { task, expected })) => {
+            Some((params, TransferMethod::Stream { task, expected })) => {
                 check_whole(params.model.layout(), expected)?;
                 stream::send(self, task, params).await?;
                 dxo.data = params
                     .form
                     .nest(params.model.layout(), with_others, |_, _| Ok(None))?;
             }
-            Some((Params { model, form }, Way::Download(usual))) => {
+            Some((Params { model, form }, TransferMethod::Download(usual))) => {
                 let mut refer = |info: &_, flavor: Option<_>| {
                     offered.add(model, info, flavor.unwrap_or(*usual))
                 };
@@ -258,7 +258,10 @@ impl NvflarePeer {
         }
         // Without this, a server that streams would wait for a stream.
         let result = result
-            .with_header(SKIPPED, !matches!(tensors, Some((_, Way::Stream { .. }))))
+            .with_header(
+                SKIPPED,
+                !matches!(tensors, Some((_, TransferMethod::Stream { .. }))),
+            )
             .with_dxo(dxo);
         let mut document = Document::from(Value::from(result));
         document.datums = offered.publish(self.cell.name());

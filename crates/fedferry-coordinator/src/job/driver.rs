@@ -1,0 +1,237 @@
+//! The one task that owns the machine. It feeds it events and carries out its actions, and decides nothing itself.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use fedferry_job::proto::task::{Fingerprints, NextTask};
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{blocking, spawn};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep_until;
+use tokio_util::sync::CancellationToken;
+
+use super::commander::Commander;
+use super::inbox::{Event, Inbox, Input, reply};
+use super::machine::{Action, Command, JobError, Machine, Notice, Report, SiteEvent, Usable};
+use super::metrics::MetricsLog;
+use super::request::Request;
+use super::snapshot::Snapshot;
+use super::step::SiteResult;
+use super::steps::Observer;
+use super::transfers::Transfers;
+
+pub(super) struct Driver {
+    pub(super) machine: Machine<Arc<Request>, SiteResult>,
+    pub(super) spec: Arc<JobSpec>,
+    pub(super) inbox: Inbox,
+    /// To the workflow.
+    pub(super) reports: mpsc::UnboundedSender<Report<SiteResult>>,
+    pub(super) observer: Arc<dyn Observer>,
+    pub(super) commander: Arc<Commander>,
+    pub(super) transfers: Transfers,
+    pub(super) metrics: Arc<MetricsLog>,
+    /// The requests for a task that are being held, by site, each with the models that its site has.
+    pub(super) asking: HashMap<String, (oneshot::Sender<NextTask>, Fingerprints)>,
+    /// Cancelled when the machine has ended, which ends the work in the background.
+    pub(super) ended: CancellationToken,
+}
+
+impl Driver {
+    /// Runs the job to its end. However that comes, the sites are told.
+    pub(super) async fn run(
+        mut self,
+        mut inputs: mpsc::UnboundedReceiver<Input>,
+        stop: &CancellationToken,
+    ) -> Result<(), JobError> {
+        let _ends = self.ended.clone().drop_guard();
+        let mut is_stopping = false;
+        loop {
+            if let Some(outcome) = self.carry_out_actions().await {
+                return outcome;
+            }
+            let deadline = self.machine.next_deadline();
+            tokio::select! {
+                biased;
+                () = stop.cancelled(), if !is_stopping => {
+                    is_stopping = true;
+                    self.handle(Event::Stop { cause: "interrupted".into() });
+                }
+                Some(()) = wait_until(deadline) => self.handle(Event::Tick),
+                Some(input) = inputs.recv() => self.take(input).await,
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.machine.handle(Instant::now(), event);
+    }
+
+    fn handle_site(&mut self, site: &str, event: SiteEvent) {
+        self.handle(Event::Site {
+            site: site.into(),
+            event,
+        });
+    }
+
+    async fn take(&mut self, input: Input) {
+        match input {
+            Input::Event(event) => self.handle(event),
+            Input::Heartbeat {
+                site,
+                instance,
+                reply: channel,
+            } => {
+                self.handle_site(&site, SiteEvent::Heartbeat { instance });
+                reply(channel, self.machine.is_in_job(&site));
+            }
+            Input::AskTask {
+                site,
+                held,
+                reply: channel,
+            } => {
+                self.handle_site(&site, SiteEvent::AskedForTask);
+                self.asking.insert(site, (channel, held));
+            }
+            Input::CheckTask {
+                site,
+                task_id,
+                reply: channel,
+            } => {
+                reply(channel, self.machine.awaited(&site, &task_id).cloned());
+            }
+            Input::Result {
+                site,
+                task_id,
+                result,
+                reply: channel,
+            } => {
+                if let Ok(usable) = &result {
+                    self.log_scores(&site, &task_id, usable).await;
+                }
+                self.handle(Event::Result {
+                    site,
+                    id: task_id,
+                    result,
+                });
+                reply(channel, ());
+            }
+            Input::Snapshot(channel) => _ = reply(channel, self.snapshot()), // whoever asked may have given up
+        }
+    }
+
+    /// Before the machine hears of the result, so that they are on file when its step closes.
+    async fn log_scores(&self, site: &str, task_id: &str, result: &Usable<SiteResult>) {
+        let scores = &result.payload.scores;
+        if let Some(request) = self.machine.awaited(site, task_id)
+            && request.step.logs_scores
+            && !scores.is_empty()
+        {
+            let (site, round, scores) = (site.to_owned(), request.step.label.round, scores.clone());
+            self.change_metrics(move |log| log.append_scores(&site, round, &scores))
+                .await;
+        }
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let mut sites = self.machine.statuses();
+        sites
+            .iter_mut()
+            .for_each(|site| self.transfers.activity.refine(site));
+        let open = self.machine.exchange().zip(self.machine.opened());
+        let mut snapshot = Snapshot {
+            job: self.spec.name.clone(),
+            phase: self.machine.phase(),
+            round: open.map(|(exchange, _)| exchange.label.round),
+            step_seconds: open.map(|(exchange, since)| {
+                exchange.request.seconds_before + since.elapsed().as_secs_f64()
+            }),
+            sites,
+            ..Snapshot::default()
+        };
+        self.observer
+            .describe(open.map(|(exchange, _)| &exchange.label), &mut snapshot);
+        snapshot
+    }
+
+    /// Returns the job's outcome if the machine has ended.
+    async fn carry_out_actions(&mut self) -> Option<Result<(), JobError>> {
+        while let Some(action) = self.machine.poll_action() {
+            match action {
+                Action::Command { site, command } => self.command(site, command),
+                Action::ForgetMetrics { site, is_done } => self.forget_metrics(site, is_done).await,
+                Action::Assign { site } => self.assign(&site),
+                Action::Dismiss { site } => {
+                    if let Some((channel, _)) = self.asking.remove(&site) {
+                        reply(channel, NextTask::Over);
+                    }
+                }
+                Action::CancelSend { site } => self.transfers.cancel(&site),
+                Action::Say(notice) => self.say(&notice),
+                Action::End(outcome) => return Some(outcome),
+            }
+        }
+        while let Some(report) = self.machine.poll_report() {
+            _ = self.reports.send(report); // a workflow that has returned has stopped the job
+        }
+        None
+    }
+
+    fn say(&self, notice: &Notice) {
+        match notice {
+            Notice::Started { .. } if self.spec.requirement().iter().next().is_some() => {
+                tracing::info!("{notice}, with a lease on {}", self.spec.requirement())
+            }
+            _ if notice.is_warning() => tracing::warn!("{notice}"),
+            _ => tracing::info!("{notice}"),
+        }
+    }
+
+    fn command(&self, site: String, command: Command) {
+        let commander = self.commander.clone();
+        let inbox = self.inbox.clone();
+        let work = async move {
+            let outcome = commander.give(&site, command).await;
+            inbox.tell_of(&site, SiteEvent::Replied(outcome));
+        };
+        spawn(self.ended.clone().run_until_cancelled_owned(work));
+    }
+
+    async fn forget_metrics(&self, site: String, is_done: bool) {
+        if let Some(exchange) = self.machine.exchange() {
+            let from_round = exchange.label.round + u64::from(is_done);
+            self.change_metrics(move |log| log.forget(&site, from_round))
+                .await;
+        }
+    }
+
+    /// Waits for the change, so that it is made before the next action.
+    async fn change_metrics(
+        &self,
+        change: impl FnOnce(&MetricsLog) -> Result<()> + Send + 'static,
+    ) {
+        let log = self.metrics.clone();
+        if let Err(error) = blocking(move || change(&log)).await {
+            self.inbox.stop(error);
+        }
+    }
+
+    fn assign(&mut self, site: &str) {
+        if let Some(exchange) = self.machine.exchange()
+            && let Some(inputs) = exchange.request.step.sites.get(site)
+            && let Some((channel, held)) = self.asking.remove(site)
+        {
+            let task = exchange.request.task(inputs);
+            if reply(channel, NextTask::Ready(Box::new(task))) {
+                self.transfers.send(site, exchange.request.clone(), held);
+            }
+        }
+    }
+}
+
+/// Returns `None` at once if there is no deadline.
+async fn wait_until(deadline: Option<Instant>) -> Option<()> {
+    sleep_until(deadline?.into()).await;
+    Some(())
+}

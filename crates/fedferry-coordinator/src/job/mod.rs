@@ -1,0 +1,163 @@
+//! A job: it brings its sites in, and runs the steps that its workflow asks for. This file wires its parts together.
+//!
+//! Its rules are in `machine`. One task, the driver, feeds that events and carries out its actions, and all else reaches
+//! the driver through its inbox.
+
+mod activity;
+mod commander;
+mod driver;
+pub(crate) mod inbox;
+pub(crate) mod machine;
+pub(crate) mod metrics;
+mod rehearsal;
+mod request;
+pub(crate) mod scores;
+pub(crate) mod snapshot;
+pub(crate) mod step;
+pub(crate) mod steps;
+mod tasks;
+pub(crate) mod transfers;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use fedferry_job::kit::SignedList;
+use fedferry_job::proto::admin::JobCommands;
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{Limits, Meters};
+use fedferry_net::Cell;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tracing::Span;
+
+use activity::Activity;
+use commander::Commander;
+use driver::Driver;
+use inbox::{Inbox, Input};
+use machine::{Event, Machine, MachineConfig};
+use metrics::MetricsLog;
+use rehearsal::Rehearsal;
+use steps::{Steps, Workflow};
+use tasks::TaskHandler;
+use transfers::{ResultReceiver, Transfers};
+
+/// What a job has of its server.
+#[derive(Clone)]
+pub(crate) struct Host {
+    pub(crate) cell: Cell,
+    pub(crate) limits: Limits,
+    pub(crate) transfer_meters: Meters,
+    /// The list in force as the root has signed it, for sites to check their peers against.
+    pub(crate) revoked: watch::Receiver<Option<SignedList>>,
+    /// Whether its sites are those of `run`, which withhold nothing.
+    pub(crate) is_rehearsal: bool,
+}
+
+pub(crate) struct Job {
+    pub(crate) host: Host,
+    pub(crate) spec: Arc<JobSpec>,
+    pub(crate) commands: JobCommands,
+    /// The server takes the job for ended once the other end of this is gone.
+    pub(crate) inbox: Inbox,
+    pub(crate) inputs: mpsc::UnboundedReceiver<Input>,
+}
+
+/// What a job has of its output folder.
+pub(crate) struct Storage {
+    pub(crate) metrics: Arc<MetricsLog>,
+    /// On the disk that results go to.
+    pub(crate) results: PathBuf,
+    /// Whether an earlier attempt may have left the job running at the sites.
+    pub(crate) may_have_leftovers: bool,
+}
+
+impl Job {
+    /// Runs `workflow`, within the job's span. However that ends, the sites are told and their leases given up.
+    pub(crate) async fn run(
+        self,
+        workflow: impl Workflow,
+        storage: Storage,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let Self {
+            host,
+            spec,
+            commands,
+            inbox,
+            inputs,
+        } = self;
+        let id = commands.id.clone();
+        let cell = host.cell.child(&id)?;
+        let activity = Activity::new(host.transfer_meters, Span::current());
+        let rehearsal = host.is_rehearsal.then(Arc::<Rehearsal>::default);
+        let receiver = ResultReceiver {
+            job: id.clone(),
+            inbox: inbox.clone(),
+            activity: activity.clone(),
+        }
+        .register(&cell, host.limits.of_receiver(&storage.results, false));
+        TaskHandler {
+            inbox: inbox.clone(),
+            metrics: storage.metrics.clone(),
+            observer: workflow.observer(),
+            activity: activity.clone(),
+            rehearsal: rehearsal.clone(),
+            receiver: receiver.clone(),
+        }
+        .serve(&cell);
+
+        let config = MachineConfig {
+            sites: spec.sites.clone(),
+            needs: workflow.needs(),
+            restarts: spec.restarts,
+            absence: host.limits.absence(),
+            may_have_leftovers: storage.may_have_leftovers,
+        };
+        let (to_workflow, reports) = mpsc::unbounded_channel();
+        let steps = Steps {
+            inbox: inbox.clone(),
+            reports,
+            receiver: receiver.clone(),
+            metrics: storage.metrics.clone(),
+            revoked: host.revoked.clone(),
+            ended: CancellationToken::new(),
+            previous: BTreeMap::new(),
+        };
+        let driver = Driver {
+            machine: Machine::new(Instant::now(), config),
+            reports: to_workflow,
+            observer: workflow.observer(),
+            transfers: Transfers::new(&cell, &id, &spec.sites, inbox.clone(), activity),
+            commander: Arc::new(Commander {
+                cell: host.cell,
+                commands,
+                spec: spec.clone(),
+                revoked: host.revoked,
+            }),
+            metrics: storage.metrics,
+            asking: HashMap::new(),
+            ended: steps.ended.clone(),
+            spec,
+            inbox,
+        };
+        // Both to their ends, since the workflow's work on the output folder must be over before that is cleaned up.
+        let (outcome, ()) = tokio::join!(driver.run(inputs, stop), run_workflow(workflow, steps));
+        cell.shutdown(Duration::ZERO).await;
+        receiver.clear().await;
+        if let Some(rehearsal) = rehearsal {
+            rehearsal.tell();
+        }
+        Ok(outcome?)
+    }
+}
+
+/// Tells the machine how the workflow has ended. If the machine has ended first, it has the cause already.
+async fn run_workflow(workflow: impl Workflow, mut steps: Steps) {
+    match workflow.run(&mut steps).await {
+        Ok(()) => steps.inbox.tell(Event::Finish),
+        Err(error) => steps.inbox.stop(error),
+    }
+}

@@ -1,0 +1,269 @@
+//! How a running job stands. The terminal, `status`, the page and Prometheus all show this and nothing else.
+
+use std::fmt;
+
+use fedferry_job::support::{counted, printable, span};
+use serde::{Deserialize, Serialize};
+
+use super::scores;
+
+/// How many sites a sentence names.
+const NAMED: usize = 8;
+
+/// What people are told of a step.
+#[derive(Debug, Clone)]
+pub(crate) struct Label {
+    /// Such as `round 3`.
+    pub name: String,
+    /// Trainers get it with the task, and their metrics stand under it.
+    pub round: u64,
+    pub work: Work,
+}
+
+/// What the sites do in a step.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Work {
+    Training,
+    /// What they have trained in an earlier exchange.
+    Sending,
+    Evaluating,
+    Saving,
+}
+
+impl Label {
+    pub(super) fn phase(&self, is_collecting: bool) -> Phase {
+        match self.work {
+            Work::Training if is_collecting => Phase::Training,
+            Work::Training | Work::Sending => Phase::Aggregating,
+            Work::Evaluating => Phase::Evaluating,
+            Work::Saving => Phase::Delivering,
+        }
+    }
+
+    pub(super) fn activity(&self) -> SiteActivity {
+        match self.work {
+            Work::Training => SiteActivity::Training,
+            Work::Sending => SiteActivity::Sending,
+            Work::Evaluating => SiteActivity::Evaluating,
+            Work::Saving => SiteActivity::Saving,
+        }
+    }
+
+    pub(super) fn result_noun(&self) -> &'static str {
+        match self.work {
+            Work::Training | Work::Sending => "update",
+            Work::Evaluating | Work::Saving => "answer",
+        }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub(crate) job: String,
+    pub(crate) phase: Phase,
+    /// The round that the present step belongs to, if a step is open.
+    pub(crate) round: Option<u64>,
+    pub(crate) rounds: u64,
+    pub(crate) rounds_done: u64,
+    /// How long the present step has taken so far, and how long such a step usually takes.
+    pub(crate) step_seconds: Option<f64>,
+    pub(crate) usual_seconds: Option<f64>,
+    pub(crate) seconds_left: Option<f64>,
+    pub(crate) sites: Vec<SiteStatus>,
+    pub(crate) best: Option<BestRound>,
+    /// Of the models of finished steps.
+    pub(crate) sent_bytes: u64,
+    pub(crate) received_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    #[default]
+    Starting,
+    Training,
+    Aggregating,
+    Evaluating,
+    Delivering,
+    Finishing,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct BestRound {
+    pub(crate) round: u64,
+    pub(crate) metric: String,
+    pub(crate) value: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct SiteStatus {
+    pub(crate) name: String,
+    pub(crate) state: SiteActivity,
+    pub(crate) cause: Option<String>,
+    /// Of a transfer.
+    pub(crate) percent: Option<u8>,
+    /// How long it has been receiving, at work or sending.
+    pub(crate) seconds: Option<f64>,
+    /// Whether the job is waiting for it.
+    pub(crate) awaited: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SiteActivity {
+    Away,
+    /// It has joined, and the job has yet to start.
+    Ready,
+    WaitingForResources,
+    WaitingForApproval,
+    Starting,
+    /// Its trainer waits for a compute node.
+    Queued,
+    Receiving,
+    Training,
+    Evaluating,
+    /// The final model, with its local tensors.
+    Saving,
+    Sending,
+    Done,
+    /// It was not drawn for this round.
+    Idle,
+    Failed,
+    Ended,
+}
+
+impl SiteActivity {
+    fn words(self) -> &'static str {
+        match self {
+            Self::Away => "away",
+            Self::Ready => "ready",
+            Self::WaitingForResources => "waiting for resources",
+            Self::WaitingForApproval => "waiting for approval",
+            Self::Starting => "starting",
+            Self::Queued => "in Slurm's queue",
+            Self::Receiving => "receiving",
+            Self::Training => "training",
+            Self::Evaluating => "evaluating",
+            Self::Saving => "saving the final model",
+            Self::Sending => "sending",
+            Self::Done => "done",
+            Self::Idle => "not drawn for this round",
+            Self::Failed => "failed",
+            Self::Ended => "ended",
+        }
+    }
+}
+
+impl SiteStatus {
+    /// Such as `receiving 40%`, `training for 3 min` or `away: it has shut down`.
+    pub(crate) fn describe(&self) -> String {
+        let state = self.state.words();
+        let doing = match (self.percent, self.seconds) {
+            (Some(percent), _) => format!("{state} {percent}%"),
+            (None, Some(seconds)) => format!("{state} for {}", span(seconds)),
+            (None, None) => state.into(),
+        };
+        match &self.cause {
+            Some(cause) => format!("{doing}: {}", printable(cause)),
+            None => doing,
+        }
+    }
+}
+
+impl Snapshot {
+    /// Such as `round 3 (4 of 10): training for 42 s, about 5 min left`.
+    pub(crate) fn headline(&self) -> String {
+        let doing = match self.phase {
+            Phase::Starting => "waiting for the sites to start",
+            Phase::Training => "training",
+            Phase::Aggregating => "aggregating the results",
+            Phase::Evaluating => "evaluating",
+            Phase::Delivering => "delivering the final model",
+            Phase::Finishing => "finishing",
+        };
+        let mut line = match self.round.filter(|_| self.rounds > 0) {
+            Some(round) => format!(
+                "round {round} ({} of {}): {doing}",
+                round.saturating_add(1),
+                self.rounds
+            ),
+            None if self.rounds_done > 0 => {
+                format!("{doing}, after {}", counted(self.rounds_done, "round"))
+            }
+            None => doing.into(),
+        };
+        if let Some(seconds) = self
+            .step_seconds
+            .filter(|_| self.phase != Phase::Aggregating)
+        {
+            line += &format!(" for {}", span(seconds));
+        }
+        if self.is_slower_than_usual() {
+            line += ", which is longer than usual";
+        }
+        // A step that is overdue may take any time.
+        if let Some(seconds) = self.seconds_left.filter(|_| !self.is_slower_than_usual()) {
+            line += &format!("; about {} left", span(seconds));
+        }
+        line
+    }
+
+    /// Whether the step has taken half as long again as usual, and some seconds more.
+    pub(crate) fn is_slower_than_usual(&self) -> bool {
+        self.step_seconds
+            .zip(self.usual_seconds)
+            .is_some_and(|(taken, usual)| taken > 1.5 * usual + 5.0)
+    }
+
+    /// The sites that it waits for, each with what it is doing.
+    pub(crate) fn awaited(&self) -> Option<String> {
+        let awaited: Vec<_> = self.sites.iter().filter(|site| site.awaited).collect();
+        let mut named: Vec<_> = awaited
+            .iter()
+            .take(NAMED)
+            .map(|site| format!("{} ({})", site.name, site.describe()))
+            .collect();
+        if awaited.len() > NAMED {
+            named.push(format!("and {} more", awaited.len() - NAMED));
+        }
+        (!named.is_empty()).then(|| named.join(", "))
+    }
+
+    /// For a terminal. If there are more than `most_sites`, those that it waits for come first.
+    pub fn lines(&self, most_sites: usize) -> Vec<String> {
+        let mut lines = vec![format!("{}, {}", printable(&self.job), self.headline())];
+        let mut sites: Vec<_> = self.sites.iter().collect();
+        if sites.len() > most_sites {
+            sites.sort_by_key(|site| (!site.awaited, site.cause.is_none()));
+            sites.truncate(most_sites);
+        }
+        let width = sites.iter().map(|site| site.name.len()).max().unwrap_or(0);
+        lines.extend(
+            sites
+                .iter()
+                .map(|site| format!("  {:width$}  {}", site.name, site.describe())),
+        );
+        if self.sites.len() > sites.len() {
+            lines.push(format!("  and {} more", self.sites.len() - sites.len()));
+        }
+        if let Some(BestRound {
+            round,
+            metric,
+            value,
+        }) = &self.best
+        {
+            lines.push(format!(
+                "  best so far: round {round}, with {} {}",
+                printable(metric),
+                scores::rounded(*value)
+            ));
+        }
+        lines
+    }
+}

@@ -1,0 +1,188 @@
+//! A step, which is all that a workflow can ask of a job: what each site is given, and what comes back.
+
+use std::collections::BTreeMap;
+use std::ops::AddAssign;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use fedferry_core::Map;
+use fedferry_job::proto::task::{TaskResult, Withheld};
+use fedferry_tensor::{Error, Model};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use super::machine::CloseRule;
+use super::scores::Scores;
+use super::snapshot::Label;
+
+#[derive(Clone)]
+pub(crate) struct Step {
+    /// The task's name, by which a site or its trainer knows what to do.
+    pub(crate) task: String,
+    pub(crate) label: Label,
+    /// How many rounds trainers are told that the job has.
+    pub(crate) total_rounds: u64,
+    /// Those that are asked, by name.
+    pub(crate) sites: BTreeMap<String, Inputs>,
+    /// Values that every site reads itself, and no trainer sees.
+    pub(crate) for_sites: Map,
+    /// The models that each site returns, by name.
+    pub(crate) outputs: BTreeMap<String, Output>,
+    pub(crate) collect: Collect,
+    pub(crate) close: CloseRule,
+    /// Whether the scores in its results also stand among the metrics.
+    pub(crate) logs_scores: bool,
+    pub(crate) judge: Arc<dyn Judge>,
+}
+
+/// What one site is given.
+#[derive(Clone, Default)]
+pub(crate) struct Inputs {
+    /// By name. A site is sent only those that it does not hold.
+    pub(crate) models: BTreeMap<String, Input>,
+    /// For its trainer.
+    pub(crate) values: Map,
+    /// The [task](Results::task_id) whose state at the site this one goes on from.
+    pub(crate) after: Option<String>,
+    /// Another task whose state the site must keep.
+    pub(crate) kept: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Input {
+    pub(super) model: Model,
+    pub(super) fingerprint: String,
+}
+
+impl Input {
+    /// It blocks, unless the model's blocks have been hashed before.
+    pub(crate) fn new(model: Model) -> Result<Self, Error> {
+        Ok(Self {
+            fingerprint: model.fingerprint()?,
+            model,
+        })
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Output {
+    /// A model that the result is much like. It bounds the result's size, and blocks of it need not be sent back.
+    pub(crate) like: Model,
+    /// Each site's result is stored here, under the site's name.
+    pub(crate) folder: PathBuf,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Collect {
+    Plain,
+    /// The outputs come under masks that cancel only in their sum.
+    Masked,
+}
+
+/// Looks at each result as it arrives, ahead of its models.
+pub(crate) trait Judge: Send + Sync {
+    /// Returns the weight with which the result counts towards closing its step, or why it is of no use.
+    /// `result` is what is kept of that which was `sent`.
+    fn judge(
+        &self,
+        site: &str,
+        sent: &TaskResult,
+        result: &mut SiteResult,
+    ) -> Result<Option<f64>, String>;
+}
+
+/// Makes something of a step's results. That comes before the step closes, so that it can go on without a result that
+/// is refused with [`Error::Refused`].
+pub(crate) trait Combine: Send + Sync + 'static {
+    type Combined: Send + 'static;
+
+    /// It may block, and should give up once the job has `ended`.
+    fn combine(
+        &self,
+        results: &SiteResults,
+        ended: &CancellationToken,
+    ) -> Result<Self::Combined, Error>;
+}
+
+/// For a step whose results are used each by itself.
+pub(crate) struct Each;
+
+impl Combine for Each {
+    type Combined = ();
+
+    fn combine(&self, _: &SiteResults, _: &CancellationToken) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+/// What a site has returned for a task.
+#[derive(Clone)]
+pub(crate) struct SiteResult {
+    pub(crate) weight: Option<f64>,
+    pub(crate) scores: Scores,
+    /// One for each of the step's outputs.
+    pub(crate) models: BTreeMap<String, Model>,
+    /// Whether those are differences from what the site was given.
+    pub(crate) is_difference: bool,
+    pub(crate) withheld: Withheld,
+    /// The keys of the job's `[config]` to which the site has given other values.
+    pub(crate) overridden: Vec<String>,
+    /// Values of the site's own, which are from no trainer.
+    pub(super) from_site: Map,
+    pub(super) arrived: Instant,
+    pub(super) timing: Option<Timing>,
+}
+
+/// By site.
+pub(crate) type SiteResults = BTreeMap<String, SiteResult>;
+
+/// How much each of a step's results counts. If none has a weight, all count alike. Otherwise only the scores of a site
+/// that has yet to train can lack one, and they do not count.
+pub(crate) fn weights_of(results: &SiteResults) -> BTreeMap<String, f64> {
+    let otherwise = if are_unweighted(results) { 1.0 } else { 0.0 };
+    let weight_of =
+        |(site, result): (&String, &SiteResult)| (site.clone(), result.weight.unwrap_or(otherwise));
+    results.iter().map(weight_of).collect()
+}
+
+pub(crate) fn are_unweighted(results: &SiteResults) -> bool {
+    results.values().all(|result| result.weight.is_none())
+}
+
+/// Those of a step that has closed.
+pub(crate) struct Results {
+    /// By this a later step names the state that this one has left at the sites.
+    pub(crate) task_id: String,
+    /// Those that count.
+    pub(crate) sites: SiteResults,
+    /// The other sites that were asked, each with the cause.
+    pub(crate) left_out: BTreeMap<String, String>,
+    pub(crate) seconds: f64,
+    pub(crate) traffic: Traffic,
+    pub(crate) timing: Option<Timing>,
+}
+
+/// Where a step's seconds went. The first three are those of the last site whose answer counted.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Timing {
+    pub(crate) slowest: String,
+    pub(crate) down: f64,
+    pub(crate) training: f64,
+    pub(crate) up: f64,
+    pub(crate) aggregating: f64,
+}
+
+/// Bytes of models that have gone out and come in during a step.
+#[derive(Debug, Default, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    pub(crate) sent: u64,
+    pub(crate) received: u64,
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.sent = self.sent.saturating_add(other.sent);
+        self.received = self.received.saturating_add(other.received);
+    }
+}

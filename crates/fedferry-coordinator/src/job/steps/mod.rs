@@ -1,0 +1,162 @@
+//! A workflow, and how its steps become the machine's exchanges.
+
+pub(super) mod secure;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use fedferry_job::kit::SignedList;
+use fedferry_job::support::{blocking, first_line};
+use fedferry_tensor::net::TensorReceiver;
+use fedferry_tensor::{Error, Model};
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::inbox::Inbox;
+use super::machine::{Event, Exchange, Need, Report, Terms};
+use super::metrics::MetricsLog;
+use super::request::Request;
+use super::snapshot::{Label, Snapshot};
+use super::step::{Collect, Combine, Results, SiteResult, Step, Timing};
+
+/// What a job runs.
+pub(crate) trait Workflow: Send {
+    /// What its steps will need, so that no job starts which is bound to fail.
+    fn needs(&self) -> Vec<Need>;
+
+    fn observer(&self) -> Arc<dyn Observer>;
+
+    /// The job is done once this returns. A step fails only if the job has, and then this must return too.
+    fn run(self, steps: &mut Steps) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// The side of a workflow that the job may call at any time. It must not block.
+pub(crate) trait Observer: Send + Sync {
+    /// Adds how far the workflow has come. `step` is the one that is open.
+    fn describe(&self, step: Option<&Label>, snapshot: &mut Snapshot);
+
+    /// A site has a result of this weight ready, which may be too late.
+    fn note_weight(&self, site: &str, weight: f64);
+}
+
+/// A workflow's way to its job.
+pub(crate) struct Steps {
+    pub(super) inbox: Inbox,
+    pub(super) reports: mpsc::UnboundedReceiver<Report<SiteResult>>,
+    pub(super) receiver: TensorReceiver,
+    pub(super) metrics: Arc<MetricsLog>,
+    pub(super) revoked: watch::Receiver<Option<SignedList>>,
+    pub(super) ended: CancellationToken,
+    /// By name: the models of the step before, which the sites are likely to have.
+    pub(super) previous: BTreeMap<String, Model>,
+}
+
+/// How an exchange has ended.
+enum Ended<T> {
+    Closed(Results, T),
+    Lost { site: String, may_return: bool },
+}
+
+impl<T> Ended<T> {
+    /// For an exchange whose terms do not end it at a loss.
+    fn closed(self) -> Result<(Results, T)> {
+        match self {
+            Self::Closed(results, combined) => Ok((results, combined)),
+            Self::Lost { site, .. } => bail!("it has lost {site}"),
+        }
+    }
+}
+
+impl Steps {
+    /// Returns the step's results once it has closed, with what `combine` has made of them.
+    pub(crate) async fn run<C: Combine>(
+        &mut self,
+        step: Step,
+        combine: C,
+    ) -> Result<(Results, C::Combined)> {
+        if step.collect == Collect::Masked {
+            return secure::run(self, step, combine).await;
+        }
+        let ended = self.exchange(Request::new(step), Terms::default(), Arc::new(combine));
+        ended.await?.closed()
+    }
+
+    /// Says that no step follows, if the workflow has long work left.
+    pub(crate) fn finish(&self) {
+        self.inbox.tell(Event::LastExchangeDone);
+    }
+
+    /// Runs one exchange to its end.
+    async fn exchange<C: Combine>(
+        &mut self,
+        request: Request,
+        terms: Terms,
+        combine: Arc<C>,
+    ) -> Result<Ended<C::Combined>> {
+        let request = Arc::new(request);
+        request.swap_bases(&mut self.previous);
+        self.inbox.tell(Event::Open(Exchange {
+            id: request.id.clone(),
+            label: request.step.label.clone(),
+            sites: request.step.sites.keys().cloned().collect(),
+            close: request.step.close,
+            terms,
+            request: request.clone(),
+        }));
+        let ended = self.collect(&request, combine).await?;
+        // An upload that has stopped short may still hold the file which the site's next one needs.
+        self.receiver.clear().await;
+        Ok(ended)
+    }
+
+    async fn collect<C: Combine>(
+        &mut self,
+        request: &Request,
+        combine: Arc<C>,
+    ) -> Result<Ended<C::Combined>> {
+        let mut standing = None;
+        loop {
+            match self.reports.recv().await.context("the job has ended")? {
+                Report::Enough { results, opened } => {
+                    request.drop_bases(); // so that their files can be written over
+                    let began = Instant::now();
+                    let (combine, ended) = (combine.clone(), self.ended.clone());
+                    let work = move || Ok((combine.combine(&results, &ended), results));
+                    match blocking(work).await? {
+                        (Err(Error::Refused { input, cause, .. }), _) => {
+                            self.inbox.tell(Event::Refuse { site: input, cause });
+                        }
+                        (combined, results) => {
+                            standing = Some((combined?, results, opened, began));
+                            self.inbox.tell(Event::Close);
+                        }
+                    }
+                }
+                Report::Closed { left_out } => {
+                    let (combined, sites, opened, began) =
+                        standing.context("a step has closed without results")?;
+                    let slowest = sites.values().max_by_key(|result| result.arrived);
+                    let timing = slowest.and_then(|result| result.timing.clone());
+                    let results = Results {
+                        task_id: request.id.clone(),
+                        left_out: left_out
+                            .into_iter()
+                            .map(|(site, cause)| (site, first_line(&cause)))
+                            .collect(),
+                        seconds: opened.elapsed().as_secs_f64(),
+                        traffic: *request.traffic.lock(),
+                        timing: timing.map(|timing| Timing {
+                            aggregating: began.elapsed().as_secs_f64(),
+                            ..timing
+                        }),
+                        sites,
+                    };
+                    return Ok(Ended::Closed(results, combined));
+                }
+                Report::Lost { site, may_return } => return Ok(Ended::Lost { site, may_return }),
+            }
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Requests to the job's cell: tasks, results and metrics. Each is decoded, told to the driver, and answered.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fedferry_job::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_CHANNEL};
+use fedferry_job::proto::task::{Fingerprints, NextTask, TaskResult, transfer_id};
+use fedferry_job::support::blocking;
+use fedferry_job::support::names::site_of;
+use fedferry_net::{Cell, Fault, Message};
+use fedferry_pipe::Params;
+use fedferry_tensor::net::TensorReceiver;
+use tokio::time::timeout;
+use tracing::{Instrument, Span};
+
+use super::activity::Activity;
+use super::inbox::{Inbox, Input};
+use super::machine::Usable;
+use super::metrics::MetricsLog;
+use super::rehearsal::Rehearsal;
+use super::request::Request;
+use super::scores::Scores;
+use super::step::SiteResult;
+use super::steps::Observer;
+
+/// How long a request for a task is held before the site is told to ask again.
+const HOLD: Duration = Duration::from_secs(30);
+
+pub(super) struct TaskHandler {
+    pub(super) inbox: Inbox,
+    pub(super) metrics: Arc<MetricsLog>,
+    pub(super) observer: Arc<dyn Observer>,
+    pub(super) activity: Activity,
+    /// Only under `run`.
+    pub(super) rehearsal: Option<Arc<Rehearsal>>,
+    pub(super) receiver: TensorReceiver,
+}
+
+impl TaskHandler {
+    pub(super) fn serve(self, cell: &Cell) {
+        let handler = Arc::new(self);
+        for channel in [TASK_CHANNEL, AUX_CHANNEL] {
+            let (handler, span) = (handler.clone(), Span::current());
+            cell.handle(channel, "*", move |request| {
+                handler.clone().answer(request).instrument(span.clone())
+            });
+        }
+    }
+
+    async fn answer(self: Arc<Self>, request: fedferry_net::Request) -> Result<Message, Fault> {
+        let origin = request.origin.clone();
+        let site = site_of(&origin);
+        let reply = match JobRequest::decode(request).await? {
+            JobRequest::Hello => {
+                self.activity.note_queue(site, None);
+                JobReply::Hello
+            }
+            JobRequest::Heartbeat { queued } => {
+                self.activity.note_queue(site, queued);
+                JobReply::Ok
+            }
+            JobRequest::GetTask { held } => JobReply::Task(self.next_task(site, held).await),
+            JobRequest::CheckTask { id, weight } => {
+                if let Some(weight) = weight {
+                    self.observer.note_weight(site, weight);
+                }
+                match self.awaited(site, &id).await? {
+                    Some(_) => JobReply::Ok,
+                    None => JobReply::TaskUnknown,
+                }
+            }
+            JobRequest::Submit(result) => {
+                self.take_result(&origin, *result).await?;
+                JobReply::Submitted
+            }
+            JobRequest::Metrics(batch) => {
+                self.take_metrics(site, batch).await?;
+                JobReply::Ok
+            }
+            JobRequest::Unknown => JobReply::TopicUnknown,
+        };
+        Ok(reply.encode())
+    }
+
+    async fn next_task(&self, site: &str, held: Fingerprints) -> NextTask {
+        let next = self.inbox.request(|reply| Input::AskTask {
+            site: site.into(),
+            held,
+            reply,
+        });
+        match timeout(HOLD, next).await {
+            Ok(Ok(next)) => next,
+            // A newer request has taken this one's place, or the coordinator is stopping.
+            Ok(Err(_)) => NextTask::TryAgain(None),
+            Err(_) => NextTask::TryAgain(Some(Duration::ZERO)),
+        }
+    }
+
+    async fn awaited(&self, site: &str, task_id: &str) -> Result<Option<Arc<Request>>, Fault> {
+        let check = |reply| Input::CheckTask {
+            site: site.into(),
+            task_id: task_id.into(),
+            reply,
+        };
+        self.inbox.ask(check).await
+    }
+
+    async fn take_result(&self, origin: &str, sent: TaskResult) -> Result<(), Fault> {
+        let site = site_of(origin);
+        let Some(request) = self.awaited(site, &sent.task_id).await? else {
+            return Ok(()); // a repeat, or too late
+        };
+        if let Some(rehearsal) = &self.rehearsal {
+            rehearsal.note_values(&sent.scores);
+            rehearsal.note_values(&sent.meta);
+        }
+        let mut result = self.judge(site, &sent, &request);
+        if let Ok(usable) = &mut result {
+            self.add_models(origin, &request, &mut usable.payload)?;
+        }
+        let input = |reply| Input::Result {
+            site: site.into(),
+            task_id: sent.task_id,
+            result,
+            reply,
+        };
+        self.inbox.ask(input).await
+    }
+
+    fn judge(
+        &self,
+        site: &str,
+        sent: &TaskResult,
+        request: &Request,
+    ) -> Result<Usable<SiteResult>, String> {
+        if let Some(failure) = &sent.failure {
+            return Err(failure.clone());
+        }
+        let mut result = SiteResult {
+            weight: sent.weight().map_err(|error| error.to_string())?,
+            scores: Scores::new(&sent.scores).map_err(|error| error.to_string())?,
+            models: BTreeMap::new(),
+            is_difference: sent.params == Some(Params::Difference),
+            withheld: sent.withheld,
+            overridden: sent.overridden.clone(),
+            from_site: sent.for_coordinator.clone(),
+            arrived: Instant::now(),
+            timing: self.activity.timing(site),
+        };
+        Ok(Usable {
+            weight: request.step.judge.judge(site, sent, &mut result)?,
+            required: (request.read_required)(&result)?,
+            payload: result,
+        })
+    }
+
+    fn add_models(
+        &self,
+        origin: &str,
+        request: &Request,
+        result: &mut SiteResult,
+    ) -> Result<(), Fault> {
+        for name in request
+            .step
+            .outputs
+            .keys()
+            .filter(|_| request.expects_models)
+        {
+            let received = self.receiver.take(origin, &transfer_id(&request.id, name));
+            let received =
+                received.ok_or_else(|| Fault::unavailable("its model has not arrived"))?;
+            request.traffic.lock().received += received.bytes_sent;
+            result.models.insert(name.clone(), received.model);
+        }
+        Ok(())
+    }
+
+    async fn take_metrics(&self, site: &str, batch: NumberedBatch) -> Result<(), Fault> {
+        if let Some(rehearsal) = &self.rehearsal {
+            rehearsal.note_metrics(&batch.batch.metrics);
+        }
+        let log = self.metrics.clone();
+        let site = site.to_owned();
+        blocking(move || log.append_batch(&site, batch))
+            .await
+            .map_err(|error| {
+                self.inbox.stop(&error);
+                Fault::new(format!("{error:#}"))
+            })
+    }
+}

@@ -1,0 +1,207 @@
+//! The page that compares several runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use fedferry_job::support::{counted, span};
+use maud::{Markup, html};
+
+use super::chart::{Chart, Line, Style};
+use super::common_sites::{self, CommonSites};
+use super::curve::{CurveSet, Point};
+use super::document::{self, some_of, table, text};
+use super::labels::Labels;
+use super::page::score;
+use super::run::Run;
+use crate::job::scores::rounded;
+use crate::workflow::study::checkpoint::{EvaluationLine, RunOutcome};
+
+const MAX_CHARTS: usize = 24;
+const MAX_DIFFERENCES: usize = 200;
+
+struct Comparison<'a> {
+    runs: &'a [Run],
+    labels: Labels<'a>,
+    /// By tag, in the best and the latest evaluation of every run.
+    common: BTreeMap<String, CommonSites>,
+}
+
+pub(super) fn page(runs: &[Run]) -> Result<String> {
+    let evaluated: BTreeSet<_> = runs
+        .iter()
+        .flat_map(|run| run.scores.means.keys())
+        .collect();
+    let logged = runs.iter().flat_map(|run| run.logged.curves.by_tag.keys());
+    let common_in = |tag: &String| {
+        let evaluations = runs
+            .iter()
+            .flat_map(|run| [&run.scores.best[..], &run.scores.latest]);
+        (tag.clone(), CommonSites::of(tag, evaluations))
+    };
+    let comparison = Comparison {
+        runs,
+        labels: Labels::of(runs),
+        common: evaluated.iter().copied().map(common_in).collect(),
+    };
+    let curves = runs
+        .iter()
+        .map(|run| common_sites::curves_of(run, &comparison.common));
+    let curves = curves.collect::<Result<Vec<_>>>()?;
+    let title = format!("{} runs compared", runs.len());
+    let sections = html! {
+        section { h1 { (title) } (comparison.results()) (comparison.notes_on_sites()) }
+        (comparison.charts("Evaluation", "round", evaluated, |run| &run.scores.of_sites, |index, tag| Some(curves[index].get(tag)?.points())))
+        (comparison.charts("Logged metrics", "step", logged.collect(), |run| &run.logged.curves, |index, tag| runs[index].logged_mean(tag)))
+        (comparison.differences())
+    };
+    Ok(document::whole(&title, html! {}, sections))
+}
+
+impl Comparison<'_> {
+    fn results(&self) -> Markup {
+        let rows = html! {
+            @for run in self.runs {
+                @let best = run.stored.best();
+                @let label = self.labels.up_to(run, best.map_or(u64::MAX, |best| best.round));
+                @let whole_label = self.labels.up_to(run, u64::MAX);
+                tr {
+                    th scope="row" { (text(&label)) }
+                    td { (ending(run.stored.outcome())) }
+                    td { (run.rounds.list.len()) }
+                    @if let Some(best) = best {
+                        td { (text(&best.metric)) " " strong { (self.score(&best.metric, &run.scores.best)) } " in round " (best.round) }
+                        td {
+                            (self.score(&best.metric, &run.scores.latest))
+                            @if label != whole_label { br; span.note { "after its settings had changed" } }
+                        }
+                    } @else {
+                        td { "–" }
+                        td { "–" }
+                    }
+                    td { (span(run.seconds())) }
+                }
+            }
+        };
+        table(
+            &[
+                "Run",
+                "Ending",
+                "Rounds",
+                "Best score",
+                "Last score",
+                "Time",
+            ],
+            rows,
+        )
+    }
+
+    fn score(&self, tag: &str, lines: &[EvaluationLine]) -> String {
+        match self
+            .common
+            .get(tag)
+            .and_then(|common| common.mean(tag, lines))
+        {
+            Some(mean) => rounded(mean),
+            None => score(lines.last().and_then(|mean| mean.metrics.get(tag))),
+        }
+    }
+
+    fn notes_on_sites(&self) -> Markup {
+        html! {
+            @if self.common.values().any(|common| common.have_weights_differed) {
+                p.note { "Some site's weight differs between the runs. In all of them it counts with its largest, so a mean here can differ from that in a run's own report." }
+            }
+            @for (tag, common) in self.common.iter().filter(|(_, it)| !it.others.is_empty()).take(MAX_CHARTS) {
+                p.warning {
+                    @if common.weights.is_empty() {
+                        "The runs have no site in common that has scored " (text(tag)) ", so their values of it cannot be compared. Each is the mean over its own sites."
+                    } @else {
+                        (text(tag)) " is compared on the " (counted(common.weights.len(), "site")) " that the runs have in common: " (some_of(common.weights.keys())) ". "
+                        "That leaves out " (some_of(common.others.iter())) ", whose score some run lacks."
+                    }
+                }
+            }
+        }
+    }
+
+    fn charts(
+        &self,
+        heading: &str,
+        x_label: &'static str,
+        tags: BTreeSet<&String>,
+        set: fn(&Run) -> &CurveSet,
+        mean: impl Fn(usize, &str) -> Option<Vec<Point>>,
+    ) -> Markup {
+        let labels = self.labels.all();
+        let chart = |tag: &String| {
+            let line = |(index, label): (usize, &String)| {
+                Some(Line {
+                    label: label.clone(),
+                    style: Style::Own(index),
+                    points: mean(index, tag)?,
+                })
+            };
+            let has_gaps = |run: &&Run| {
+                set(run)
+                    .by_tag
+                    .get(tag)
+                    .is_some_and(|curves| curves.not_finite > 0)
+            };
+            let note = |run| {
+                format!(
+                    "{} has values that are NaN or infinite, and not drawn.",
+                    self.labels.name_of(run)
+                )
+            };
+            Chart {
+                title: tag.clone(),
+                notes: self.runs.iter().filter(has_gaps).map(note).collect(),
+                x_label,
+                lines: labels.iter().enumerate().filter_map(line).collect(),
+                best: None,
+            }
+        };
+        html! {
+            @if !tags.is_empty() {
+                section {
+                    h2 { (heading) }
+                    p.note { "Each line is one run's weighted mean over its sites. Scores are of the sites that the runs have in common." }
+                    div.charts { @for tag in tags.iter().take(MAX_CHARTS) { (chart(tag).draw()) } }
+                    @if tags.len() > MAX_CHARTS { p.note { "There is no room for " (tags.len() - MAX_CHARTS) " more." } }
+                }
+            }
+        }
+    }
+
+    fn differences(&self) -> Markup {
+        let mut headings = vec!["Key".to_owned()];
+        headings.extend(self.runs.iter().map(|run| self.labels.name_of(run)));
+        let rows = html! {
+            @for key in self.labels.differing.iter().take(MAX_DIFFERENCES) {
+                tr {
+                    th scope="row" { (text(key)) }
+                    @for history in &self.labels.histories { td.words { code { (text(&history.get(key).map_or("–".into(), |values| values.describe(key, 200)))) } } }
+                }
+            }
+        };
+        html! {
+            section {
+                h2 { "Settings that differ" }
+                @if self.labels.differing.is_empty() { p { "None of the recorded settings differ." } } @else { (table(&headings, rows)) }
+                @if self.labels.differing.len() > MAX_DIFFERENCES { p.note { (self.labels.differing.len() - MAX_DIFFERENCES) " more differ." } }
+                @for run in self.runs.iter().filter(|run| run.settings().is_none()) {
+                    p.note { (text(&self.labels.name_of(run))) " is from a release of fedferry that recorded no settings." }
+                }
+            }
+        }
+    }
+}
+
+fn ending(outcome: Option<RunOutcome>) -> &'static str {
+    match outcome {
+        Some(RunOutcome::Finished) => "finished",
+        Some(RunOutcome::StoppedEarly) => "stopped early",
+        Some(RunOutcome::Failed(_)) => "did not finish",
+        None => "has not ended",
+    }
+}

@@ -1,0 +1,161 @@
+//! `report.html`, and the command `report`. All of it blocks.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use fedferry_job::proto::outcome::before_quoted_log;
+use fedferry_job::support::{Summary, counted, files, hashes, printable, span};
+use maud::{Markup, html};
+use serde_json::json;
+use time::OffsetDateTime;
+
+use super::document::{self, table, text};
+use super::labels::Labels;
+use super::replacing::{check_page_may_go, check_table_may_go, real_path};
+use super::run::Run;
+use super::{comparison, page, scores_table};
+use crate::workflow::study::checkpoint::{OutputFiles, RunOutcome};
+
+const COMPARISON: &str = "comparison.html";
+const MAX_RUNS: usize = 64;
+const MAX_FAILURE: usize = 64 << 10;
+
+/// Writes the report of a job that has ended. A failure to do so is no failure of the job.
+pub(crate) fn leave(output: &OutputFiles) -> Option<PathBuf> {
+    let path = output.report();
+    let write = || {
+        check_page_may_go(&path)?;
+        files::write(&path, report(&Run::read(output.folder())?)?)
+    };
+    match write() {
+        Ok(()) => Some(path),
+        Err(error) => {
+            tracing::warn!("there is no report: {error:#}");
+            None
+        }
+    }
+}
+
+/// Removes an earlier attempt's report, which the attempt that begins would make untrue.
+pub(crate) fn withdraw(output: &OutputFiles) {
+    if check_page_may_go(&output.report()).is_ok() {
+        files::discard(&output.report());
+    }
+}
+
+/// Writes the report of one output folder or the comparison of several, and with `csv` their evaluations as a table.
+pub fn write_reports(
+    folders: &[PathBuf],
+    out: Option<PathBuf>,
+    csv: Option<PathBuf>,
+) -> Result<Summary> {
+    ensure!(
+        folders.len() <= MAX_RUNS,
+        "a page compares at most {MAX_RUNS} runs, not {}",
+        folders.len()
+    );
+    let runs = folders
+        .iter()
+        .map(|folder| Run::read(folder))
+        .collect::<Result<Vec<_>>>()?;
+    let (page, usual_path) = match &runs[..] {
+        [run] => (report(run)?, run.stored.files.report()),
+        _ => (comparison::page(&runs)?, COMPARISON.into()),
+    };
+    let path = std::path::absolute(out.unwrap_or(usual_path))?;
+    let csv = csv.map(std::path::absolute).transpose()?;
+    ensure!(
+        csv.as_deref().map(real_path) != Some(real_path(&path)),
+        "the page and --csv name the same file; give each its own"
+    );
+    check_page_may_go(&path)?;
+    csv.as_deref().map(check_table_may_go).transpose()?;
+    files::write(&path, page)?;
+    let mut text = format!("Wrote {}", path.display());
+
+    if let Some(csv) = &csv {
+        check_table_may_go(csv)?; // a link may have led it to the page
+        let rows = scores_table::write(csv, folders, &Labels::of(&runs).all());
+        let rows = rows.with_context(|| format!("cannot write {}", csv.display()))?;
+        if rows == 0 {
+            tracing::warn!(
+                "the table is empty, since nothing was evaluated; add [evaluate] to the job"
+            );
+        }
+        text += &format!("\nWrote {}, with {}", csv.display(), counted(rows, "row"));
+    }
+    let json = json!({"ok": true, "report": path.to_string_lossy(), "csv": csv.as_ref().map(|csv| csv.to_string_lossy())});
+    Ok(Summary { text, json })
+}
+
+fn report(run: &Run) -> Result<String> {
+    let sections = html! {
+        section #ending { h1 { (text(run.stored.name())) } (ending(run)) }
+        (page::history(run))
+        (table_of_hashes(run)?)
+        section { p.note { "Written by fedferry " (env!("CARGO_PKG_VERSION")) " on " (OffsetDateTime::now_utc().date()) "." } }
+    };
+    Ok(document::whole(run.stored.name(), html! {}, sections))
+}
+
+fn ending(run: &Run) -> Markup {
+    let count = run.rounds.list.len();
+    let work = format!(
+        "{} with {}, in {}",
+        counted(count, "round"),
+        counted(run.rounds.weights.len(), "site"),
+        span(run.seconds())
+    );
+    html! {
+        @match run.stored.outcome() {
+            Some(RunOutcome::Finished) if count == 0 => p.headline { strong { "Finished." } " It scored one model, and trained nothing." },
+            Some(RunOutcome::Finished) => p.headline { strong { "Finished" } " after " (work) "." },
+            Some(RunOutcome::StoppedEarly) => p.headline { strong { "Stopped early" } " after " (work) ", as the model no longer improved." },
+            Some(RunOutcome::Failed(cause)) => {
+                p.headline { strong { "Did not finish." } @if count > 0 { " It ran " (work) "." } " The cause:" }
+                @let before_log = before_quoted_log(&cause);
+                @let shown = before_log.unwrap_or(&cause);
+                pre { @for line in shown[..shown.floor_char_boundary(MAX_FAILURE)].lines() { (printable(line)) "\n" } }
+                @if before_log.is_some() { p.note { "The rest quotes that log, which may hold private data. The coordinator has printed all of it." } }
+            },
+            None => p.headline { strong { "Has not ended." } " It has run " (work) ", and is still running or has stopped without a record of why." },
+        }
+    }
+}
+
+fn table_of_hashes(run: &Run) -> Result<Markup> {
+    let output = &run.stored.files;
+    let mut rows = vec![(
+        "The starting model".to_owned(),
+        "BLAKE3 of its tensor data",
+        run.stored.initial_model().to_owned(),
+    )];
+    let mut periods: Vec<_> = run.stored.periods.iter().collect();
+    periods.dedup_by_key(|period| &period.app);
+    for period in &periods {
+        let from = if period.from_round > 0 {
+            format!(" from round {}", period.from_round)
+        } else {
+            String::new()
+        };
+        rows.extend(period.app.clone().map(|hash| {
+            (
+                format!("The app{from}"),
+                "BLAKE3 of the list of its files' hashes",
+                hash,
+            )
+        }));
+    }
+    let models = [
+        ("The final model", output.model()),
+        ("The best model", output.best_model()),
+        ("The latest model", output.latest_model()),
+    ];
+    for (what, path) in models.into_iter().filter(|(_, path)| path.is_file()) {
+        rows.push((what.into(), "SHA-256 of its file", hashes::of_file(&path)?));
+    }
+    let rows = html! {
+        @for (what, kind, hash) in rows { tr { th scope="row" { (what) br; span.note { (kind) } } td.words { code { (text(&hash)) } } } }
+    };
+    Ok(html! { section #hashes { h2 { "Hashes" } (table(&["Of", "Hash"], rows)) } })
+}

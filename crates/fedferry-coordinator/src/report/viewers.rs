@@ -1,0 +1,226 @@
+//! The ways to watch a running job: a panel or the log, `fedferry status`, and `--monitor`.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use fedferry_job::support::http::Monitor;
+use fedferry_job::support::socket::{self, Listener};
+use fedferry_job::support::{Summary, files};
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::monitor;
+use crate::job::inbox::Inbox;
+use crate::job::snapshot::{Phase, Snapshot};
+
+const REDRAW_EVERY: Duration = Duration::from_millis(250);
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+const REMIND_EVERY_SECONDS: f64 = 60.0;
+
+type Panel = Box<dyn FnMut(&Snapshot) + Send>;
+
+pub struct Viewers {
+    monitor: Option<Monitor>,
+    status: Option<StatusSocket>,
+    panel: Option<Panel>,
+}
+
+struct StatusSocket {
+    listener: Listener,
+    /// Removes the socket's file when it is dropped.
+    file: tempfile::TempPath,
+}
+
+/// In the server's kit. Several coordinators may share a kit, each with a port of its own.
+fn status_folder(kit: &Path) -> PathBuf {
+    kit.join(".fedferry/coordinators")
+}
+
+impl Viewers {
+    pub async fn listen(monitor: Option<SocketAddr>) -> Result<Self> {
+        Ok(Self {
+            monitor: Monitor::listen(monitor, "the job's page").await?,
+            status: None,
+            panel: None,
+        })
+    }
+
+    /// `panel` is shown the job several times a second, in place of the reminders in the log.
+    pub fn show_with(&mut self, panel: impl FnMut(&Snapshot) + Send + 'static) {
+        self.panel = Some(Box::new(panel));
+    }
+
+    /// Until this is done, a monitor beyond loopback lets nobody in.
+    pub fn keep_token_in(&mut self, folder: &Path) -> Result<()> {
+        self.monitor
+            .iter_mut()
+            .try_for_each(|monitor| monitor.keep_token_in(folder, "/"))
+    }
+
+    /// A kit that cannot be written costs only `status`, and not the job.
+    pub fn answer_status(&mut self, kit: &Path, port: u16) {
+        let path = status_folder(kit).join(format!("{port}.sock"));
+        let bind = || {
+            files::create_private_folder(&status_folder(kit))?;
+            files::discard(&path); // it is that of a killed coordinator, since the port is ours
+            anyhow::Ok(StatusSocket {
+                listener: Listener::bind(&path)?,
+                file: tempfile::TempPath::try_from_path(&path)?,
+            })
+        };
+        match bind() {
+            Ok(socket) => self.status = Some(socket),
+            Err(error) => {
+                tracing::warn!("`fedferry status` cannot ask this coordinator: {error:#}")
+            }
+        }
+    }
+
+    /// Shows the job whose output is in `folder`, for as long as the result is polled.
+    pub(crate) fn show(
+        self,
+        inbox: &Inbox,
+        folder: &Path,
+    ) -> impl Future<Output = Infallible> + use<> {
+        let inbox = inbox.clone();
+        let folder = folder.to_owned();
+        async move {
+            tokio::select! {
+                never = show_in_panel_or_log(self.panel, &inbox) => never,
+                never = serve_status(self.status, &inbox) => never,
+                never = monitor::serve(self.monitor, &inbox, folder) => never,
+            }
+        }
+    }
+}
+
+async fn serve_status(socket: Option<StatusSocket>, inbox: &Inbox) -> Infallible {
+    let Some(StatusSocket {
+        listener,
+        file: _file,
+    }) = socket
+    else {
+        return std::future::pending().await;
+    };
+    listener
+        .serve_status(|| async { json!(inbox.snapshot().await) })
+        .await
+}
+
+/// Asks the coordinator that runs on the server's kit in `kit`.
+pub fn ask_status(kit: &Path) -> Result<Summary> {
+    let mut sockets: Vec<_> = files::entries(&status_folder(kit))
+        .map(|entry| entry.path())
+        .collect();
+    sockets.sort();
+    let mut snapshots: Vec<Snapshot> = Vec::new();
+    for path in sockets {
+        let status = socket::ask_status(&path)
+            .with_context(|| format!("cannot ask the coordinator on {}", kit.display()))?;
+        // One that is just ending answers null.
+        snapshots.extend(serde_json::from_value::<Option<Snapshot>>(
+            status.unwrap_or_default(),
+        )?);
+    }
+    let Some((first, others)) = snapshots.split_first() else {
+        bail!(
+            "no coordinator is running on the kit {}; `fedferry serve` starts one, and a job that has ended has its report.html",
+            kit.display()
+        );
+    };
+    let mut json = monitor::as_json(first);
+    if !others.is_empty() {
+        json["others"] = json!(others);
+    }
+    let lines: Vec<_> = snapshots
+        .iter()
+        .flat_map(|snapshot| snapshot.lines(usize::MAX))
+        .collect();
+    Ok(Summary {
+        text: lines.join("\n"),
+        json,
+    })
+}
+
+async fn show_in_panel_or_log(mut panel: Option<Panel>, inbox: &Inbox) -> Infallible {
+    let mut reminder = Reminder::default();
+    loop {
+        sleep(if panel.is_some() {
+            REDRAW_EVERY
+        } else {
+            LOOK_EVERY
+        })
+        .await;
+        match (inbox.snapshot().await, &mut panel) {
+            (Some(snapshot), Some(panel)) => panel(&snapshot),
+            (Some(snapshot), None) => {
+                if let Some(line) = reminder.due(&snapshot) {
+                    tracing::info!("{line}");
+                }
+            }
+            (None, _) => {}
+        }
+    }
+}
+
+/// Says once a minute whom a step waits for, if that step is slower than usual or nothing is usual yet.
+#[derive(Default)]
+struct Reminder {
+    /// The step of the latest reminder, and how many whole minutes it had taken by then.
+    latest: Option<(Option<u64>, Phase, u64)>,
+}
+
+impl Reminder {
+    fn due(&mut self, snapshot: &Snapshot) -> Option<String> {
+        let minutes = (snapshot.step_seconds? / REMIND_EVERY_SECONDS) as u64;
+        let is_slow = snapshot.usual_seconds.is_none() || snapshot.is_slower_than_usual();
+        let awaited = snapshot.awaited().filter(|_| is_slow && minutes > 0)?;
+        let now = (snapshot.round, snapshot.phase, minutes);
+        (self.latest.replace(now) != Some(now))
+            .then(|| format!("{}; waiting for {awaited}", snapshot.headline()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds at which a step of five minutes is reminded of, and the last reminder.
+    fn reminders(usual_seconds: Option<f64>) -> (Vec<u64>, String) {
+        let sites = json!([
+            {"name": "a", "state": "done", "awaited": false},
+            {"name": "b", "state": "away", "cause": "its link is down", "awaited": true},
+        ]);
+        let mut snapshot = Snapshot {
+            phase: Phase::Training,
+            round: Some(1),
+            rounds: 3,
+            usual_seconds,
+            sites: serde_json::from_value(sites).unwrap(),
+            ..Snapshot::default()
+        };
+        let mut reminder = Reminder::default();
+        let (times, mut lines): (_, Vec<_>) = (0..300)
+            .step_by(2)
+            .filter_map(|second| {
+                snapshot.step_seconds = Some(second as f64);
+                Some((second, reminder.due(&snapshot)?))
+            })
+            .unzip();
+        (times, lines.pop().unwrap_or_default())
+    }
+
+    #[test]
+    fn a_slow_step_says_each_minute_whom_it_waits_for() {
+        assert_eq!(reminders(None).0, [60, 120, 180, 240]);
+        assert_eq!(reminders(Some(100.0)).0, [156, 180, 240]);
+        assert_eq!(reminders(Some(290.0)).0, [0; 0]);
+        assert_eq!(
+            reminders(Some(1.0)).1,
+            "round 1 (2 of 3): training for 4 min, which is longer than usual; waiting for b (away: its link is down)"
+        );
+    }
+}

@@ -1,0 +1,114 @@
+//! Which sites are there, and which jobs must hear of each.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use fedferry_job::proto::membership::{Heartbeat, HeartbeatReply};
+use fedferry_net::Cell;
+use parking_lot::Mutex;
+
+use crate::job::inbox::{Inbox, Input};
+use crate::job::machine::SiteEvent;
+
+/// One lock orders all that the jobs are told, so that none hears of a link's end after the next link's heartbeat.
+#[derive(Default)]
+pub(super) struct Sites(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    /// By id.
+    jobs: BTreeMap<String, Inbox>,
+    /// Each site that has sent a heartbeat on its present link, with its instance.
+    present: BTreeMap<String, String>,
+    /// The sites whose link is being watched.
+    watched: BTreeSet<String>,
+}
+
+impl State {
+    /// A job ignores sites that are not its own.
+    fn tell(&mut self, site: &str, event: &SiteEvent) {
+        self.present.remove(site);
+        for inbox in self.jobs.values() {
+            inbox.tell_of(site, event.clone());
+        }
+    }
+}
+
+impl Sites {
+    /// From now on the job hears of the sites, first of those that are there already.
+    pub(super) fn add_job(&self, id: &str, inbox: Inbox) {
+        let mut state = self.0.lock();
+        for (site, instance) in &state.present {
+            let instance = instance.clone();
+            inbox.tell_of(site, SiteEvent::Heartbeat { instance });
+        }
+        state.jobs.retain(|_, inbox| !inbox.has_ended());
+        state.jobs.insert(id.into(), inbox);
+    }
+
+    /// Tells every job of something after which the site is not there until its next heartbeat.
+    pub(super) fn tell(&self, site: &str, event: SiteEvent) {
+        self.0.lock().tell(site, &event);
+    }
+
+    pub(super) fn tell_job(&self, id: &str, site: &str, event: SiteEvent) {
+        if let Some(inbox) = self.0.lock().jobs.get(id) {
+            inbox.tell_of(site, event);
+        }
+    }
+
+    /// The reply tells the site to abort the jobs that the server does not have, and those that it is no longer in.
+    pub(super) async fn heartbeat(
+        self: &Arc<Self>,
+        cell: &Cell,
+        site: &str,
+        heartbeat: Heartbeat,
+    ) -> HeartbeatReply {
+        let mut questions = Vec::new();
+        {
+            let mut state = self.0.lock();
+            state
+                .present
+                .insert(site.into(), heartbeat.instance.clone());
+            if state.watched.insert(site.into()) {
+                tokio::spawn(self.clone().watch_link(cell.clone(), site.into()));
+            }
+            for (id, inbox) in &state.jobs {
+                let question = |reply| Input::Heartbeat {
+                    site: site.into(),
+                    instance: heartbeat.instance.clone(),
+                    reply,
+                };
+                questions.push((id.clone(), inbox.request(question)));
+            }
+        }
+        let mut is_in_job = BTreeMap::new();
+        for (id, answer) in questions {
+            // A job that has ended gives no answer.
+            is_in_job.extend(answer.await.ok().map(|answer| (id, answer)));
+        }
+        let stale_jobs = heartbeat
+            .jobs
+            .into_iter()
+            .filter(|id| is_in_job.get(id) != Some(&true));
+        let stale_holds = heartbeat
+            .held_for
+            .into_iter()
+            .filter(|id| !is_in_job.contains_key(id));
+        HeartbeatReply {
+            abort_jobs: stale_jobs.chain(stale_holds).collect(),
+        }
+    }
+
+    async fn watch_link(self: Arc<Self>, cell: Cell, site: String) {
+        loop {
+            cell.disconnected(&site).await;
+            let mut state = self.0.lock();
+            // The site may have a newer link already, whose heartbeat has come meanwhile.
+            if !cell.is_connected(&site) {
+                state.watched.remove(&site);
+                return state.tell(&site, &SiteEvent::LinkLost);
+            }
+        }
+    }
+}

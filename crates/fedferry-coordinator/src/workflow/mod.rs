@@ -1,0 +1,3 @@
+//! What jobs run. Each workflow asks its job for steps, and keeps its own state in the output folder.
+
+pub(crate) mod study;

@@ -1,0 +1,430 @@
+//! A job's output folder, from which a later run goes on.
+
+mod attempt;
+mod best;
+mod history;
+mod home;
+mod names;
+mod publish;
+mod records;
+mod results;
+mod resume;
+mod state;
+mod stored;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fedferry_job::app::{FileHashes, Omitted};
+use fedferry_job::support::{Unfinished, counted, files, spare};
+use fedferry_tensor::Model;
+use parking_lot::Mutex;
+
+use super::plan::{Progress, StepKind};
+use super::setup::Study;
+use crate::job::metrics::Lengths;
+use crate::job::scores::weighted_mean;
+use attempt::Attempt;
+use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
+use publish::Publisher;
+use state::State;
+
+pub(crate) use best::{Best, SiteScore};
+pub(crate) use history::Period;
+pub(crate) use names::{OutputFiles, is_output};
+pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
+pub(crate) use results::ResultFolder;
+pub(crate) use resume::Checkpoint;
+pub(crate) use state::RunOutcome;
+pub(crate) use stored::StoredRun;
+
+/// By site: the tasks that have made its local tensors or rounding error, as of the latest round and of the best.
+pub(crate) struct LocalSources {
+    pub(crate) latest: BTreeMap<String, String>,
+    pub(crate) best: BTreeMap<String, String>,
+}
+
+pub(crate) struct OutputFolder {
+    files: OutputFiles,
+    study: Arc<Study>,
+    results: ResultFolder,
+    /// As it is on disk.
+    state: Mutex<State>,
+    has_app_lost_files: bool,
+    _lock: File,
+}
+
+impl OutputFolder {
+    /// Begins a new attempt with the app that has the files `app`, and returns what its first step starts from.
+    pub(crate) fn open(
+        folder: &Path,
+        study: Arc<Study>,
+        app: FileHashes,
+        left_out: &[Omitted],
+        kit: &Path,
+    ) -> Result<(Self, Checkpoint)> {
+        attempt::check_nothing_is_replaced(folder)?;
+        attempt::check_can_trim(folder, &study.job)?;
+        let shown = folder.display();
+        let files = OutputFiles(std::path::absolute(folder)?);
+        let taken = format!("another coordinator is using {shown}; use another --out");
+        let lock = files::lock_folder(&folder.join(CHECKPOINT), &taken)?;
+        let Attempt {
+            mut state,
+            start,
+            has_app_lost_files,
+        } = attempt::begin(&files, &study, app, left_out, kit)
+            .with_context(|| format!("cannot go on in {shown}"))?;
+        let done = state.rounds_done;
+        state.checkpoint = (done > 0).then(|| start.model.fingerprint()).transpose()?;
+        let output = Self {
+            results: ResultFolder::new(files.private("results"), &study.job.sites),
+            files,
+            study,
+            state: Mutex::new(state),
+            has_app_lost_files,
+            _lock: lock,
+        };
+        output.update(|_| {})?;
+        output.clean_up_unfinished();
+        let next_step = output.study.plan().next_step(output.progress());
+        let is_final = next_step.is_none_or(|step| step.kind.is_delivery());
+        output.publishing(|publisher| publisher.begin(&start.model, is_final))?;
+        if output.progress().is_delivered && !is_final {
+            output.update(State::forget_deliveries)?; // the sites' final models have just been set aside
+        }
+        files::create_folder(output.results.folder())?;
+        if done > 0 && !output.is_finished() {
+            tracing::info!(
+                "{shown} holds {}; going on from there",
+                counted(done, "finished round")
+            );
+        }
+        Ok((output, start))
+    }
+
+    pub(crate) fn files(&self) -> &OutputFiles {
+        &self.files
+    }
+
+    /// Whether the app is the study's earlier one, less some of its files.
+    pub(crate) fn has_app_lost_files(&self) -> bool {
+        self.has_app_lost_files
+    }
+
+    /// What all attempts in this folder have in common.
+    pub(crate) fn study_id(&self) -> String {
+        self.state.lock().job_id.clone()
+    }
+
+    /// The job's id at the sites. Each attempt has its own, so nothing from an older one is taken for this one's.
+    pub(crate) fn run_id(&self) -> String {
+        let state = self.state.lock();
+        format!("{}-{}", state.job_id, state.attempt)
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        self.state.lock().progress()
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.study.plan().next_step(self.progress()).is_none()
+    }
+
+    pub(crate) fn best(&self) -> Option<Best> {
+        self.state.lock().evaluations.best.clone()
+    }
+
+    /// The shared tensors of the best round.
+    pub(crate) fn best_checkpoint(&self) -> Result<Model> {
+        let best = self.best().context("there is no best model")?;
+        Ok(Model::open(&self.files.model_after(best.rounds()))?)
+    }
+
+    pub(crate) fn local_sources(&self) -> LocalSources {
+        let state = self.state.lock();
+        LocalSources {
+            latest: state.local_from.clone(),
+            best: state.best_local_from().cloned().unwrap_or_default(),
+        }
+    }
+
+    /// Records that a site has given other values to these `keys` of the job's `[config]`.
+    pub(crate) fn note_overridden(&self, site: &str, keys: &[String]) -> Result<()> {
+        let known = self
+            .state
+            .lock()
+            .overridden
+            .get(site)
+            .cloned()
+            .unwrap_or_default();
+        if keys.iter().all(|key| known.contains(key)) {
+            return Ok(());
+        }
+        let settings = self.study.job.settings();
+        let keys = keys.iter().filter(|key| settings.contains_key(*key));
+        self.update(|state| {
+            state
+                .overridden
+                .entry(site.into())
+                .or_default()
+                .extend(keys.cloned())
+        })
+    }
+
+    pub(crate) fn rounds(&self) -> Result<Vec<RoundRecord>> {
+        let len = self.state.lock().rounds_bytes;
+        records::read(&self.files.private(ROUNDS), len)
+    }
+
+    pub(crate) fn evaluations(&self) -> Result<Vec<EvaluationRecord>> {
+        let len = self.state.lock().evaluations.records_bytes;
+        records::read(&self.files.private(EVALUATIONS), len)
+    }
+
+    /// The lines of the latest evaluation.
+    pub(crate) fn latest_scores(&self) -> Result<Vec<EvaluationLine>> {
+        let len = self.state.lock().evaluations.lines_bytes;
+        let mut latest: Vec<EvaluationLine> = Vec::new();
+        records::scan(&self.files.evaluation(), 0..len, |line: EvaluationLine| {
+            if latest.last().is_some_and(|last| last.round != line.round) {
+                latest.clear();
+            }
+            latest.push(line);
+        })?;
+        Ok(latest)
+    }
+
+    pub(crate) fn kept_metrics(&self) -> Lengths {
+        self.state.lock().metrics.clone()
+    }
+
+    /// Whether the sites were told of the end after the last finished step.
+    pub(crate) fn was_closed(&self) -> bool {
+        self.state.lock().closed
+    }
+
+    pub(crate) fn result_files(&self) -> ResultFolder {
+        self.results.clone()
+    }
+
+    /// Finishes a round whose checkpoint is on disk.
+    pub(crate) fn commit_round(
+        &self,
+        record: &RoundRecord,
+        task_id: &str,
+        checkpoint: &Checkpoint,
+        metrics: Lengths,
+    ) -> Result<()> {
+        let model = checkpoint.model.fingerprint()?;
+        let fingerprint =
+            |model: &Option<Model>| model.as_ref().map(Model::fingerprint).transpose();
+        let optimizer = fingerprint(&checkpoint.optimizer)?;
+        let rounding_error = fingerprint(&checkpoint.rounding_error)?;
+        let len = self.state.lock().rounds_bytes;
+        let len = records::append(&self.files.private(ROUNDS), len, &[record])?;
+        self.update(|state| {
+            state.closed = false;
+            state.forget_deliveries();
+            state.evaluations.is_current = false;
+            state.checkpoint = Some(model);
+            state.optimizer = optimizer;
+            state.rounding_error = rounding_error;
+            state.rounds_done = record.round + 1;
+            state.rounds_bytes = len;
+            state.metrics = metrics;
+            if self.study.job.has_state_at_sites() {
+                state.local_from.extend(
+                    record
+                        .sites
+                        .iter()
+                        .map(|site| (site.clone(), task_id.into())),
+                );
+            }
+        })?;
+        self.discard_old_models();
+        Ok(())
+    }
+
+    /// Finishes an evaluation with the sites' scores in the `deciding` metric, and says whether its model is the best so far.
+    pub(crate) fn commit_evaluation(
+        &self,
+        record: &EvaluationRecord,
+        lines: &[EvaluationLine],
+        deciding: BTreeMap<String, SiteScore>,
+        metrics: Lengths,
+    ) -> Result<bool> {
+        let mut evaluations = self.state.lock().evaluations.clone();
+        evaluations.lines_bytes =
+            records::append(&self.files.evaluation(), evaluations.lines_bytes, lines)?;
+        evaluations.records_bytes = records::append(
+            &self.files.private(EVALUATIONS),
+            evaluations.records_bytes,
+            &[record],
+        )?;
+        files::sync_folder(self.files.folder())?;
+        evaluations.count += 1;
+        evaluations.is_current = true;
+        let candidate = self.candidate(record.round, deciding);
+        let is_best = candidate
+            .zip(self.study.job.evaluate.as_ref())
+            .is_some_and(|(candidate, rule)| evaluations.judge(candidate, rule));
+        if is_best {
+            self.publishing(|publisher| publisher.before_better())?;
+        }
+        self.update(|state| {
+            state.closed = false;
+            state.best_delivered &= !is_best;
+            state.evaluations = evaluations;
+            state.metrics = metrics;
+        })?;
+        if is_best {
+            self.publishing(|publisher| publisher.after_better())?;
+            self.discard_old_models();
+        }
+        Ok(is_best)
+    }
+
+    /// What would be recorded of a round if it were the best, if the job keeps a best model.
+    fn candidate(&self, round: u64, by_site: BTreeMap<String, SiteScore>) -> Option<Best> {
+        let evaluate = self
+            .study
+            .job
+            .evaluate
+            .as_ref()
+            .filter(|_| self.study.selects_best())?;
+        let state = self.state.lock();
+        let scores: Vec<_> = by_site
+            .values()
+            .map(|score| (score.value, score.weight))
+            .collect();
+        Some(Best {
+            round,
+            metric: evaluate.metric.clone()?,
+            mode: evaluate.mode.clone()?,
+            value: weighted_mean(&scores),
+            by_site,
+            checkpoint: state.checkpoint.clone(),
+            local_from: Some(state.local_from.clone()),
+        })
+    }
+
+    pub(crate) fn commit_delivery(&self, kind: StepKind, is_missed: bool) -> Result<()> {
+        self.update(|state| {
+            state.closed = false;
+            match kind {
+                StepKind::DeliverBest => state.best_delivered = true,
+                _ => state.delivered = true,
+            }
+            state.delivery_was_missed |= is_missed;
+        })
+    }
+
+    /// Records that the sites have been told of the job's end, and how far their metrics went by then.
+    pub(crate) fn close(&self, metrics: Lengths) -> Result<()> {
+        self.update(|state| {
+            state.metrics = metrics;
+            state.closed = true;
+        })
+    }
+
+    pub(crate) fn record_outcome(&self, outcome: RunOutcome) -> Result<()> {
+        self.update(|state| state.outcome = Some(outcome))
+    }
+
+    /// Only one change is made at a time. The lock is free while it is written, so that the driver never waits for the disk.
+    fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
+        let mut changed = self.state.lock().clone();
+        change(&mut changed);
+        files::write_durably(
+            &self.files.private(STATE),
+            &serde_json::to_vec_pretty(&changed)?,
+        )?;
+        *self.state.lock() = changed;
+        Ok(())
+    }
+
+    fn publishing<T>(&self, work: impl FnOnce(&Publisher<'_>) -> T) -> T {
+        let state = self.state.lock().clone();
+        work(&Publisher {
+            files: &self.files,
+            study: &self.study,
+            state: &state,
+        })
+    }
+
+    /// Writes the finished job's models.
+    pub(crate) fn publish(&self) -> Result<()> {
+        self.publishing(|publisher| publisher.finish())
+    }
+
+    /// Leaves a job that has stopped short so that its results can be used, and a later attempt can go on.
+    pub(crate) fn leave_unfinished(&self) {
+        if let Err(error) = self.publishing(|publisher| publisher.stop()) {
+            tracing::warn!("{error:#}");
+        }
+        self.clean_up_unfinished();
+    }
+
+    /// Removes those of our own files that a later attempt does not go on from.
+    fn clean_up_unfinished(&self) {
+        self.discard_old_models();
+        self.results.discard_whole();
+    }
+
+    fn discard_old_models(&self) {
+        let done = self.progress().rounds_done;
+        let mut kept = vec![
+            self.files.model_after(done),
+            self.files.optimizer_after(done),
+            self.files.rounding_error_after(done),
+        ];
+        kept.extend(
+            self.best()
+                .map(|best| self.files.model_after(best.rounds())),
+        );
+        let before = self.files.model_after(done.saturating_sub(1));
+        if !kept.contains(&before) {
+            spare::keep(&before, &self.results.spare_checkpoint());
+        }
+        let state_before = self.files.optimizer_after(done.saturating_sub(1));
+        if !kept.contains(&state_before) && state_before.exists() {
+            spare::keep(&state_before, &self.results.spare_optimizer());
+        }
+        for entry in files::entries(&self.files.public(CHECKPOINT)) {
+            let is_ours = entry
+                .file_name()
+                .to_str()
+                .is_some_and(names::is_our_model_or_draft);
+            if is_ours && !kept.contains(&entry.path()) {
+                files::discard(&entry.path());
+            }
+        }
+    }
+
+    pub(crate) fn clean_up_finished(&self) {
+        self.clean_up_unfinished();
+        self.results.discard_all();
+    }
+
+    /// Adds to a failure how to go on, if there is something to go on from.
+    pub(crate) fn with_advice(&self, error: anyhow::Error) -> anyhow::Error {
+        let done = self.progress().rounds_done;
+        if done == 0 {
+            return error;
+        }
+        let advice = format!(
+            "the model after {} is kept; to go on from it, run again with --out {}",
+            counted(done, "round"),
+            self.files.folder().display()
+        );
+        Unfinished {
+            cause: error,
+            advice,
+        }
+        .into()
+    }
+}

@@ -1,0 +1,200 @@
+//! `state.json`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{counted, files, names};
+use fedferry_tensor::Model;
+use serde::{Deserialize, Serialize};
+
+use super::best::{Best, Evaluations};
+use super::home::Home;
+use crate::job::metrics::Lengths;
+use crate::workflow::study::plan::Progress;
+
+const FORMAT_VERSION: u32 = 4;
+pub(super) const AFRESH: &str = "to start afresh, use another --out";
+
+/// Replacing this file is what finishes a step.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct State {
+    pub(super) format_version: u32,
+    pub(super) job_id: String,
+    pub(super) attempt: u64,
+    /// Where the latest attempt has run. Formats 1 to 3 have none.
+    pub(super) home: Option<Home>,
+    pub(super) name: String,
+    /// BLAKE3 of the starting model's data.
+    pub(super) initial_model: String,
+    pub(super) rounds_done: u64,
+    /// The fingerprint of the model after those rounds. Format 1 has none.
+    pub(super) checkpoint: Option<String>,
+    pub(super) rounds_bytes: u64,
+    /// Whether the sites were told of the end after the last of those rounds.
+    pub(super) closed: bool,
+    #[serde(flatten)]
+    pub(super) metrics: Lengths,
+    /// The fingerprint of the optimiser's state after those rounds.
+    pub(super) optimizer: Option<String>,
+    /// And that of the rounding error, if the job has `bits`.
+    pub(super) rounding_error: Option<String>,
+    #[serde(default)]
+    pub(super) evaluations: Evaluations,
+    /// If the job has local tensors or `bits`: the latest task of each site whose result has counted.
+    #[serde(default)]
+    pub(super) local_from: BTreeMap<String, String>,
+    /// Whether the sites have been given the model after those rounds as the final one.
+    #[serde(default)]
+    pub(super) delivered: bool,
+    /// And the best model.
+    #[serde(default)]
+    pub(super) best_delivered: bool,
+    /// Whether some site has missed either, so that the next attempt delivers them again.
+    #[serde(default)]
+    pub(super) delivery_was_missed: bool,
+    /// The names in the folder that only some jobs write, and that this one has found free.
+    #[serde(default)]
+    pub(super) claimed: BTreeSet<String>,
+    /// By site: the keys of `[config]` to which it has given other values.
+    #[serde(default)]
+    pub(super) overridden: BTreeMap<String, BTreeSet<String>>,
+    /// How the latest attempt has ended, unless it still runs or was killed.
+    pub(super) outcome: Option<RunOutcome>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RunOutcome {
+    Finished,
+    StoppedEarly,
+    Failed(String),
+}
+
+impl State {
+    pub(super) fn fresh(job: &JobSpec, initial: &Model) -> Result<Self> {
+        let mut hasher = blake3::Hasher::new();
+        initial.scan(0, initial.layout().data_len(), |piece| {
+            hasher.update(piece);
+            anyhow::Ok(())
+        })?;
+        Ok(Self {
+            format_version: FORMAT_VERSION,
+            job_id: uuid::Uuid::new_v4().to_string(),
+            attempt: 1,
+            home: None,
+            name: job.name.clone(),
+            initial_model: hasher.finalize().to_string(),
+            rounds_done: 0,
+            checkpoint: None,
+            rounds_bytes: 0,
+            closed: false,
+            metrics: Lengths::default(),
+            optimizer: None,
+            rounding_error: None,
+            evaluations: Evaluations::default(),
+            local_from: job.scored_study.clone().unwrap_or_default().local_from,
+            delivered: false,
+            best_delivered: false,
+            overridden: BTreeMap::new(),
+            delivery_was_missed: false,
+            claimed: BTreeSet::new(),
+            outcome: None,
+        })
+    }
+
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let json = files::read_versioned(path, FORMAT_VERSION)?;
+        let mut state: Self = serde_json::from_value(json)
+            .with_context(|| format!("cannot use {}", path.display()))?;
+        names::check_segment("a job's id", &state.job_id)?;
+        ensure!(
+            state.attempt < u64::MAX,
+            "{} counts too many attempts",
+            path.display()
+        );
+        // Format 3 counts evaluations with no number too.
+        if state.evaluations.best.is_none() {
+            state.evaluations.since_best = 0;
+        }
+        // The sites have the best round's local tensors for as long as that is the latest, whatever was recorded.
+        if let Some(best) = &mut state.evaluations.best
+            && best.rounds() == state.rounds_done
+        {
+            best.local_from
+                .get_or_insert_with(|| state.local_from.clone());
+        }
+        Ok(state)
+    }
+
+    pub(super) fn steps_done(&self) -> u64 {
+        self.rounds_done.saturating_add(self.evaluations.count)
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        Progress {
+            rounds_done: self.rounds_done,
+            is_evaluated: self.evaluations.is_current,
+            evaluations_since_best: self.evaluations.since_best,
+            is_delivered: self.delivered,
+            is_best_due: self.best_local_from().is_some() && !self.best_delivered,
+        }
+    }
+
+    pub(super) fn best_local_from(&self) -> Option<&BTreeMap<String, String>> {
+        self.evaluations.best.as_ref()?.local_from.as_ref()
+    }
+
+    /// The sites' own models are out of date, or some site lacks them.
+    pub(super) fn forget_deliveries(&mut self) {
+        self.delivered = false;
+        self.best_delivered = false;
+        self.delivery_was_missed = false;
+    }
+
+    pub(super) fn check_same_job(&self, wanted: &Self, job: &JobSpec) -> Result<()> {
+        if self.steps_done() == 0 {
+            return Ok(());
+        }
+        let done = self.rounds_done;
+        let rounds = counted(done, "round");
+        if done == 0 {
+            let is_same = job.only_evaluates()
+                && self.initial_model == wanted.initial_model
+                && self.local_from == wanted.local_from;
+            ensure!(
+                is_same,
+                "it holds the scores of an earlier --evaluate; use another --out"
+            );
+            return Ok(());
+        }
+        ensure!(
+            !job.only_evaluates(),
+            "it holds {rounds}, and --evaluate needs a folder of its own; use another --out"
+        );
+        ensure!(
+            self.name == wanted.name,
+            "it holds {rounds} of the job {:?}; {AFRESH}",
+            self.name
+        );
+        ensure!(
+            self.initial_model == wanted.initial_model,
+            "its {rounds} started from another model; {AFRESH}"
+        );
+        ensure!(
+            done <= job.rounds,
+            "it holds {rounds}, more than the job's {}; {AFRESH}",
+            job.rounds
+        );
+        if let (Some(Best { metric, mode, .. }), Some(evaluate)) =
+            (&self.evaluations.best, &job.evaluate)
+        {
+            ensure!(
+                (Some(metric), Some(mode)) == (evaluate.metric.as_ref(), evaluate.mode.as_ref()),
+                "its best model was chosen by metric = {metric:?} and mode = {mode:?}, and the other rounds' models are gone; keep those two, or {AFRESH}"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! An output folder as a reader sees it, who takes no lock and changes nothing. Its job may be running.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::best::Best;
+use super::history::{History, Period};
+use super::names::{EVALUATIONS, HISTORY, OutputFiles, ROUNDS, STATE, is_output};
+use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
+use super::state::{RunOutcome, State};
+
+pub(crate) struct StoredRun {
+    pub(crate) files: OutputFiles,
+    pub(crate) periods: Vec<Period>,
+    state: State,
+    /// How many bytes of each file of records have been read.
+    rounds_read: u64,
+    evaluations_read: u64,
+    scores_read: u64,
+}
+
+impl StoredRun {
+    pub(crate) fn open(folder: &Path) -> Result<Self> {
+        ensure!(
+            is_output(folder),
+            "{} is not a job's output folder; name the one that was given as --out",
+            folder.display()
+        );
+        let files = OutputFiles(std::path::absolute(folder)?);
+        Ok(Self {
+            state: State::read(&files.private(STATE))?,
+            periods: History::read(&files.private(HISTORY))?.periods,
+            files,
+            rounds_read: 0,
+            evaluations_read: 0,
+            scores_read: 0,
+        })
+    }
+
+    /// Learns of the steps that have been finished since.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        self.state = State::read(&self.files.private(STATE))?;
+        Ok(())
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.state.name
+    }
+
+    /// BLAKE3 of the starting model's tensor data.
+    pub(crate) fn initial_model(&self) -> &str {
+        &self.state.initial_model
+    }
+
+    pub(crate) fn best(&self) -> Option<&Best> {
+        self.state.evaluations.best.as_ref()
+    }
+
+    /// By site: the task that has made the local tensors of the best model, or of the latest if there is none.
+    pub(crate) fn local_from_of_result(&self) -> Option<BTreeMap<String, String>> {
+        match self.best() {
+            Some(best) => best.local_from.clone(),
+            None => Some(self.state.local_from.clone()),
+        }
+    }
+
+    /// By site: the keys of `[config]` to which it has given other values.
+    pub(crate) fn overridden(&self) -> &BTreeMap<String, BTreeSet<String>> {
+        &self.state.overridden
+    }
+
+    pub(crate) fn outcome(&self) -> Option<RunOutcome> {
+        // Formats 1 and 2 record none, but the model's file appears only once a job has finished.
+        let is_older_and_finished = self.periods.is_empty() && self.files.model().exists();
+        self.state
+            .outcome
+            .clone()
+            .or(is_older_and_finished.then_some(RunOutcome::Finished))
+    }
+
+    /// Shows `visit` the rounds that no earlier call has shown. So do the next two for their records.
+    pub(crate) fn new_rounds(&mut self, visit: impl FnMut(RoundRecord)) -> Result<()> {
+        let end = self.state.rounds_bytes;
+        let start = std::mem::replace(&mut self.rounds_read, end);
+        records::scan(&self.files.private(ROUNDS), start..end, visit)
+    }
+
+    pub(crate) fn new_evaluations(&mut self, visit: impl FnMut(EvaluationRecord)) -> Result<()> {
+        let end = self.state.evaluations.records_bytes;
+        let start = std::mem::replace(&mut self.evaluations_read, end);
+        records::scan(&self.files.private(EVALUATIONS), start..end, visit)
+    }
+
+    pub(crate) fn new_scores(&mut self, visit: impl FnMut(EvaluationLine)) -> Result<()> {
+        let end = self.state.evaluations.lines_bytes;
+        let start = std::mem::replace(&mut self.scores_read, end);
+        records::scan(&self.files.evaluation(), start..end, visit)
+    }
+}

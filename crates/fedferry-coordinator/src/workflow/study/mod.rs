@@ -1,0 +1,186 @@
+//! The built-in study: rounds of training and averaging, with evaluations between them and deliveries at the end.
+//!
+//! It goes on from the state in its output folder, since it may do so with other settings.
+
+mod aggregation;
+pub(crate) mod checkpoint;
+mod judge;
+mod plan;
+pub(crate) mod recorder;
+mod remarks;
+pub(crate) mod scored;
+pub(crate) mod setup;
+pub(crate) mod tally;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Once};
+
+use anyhow::Result;
+use fedferry_core::{Map, Value};
+use fedferry_job::proto::task::{DELIVER, DELIVER_BEST, MODEL, POSITIVE, TRAIN, VALIDATE};
+use fedferry_job::spec::Role;
+use fedferry_job::support::{Limits, Meters, blocking};
+
+use crate::job::machine::Need;
+use crate::job::snapshot::{Label, Work};
+use crate::job::step::{Collect, Each, Input, Inputs, Output, Step};
+use crate::job::steps::{Observer, Steps, Workflow};
+use aggregation::Aggregation;
+use checkpoint::{Checkpoint, OutputFolder};
+use judge::{StudyJudge, Warnings};
+use plan::{PlannedStep, StepKind};
+use recorder::Recorder;
+use setup::Study;
+
+#[derive(Clone)]
+pub(crate) struct StudyWorkflow {
+    study: Arc<Study>,
+    output: Arc<OutputFolder>,
+    recorder: Arc<Recorder>,
+    /// The latest: what the attempt started from, and then what each round has made.
+    checkpoint: Checkpoint,
+    limits: Limits,
+    meters: Meters,
+    warnings: Arc<Warnings>,
+}
+
+impl Workflow for StudyWorkflow {
+    fn needs(&self) -> Vec<Need> {
+        self.study.needs(self.output.progress())
+    }
+
+    fn observer(&self) -> Arc<dyn Observer> {
+        self.recorder.clone()
+    }
+
+    async fn run(mut self, steps: &mut Steps) -> Result<()> {
+        while let Some(planned) = self.study.plan().next_step(self.output.progress()) {
+            let workflow = self.clone();
+            let step = blocking(move || workflow.step(planned)).await?;
+            let results = if planned.kind == StepKind::Train {
+                let (results, checkpoint) =
+                    steps.run(step, self.aggregation(planned.round)).await?;
+                self.checkpoint = checkpoint;
+                results
+            } else {
+                steps.run(step, Each).await?.0
+            };
+            let (recorder, checkpoint) = (self.recorder.clone(), self.checkpoint.clone());
+            blocking(move || recorder.commit(planned, results, &checkpoint)).await?;
+        }
+        // The model is published before any site is told of the end, or waited for.
+        steps.finish();
+        blocking(move || self.output.publish()).await
+    }
+}
+
+impl StudyWorkflow {
+    pub(crate) fn new(
+        recorder: Arc<Recorder>,
+        start: Checkpoint,
+        limits: Limits,
+        meters: Meters,
+    ) -> Self {
+        Self {
+            study: recorder.study.clone(),
+            output: recorder.output.clone(),
+            recorder,
+            checkpoint: start,
+            limits,
+            meters,
+            warnings: Arc::new(Warnings {
+                needless_training: Once::new(),
+                unkept_local: Once::new(),
+            }),
+        }
+    }
+
+    fn aggregation(&self, round: u64) -> Aggregation {
+        Aggregation {
+            round,
+            start: self.checkpoint.clone(),
+            study: self.study.clone(),
+            output: self.output.clone(),
+            meters: self.meters.clone(),
+        }
+    }
+
+    /// It blocks.
+    fn step(&self, planned: PlannedStep) -> Result<Step> {
+        let PlannedStep { round, kind } = planned;
+        let job = &self.study.job;
+        let (task, work) = match kind {
+            StepKind::Train => (TRAIN, Work::Training),
+            StepKind::Evaluate => (VALIDATE, Work::Evaluating),
+            StepKind::DeliverBest => (DELIVER_BEST, Work::Saving),
+            StepKind::Deliver => (DELIVER, Work::Saving),
+        };
+        let trains = kind == StepKind::Train;
+        let output = Output {
+            like: self.checkpoint.model.clone(),
+            folder: self.output.result_files().folder().into(),
+        };
+        let positive = self
+            .study
+            .positive
+            .iter()
+            .filter(|_| !job.transfer.is_exact());
+        Ok(Step {
+            task: task.into(),
+            label: Label {
+                name: planned.to_string(),
+                round,
+                work,
+            },
+            total_rounds: job.rounds,
+            sites: self.inputs(planned)?,
+            for_sites: Map::new().with(POSITIVE, Value::from_iter(positive)),
+            outputs: trains.then(|| (MODEL.into(), output)).into_iter().collect(),
+            collect: match job.secure_aggregation {
+                Some(_) if trains => Collect::Masked,
+                _ => Collect::Plain,
+            },
+            close: self.study.close_rule(kind),
+            logs_scores: trains,
+            judge: Arc::new(StudyJudge {
+                kind,
+                metric: self.study.metric().map(String::from),
+                most_tags: self.limits.tags,
+                recorder: self.recorder.clone(),
+                warnings: self.warnings.clone(),
+            }),
+        })
+    }
+
+    fn inputs(&self, planned: PlannedStep) -> Result<BTreeMap<String, Inputs>> {
+        let sources = self.output.local_sources();
+        let (shared, after, kept) = match planned.kind {
+            StepKind::DeliverBest => (self.output.best_checkpoint()?, sources.best, sources.latest),
+            _ => (self.checkpoint.model.clone(), sources.latest, sources.best),
+        };
+        let mut models = BTreeMap::from([(MODEL.into(), Input::new(shared)?)]);
+        if !self.study.job.tensors.is_whole_model() {
+            for role in [Role::Frozen, Role::Local] {
+                models.insert(
+                    role.name().into(),
+                    Input::new(self.study.part(role).clone())?,
+                );
+            }
+        }
+        let inputs_of = |site: String| {
+            let inputs = Inputs {
+                models: models.clone(),
+                values: Map::new(),
+                after: after.get(&site).cloned(),
+                kept: kept.get(&site).cloned(),
+            };
+            (site, inputs)
+        };
+        Ok(self
+            .study
+            .sites_of(planned)
+            .into_iter()
+            .map(inputs_of)
+            .collect())
+    }
+}

@@ -1,0 +1,299 @@
+//! Recording a step that has closed, and logging its round's line. All of it blocks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use fedferry_job::support::names::SERVER;
+use fedferry_job::support::{counted, linux, size};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::checkpoint::{
+    Checkpoint, EvaluationLine, EvaluationRecord, LeftOut, OutputFolder, RoundRecord, SiteScore,
+    StoredRun,
+};
+use super::plan::{PlannedStep, StepKind};
+use super::remarks::Remarks;
+use super::setup::Study;
+use super::tally::Tally;
+use crate::job::metrics::MetricsLog;
+use crate::job::scores::Means;
+use crate::job::snapshot::{BestRound, Label, Snapshot, Work};
+use crate::job::step::{Results, Traffic, are_unweighted, weights_of};
+use crate::job::steps::Observer;
+
+impl Results {
+    /// Those of the sites that have a say in the mean.
+    fn scores_in(&self, metric: Option<&str>) -> BTreeMap<String, SiteScore> {
+        let score_of = |(site, weight): (String, f64)| {
+            let value = *self.sites[&site].scores.numbers().get(metric?)?;
+            (weight > 0.0 && !value.is_nan()).then_some((site, SiteScore { value, weight }))
+        };
+        let weights = weights_of(&self.sites).into_iter();
+        weights.filter_map(score_of).collect()
+    }
+
+    /// A site that has given the weight 0 is not missed in them.
+    fn means(&self) -> Means {
+        let weights = weights_of(&self.sites);
+        let expected = self
+            .sites
+            .iter()
+            .filter(|(_, answer)| answer.weight != Some(0.0));
+        Means::of(expected.map(|(site, answer)| (site, &answer.scores, weights[site])))
+    }
+
+    fn withheld(&self) -> BTreeMap<String, u64> {
+        let answers = self.sites.iter();
+        let counts = answers.map(|(site, answer)| (site.clone(), answer.withheld.values));
+        counts.filter(|(_, count)| *count > 0).collect()
+    }
+}
+
+pub(crate) struct Recorder {
+    pub(super) study: Arc<Study>,
+    pub(super) output: Arc<OutputFolder>,
+    metrics: Arc<MetricsLog>,
+    /// That of a round whose evaluation is still to come.
+    waiting_line: Mutex<Option<RoundLine>>,
+    tally: Mutex<Tally>,
+    remarks: Mutex<Remarks>,
+}
+
+#[derive(Default)]
+struct RoundLine {
+    sites: usize,
+    seconds: f64,
+    traffic: Traffic,
+    numbers: Means,
+}
+
+impl Recorder {
+    pub(crate) fn open(
+        study: Arc<Study>,
+        output: Arc<OutputFolder>,
+        metrics: Arc<MetricsLog>,
+    ) -> Result<Self> {
+        let mut tally = Tally::default();
+        let mut earlier = StoredRun::open(output.files().folder())?;
+        earlier.new_rounds(|record| tally.add_round(&record))?;
+        earlier.new_evaluations(|record| tally.add_evaluation(&record))?;
+        for (site, weight) in study.job.scored_study.iter().flat_map(|it| &it.weights) {
+            tally.note_weight(site, *weight);
+        }
+        Ok(Self {
+            study,
+            output,
+            metrics,
+            waiting_line: Mutex::default(),
+            tally: Mutex::new(tally),
+            remarks: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock()
+    }
+
+    /// Records the step for good. `checkpoint` is as of its end.
+    pub(super) fn commit(
+        &self,
+        step: PlannedStep,
+        closed: Results,
+        checkpoint: &Checkpoint,
+    ) -> Result<()> {
+        self.output.result_files().recycle();
+        for (site, result) in &closed.sites {
+            self.output.note_overridden(site, &result.overridden)?;
+        }
+        match step.kind {
+            StepKind::Train => self.commit_round(step.round, &closed, checkpoint)?,
+            StepKind::Evaluate => self.commit_evaluation(step.round, &closed)?,
+            StepKind::DeliverBest | StepKind::Deliver => {
+                self.commit_delivery(step.kind, &closed)?
+            }
+        }
+        linux::release_free_memory();
+        Ok(())
+    }
+
+    fn commit_round(&self, round: u64, closed: &Results, checkpoint: &Checkpoint) -> Result<()> {
+        let mut numbers = closed.means();
+        for (tag, value) in self.metrics.take_latest() {
+            numbers.values.entry(tag).or_insert(value);
+        }
+        let record = RoundRecord {
+            round,
+            seconds: closed.seconds,
+            sites: closed.sites.keys().cloned().collect(),
+            weights: weights_of(&closed.sites),
+            is_unweighted: are_unweighted(&closed.sites),
+            withheld: closed.withheld(),
+            left_out: self.left_out_of(closed),
+            traffic: Some(closed.traffic),
+            timing: closed.timing.clone(),
+        };
+        self.output
+            .commit_round(&record, &closed.task_id, checkpoint, self.metrics.sync()?)?;
+        self.tally.lock().add_round(&record);
+        let mut remarks = self.remarks.lock();
+        remarks.on_answers(&closed.sites);
+        remarks.on_left_out(&record, &self.tally.lock());
+
+        let line = RoundLine {
+            sites: closed.sites.len(),
+            seconds: closed.seconds,
+            traffic: closed.traffic,
+            numbers,
+        };
+        let next = self.study.plan().next_step(self.output.progress());
+        if next.is_some_and(|step| step.kind == StepKind::Evaluate) {
+            *self.waiting_line.lock() = Some(line);
+        } else {
+            let text = self.text_of(round, &line);
+            tracing::info!("{text}");
+        }
+        Ok(())
+    }
+
+    fn commit_evaluation(&self, round: u64, closed: &Results) -> Result<()> {
+        let means = closed.means();
+        let weights = weights_of(&closed.sites);
+        let mut lines = Vec::new();
+        for (site, answer) in &closed.sites {
+            self.metrics
+                .show_evaluation(site, round, &answer.scores.numbers())?;
+            lines.push(EvaluationLine {
+                withheld: Some(answer.withheld.scores).filter(|count| *count > 0),
+                ..EvaluationLine::new(round, Some(site), answer.scores.iter(), weights[site])
+            });
+        }
+        self.metrics.show_evaluation(SERVER, round, &means.values)?;
+        lines.push(EvaluationLine {
+            partial: means.partial.clone(),
+            ..EvaluationLine::new(round, None, means.values.iter(), weights.values().sum())
+        });
+        self.metrics.take_latest(); // what was logged while evaluating does not describe the next round
+
+        let record = EvaluationRecord {
+            round,
+            seconds: closed.seconds,
+            traffic: closed.traffic,
+            timing: closed.timing.clone(),
+            withheld: closed.withheld(),
+        };
+        let deciding = closed.scores_in(self.study.metric());
+        let is_best =
+            self.output
+                .commit_evaluation(&record, &lines, deciding, self.metrics.sync()?)?;
+        self.tally.lock().add_evaluation(&record);
+        let mut remarks = self.remarks.lock();
+        remarks.on_answers(&closed.sites);
+        remarks.on_means(round, &means, &closed.sites);
+
+        let training = self.waiting_line.lock().take().map(|mut line| {
+            line.seconds += closed.seconds;
+            line.traffic += closed.traffic;
+            self.text_of(round, &line) + "; evaluated"
+        });
+        tracing::info!(
+            "{} at {}: {}{}",
+            training.unwrap_or(format!("round {round} evaluated")),
+            counted(means.sites.len(), "site"),
+            means.shown(self.study.metric()).join(", "),
+            if is_best { " (the best so far)" } else { "" }
+        );
+        Ok(())
+    }
+
+    fn commit_delivery(&self, kind: StepKind, closed: &Results) -> Result<()> {
+        self.output
+            .commit_delivery(kind, !closed.left_out.is_empty())?;
+        let which = if kind == StepKind::Deliver {
+            "final"
+        } else {
+            "best"
+        };
+        tracing::info!(
+            "the {which} model is saved with the local tensors at {}",
+            counted(closed.sites.len(), "site")
+        );
+        for site in closed.left_out.keys() {
+            tracing::warn!(
+                "{site} has no {which} model of its own; to give it one, run the job again with the same --out"
+            );
+        }
+        Ok(())
+    }
+
+    fn left_out_of(&self, closed: &Results) -> BTreeMap<String, LeftOut> {
+        let tally = self.tally.lock();
+        let with_weight = |(site, cause): (&String, &String)| {
+            let weight = tally.sites.get(site).and_then(|site| site.weight);
+            (
+                site.clone(),
+                LeftOut {
+                    cause: cause.clone(),
+                    weight,
+                },
+            )
+        };
+        closed.left_out.iter().map(with_weight).collect()
+    }
+
+    /// At the job's end, where the user will see it.
+    pub(crate) fn warn_of_left_out(&self) {
+        let tally = self.tally.lock();
+        for warning in tally.sites.keys().filter_map(|site| tally.warning_of(site)) {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    fn text_of(&self, round: u64, line: &RoundLine) -> String {
+        let mut parts = vec![
+            counted(line.sites, "site"),
+            format!("{:.2} s", line.seconds),
+            format!("{} out", size(line.traffic.sent)),
+            format!("{} in", size(line.traffic.received)),
+        ];
+        parts.extend(line.numbers.shown(None));
+        format!(
+            "round {round} ({} of {}): {}",
+            round + 1,
+            self.study.job.rounds,
+            parts.join(", ")
+        )
+    }
+}
+
+impl Observer for Recorder {
+    fn describe(&self, step: Option<&Label>, snapshot: &mut Snapshot) {
+        let tally = self.tally.lock();
+        snapshot.rounds = self.study.job.rounds;
+        snapshot.rounds_done = self.output.progress().rounds_done;
+        snapshot.sent_bytes = tally.traffic.sent;
+        snapshot.received_bytes = tally.traffic.received;
+        snapshot.best = self.output.best().map(|best| BestRound {
+            round: best.round,
+            metric: best.metric,
+            value: best.value,
+        });
+        if let Some((label, seconds)) = step.zip(snapshot.step_seconds) {
+            let kind = match label.work {
+                Work::Training | Work::Sending => StepKind::Train,
+                Work::Evaluating => StepKind::Evaluate,
+                Work::Saving => StepKind::Deliver,
+            };
+            let step = PlannedStep {
+                round: label.round,
+                kind,
+            };
+            snapshot.usual_seconds = tally.usual_seconds(kind);
+            snapshot.seconds_left = tally.seconds_left(&self.study.plan(), step, seconds);
+        }
+    }
+
+    fn note_weight(&self, site: &str, weight: f64) {
+        self.tally.lock().note_weight(site, weight);
+    }
+}

@@ -1,0 +1,156 @@
+//! A job together with its starting model, and what follows from the two.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use fedferry_job::spec::{JobSpec, Role};
+use fedferry_job::support::open_model;
+use fedferry_tensor::{Error, Model, Optimizer, Quantized};
+
+use super::plan::{Plan, PlannedStep, Progress, Sampling, StepKind};
+use crate::job::machine::{CloseRule, Need};
+
+/// The rounds whose needs are looked at have at most this many sites to draw from, taken together.
+const MAX_CANDIDATES: usize = 100_000;
+
+pub(crate) struct Study {
+    pub(crate) job: Arc<JobSpec>,
+    /// The whole starting model.
+    pub(crate) initial: Model,
+    /// Its parts. Tasks, results and checkpoints hold only the shared tensors.
+    shared: Model,
+    frozen: Model,
+    local: Model,
+    /// The strategy's, or else the plain one if the model needs that.
+    pub(crate) optimizer: Option<Optimizer>,
+    /// The shared tensors that are all above 0 at the start, as variances are.
+    pub(crate) positive: BTreeSet<String>,
+}
+
+impl Study {
+    pub(crate) fn open(job: JobSpec) -> Result<Self> {
+        let initial = open_model(&job.model)?.aligned()?;
+        job.check_patterns(initial.layout())?;
+        let shared = job.tensors.select(&initial, Role::Shared)?;
+        if let Some(bits) = job.transfer.bits()
+            && Quantized::new(&shared, &shared, None, bits)?
+                .error
+                .layout()
+                .data_len()
+                == 0
+        {
+            tracing::warn!(
+                "bits saves nothing here, since integers and short vectors always travel exactly"
+            );
+        }
+        // With `bits`, the rounding error keeps what a 16-bit model leaves out.
+        let plain = Optimizer::plain_if_needed(shared.layout()).filter(|_| job.transfer.is_exact());
+        Ok(Self {
+            positive: shared.positive_tensors()?,
+            shared,
+            frozen: job.tensors.select(&initial, Role::Frozen)?,
+            local: job.tensors.select(&initial, Role::Local)?,
+            optimizer: job.strategy.optimizer(initial.layout())?.or(plain),
+            initial,
+            job: Arc::new(job),
+        })
+    }
+
+    /// The starting model's tensors of one role.
+    pub(crate) fn part(&self, role: Role) -> &Model {
+        match role {
+            Role::Shared => &self.shared,
+            Role::Frozen => &self.frozen,
+            Role::Local => &self.local,
+        }
+    }
+
+    /// The global model that has these shared tensors.
+    pub(crate) fn whole(&self, shared: &Model) -> Result<Model, Error> {
+        if self.job.tensors.is_whole_model() {
+            return Ok(shared.clone());
+        }
+        self.initial.overlay(shared)
+    }
+
+    /// Whether whole models are written only when the job ends or stops, since writing one would dwarf a round.
+    pub(crate) fn defers_whole_models(&self) -> bool {
+        let frozen = self.frozen.layout().data_len();
+        frozen > 0 && (self.job.tensors.names_trained() || frozen > self.shared.layout().data_len())
+    }
+
+    pub(crate) fn metric(&self) -> Option<&str> {
+        self.job.evaluate.as_ref()?.metric.as_deref()
+    }
+
+    /// Whether it has a best model to keep.
+    pub(crate) fn selects_best(&self) -> bool {
+        self.metric().is_some() && !self.job.only_evaluates()
+    }
+
+    pub(crate) fn plan(&self) -> Plan {
+        let evaluate = self.job.evaluate.as_ref();
+        Plan {
+            rounds: self.job.rounds,
+            evaluate_every: evaluate.map(|evaluate| evaluate.every()),
+            patience: evaluate.and_then(|evaluate| evaluate.patience),
+            delivers: self.job.tensors.has_local() && !self.job.only_evaluates(),
+        }
+    }
+
+    /// The sites that are asked in a step.
+    pub(super) fn sites_of(&self, step: PlannedStep) -> BTreeSet<String> {
+        let sampling = Sampling {
+            sites_per_round: self.job.sites_per_round(),
+            seed: self.job.seed,
+        };
+        match step.kind {
+            StepKind::Train => sampling.draw(&self.job.sites, step.round),
+            _ => self.job.sites.iter().cloned().collect(),
+        }
+    }
+
+    pub(super) fn close_rule(&self, kind: StepKind) -> CloseRule {
+        CloseRule {
+            quorum: match kind {
+                StepKind::Train => self.job.min_sites(),
+                _ => self.job.min_sites.unwrap_or(self.job.sites.len()),
+            },
+            grace: self.job.grace.map(span),
+            deadline: self.job.deadline.map_or(Duration::MAX, span),
+        }
+    }
+
+    /// Those of the steps that are to come after `progress`.
+    pub(super) fn needs(&self, progress: Progress) -> Vec<Need> {
+        let plan = self.plan();
+        let need_of = |step: PlannedStep| Need {
+            sites: self.sites_of(step),
+            least: self.close_rule(step.kind).quorum,
+        };
+        let count = self.job.sites.len();
+        let is_drawing = self.job.sites_per_round() < count;
+        let looked_at = match is_drawing {
+            _ if plan.stops_early(progress) => 0,
+            true => MAX_CANDIDATES / count,
+            false => 1,
+        };
+        let rounds = (progress.rounds_done..plan.rounds).take(looked_at);
+        let asks_all = plan.evaluate_every.is_some() || plan.delivers;
+        let of_all = asks_all.then_some(PlannedStep {
+            round: 0,
+            kind: StepKind::Evaluate,
+        });
+        rounds
+            .map(PlannedStep::train)
+            .chain(of_all)
+            .map(need_of)
+            .collect()
+    }
+}
+
+fn span(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}

@@ -1,0 +1,200 @@
+//! What the finished steps add up to: the pace, the bytes, and who has taken part.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use fedferry_job::support::counted;
+
+use super::checkpoint::{EvaluationRecord, RoundRecord};
+use super::plan::{Plan, PlannedStep, StepKind};
+use crate::job::step::Traffic;
+
+/// How many of the latest steps say what is usual.
+const RECENT: usize = 10;
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    round_seconds: VecDeque<f64>,
+    evaluation_seconds: VecDeque<f64>,
+    pub(crate) traffic: Traffic,
+    pub(crate) sites: BTreeMap<String, Attendance>,
+}
+
+#[derive(Default)]
+pub(crate) struct Attendance {
+    pub(crate) counted: u64,
+    /// Rounds that asked it, and closed without it.
+    pub(crate) left_out: u64,
+    /// That of its latest result, whether that counted or came too late.
+    pub(crate) weight: Option<f64>,
+    /// Whether its trainer has given that weight.
+    is_weight_given: bool,
+    /// How many values it has kept back.
+    pub(crate) withheld: u64,
+    /// Why it was left out last.
+    cause: String,
+}
+
+impl Tally {
+    pub(crate) fn add_round(&mut self, record: &RoundRecord) {
+        remember(&mut self.round_seconds, record.seconds);
+        self.traffic += record.traffic.unwrap_or_default();
+        for site in &record.sites {
+            let attendance = self.sites.entry(site.clone()).or_default();
+            attendance.counted += 1;
+            attendance.weight = record.weights.get(site).copied().or(attendance.weight);
+            attendance.is_weight_given = !record.is_unweighted;
+        }
+        self.add_withheld(&record.withheld);
+        for (site, left_out) in &record.left_out {
+            let attendance = self.sites.entry(site.clone()).or_default();
+            attendance.left_out += 1;
+            attendance.cause.clone_from(&left_out.cause);
+            attendance.weight = left_out.weight.or(attendance.weight);
+        }
+    }
+
+    pub(crate) fn add_evaluation(&mut self, record: &EvaluationRecord) {
+        remember(&mut self.evaluation_seconds, record.seconds);
+        self.traffic += record.traffic;
+        self.add_withheld(&record.withheld);
+    }
+
+    fn add_withheld(&mut self, by_site: &BTreeMap<String, u64>) {
+        for (site, count) in by_site {
+            let total = &mut self.sites.entry(site.clone()).or_default().withheld;
+            *total = total.saturating_add(*count);
+        }
+    }
+
+    /// Notes the weight that a site's trainer has given to a result.
+    pub(crate) fn note_weight(&mut self, site: &str, weight: f64) {
+        if weight.is_finite() && weight >= 0.0 {
+            let attendance = self.sites.entry(site.into()).or_default();
+            attendance.weight = Some(weight);
+            attendance.is_weight_given = true;
+        }
+    }
+
+    /// That of the site's latest result, if its trainer has given one.
+    pub(crate) fn given_weight(&self, site: &str) -> Option<f64> {
+        self.sites.get(site).filter(|it| it.is_weight_given)?.weight
+    }
+
+    /// Whether no result of the site has counted, while the weights of others have.
+    pub(crate) fn has_yet_to_weigh_in(&self, site: &str) -> bool {
+        let has_counted = self.sites.get(site).is_some_and(|it| it.counted > 0);
+        !has_counted && self.sites.values().any(|it| it.is_weight_given)
+    }
+
+    /// The median time of the latest steps of this kind.
+    pub(crate) fn usual_seconds(&self, kind: StepKind) -> Option<f64> {
+        let mut recent = Vec::from(match kind {
+            StepKind::Train => self.round_seconds.clone(),
+            StepKind::Evaluate => self.evaluation_seconds.clone(),
+            StepKind::DeliverBest | StepKind::Deliver => return None,
+        });
+        recent.sort_by(f64::total_cmp);
+        recent.get(recent.len() / 2).copied()
+    }
+
+    /// For the rest of the job, at the usual pace, when `step` has taken `elapsed` seconds so far.
+    pub(crate) fn seconds_left(&self, plan: &Plan, step: PlannedStep, elapsed: f64) -> Option<f64> {
+        let round = self.usual_seconds(StepKind::Train)?;
+        let evaluation = self.usual_seconds(StepKind::Evaluate).unwrap_or(0.0);
+        let later_rounds = plan.rounds.saturating_sub(step.round + 1);
+        let rounds_to_evaluate = later_rounds + u64::from(step.kind == StepKind::Train);
+        let evaluations = plan
+            .evaluate_every
+            .map_or(0, |every| rounds_to_evaluate.div_ceil(every));
+        let of_this_step = (self.usual_seconds(step.kind).unwrap_or(0.0) - elapsed).max(0.0);
+        Some(of_this_step + later_rounds as f64 * round + evaluations as f64 * evaluation)
+    }
+
+    /// Of the latest weights of all sites, from 0 to 1.
+    pub(crate) fn share_of_weight(&self, site: &str) -> Option<f64> {
+        let total: f64 = self.sites.values().filter_map(|site| site.weight).sum();
+        Some(self.sites.get(site)?.weight? / total).filter(|share| share.is_finite())
+    }
+
+    /// What the user should know of a site, if most of the rounds that asked it have left it out.
+    pub(crate) fn warning_of(&self, site: &str) -> Option<String> {
+        let Attendance {
+            counted: times,
+            left_out,
+            cause,
+            ..
+        } = self.sites.get(site).filter(|it| it.left_out > it.counted)?;
+        let share = match self.share_of_weight(site) {
+            Some(share) => format!("It has {:.0}% of the weight", 100.0 * share),
+            None => "Its share of the weight is unknown, as it has finished no round".into(),
+        };
+        Some(format!(
+            "{site} was left out of {left_out} of its {}, so the model has learnt little from its data. {share}. \
+             The latest cause: {cause}. If it is slow, raise `grace` or set it to inf; to wait for every site, leave out `min_sites`",
+            counted(left_out + times, "round")
+        ))
+    }
+}
+
+fn remember(recent: &mut VecDeque<f64>, seconds: f64) {
+    recent.push_front(seconds);
+    recent.truncate(RECENT);
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn tally_of(rounds: &[serde_json::Value]) -> Tally {
+        let mut tally = Tally::default();
+        for round in rounds {
+            tally.add_round(&serde_json::from_value(round.clone()).unwrap());
+        }
+        tally
+    }
+
+    #[test]
+    fn the_time_left_follows_the_usual_pace_and_not_one_slow_round() {
+        let mut tally = tally_of(
+            &[10, 900, 10].map(|seconds| json!({"round": 0, "seconds": seconds, "sites": []})),
+        );
+        tally.evaluation_seconds.push_back(1.0);
+        let plan = Plan {
+            rounds: 8,
+            evaluate_every: Some(2),
+            ..Plan::default()
+        };
+        assert_eq!(
+            tally.seconds_left(&plan, PlannedStep::train(3), 4.0),
+            Some(6.0 + 40.0 + 3.0)
+        );
+        assert_eq!(
+            tally.seconds_left(&plan, PlannedStep::train(7), 99.0),
+            Some(1.0)
+        );
+        assert_eq!(
+            Tally::default().seconds_left(&plan, PlannedStep::train(0), 4.0),
+            None
+        );
+    }
+
+    #[test]
+    fn a_site_is_warned_of_only_if_most_of_its_rounds_left_it_out() {
+        let without = json!({"round": 0, "seconds": 1, "sites": ["a"], "weights": {"a": 1}, "left_out": {"b": {"cause": "it is late"}}});
+        let with =
+            json!({"round": 0, "seconds": 1, "sites": ["a", "b"], "weights": {"a": 1, "b": 3}});
+        assert_eq!(
+            tally_of(&[without.clone(), with.clone()]).warning_of("b"),
+            None
+        );
+        let warning = tally_of(&[without.clone(), with, without])
+            .warning_of("b")
+            .unwrap();
+        assert!(
+            warning.contains("2 of its 3 rounds") && warning.contains("75% of the weight"),
+            "{warning}"
+        );
+    }
+}

@@ -1,0 +1,137 @@
+//! Unzipping an app that nobody trusts yet, and checking NVFlare's signatures in it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, OpenOptions};
+use std::io::{self, Cursor, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Component, Path};
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use fedferry_net::{Certificate, Roots};
+use zip::ZipArchive;
+
+use super::{MAX_DEPTH, MAX_ENTRIES, SIGNATURES, SIGNER};
+use crate::support::files;
+
+/// Unzips into an empty folder. The caller removes that after a failure.
+pub fn unpack(zip: &[u8], folder: &Path, limit: u64) -> Result<()> {
+    let mut archive = ZipArchive::new(Cursor::new(zip)).context("the app is not a zip")?;
+    ensure!(
+        archive.len() <= MAX_ENTRIES,
+        "the app is past the limit of {MAX_ENTRIES} files"
+    );
+    let mut room = limit;
+    let too_large = || {
+        format!(
+            "the app unpacks past the limit of {} bytes, the site's --limit app",
+            limit
+        )
+    };
+    ensure!(
+        archive
+            .decompressed_size()
+            .is_none_or(|size| size <= room.into()),
+        too_large()
+    );
+    for index in 0..archive.len() {
+        let mut entry = archive.by_index(index)?;
+        let name = entry.name()?.into_owned();
+        let parts = || Path::new(&name).components();
+        let inside = parts().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        ensure!(
+            inside && !name.contains('\\'),
+            "the app's entry {name:?} would leave its folder"
+        );
+        ensure!(
+            parts().count() <= MAX_DEPTH,
+            "the app's folders nest deeper than {MAX_DEPTH}"
+        );
+        ensure!(
+            !entry.is_symlink(),
+            "the app's entry {name:?} is a link, and links are not accepted"
+        );
+        let path = folder.join(&name);
+        let mut extract = || {
+            if entry.is_dir() {
+                return fs::create_dir_all(&path).map(|()| 0);
+            }
+            fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            let mode = if entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0) {
+                0o755
+            } else {
+                0o644
+            };
+            // Counted as it comes, since the sizes that a zip states may be false.
+            io::copy(
+                &mut (&mut entry).take(room + 1),
+                &mut OpenOptions::new()
+                    .write(true)
+                    .create_new(true)
+                    .mode(mode)
+                    .open(&path)?,
+            )
+        };
+        let written =
+            extract().with_context(|| format!("cannot unpack the app's entry {name:?}"))?;
+        room = room.checked_sub(written).with_context(too_large)?;
+    }
+    Ok(())
+}
+
+/// Everyone who signed a folder of the app, or `None` if it is unsigned. One wrong signature is an error.
+pub fn signers(app: &Path, roots: &Roots) -> Result<Option<Vec<Certificate>>> {
+    if !app.join(SIGNATURES).exists() {
+        return Ok(None);
+    }
+    let mut signers = Vec::new();
+    verify_folder(app, Path::new(""), roots, &mut signers)
+        .context("the app does not pass signature verification")?;
+    Ok(Some(signers))
+}
+
+fn verify_folder(
+    app: &Path,
+    within: &Path,
+    roots: &Roots,
+    signers: &mut Vec<Certificate>,
+) -> Result<()> {
+    let folder = app.join(within);
+    let read = |name| {
+        files::read_text(&folder.join(name))
+            .with_context(|| format!("the folder {within:?} is not signed"))
+    };
+    let signer = roots.verify(read(SIGNER)?.as_bytes())?;
+    let mut signatures: BTreeMap<String, String> = serde_json::from_str(&read(SIGNATURES)?)?;
+    for entry in fs::read_dir(&folder)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let is_folder = entry.file_type()?.is_dir();
+        if !is_folder && [SIGNATURES, SIGNER].contains(&name.as_str()) {
+            continue;
+        }
+        let shown = within.join(&name);
+        let signature = signatures
+            .remove(&name)
+            .with_context(|| format!("{shown:?} has no signature"))?;
+        let content = if is_folder {
+            name.into_bytes()
+        } else {
+            fs::read(entry.path())?
+        };
+        let holds = BASE64_STANDARD
+            .decode(signature)
+            .is_ok_and(|signature| signer.has_signed(&content, &signature));
+        ensure!(holds, "{shown:?} is not what {} signed", signer.name);
+        if is_folder {
+            verify_folder(app, &shown, roots, signers)?;
+        }
+    }
+    if let Some(name) = signatures.keys().next() {
+        bail!("{:?} was signed, and is missing", within.join(name));
+    }
+    if !signers.contains(&signer) {
+        signers.push(signer);
+    }
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! A federation's root, and the certificates that it issues.
+
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use fedferry_net::Identity;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateRevocationListParams, DistinguishedName,
+    DnType, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, RevokedCertParams,
+    SerialNumber,
+};
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
+use uuid::Uuid;
+
+use super::keys;
+use crate::support::names::SERVER;
+
+pub(super) const PROJECT: &str = "fedferry";
+/// How a root's name begins. The space keeps it from being any cell's name.
+pub(super) const ROOT_PREFIX: &str = "fedferry root ";
+const DAY: Duration = Duration::from_hours(24);
+const VALID_DAYS: u32 = 730;
+/// Long enough for many renewals.
+const ROOT_VALID_DAYS: u32 = 7305;
+/// NVFlare keeps a person's role in this field of the subject.
+const UNSTRUCTURED_NAME: [u64; 7] = [1, 2, 840, 113_549, 1, 9, 2];
+
+/// Whom a certificate is for. Its subject and its rights follow from this alone.
+#[derive(Clone, Copy)]
+pub(super) enum Holder<'a> {
+    Site(&'a str),
+    Server { host: &'a str },
+    Submitter,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Site,
+    Server,
+    Submitter,
+}
+
+/// What an authority remembers of a certificate. Times are in seconds since 1970.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Issued {
+    pub name: String,
+    pub kind: Kind,
+    /// In hexadecimal.
+    pub(super) serial: String,
+    /// Of the holder's key.
+    pub fingerprint: String,
+    pub expires: i64,
+    pub revoked: Option<i64>,
+}
+
+pub(super) struct NewCertificate {
+    pub(super) pem: String,
+    pub(super) issued: Issued,
+}
+
+pub struct Authority {
+    issuer: Issuer<'static, KeyPair>,
+    /// The root's certificate with the same key.
+    pub(super) root: Identity,
+}
+
+impl Authority {
+    pub fn new() -> Result<Self> {
+        let key = keys::generate()?;
+        // The random part keeps it from being another federation's root.
+        let name = format!("{ROOT_PREFIX}{}", Uuid::new_v4().simple());
+        let certificate = root_named(&name)?.self_signed(&key)?;
+        Self::from_pem(&certificate.pem(), &key.serialize_pem())
+    }
+
+    pub(super) fn from_pem(certificate: &str, key: &str) -> Result<Self> {
+        let root = Identity::from_pem(certificate.as_bytes(), key.as_bytes())?;
+        Ok(Self {
+            issuer: Issuer::new(root_named(&root.certificate().name)?, keys::parse(key)?),
+            root,
+        })
+    }
+
+    pub(super) fn key_pem(&self) -> String {
+        self.issuer.key().serialize_pem()
+    }
+
+    pub(super) fn issue(
+        &self,
+        holder: Holder<'_>,
+        key: &impl PublicKeyData,
+    ) -> Result<NewCertificate> {
+        let (name, kind, mut params) = match holder {
+            Holder::Site(name) => (name, Kind::Site, subject(name, Some(name))?),
+            Holder::Server { host } => (SERVER, Kind::Server, subject(host, Some(host))?),
+            Holder::Submitter => ("submitter", Kind::Submitter, submitter()?),
+        };
+        // It begins with the time, and so tells the newer of two certificates from the same second.
+        let serial = Uuid::now_v7().as_u128();
+        params.serial_number = Some(serial_number(serial));
+        params.not_after = params.not_after.min(self.expires());
+        Ok(NewCertificate {
+            pem: params.signed_by(key, &self.issuer)?.pem(),
+            issued: Issued {
+                name: name.into(),
+                kind,
+                serial: format!("{serial:032X}"),
+                fingerprint: keys::fingerprint(&key.subject_public_key_info()),
+                expires: params.not_after.unix_timestamp(),
+                revoked: None,
+            },
+        })
+    }
+
+    /// The signed list of those among `certificates` that are revoked, in PEM form.
+    pub(super) fn revocation_list(&self, number: u64, certificates: &[Issued]) -> Result<String> {
+        let mut revoked_certs = Vec::new();
+        for issued in certificates {
+            let Some(revoked) = issued.revoked else {
+                continue;
+            };
+            let serial = u128::from_str_radix(&issued.serial, 16)
+                .with_context(|| format!("the serial number of {} is damaged", issued.name))?;
+            revoked_certs.push(RevokedCertParams {
+                serial_number: serial_number(serial),
+                revocation_time: OffsetDateTime::from_unix_timestamp(revoked)?,
+                reason_code: None,
+                invalidity_date: None,
+            });
+        }
+        let list = CertificateRevocationListParams {
+            this_update: yesterday(),
+            // A list is replaced when a site is revoked, and by no calendar.
+            next_update: self.expires(),
+            crl_number: number.into(),
+            issuing_distribution_point: None,
+            revoked_certs,
+            key_identifier_method: KeyIdMethod::Sha256,
+        };
+        Ok(list.signed_by(&self.issuer)?.pem()?)
+    }
+
+    fn expires(&self) -> OffsetDateTime {
+        self.root.certificate().expires.into()
+    }
+}
+
+fn serial_number(serial: u128) -> SerialNumber {
+    SerialNumber::from_slice(&serial.to_be_bytes())
+}
+
+/// For machines whose clocks are behind.
+fn yesterday() -> OffsetDateTime {
+    (SystemTime::now() - DAY).into()
+}
+
+fn root_named(name: &str) -> Result<CertificateParams> {
+    let mut root = subject(name, None)?;
+    root.not_after = (SystemTime::now() + ROOT_VALID_DAYS * DAY).into();
+    root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    root.key_usages = vec![
+        KeyUsagePurpose::DigitalSignature,
+        KeyUsagePurpose::KeyCertSign,
+        KeyUsagePurpose::CrlSign,
+    ];
+    Ok(root)
+}
+
+fn submitter() -> Result<CertificateParams> {
+    let mut params = subject(&format!("submitter@{PROJECT}"), None)?;
+    let role = DnType::from_oid(&UNSTRUCTURED_NAME);
+    params.distinguished_name.push(role, "lead");
+    Ok(params)
+}
+
+fn subject(common_name: &str, host: Option<&str>) -> Result<CertificateParams> {
+    let mut params = CertificateParams::new(Vec::from_iter(host.map(String::from)))?;
+    params.distinguished_name = DistinguishedName::new();
+    params
+        .distinguished_name
+        .push(DnType::CommonName, common_name);
+    params
+        .distinguished_name
+        .push(DnType::OrganizationName, PROJECT);
+    params.use_authority_key_identifier_extension = true;
+    params.not_before = yesterday();
+    params.not_after = (SystemTime::now() + VALID_DAYS * DAY).into();
+    Ok(params)
+}

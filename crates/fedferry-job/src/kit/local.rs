@@ -1,0 +1,262 @@
+//! A site's own settings, in its kit's `local` folder.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use fedferry_admin::Policy;
+use fedferry_net::{Scheme, Url};
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use super::config::read_own_config;
+use super::launcher::LauncherSettings;
+use super::policy::{POLICY, SitePolicy};
+use super::privacy::Privacy;
+use super::resources::{self, Component, Inventory};
+use super::{Kit, Route};
+use crate::support::files;
+use crate::support::names::SERVER;
+
+pub struct Local {
+    /// From `authorization.json`.
+    pub rights: Policy,
+    /// As it was when the site started.
+    pub first_policy: SitePolicy,
+    pub privacy: Option<Privacy>,
+    /// To the server, or to a relay.
+    pub route: Route,
+    /// Unless the kit says, NVFlare takes this as true, and we send nothing that a job has printed.
+    pub allow_log_streaming: Option<bool>,
+    /// The file of each stock job that the kit wants sent to the server.
+    pub streamed_log: Option<String>,
+    /// Python classes that the site adds to each job.
+    pub job_components: Vec<String>,
+    pub for_workers: WorkerListener,
+}
+
+/// What the site says that it has, which is yet to be checked against its machine.
+pub struct Resources {
+    components: Vec<Component>,
+    context: String,
+    has_slurm: bool,
+}
+
+impl Resources {
+    pub fn inventory(self) -> Result<Inventory> {
+        resources::inventory(self.components, self.has_slurm).context(self.context)
+    }
+}
+
+/// Where stock workers reach their site.
+pub struct WorkerListener {
+    pub scheme: Scheme,
+    pub ports: Vec<RangeInclusive<u16>>,
+}
+
+#[derive(Default, Deserialize)]
+struct ResourcesFile {
+    #[serde(default)]
+    components: Vec<Component>,
+    relay_config: Option<Relay>,
+    allow_log_streaming: Option<bool>,
+    app_validator: Option<Component>,
+}
+
+#[derive(Deserialize)]
+struct Relay {
+    scheme: String,
+    address: String,
+    fqcn: String,
+    identity: String,
+    auth_identity: Option<String>,
+    connection_security: Option<String>,
+}
+
+impl Local {
+    /// The policy as it is now. An error is fit for the server.
+    pub fn policy(&self, kit: &Kit) -> Result<SitePolicy> {
+        let policy = SitePolicy::read_for_command(kit)?;
+        ensure!(
+            policy.launcher == self.first_policy.launcher,
+            "[launcher] in the site's {POLICY} has changed since the site started; its operator must restart it"
+        );
+        Ok(policy)
+    }
+
+    pub fn read(kit: &Kit) -> Result<(Self, Resources)> {
+        let context = |path: &Path| format!("cannot use {}", path.display());
+        // Each job reads these two afresh, but a mistake should show now.
+        read_own_config(&kit.folder)?;
+        let site_policy = SitePolicy::read(&kit.folder, kit.federation)?;
+        site_policy.warn_of_idle_keys();
+        let paths = find(kit, "resources.json")?
+            .into_iter()
+            .chain(ending_in(kit, &["__resources.json", "__p_resources.json"])?);
+        let paths: Vec<_> = paths.collect();
+        let ResourcesFile {
+            components,
+            relay_config,
+            allow_log_streaming,
+            ..
+        } = merged(&paths)?;
+        let all = || {
+            format!(
+                "cannot use {}",
+                paths
+                    .iter()
+                    .map(|path| path.to_string_lossy())
+                    .collect::<Vec<_>>()
+                    .join(" and ")
+            )
+        };
+        let rights = find(kit, "authorization.json")?.map(|path| {
+            Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org)
+                .with_context(|| context(&path))
+        });
+        let for_workers = match find(kit, "comm_config.json")? {
+            Some(path) => {
+                WorkerListener::read(&files::read_json(&path)?).with_context(|| context(&path))?
+            }
+            None => WorkerListener::read(&Json::Null)?,
+        };
+        let job_components = merged(&ending_in(kit, &["__j_resources.json"])?)?.components;
+        resources::refuse_slurm_launcher(&components).with_context(all)?;
+        let has_slurm = matches!(site_policy.launcher, LauncherSettings::Slurm(_));
+        let local = Self {
+            rights: rights.transpose()?.unwrap_or_else(Policy::allow_all),
+            first_policy: site_policy,
+            privacy: find(kit, "privacy.json")?
+                .map(|path| files::read_json(&path))
+                .transpose()?,
+            route: route(kit, relay_config)
+                .context("in relay_config")
+                .with_context(all)?,
+            allow_log_streaming,
+            streamed_log: resources::streamed_log(&components).with_context(all)?,
+            job_components: job_components
+                .into_iter()
+                .map(|component| component.path)
+                .collect(),
+            for_workers,
+        };
+        Ok((
+            local,
+            Resources {
+                components,
+                context: all(),
+                has_slurm,
+            },
+        ))
+    }
+}
+
+/// `local/NAME`, or else the default that the kit came with.
+fn find(kit: &Kit, name: &str) -> Result<Option<PathBuf>> {
+    for name in [name.into(), format!("{name}.default")] {
+        let path = kit.folder.join("local").join(name);
+        if files::is_there(&path)? {
+            return Ok(Some(path));
+        }
+    }
+    Ok(None)
+}
+
+fn ending_in(kit: &Kit, endings: &[&str]) -> Result<Vec<PathBuf>> {
+    let mut paths = files::list(&kit.folder.join("local"))?;
+    paths.extend(files::list(&kit.folder.join("startup"))?);
+    paths.retain(|path| {
+        let name = files::name_of(path);
+        !name.starts_with('.') && endings.iter().any(|ending| name.ends_with(ending))
+    });
+    Ok(paths)
+}
+
+fn merged(paths: &[PathBuf]) -> Result<ResourcesFile> {
+    let mut all = ResourcesFile::default();
+    for path in paths {
+        let file: ResourcesFile = files::read_json(path)?;
+        if let Some(Component { path: class, .. }) = file.app_validator {
+            bail!(
+                "fedferry cannot run the app_validator {class} of {}; remove it, or run this site with NVFlare",
+                path.display()
+            );
+        }
+        all.components.extend(file.components);
+        all.relay_config = file.relay_config.or(all.relay_config);
+        all.allow_log_streaming = file.allow_log_streaming.or(all.allow_log_streaming);
+    }
+    Ok(all)
+}
+
+fn route(kit: &Kit, relay: Option<Relay>) -> Result<Route> {
+    let Some(Relay {
+        scheme,
+        address,
+        fqcn,
+        identity,
+        auth_identity,
+        connection_security,
+    }) = relay
+    else {
+        return Ok(Route {
+            url: kit.server_url.clone(),
+            security: kit.security.clone(),
+            peer: SERVER.into(),
+        });
+    };
+    fedferry_net::check_name(&fqcn)?;
+    let trust = kit
+        .trust
+        .clone()
+        .with_common_name(&fqcn, &auth_identity.unwrap_or(identity));
+    let security = super::security(connection_security.as_deref(), trust, &kit.folder)?;
+    Ok(Route {
+        url: Url::new(scheme.parse()?, &address)?,
+        security,
+        peer: fqcn,
+    })
+}
+
+impl WorkerListener {
+    fn read(config: &Json) -> Result<Self> {
+        let internal = &config["internal"];
+        let settings = &config["internal"]["resources"];
+        let host = settings["host"].as_str().unwrap_or("localhost");
+        let is_local =
+            Url::new(Scheme::Tcp, &format!("{host}:0")).is_ok_and(|url| url.is_loopback());
+        ensure!(
+            is_local
+                && settings["connection_security"]
+                    .as_str()
+                    .is_none_or(|security| security == "clear"),
+            "fedferry serves only its own workers, on loopback and in clear; remove the host and connection_security under internal"
+        );
+        let listed = [&settings["port"], &settings["ports"]]
+            .into_iter()
+            .filter(|value| !value.is_null());
+        let listed = listed.flat_map(|value| {
+            value
+                .as_array()
+                .map_or(std::slice::from_ref(value), Vec::as_slice)
+        });
+        let range = |item: &Json| {
+            let text = item.as_str().map_or_else(|| item.to_string(), String::from);
+            let (low, high) = text.split_once('-').unwrap_or((&text, &text));
+            let range = low
+                .trim()
+                .parse()
+                .and_then(|low| Ok(low..=high.trim().parse()?));
+            range
+                .ok()
+                .filter(|range| !range.is_empty())
+                .with_context(|| format!("{item} is neither a port nor LOW-HIGH"))
+        };
+        let ports = listed.map(range).collect::<Result<Vec<_>>>()?;
+        let scheme = internal["scheme"].as_str().unwrap_or("tcp").parse()?;
+        Ok(Self {
+            scheme,
+            ports: if ports.is_empty() { vec![0..=0] } else { ports },
+        })
+    }
+}

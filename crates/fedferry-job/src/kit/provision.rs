@@ -1,0 +1,176 @@
+//! Making kits.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use fedferry_net::Url;
+use fedferry_resource::Requirement;
+use serde_json::{Value as Json, json};
+use tokio_util::sync::CancellationToken;
+
+use super::authority::{Authority, Holder, Issued, PROJECT};
+use super::register::{Register, check_not_host};
+use super::resources::resources_for;
+use super::{
+    CLIENT, FORMAT_VERSION, MetricKinds, POLICY, ROOT, SERVER_CONFIG, SITE_CONFIG, SUBMITTER, keys,
+};
+use crate::support::files;
+use crate::support::names::{self, SERVER};
+
+/// Whether the sites of new kits wait for their operators to approve each app.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Approval {
+    Needed,
+    Waived,
+}
+
+const NO_APPROVAL: &str = "approve = false\n";
+
+/// Writes `folder/server` and a kit for each site: all of them, or none. The root key is kept only if `authority`
+/// names a folder for it.
+pub fn provision(
+    folder: &Path,
+    server: &Url,
+    sites: &[String],
+    authority: Option<&Path>,
+    approval: Approval,
+    stop: &CancellationToken,
+) -> Result<()> {
+    if !sites.is_empty() {
+        names::check_sites(sites)?;
+    }
+    ensure!(
+        server.port > 0,
+        "sites cannot dial port 0; name the port that the coordinator will listen on"
+    );
+    for site in sites {
+        check_not_host(site, server)?;
+    }
+    let names = || sites.iter().map(String::as_str).chain([SERVER]);
+    let kits: Vec<_> = names().map(|name| folder.join(name)).collect();
+    for kit in &kits {
+        ensure!(
+            !files::is_there(kit)?,
+            "{} exists already, and may be a kit in use; choose another folder",
+            kit.display()
+        );
+    }
+    if let Some(authority) = authority {
+        Register::check_place(authority, &kits)?;
+    }
+
+    files::create_folder(folder)?;
+    let staging = tempfile::tempdir_in(folder)
+        .with_context(|| format!("cannot write in {}", folder.display()))?;
+    let root = Authority::new()?;
+    let mut issued = root.write_server_kit(&staging.path().join(SERVER), server)?;
+    for site in sites {
+        ensure!(!stop.is_cancelled(), "interrupted");
+        let kit = staging.path().join(site);
+        issued.push(root.write_credentials(&kit, CLIENT, Holder::Site(site))?);
+        write_site_settings(&kit, site, server, None)?;
+        if approval == Approval::Waived {
+            files::write(&kit.join(POLICY), NO_APPROVAL)?;
+        }
+    }
+    if let Some(authority) = authority {
+        Register::create(authority, root, server, issued)?;
+    }
+    Ok(names().try_for_each(|name| fs::rename(staging.path().join(name), folder.join(name)))?)
+}
+
+impl Authority {
+    pub fn write_server_kit(&self, kit: &Path, url: &Url) -> Result<Vec<Issued>> {
+        let issued = vec![
+            self.write_credentials(kit, SERVER, Holder::Server { host: &url.host })?,
+            self.write_credentials(kit, SUBMITTER, Holder::Submitter)?,
+        ];
+        let mut server = credentials(SERVER);
+        server["name"] = json!(PROJECT);
+        server["service"] = service(url);
+        write_json(
+            &kit.join("startup").join(SERVER_CONFIG),
+            &json!({"format_version": FORMAT_VERSION, "servers": [server]}),
+        )?;
+        Ok(issued)
+    }
+
+    /// The kit of a site under `run`. That is the user's own machine, so the site has what the job `needs`, asks for no
+    /// approval, and withholds neither metrics nor its trainer's errors.
+    pub fn write_local_kit(
+        &self,
+        kit: &Path,
+        site: &str,
+        server: &Url,
+        needs: &Requirement,
+    ) -> Result<()> {
+        self.write_credentials(kit, CLIENT, Holder::Site(site))?;
+        let policy = format!("{NO_APPROVAL}{}\n", MetricKinds::all().line());
+        files::write(&kit.join(POLICY), policy)?;
+        write_site_settings(kit, site, server, Some(needs))
+    }
+
+    /// Writes a new key, its certificate and the root's.
+    fn write_credentials(&self, kit: &Path, stem: &str, holder: Holder<'_>) -> Result<Issued> {
+        let startup = kit.join("startup");
+        let key = keys::generate()?;
+        let certificate = self.issue(holder, &key)?;
+        files::write(&startup.join(format!("{stem}.crt")), certificate.pem)?;
+        files::write_durably(
+            &startup.join(format!("{stem}.key")),
+            key.serialize_pem().as_bytes(),
+        )?;
+        files::write(&startup.join(ROOT), self.root.certificate_pem())?;
+        Ok(certificate.issued)
+    }
+}
+
+/// What a site's kit has beside its certificates and key. Files that are in `local` already stay as they are.
+pub(super) fn write_site_settings(
+    kit: &Path,
+    site: &str,
+    server: &Url,
+    local: Option<&Requirement>,
+) -> Result<()> {
+    let mut resources = resources_for(&local.cloned().unwrap_or_default())?;
+    resources["allow_log_streaming"] = local.is_some().into();
+    let lead =
+        json!({"submit_job": "any", "byoc": "any", "manage_job": "n:submitter", "view": "any"});
+    let rights = json!({"format_version": "1.0", "permissions": {"lead": lead}});
+    for (name, content) in [
+        ("resources.json", resources),
+        ("authorization.json", rights),
+    ] {
+        let path = kit.join("local").join(name);
+        if !files::is_there(&path)? {
+            write_json(&path, &content)?;
+        }
+    }
+
+    let mut client = credentials(CLIENT);
+    client["fqsn"] = json!(site);
+    client["is_leaf"] = json!(true);
+    let server = json!({"name": PROJECT, "service": service(server), "identity": server.host});
+    let config = json!({"format_version": FORMAT_VERSION, "servers": [server], "client": client});
+    // Last, since it is what makes a folder a kit.
+    write_json(&kit.join("startup").join(SITE_CONFIG), &config)
+}
+
+/// The settings that name a certificate, its key and the root.
+fn credentials(stem: &str) -> Json {
+    json!({
+        "ssl_private_key": format!("{stem}.key"),
+        "ssl_cert": format!("{stem}.crt"),
+        "ssl_root_cert": ROOT,
+        "connection_security": "mtls",
+    })
+}
+
+fn service(url: &Url) -> Json {
+    json!({"scheme": url.scheme.to_string(), "target": url.target()})
+}
+
+fn write_json(path: &Path, value: &Json) -> Result<()> {
+    files::write(path, format!("{value:#}\n"))
+}

@@ -1,0 +1,128 @@
+//! A kit's revocation list. The kit keeps a copy of the latest that it has seen, so that no list can undo another.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use fedferry_net::{Revocations, Roots};
+use parking_lot::Mutex;
+
+use super::Kit;
+use crate::support::files;
+
+pub(super) const REVOKED: &str = "revoked.pem";
+
+/// A revocation list, with the text that the root has signed.
+#[derive(Clone)]
+pub struct SignedList {
+    pub list: Revocations,
+    pub pem: String,
+}
+
+impl SignedList {
+    fn parse(pem: String, roots: &Roots) -> Result<Self> {
+        let list = Revocations::from_pem(pem.as_bytes(), roots)?;
+        Ok(Self { list, pem })
+    }
+
+    /// The one that was kept at `path`, if any.
+    fn kept_at(path: &Path, roots: &Roots) -> Result<Option<Self>> {
+        if !files::is_there(path)? {
+            return Ok(None);
+        }
+        let list = Self::parse(files::read_text(path)?, roots);
+        let shown = path.display();
+        list.map(Some).with_context(|| {
+            format!("cannot use the kit's copy of a revocation list; remove {shown}")
+        })
+    }
+
+    fn keep_at(&self, path: &Path) -> Result<()> {
+        if let Some(folder) = path.parent() {
+            files::create_durable_folder(folder)?;
+        }
+        files::write_durably(path, self.pem.as_bytes())
+    }
+}
+
+/// The list that the kit's operator puts into `startup`.
+#[derive(Clone)]
+pub struct RevocationFile {
+    path: PathBuf,
+    seen: PathBuf,
+    roots: Roots,
+}
+
+impl RevocationFile {
+    pub(super) fn of_kit(kit: &Path, roots: &Roots) -> Self {
+        Self {
+            path: kit.join("startup").join(REVOKED),
+            seen: kit.join(".fedferry").join(REVOKED),
+            roots: roots.clone(),
+        }
+    }
+
+    /// `None` only if the kit has never had a list.
+    pub fn read(&self) -> Result<Option<SignedList>> {
+        let seen = SignedList::kept_at(&self.seen, &self.roots)?.map(|seen| seen.list);
+        if seen.is_none() && !files::is_there(&self.path)? {
+            return Ok(None);
+        }
+        let read = || {
+            let signed = SignedList::parse(files::read_text(&self.path)?, &self.roots)?;
+            let number = signed.list.number();
+            let seen_number = seen.as_ref().map_or(0, Revocations::number);
+            ensure!(
+                number > seen_number || Some(&signed.list) == seen.as_ref(),
+                "it is older than one that this kit has seen: its number is {number}, and that one's was {seen_number}"
+            );
+            Ok(signed)
+        };
+        let signed = read().with_context(|| {
+            let shown = self.path.display();
+            format!("the revocation list {shown} must be the authority's latest; copy that there")
+        })?;
+        if Some(&signed.list) != seen.as_ref() {
+            signed.keep_at(&self.seen)?;
+        }
+        Ok(Some(signed))
+    }
+}
+
+/// What a site knows of revoked certificates, from its server and from its operator.
+pub struct KnownRevocations {
+    own: RevocationFile,
+    /// The newest list that a server has sent.
+    from_server: PathBuf,
+}
+
+/// Jobs run side by side, and only one process runs on a site's kit.
+static LEARNING: Mutex<()> = Mutex::new(());
+
+impl KnownRevocations {
+    pub fn of_kit(kit: &Kit) -> Self {
+        Self {
+            own: kit.revocation_file(),
+            from_server: kit.folder.join(".fedferry/revoked-from-server.pem"),
+        }
+    }
+
+    /// Keeps the list that the server has `sent`, unless an earlier one was newer. Returns the newest of all.
+    pub fn learn(&self, sent: Option<&str>) -> Result<Option<Revocations>> {
+        let _alone = LEARNING.lock();
+        let roots = &self.own.roots;
+        let mut newest = SignedList::kept_at(&self.from_server, roots)?;
+        if let Some(pem) = sent {
+            let sent = SignedList::parse(pem.into(), roots)
+                .context("cannot use the server's revocation list")?;
+            if newest
+                .as_ref()
+                .is_none_or(|kept| kept.list.number() < sent.list.number())
+            {
+                sent.keep_at(&self.from_server)?;
+                newest = Some(sent);
+            }
+        }
+        let lists = newest.into_iter().chain(self.own.read()?);
+        Ok(lists.map(|it| it.list).max_by_key(Revocations::number))
+    }
+}

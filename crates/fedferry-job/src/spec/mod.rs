@@ -1,0 +1,324 @@
+//! The job file. Each of its keys is declared once, in [`JobSpec`] or in the type of its table.
+
+mod check;
+pub mod config;
+mod diagnostics;
+mod evaluate;
+mod include;
+mod keys;
+mod overrides;
+mod patterns;
+mod secure;
+mod source;
+mod strategy;
+mod tensors;
+mod transfer;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use fedferry_core::Map;
+use fedferry_resource::Requirement;
+use serde::{Deserialize, Serialize};
+use toml::Table;
+use toml::de::Deserializer;
+
+use crate::support::files;
+use keys::OnChange::{Code, Fixed, Free, Shapes};
+use keys::UnderConfig::{Refused, Suspect};
+use keys::{Key, Setting, keys};
+use source::Source;
+use strategy::Strategy;
+
+pub(crate) use diagnostics::nearest;
+pub use evaluate::Evaluate;
+pub(crate) use include::IncludePattern;
+pub use keys::{FlatSettings, OnChange, check_size, of_config};
+pub use overrides::Override;
+pub use patterns::Patterns;
+pub use secure::SecureAggregation;
+pub use strategy::{DEFAULT_TRIM, LEAST_TO_TRIM};
+pub use tensors::{Role, TensorRules};
+pub use transfer::Transfer;
+
+const FORMAT_VERSION: u32 = 1;
+
+keys! {
+    #[derive(Debug, Clone, Default, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    pub struct JobSpec {
+        pub name: String = Key::new(Free) => |_| (),
+        pub model: PathBuf = Key::new(Fixed),
+        pub rounds: u64 = Key::new(Free),
+        pub sites: Vec<String> = Key::new(Free),
+        pub min_sites: Option<usize> = Key::new(Free).under_config(Suspect),
+        pub sites_per_round: Option<usize> = Key::new(Shapes).under_config(Suspect),
+        #[serde(default)]
+        pub seed: i64 = Key::new(Shapes) => |job| job.sites_per_round.map(|_| job.seed),
+        /// In seconds, as is `deadline`.
+        pub grace: Option<f64> = Key::new(Free).under_config(Suspect),
+        pub deadline: Option<f64> = Key::new(Free).under_config(Suspect),
+        #[serde(default)]
+        pub restarts: u32 = Key::new(Free).under_config(Suspect)
+            => |job| (job.restarts > 0).then_some(job.restarts),
+        pub app: Option<PathBuf> = Key::new(Code),
+        #[serde(default)]
+        pub app_include: Vec<IncludePattern> = Key::new(Code),
+        pub trainer: Vec<String> = Key::new(Code),
+        #[serde(default)]
+        pub format: Format = Key::new(Code),
+        pub format_version: Option<u32> = Key::new(Free) => |_| (),
+        #[serde(default)]
+        pub resources: BTreeMap<String, f64> = Key::new(Free),
+        #[serde(default)]
+        pub config: Table = Key::new(Shapes),
+        #[serde(default)]
+        pub site_config: BTreeMap<String, Table> = Key::new(Shapes),
+        pub evaluate: Option<Evaluate> = Key::new(Free),
+        #[serde(default)]
+        pub strategy: Strategy = Key::new(Fixed),
+        #[serde(default)]
+        pub tensors: TensorRules = Key::new(Fixed),
+        pub secure_aggregation: Option<SecureAggregation> = Key::new(Shapes).under_config(Refused),
+        #[serde(default)]
+        pub transfer: Transfer = Key::new(Fixed),
+    }
+    and {
+        #[serde(skip)]
+        pub file: PathBuf,
+        /// Where each list of patterns was written, for errors that show only once the model is open.
+        #[serde(skip)]
+        pub places: BTreeMap<&'static str, String>,
+        /// If it only scores another job's model: what it takes over from that job.
+        #[serde(skip)]
+        pub scored_study: Option<ScoredStudy>,
+    }
+}
+
+/// A study whose model is scored as that study would have scored it.
+#[derive(Debug, Clone, Default)]
+pub struct ScoredStudy {
+    /// Its output folder.
+    pub folder: PathBuf,
+    /// By site: the task that has made the local tensors which go with the model.
+    pub local_from: BTreeMap<String, String>,
+    /// By site: the weight of its latest result.
+    pub weights: BTreeMap<String, f64>,
+}
+
+/// What a Python trainer is handed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Numpy,
+    Pytorch,
+}
+
+impl Format {
+    pub fn name(self) -> &'static str {
+        if self == Self::Numpy {
+            "numpy"
+        } else {
+            "pytorch"
+        }
+    }
+}
+
+impl Setting for Format {
+    fn store(&self, key: &str, into: &mut FlatSettings) {
+        self.name().store(key, into);
+    }
+}
+
+/// The files that they let through are compared.
+impl Setting for Vec<IncludePattern> {
+    fn store(&self, _: &str, _: &mut FlatSettings) {}
+}
+
+impl JobSpec {
+    pub fn settings(&self) -> FlatSettings {
+        let mut settings = FlatSettings::new();
+        self.store("", &mut settings);
+        settings
+    }
+
+    /// The rule for the setting with this dotted key. One that no job file can have any more must not have been set.
+    pub fn on_change(setting: &str) -> OnChange {
+        let key = Self::KEYS
+            .iter()
+            .find(|key| setting.split('.').next() == Some(key.name));
+        key.map_or(Fixed, |key| key.on_change)
+    }
+
+    /// Reads a job file, applies `overrides`, checks the result, and resolves its paths.
+    pub fn read(path: &Path, overrides: &[Override]) -> Result<Self> {
+        let text = files::read_toml_text(path)?;
+        let read = || {
+            let mut job = Self::parse(
+                &Source::new(&text, overrides),
+                &diagnostics::sites_in_file(&text),
+            )?;
+            job.resolve_paths(path.parent().unwrap_or(Path::new("")), overrides)?;
+            job.file = path.into();
+            anyhow::Ok(job)
+        };
+        let job = read().with_context(|| format!("cannot use the job file {}", path.display()))?;
+        diagnostics::warn_of_new_settings(&text, overrides);
+        job.warn_of_idle_keys();
+        Ok(job)
+    }
+
+    fn parse(source: &Source<'_>, sites_in_file: &[String]) -> Result<Self> {
+        let explain = |error| diagnostics::explain(source, &error);
+        let table = source.parse().map_err(explain)?;
+        let top = table.get_ref();
+        diagnostics::check_keys(source, top)?;
+        let mut job = Self::deserialize(Deserializer::from(table.clone())).map_err(explain)?;
+        job.check(sites_in_file)
+            .map_err(|mistake| source.explain(top, mistake))?;
+        let places = job
+            .patterns()
+            .filter_map(|(key, _)| Some((key, source.place_of(top, key)?)));
+        job.places = places.collect();
+        Ok(job)
+    }
+
+    fn resolve_paths(&mut self, folder: &Path, overrides: &[Override]) -> Result<()> {
+        let resolve_key = |key: &str, written: &Path| {
+            let path = resolve(folder, written);
+            // A path on the command line may as well be meant from the working folder.
+            if !overrides.iter().any(|set| set.path == [key]) || !written.exists() {
+                return Ok(path);
+            }
+            ensure!(
+                !path.exists() || path.canonicalize().ok() == written.canonicalize().ok(),
+                "--set {key} could mean {} or {}; give the whole path",
+                written.display(),
+                path.display()
+            );
+            Ok(written.to_owned())
+        };
+        self.model = resolve_key("model", &self.model)?;
+        self.app = self
+            .app
+            .as_deref()
+            .map(|app| resolve_key("app", app))
+            .transpose()?;
+        if let Some(app) = self.app.as_ref().filter(|app| !app.is_dir()) {
+            bail!(
+                "app must name a folder, and {} is none; paths are relative to the job file",
+                app.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Each list of patterns that says anything, by its key.
+    fn patterns(&self) -> impl Iterator<Item = (&'static str, &Patterns)> {
+        let TensorRules {
+            train,
+            frozen,
+            local,
+        } = &self.tensors;
+        let lists = [
+            ("tensors.train", train.as_ref()),
+            ("tensors.frozen", frozen.unless_empty()),
+            ("tensors.local", local.unless_empty()),
+            ("strategy.plain", self.strategy.plain.as_ref()),
+        ];
+        lists
+            .into_iter()
+            .filter_map(|(key, list)| Some((key, list?)))
+    }
+
+    /// This job changed so that it trains nothing, and has every site score `model`. That has each site's local
+    /// tensors if it is the model of a `study`.
+    pub fn evaluating(self, model: PathBuf, study: Option<ScoredStudy>) -> Self {
+        if self.tensors.has_local() && study.is_none() {
+            tracing::warn!(
+                "every site scores {} as it is; to score it with each site's local tensors, give --evaluate its output folder",
+                model.display()
+            );
+        }
+        let has_local = self.tensors.has_local() && study.is_some();
+        Self {
+            model,
+            rounds: 0,
+            evaluate: Some(self.evaluate.unwrap_or_default()),
+            strategy: Strategy::default(),
+            tensors: if has_local {
+                self.tensors
+            } else {
+                TensorRules::default()
+            },
+            transfer: Transfer::default(),
+            scored_study: study,
+            ..self
+        }
+    }
+
+    pub fn only_evaluates(&self) -> bool {
+        self.rounds == 0
+    }
+
+    pub fn sites_per_round(&self) -> usize {
+        self.sites_per_round.unwrap_or(self.sites.len())
+    }
+
+    pub fn min_sites(&self) -> usize {
+        self.min_sites.unwrap_or(self.sites_per_round())
+    }
+
+    /// What one site's trainer gets from the job file.
+    pub fn config_for(&self, site: &str) -> Map {
+        let mut merged = config::to_map(&self.config);
+        if let Some(own) = self.site_config.get(site) {
+            config::lay_over(&mut merged, config::to_map(own));
+        }
+        merged
+    }
+
+    /// The keys of those settings that are for this site alone.
+    pub fn keys_only_for(&self, site: &str) -> Vec<String> {
+        let own = self.site_config.get(site).map(of_config);
+        own.unwrap_or_default().into_keys().collect()
+    }
+
+    pub fn requirement(&self) -> Requirement {
+        self.resources.clone().into_iter().collect()
+    }
+
+    /// Where the job's output goes unless the user says.
+    pub fn default_folder(&self) -> PathBuf {
+        let safe = self.name.trim().chars().map(|char| {
+            if char.is_alphanumeric() || char == '_' {
+                char
+            } else {
+                '-'
+            }
+        });
+        let ending = if self.only_evaluates() {
+            "-evaluation"
+        } else {
+            ""
+        };
+        Path::new("runs").join(safe.take(48).collect::<String>() + ending)
+    }
+}
+
+/// A path as it is written, or else as it is meant if it starts with `~` or has Windows' backslashes.
+fn resolve(folder: &Path, written: &Path) -> PathBuf {
+    let turned = PathBuf::from(written.to_string_lossy().replace('\\', "/"));
+    let at_home = turned
+        .strip_prefix("~")
+        .ok()
+        .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    let mut readings = [folder.join(written), folder.join(turned)]
+        .into_iter()
+        .chain(at_home);
+    readings
+        .find(|path| path.exists())
+        .unwrap_or_else(|| folder.join(written))
+}

@@ -1,0 +1,126 @@
+//! `[tensors]`: which parts of the model are trained together, which are not trained, and which each site keeps.
+
+use std::collections::BTreeSet;
+
+use fedferry_tensor::{Layout, Model};
+use serde::{Deserialize, Serialize};
+
+use super::keys::FlatSettings;
+use super::keys::keys;
+use super::patterns::Patterns;
+
+keys! {
+    #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+    #[serde(deny_unknown_fields, expecting = "a table, [tensors]")]
+    pub struct TensorRules {
+        pub(super) train: Option<Patterns>,
+        #[serde(default)]
+        pub(super) frozen: Patterns => |it| it.frozen.unless_empty().cloned(),
+        #[serde(default)]
+        pub(super) local: Patterns => |it| it.local.unless_empty().cloned(),
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// It comes back from the sites, and is averaged.
+    Shared,
+    Frozen,
+    /// Each site trains and keeps its own.
+    Local,
+}
+
+impl Role {
+    /// That of a task's model which has the tensors of this role.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shared => crate::proto::task::MODEL,
+            Self::Frozen => "frozen",
+            Self::Local => "local",
+        }
+    }
+}
+
+impl TensorRules {
+    /// Those that an output folder has recorded.
+    pub fn from_settings(settings: &FlatSettings) -> Option<Self> {
+        let lines = settings.iter().filter_map(|(key, list)| {
+            Some(format!("{} = {list}\n", key.strip_prefix("tensors.")?))
+        });
+        toml::from_str(&lines.collect::<String>()).ok()
+    }
+
+    /// Whether both give each tensor of `model` the same role.
+    pub fn agrees_with(&self, other: &Self, model: &Layout) -> bool {
+        let mut names = model.tensors().iter().map(|tensor| &tensor.name);
+        names.all(|name| self.role(name) == other.role(name))
+    }
+
+    pub fn is_whole_model(&self) -> bool {
+        self.train.is_none() && self.frozen.is_empty() && self.local.is_empty()
+    }
+
+    pub fn names_trained(&self) -> bool {
+        self.train.is_some()
+    }
+
+    pub fn has_local(&self) -> bool {
+        !self.local.is_empty()
+    }
+
+    pub fn role(&self, name: &str) -> Role {
+        if self.local.matches(name) {
+            Role::Local
+        } else if self.frozen.matches(name)
+            || self
+                .train
+                .as_ref()
+                .is_some_and(|train| !train.matches(name))
+        {
+            Role::Frozen
+        } else {
+            Role::Shared
+        }
+    }
+
+    /// Whether a tensor is frozen only because `train` does not name it.
+    pub fn is_unnamed(&self, name: &str) -> bool {
+        self.role(name) == Role::Frozen && !self.frozen.matches(name)
+    }
+
+    /// The lines of a job file that would each give a role to the tensors of `model` that are named in `changed`.
+    pub fn lines_for(&self, changed: &BTreeSet<String>, model: &Layout) -> String {
+        let names = model.tensors().iter().map(|tensor| tensor.name.as_str());
+        let (wanted, others): (Vec<_>, Vec<_>) = names.partition(|name| changed.contains(*name));
+        let train = self.train.clone().unwrap_or_default();
+        let choices = [
+            ("train", &train, "to average them over the sites"),
+            ("local", &self.local, "to let each site keep its own"),
+            ("frozen", &self.frozen, "to drop their changes"),
+        ];
+        let lines = choices.map(|(key, patterns, purpose)| {
+            let list = patterns.covering(&wanted, &others);
+            let list = list.map_or("[...]".into(), |list| list.to_toml());
+            format!("{key} = {list}    # {purpose}")
+        });
+        lines.join("\n")
+    }
+
+    pub fn select(&self, model: &Model, role: Role) -> Result<Model, fedferry_tensor::Error> {
+        model.select(|tensor| self.role(&tensor.name) == role)
+    }
+
+    /// The line of a job file that freezes what `result` lacks of `expected`, if it lacks some tensors but not all.
+    pub fn line_to_freeze(&self, expected: &Layout, result: &Layout) -> Option<String> {
+        let names = expected.tensors().iter().map(|tensor| tensor.name.as_str());
+        let (sent, lacking): (Vec<_>, Vec<_>) =
+            names.partition(|name| result.tensor(name).is_some());
+        if sent.is_empty() || lacking.is_empty() || result.looks_renamed_from(expected) {
+            return None;
+        }
+        Some(format!(
+            "frozen = {}",
+            self.frozen.covering(&lacking, &sent)?.to_toml()
+        ))
+    }
+}

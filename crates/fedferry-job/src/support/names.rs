@@ -1,0 +1,77 @@
+//! What sites and jobs may be called.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+/// The name of the server's cell and kit.
+pub const SERVER: &str = "server";
+
+/// Of a site's or a job's name, in bytes.
+pub const MAX_NAME: usize = 64;
+pub const MAX_SITES: usize = 4096;
+
+/// Checks a name that becomes one segment of a cell's name and one folder's name.
+pub fn check_segment(what: &str, name: &str) -> Result<()> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+    ensure!(
+        (1..=MAX_NAME).contains(&name.len()) && name.bytes().all(allowed),
+        "{name:?} cannot be {what}: use 1 to {MAX_NAME} letters (A to Z), digits, '-' and '_'"
+    );
+    Ok(())
+}
+
+/// Checks the sites of a job or a federation.
+pub(crate) fn check_sites(sites: &[String]) -> Result<()> {
+    ensure!(
+        (1..=MAX_SITES).contains(&sites.len()),
+        "there must be 1 to {MAX_SITES} sites, not {}",
+        sites.len()
+    );
+    let mut seen = std::collections::HashSet::new();
+    for site in sites {
+        check_segment("a site's name", site)?;
+        // Case is folded because some file systems fold it.
+        ensure!(
+            !site.eq_ignore_ascii_case(SERVER),
+            "no site can be named {site}; choose another name"
+        );
+        ensure!(
+            seen.insert(site.to_lowercase()),
+            "the site {site} is listed twice"
+        );
+    }
+    Ok(())
+}
+
+/// The site that a cell belongs to.
+pub fn site_of(cell: &str) -> &str {
+    cell.split('.').next().unwrap_or(cell)
+}
+
+/// The cell that a site or the server has for one job.
+pub fn job_cell(owner: &str, job: &str) -> String {
+    format!("{owner}.{job}")
+}
+
+/// The files of a job's final and best models, in an output folder and at a site.
+pub const MODEL: &str = "model.safetensors";
+pub const BEST_MODEL: &str = "best_model.safetensors";
+
+/// Under `run`: the folder of the output that has one for each site.
+pub const SITES: &str = "sites";
+
+/// Under `run`: where a site's own models and files go, in the job's output folder.
+pub fn site_folder_in(output: &Path, site: &str) -> PathBuf {
+    output.join(SITES).join(site)
+}
+
+/// Under `run`: where a site keeps its local tensors from round to round.
+pub fn local_tensors_in(output: &Path, site: &str) -> PathBuf {
+    output.join("checkpoint/local").join(site)
+}
+
+/// Under `run`: where it keeps its rounding errors.
+pub fn rounding_errors_in(output: &Path, site: &str) -> PathBuf {
+    output.join("checkpoint/rounding").join(site)
+}

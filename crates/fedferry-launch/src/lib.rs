@@ -1,0 +1,66 @@
+//! A job's processes: starting them, watching them, ending them, and finding them again after the site was killed.
+//!
+//! It is a part of the program, and promises no interface to other programs.
+#![allow(
+    missing_docs,
+    clippy::exhaustive_enums,
+    clippy::exhaustive_structs,
+    reason = "only the program uses it"
+)]
+
+mod exit;
+mod gpus;
+mod group;
+mod launcher;
+mod orphans;
+mod plain;
+mod printed;
+mod processes;
+mod program;
+mod sandbox;
+mod search_path;
+mod slurm;
+mod traceback;
+mod watchdog;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fedferry_job::kit::{LauncherSettings, POLICY};
+
+pub use exit::Exit;
+pub use gpus::gpus_as_in_nvflare;
+pub use group::{GRACE, end_orphans_of, spawn_group};
+pub use launcher::{Connections, Launched, Launcher, Queued};
+pub use orphans::Mark;
+pub use processes::Processes;
+pub use program::{Modules, Program};
+pub use search_path::{job_path, search_path};
+pub use slurm::relay;
+pub use traceback::Exception;
+
+/// The launcher that the site has chosen, once that has been seen to work. It writes nothing.
+pub async fn try_launcher(
+    settings: &LauncherSettings,
+    kit: &Path,
+    python: &Path,
+) -> Result<Arc<dyn Launcher>> {
+    let unusable = |kind: &str| {
+        format!(
+            "the {kind} launcher of {} cannot work",
+            kit.join(POLICY).display()
+        )
+    };
+    Ok(match settings {
+        LauncherSettings::Process {} => Arc::new(plain::Plain),
+        LauncherSettings::Sandbox(settings) => {
+            let sandbox = sandbox::Sandbox::try_out(settings, kit, python).await;
+            Arc::new(sandbox.with_context(|| unusable("sandbox"))?)
+        }
+        LauncherSettings::Slurm(settings) => {
+            let slurm = slurm::Slurm::try_out(settings, kit).await;
+            Arc::new(slurm.with_context(|| unusable("slurm"))?)
+        }
+    })
+}

@@ -1,0 +1,104 @@
+//! The handle by which a job's processes are watched and ended, wherever they run.
+
+use std::path::Path;
+use std::time::Duration;
+
+use fedferry_job::proto::outcome::quote_log;
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::exit::Exit;
+use crate::printed::Printed;
+
+/// For a group to go after SIGKILL.
+const AFTER_KILL: Duration = Duration::from_secs(5);
+const LOG_LINES_SHOWN: usize = 15;
+const LOG_BYTES_SHOWN: usize = 8 << 10;
+
+/// A command and all that it starts. When the command itself ends, the rest is ended too.
+#[derive(Clone)]
+pub struct Processes {
+    /// If they are on this machine.
+    group: Option<Pid>,
+    printed: Printed,
+    terminating: CancellationToken,
+    exit: watch::Receiver<Option<Exit>>,
+}
+
+impl Processes {
+    /// `supervise` lasts until all of them are gone, and ends them once its token is cancelled.
+    pub(super) fn under<F: Future<Output = Exit> + Send + 'static>(
+        group: Option<Pid>,
+        printed: Printed,
+        supervise: impl FnOnce(CancellationToken) -> F,
+    ) -> Self {
+        let terminating = CancellationToken::new();
+        let (exited, exit) = watch::channel(None);
+        let supervised = supervise(terminating.clone());
+        fedferry_job::support::spawn(async move { exited.send_replace(Some(supervised.await)) });
+        Self {
+            group,
+            printed,
+            terminating,
+            exit,
+        }
+    }
+
+    /// The same processes, whose end is told by `translate`.
+    pub(super) fn with_exit(self, translate: fn(Exit) -> Exit) -> Self {
+        Self::under(self.group, self.printed.clone(), |terminating| async move {
+            terminating.run_until_cancelled(self.gone()).await;
+            translate(self.terminate().await)
+        })
+    }
+
+    /// Where the end of what it printed is, and that end, unless it printed nothing.
+    pub fn log_tail(&self) -> Option<String> {
+        let end = self.printed_end();
+        let start = end.ceil_char_boundary(end.len().saturating_sub(LOG_BYTES_SHOWN));
+        let lines: Vec<_> = end[start..].trim_end().lines().collect();
+        let tail = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n");
+        (!tail.is_empty()).then(|| quote_log(self.log(), &tail))
+    }
+
+    pub fn log(&self) -> &Path {
+        &self.printed.path
+    }
+
+    pub fn printed_end(&self) -> String {
+        self.printed.end()
+    }
+
+    /// Waits until the whole group is gone. Cancel-safe.
+    pub async fn gone(&self) -> Exit {
+        self.exit
+            .clone()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|exit| exit.clone())
+            .unwrap_or(Exit::Unknown)
+    }
+
+    /// As [`terminate`](Self::terminate), with `grace` for the command itself between SIGTERM and SIGKILL.
+    pub async fn terminate_within(&self, grace: Duration) -> Exit {
+        let Some(group) = self.group else {
+            return self.terminate().await;
+        };
+        for (signal, wait) in [(Signal::TERM, grace), (Signal::KILL, AFTER_KILL)] {
+            if self.exit.borrow().is_none() {
+                _ = kill_process_group(group, signal); // fails if the group has just emptied
+            }
+            _ = timeout(wait, self.gone()).await;
+        }
+        self.terminate().await
+    }
+
+    /// Ends the group, by force if it must.
+    pub async fn terminate(&self) -> Exit {
+        self.terminating.cancel();
+        self.gone().await
+    }
+}

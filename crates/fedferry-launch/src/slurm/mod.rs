@@ -1,0 +1,81 @@
+//! The launcher that makes each trainer a Slurm job.
+//!
+//! The batch script starts this program again on the compute node, as a relay. That starts the trainer, and carries its
+//! pipe through a folder of the shared file system.
+
+mod commands;
+mod folder;
+mod job;
+mod queue;
+mod relay;
+mod shared_pipe;
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use fedferry_job::kit::SlurmSettings;
+use futures_util::future::BoxFuture;
+
+use crate::launcher::{Launched, Launcher, Queued};
+use crate::printed::Printed;
+use crate::processes::Processes;
+use crate::program::Program;
+use folder::LaunchFolder;
+use job::SlurmJob;
+use queue::Queue;
+
+pub use relay::relay;
+
+/// How late a file may show up on another machine. NFS remembers for up to a minute that one is missing.
+const LATEST: Duration = Duration::from_secs(240);
+
+pub(super) struct Slurm {
+    settings: SlurmSettings,
+    queue: Arc<Queue>,
+}
+
+impl Slurm {
+    pub(super) async fn try_out(settings: &SlurmSettings, kit: &Path) -> Result<Self> {
+        commands::try_out(settings).await?;
+        Ok(Self {
+            settings: settings.clone(),
+            queue: Arc::new(Queue::of_kit(kit)?),
+        })
+    }
+}
+
+impl Launcher for Slurm {
+    fn describe(&self) -> String {
+        format!("as Slurm jobs with the options {:?}", self.settings.options)
+    }
+
+    fn start(&self, program: &Program, number: u64, queued: &Queued) -> Result<Launched> {
+        let folder = LaunchFolder::create(program, number)?;
+        let printed = Printed::at(&program.log);
+        queued.send_replace(Some("it is being submitted".into()));
+        let connections = folder.connections(queued.clone());
+        let job = SlurmJob {
+            settings: self.settings.clone(),
+            program: program.clone(),
+            queue: self.queue.clone(),
+            folder,
+            queued: queued.clone(),
+            printed: printed.clone(),
+        };
+        Ok(Launched {
+            processes: Processes::under(None, printed, |terminating| job.run(terminating)),
+            connections,
+        })
+    }
+
+    fn keep_watch(&self) -> BoxFuture<'_, Infallible> {
+        Box::pin(self.queue.keep_listing())
+    }
+
+    fn slack(&self) -> Duration {
+        LATEST
+    }
+}

@@ -1,0 +1,275 @@
+//! Installing a job's app. It reaches the job's folder only after every check has passed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use fedferry_admin::{AdminMessage, Person};
+use fedferry_job::app::{self, Runs, Variables};
+use fedferry_job::kit::{Federation, Kit, Local, SitePolicy};
+use fedferry_job::proto::admin::{self, Deploy, JobDetails, JobMeta};
+use fedferry_job::support::files;
+use fedferry_net::Certificate;
+use fedferry_resource::Manager;
+
+use super::gate::{self, Gate, forbidden};
+use super::mode::{Chooser, ExecutionMode};
+use crate::jobs::{self, JobFolders, MARKER, META, STAMP};
+use crate::store::audit::{Audit, Entry, short};
+use crate::store::workspace::{Workspace, app_in};
+
+pub(crate) struct Deployer {
+    pub(crate) kit: Arc<Kit>,
+    pub(crate) local: Arc<Local>,
+    pub(crate) chooser: Chooser,
+    pub(crate) gate: Arc<Gate>,
+    pub(crate) audit: Audit,
+    pub(crate) workspace: Workspace,
+    pub(crate) folders: JobFolders,
+    pub(crate) resources: Manager,
+    pub(crate) app_limit: u64,
+}
+
+/// What a start needs of a deployed job.
+pub(super) struct Deployed {
+    pub(super) app: PathBuf,
+    pub(super) app_name: String,
+    pub(super) hash: String,
+    /// The same at every site, since it leaves out the settings.
+    pub(super) files_hash: String,
+    pub(super) way: ExecutionMode,
+    /// The one that it was checked against.
+    pub(super) policy: SitePolicy,
+}
+
+impl Deployer {
+    pub(super) fn deploy(&self, command: &AdminMessage) -> Result<String> {
+        let job = admin::job_id(command)?;
+        let _deploying = self.folders.begin_deploy();
+        let installed = Deploy::decode(command).and_then(|deploy| self.install(job, deploy));
+        if installed.is_err() {
+            // NVFlare cancels nothing after a failed deploy, and a kit's holds last five minutes.
+            jobs::cancel_hold(&self.resources, job);
+        }
+        installed
+    }
+
+    fn install(&self, job: &str, deploy: Deploy<'_>) -> Result<String> {
+        let Deploy {
+            app_name,
+            meta,
+            details,
+            zip,
+        } = deploy;
+        let folder = self.folders.idle(job)?;
+        let staging = tempfile::tempdir_in(self.workspace.scratch())?;
+        let staged = staging.path().join("job");
+        let app = app_in(&staged, &self.kit.name);
+        files::create_private_folder(&staged)?;
+        files::create_folder(&app)?;
+        app::unpack(zip, &app, self.app_limit)?;
+        let byoc = self.check(job, &app, &meta, &details)?;
+
+        files::write(&staged.join(MARKER), app_name)?;
+        if !jobs::is_to_be_kept(&folder)? {
+            files::write(&staged.join(STAMP), "")?;
+        }
+        files::write(&staged.join(META), meta.into_stored(byoc))?;
+        jobs::note_deployed(&staged, &app)?;
+        let unwritable = || format!("cannot write {}", folder.display());
+        if files::is_there(&folder)? {
+            // A job is deployed again when its trainer is restarted. Its log and all that it has saved stay.
+            jobs::clear_app(&folder, &app_in(&folder, &self.kit.name))?;
+            for entry in staged.read_dir()? {
+                let name = entry?.file_name();
+                fs::rename(staged.join(&name), folder.join(&name)).with_context(unwritable)?;
+            }
+        } else {
+            fs::rename(&staged, &folder).with_context(unwritable)?;
+        }
+        tracing::info!("deployed job {job} ({app_name})");
+        Ok(format!("deployed {app_name} to {}", self.kit.name))
+    }
+
+    /// Checks the signatures, the signers' rights, the site's policy and the privacy scope, and says whether the app
+    /// brings its own code.
+    fn check(&self, job: &str, app: &Path, meta: &JobMeta, details: &JobDetails) -> Result<bool> {
+        let people = self.responsible_for(app, meta, details)?;
+        let policy = self.local.policy(&self.kit)?;
+        let mut reviewed = gate::read_app(app, &policy, meta, details)?;
+        let names: Vec<_> = people.iter().map(|person| person.name.as_str()).collect();
+        reviewed.submitter = names.join(", ");
+        self.audit.record(&Entry::App {
+            job: job.into(),
+            name: short(&reviewed.name),
+            hash: reviewed.hash(),
+            submitter: short(&reviewed.submitter),
+        })?;
+
+        let has_code = app.join(app::CUSTOM).exists() || meta.names_its_own_program(&self.kit.name);
+        if has_code {
+            self.check_right("byoc", &people)?;
+        }
+        if meta.uses_predeployed_flower() {
+            self.check_right("server-predeployed-flwr", &people)?;
+        }
+        let runs = self.runs(job, app, &policy)?;
+        reviewed.command = runs.command().to_vec();
+        // Before the way is chosen, since that may start a Python which the app names.
+        self.gate.admit(&policy, job, &reviewed, app, details)?;
+        // A native app runs a command of the submitter's choice, with or without files of its own.
+        let way = self.choose_way(runs, &policy, meta, self.check_right("byoc", &people))?;
+        Ok(has_code || way.native.is_some())
+    }
+
+    /// Who can run the app. One that needs NVFlare's worker is refused if the policy cannot hold that.
+    fn runs(&self, job: &str, app: &Path, policy: &SitePolicy) -> Result<Runs> {
+        let runs = Runs::read(&Variables {
+            site: &self.kit.name,
+            job,
+            kit: Some(&self.kit.folder),
+            app,
+            environment: &|name| policy.launcher.variable(name),
+        })?;
+        let is_secure =
+            matches!(&runs, Runs::OnlyNatively(native) if native.secure_aggregation.is_some());
+        ensure!(
+            is_secure || !policy.needs_secure_aggregation(),
+            forbidden(
+                "the site takes only jobs with secure aggregation; add [secure_aggregation] to the job file, and run it with fedferry's coordinator"
+            )
+        );
+        if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.key_against_stock_jobs())
+        {
+            // It may quote the site's environment.
+            tracing::warn!("job {job} cannot run natively: {obstacle}");
+            bail!(forbidden(format!(
+                "it is a stock job, which NVFlare's worker runs, and that cannot be held to {key} in the site's policy; `fedferry inspect JOB_FOLDER` says what keeps it from running natively"
+            )));
+        }
+        Ok(runs)
+    }
+
+    fn choose_way(
+        &self,
+        runs: Runs,
+        policy: &SitePolicy,
+        meta: &JobMeta,
+        right: Result<()>,
+    ) -> Result<ExecutionMode> {
+        let scope = match &self.local.privacy {
+            Some(privacy) => privacy.scope(meta.scope())?,
+            None => None,
+        };
+        self.chooser.choose(runs, policy, scope, right)
+    }
+
+    /// Those who signed the app, or else whom the server names as its submitter.
+    fn responsible_for(
+        &self,
+        app: &Path,
+        meta: &JobMeta,
+        details: &JobDetails,
+    ) -> Result<Vec<Person>> {
+        let signers = match self.kit.federation {
+            Federation::Fedferry => self.sealed_by(details)?,
+            Federation::Nvflare => app::signers(app, &self.kit.roots)?,
+        };
+        Ok(self
+            .check_signers(signers)?
+            .unwrap_or_else(|| vec![meta.submitter()]))
+    }
+
+    fn sealed_by(&self, details: &JobDetails) -> Result<Option<Vec<Certificate>>> {
+        let Some(seal) = &details.seal else {
+            return Ok(None);
+        };
+        let signer = seal.verify(&details.sealed, &self.kit.name, &self.kit.roots)?;
+        Ok(Some(vec![signer]))
+    }
+
+    /// Each of them must have the right to submit. `None` stands for an app that is not signed.
+    fn check_signers(&self, signers: Option<Vec<Certificate>>) -> Result<Option<Vec<Person>>> {
+        let Some(signers) = signers else {
+            ensure!(
+                !self.kit.require_signed_jobs,
+                "the app is not signed, and this site takes only signed apps"
+            );
+            return Ok(None);
+        };
+        let person = |signer: &Certificate| Person::new(&signer.name, &signer.org, &signer.role);
+        let people: Vec<_> = signers.iter().map(person).collect();
+        self.check_right("submit_job", &people)?;
+        Ok(Some(people))
+    }
+
+    fn check_right(&self, right: &str, people: &[Person]) -> Result<()> {
+        for person in people {
+            self.local.rights.check(right, person, person)?;
+        }
+        Ok(())
+    }
+
+    /// Checks that a start is for the job as it was deployed, and stores its meta, which only now lists the job's sites.
+    pub(super) fn confirm(
+        &self,
+        job: &str,
+        meta: JobMeta,
+        details: &JobDetails,
+    ) -> Result<Deployed> {
+        let _paused = self.folders.pause_deploys();
+        let folder = self.folders.idle(job)?;
+        ensure!(
+            folder.exists(),
+            "the job {job} is not deployed: its app has not arrived, or was refused"
+        );
+        let deployed: JobMeta = files::read_json(&folder.join(META))?;
+        if let Some(key) = meta.changed_since(&deployed) {
+            bail!("the job's {key} has changed since it was deployed");
+        }
+        if self.kit.federation.is_fedferry() {
+            self.check_signers(self.sealed_by(details)?)?;
+        }
+        let app = app_in(&folder, &self.kit.name);
+        // Checked again, since the settings come anew, and the policy or the files may have changed since the deploy.
+        let policy = self.local.policy(&self.kit)?;
+        let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
+        let runs = self.runs(job, &app, &policy)?;
+        reviewed.command = runs.command().to_vec();
+        reviewed.submitter = "unknown, since it has changed after its deploy".into();
+        self.gate.admit(&policy, job, &reviewed, &app, details)?;
+        // Chosen again, since the site may have been started anew, or its Python changed, since the deploy.
+        let right = deployed
+            .is_byoc()
+            .then_some(())
+            .context("it was deployed for NVFlare's worker");
+        let way = self.choose_way(runs, &policy, &deployed, right)?;
+        files::write(&folder.join(META), meta.into_stored(deployed.is_byoc()))?;
+        Ok(Deployed {
+            app,
+            hash: reviewed.hash(),
+            files_hash: reviewed.files_hash(),
+            way,
+            policy,
+            app_name: files::read_text(&folder.join(MARKER))?,
+        })
+    }
+
+    pub(super) fn delete(&self, command: &AdminMessage) -> Result<String> {
+        let job = admin::job_id(command)?;
+        let folder = self.folders.idle(job)?;
+        ensure!(
+            !jobs::is_to_be_kept(&folder)?,
+            "the folder of the job {job} has no {STAMP}, so it is one to keep; only the site's operator can remove it"
+        );
+        if files::is_there(&folder)? {
+            fs::remove_dir_all(&folder)
+                .with_context(|| format!("cannot remove {}", folder.display()))?;
+        }
+        Ok(format!(
+            "{} has no folder of the job {job} any more",
+            self.kit.name
+        ))
+    }
+}

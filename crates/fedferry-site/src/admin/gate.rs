@@ -1,0 +1,184 @@
+//! Which apps may start at this site, by its policy and its operator's approvals.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use fedferry_admin::{App, Approvals, Check, Code, Decision, Refusal};
+use fedferry_job::kit::{Kit, SitePolicy};
+use fedferry_job::proto::admin::{JobDetails, JobMeta};
+use fedferry_job::spec::{FlatSettings, check_size, config, of_config};
+use parking_lot::Mutex;
+
+use crate::store::workspace::Workspace;
+
+const JOBS_REMEMBERED: usize = 64;
+
+pub fn approvals_of(kit: &Path) -> Approvals {
+    Approvals::new(Workspace::new(kit).apps())
+}
+
+/// The refusal of something that the site's operator has ruled out.
+pub(crate) fn forbidden(cause: impl Display) -> Refusal {
+    let message = format!("the site's operator does not allow it: {cause:#}");
+    Refusal::new(Code::Policy, message)
+}
+
+/// `error` with all its context, and with the code of any refusal that has caused it.
+pub(crate) fn refusal_of(error: anyhow::Error) -> Refusal {
+    let code = error.downcast_ref::<Refusal>().map(|it| it.code);
+    Refusal::new(code.unwrap_or(Code::Other), format!("{error:#}"))
+}
+
+pub(crate) struct Gate {
+    kit: Arc<Kit>,
+    approvals: Approvals,
+    /// The latest first.
+    seen: Mutex<VecDeque<SeenJob>>,
+}
+
+struct SeenJob {
+    id: String,
+    hash: String,
+    /// The text of the policy that the hash was made under.
+    policy: String,
+}
+
+impl Gate {
+    pub(crate) fn new(kit: Arc<Kit>) -> Self {
+        Self {
+            approvals: approvals_of(&kit.folder),
+            kit,
+            seen: Mutex::default(),
+        }
+    }
+
+    /// Refuses to hold resources for a job whose app is not approved. NVFlare sends an app only after a hold, so its
+    /// jobs are refused at their deploy.
+    pub(crate) fn check_before_hold(&self, check: &Check<'_>) -> Result<(), Refusal> {
+        let policy = SitePolicy::read_for_command(&self.kit).map_err(forbidden)?;
+        if !policy.needs_approval() || !JobDetails::decode(check.job_meta).waits_for_approval {
+            return Ok(());
+        }
+        let needs_app = || {
+            Refusal::new(
+                Code::NeedsApp,
+                "the site must see the app before it holds resources",
+            )
+        };
+        let seen = self.seen.lock();
+        let job = seen
+            .iter()
+            .find(|job| job.id == check.job_id && job.policy == policy.text);
+        let hash = &job.ok_or_else(needs_app)?.hash;
+        let decision = self.approvals.decision(hash).map_err(forbidden)?;
+        self.check_approved(decision.ok_or_else(needs_app)?, hash, true)
+    }
+
+    /// Fails unless `app`, which is in `folder`, may start. One that needs approval is kept for its review.
+    pub(crate) fn admit(
+        &self,
+        policy: &SitePolicy,
+        job: &str,
+        app: &App,
+        folder: &Path,
+        details: &JobDetails,
+    ) -> Result<()> {
+        if let Some(metric) = &details.sealed.metric {
+            ensure!(
+                policy.lets_out(metric),
+                forbidden(format!(
+                    "the job's [evaluate] needs the metric {metric:?}, which is not under metrics in the site's policy"
+                ))
+            );
+        }
+        if !policy.needs_approval() {
+            return Ok(());
+        }
+        let hash = app.hash();
+        let decision = self.approvals.submit(app, folder)?;
+        if decision == Decision::Waiting {
+            tracing::info!(
+                "the job {:?} waits for approval; see `fedferry review {}`",
+                app.name,
+                self.kit_as_typed()
+            );
+        }
+        let mut seen = self.seen.lock();
+        seen.retain(|earlier| earlier.id != job);
+        seen.truncate(JOBS_REMEMBERED - 1);
+        seen.push_front(SeenJob {
+            id: job.into(),
+            hash: hash.clone(),
+            policy: policy.text.clone(),
+        });
+        Ok(self.check_approved(decision, &hash, details.waits_for_approval)?)
+    }
+
+    /// Fails once the approval of an app that runs has been withdrawn.
+    pub(crate) fn check_still_approved(&self, hash: &str) -> Result<()> {
+        let decision = self.approvals.decision(hash)?;
+        let decision = decision.unwrap_or(Decision::Rejected(String::new()));
+        Ok(self.check_approved(decision, hash, true)?)
+    }
+
+    /// Whether the latest app that the site was sent waits for its operator.
+    pub(crate) fn is_waiting(&self) -> bool {
+        let latest = self.seen.lock().front().map(|job| job.hash.clone());
+        latest.is_some_and(|hash| self.approvals.decision(&hash) == Ok(Some(Decision::Waiting)))
+    }
+
+    fn check_approved(
+        &self,
+        decision: Decision,
+        hash: &str,
+        does_server_wait: bool,
+    ) -> Result<(), Refusal> {
+        let awaited = |advice: &str| {
+            let kit = self.kit_as_typed();
+            let message = format!(
+                "the site's operator has yet to approve the app, with `fedferry approve {kit} {hash}`{advice}"
+            );
+            Refusal::new(Code::AwaitsApproval, message)
+        };
+        Err(match decision {
+            Decision::Approved => return Ok(()),
+            Decision::Rejected(reason) if reason.is_empty() => {
+                forbidden(format!("the app {hash} is rejected"))
+            }
+            Decision::Rejected(reason) => {
+                forbidden(format!("the app {hash} is rejected: {reason}"))
+            }
+            _ if does_server_wait => awaited(""),
+            _ => awaited("; submit the job again once it is approved"),
+        })
+    }
+
+    /// The kit's folder as one word of a shell.
+    fn kit_as_typed(&self) -> String {
+        let folder = self.kit.folder.to_string_lossy();
+        shlex::try_quote(&folder).map_or("KIT".into(), String::from)
+    }
+}
+
+/// The app in `folder`, with the settings that the server gives this site.
+pub(crate) fn read_app(
+    folder: &Path,
+    policy: &SitePolicy,
+    meta: &JobMeta,
+    details: &JobDetails,
+) -> Result<App> {
+    let config = config::to_table(&details.sealed.config)
+        .context("the job's settings are not all TOML values")?;
+    check_size([&config])?;
+    let mut settings: FlatSettings = meta.settings().collect();
+    settings.extend(of_config(&config));
+    let mut app = App::read(folder)?;
+    (app.varying, app.settings) = settings
+        .into_iter()
+        .partition(|(key, _)| policy.may_vary(key));
+    app.name = meta.name().unwrap_or_default().into();
+    Ok(app)
+}

@@ -1,0 +1,171 @@
+//! In what form a job's tensors leave: as they are, quantised, or under masks. This file alone tells the three apart, and
+//! all that it does blocks.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fedferry_core::Map;
+use fedferry_job::app::Native;
+use fedferry_job::proto::secure::MASK;
+use fedferry_job::proto::task::{Task, TaskResult};
+use fedferry_pipe::Params;
+use fedferry_tensor::{Bits, Model};
+
+pub(crate) use super::quantize::Residual;
+
+use super::quantize::ErrorFeedback;
+use super::secure::{Masker, Round, SecureJob};
+use crate::store::model_parts::ModelParts;
+use crate::store::tasks::{Entry, StoredResult, TaskStore};
+
+/// That of one job.
+#[derive(Clone)]
+pub(crate) enum Packing {
+    Exact,
+    Quantized(Bits),
+    Masked(Arc<Masker>),
+}
+
+/// That of one task.
+pub(crate) enum Packer {
+    Exact,
+    Quantized(ErrorFeedback),
+    /// A task that wants only scores has no round.
+    Masked(Arc<Masker>, Option<Box<Round>>),
+}
+
+/// All that a task's result is made from.
+pub(crate) struct TaskInputs {
+    pub(crate) task: Task,
+    /// Its shared tensors, if fedferry's coordinator has sent them.
+    pub(crate) start: Option<Model>,
+    pub(crate) parts: Option<ModelParts>,
+    /// The hash of the trainer's settings.
+    pub(crate) settings: String,
+    pub(crate) entry: Entry,
+}
+
+pub(super) struct Tensors {
+    pub(super) kind: Params,
+    pub(super) model: Model,
+}
+
+pub(super) enum Packed {
+    Tensors(Tensors, Option<Residual>),
+    /// The tensors stay until the coordinator answers this with a roster.
+    Announcement(Map),
+}
+
+impl Packing {
+    pub(crate) fn of(native: &Native, job: SecureJob<'_>) -> Result<Self> {
+        Ok(match (native.secure_aggregation, native.transfer.bits()) {
+            (Some(secure), _) => Self::Masked(Arc::new(Masker::of_job(job, native, secure)?)),
+            (None, Some(bits)) => Self::Quantized(bits),
+            (None, None) => Self::Exact,
+        })
+    }
+
+    /// Whether the server is not to learn the tensors, so that nothing may leave which could hold them.
+    pub(super) fn hides_tensors(&self) -> bool {
+        matches!(self, Self::Masked(_))
+    }
+
+    pub(crate) fn begin(&self, inputs: TaskInputs) -> Result<Packer> {
+        let start = || inputs.start.clone().context("the task has no model");
+        Ok(match self {
+            Self::Exact => Packer::Exact,
+            Self::Quantized(bits) => Packer::Quantized(ErrorFeedback::new(
+                *bits,
+                start()?,
+                &inputs.task,
+                inputs.entry,
+            )),
+            Self::Masked(masker) => {
+                let fixed = inputs.parts.as_ref().map(ModelParts::fixed).transpose()?;
+                let round = masker.begin(
+                    &inputs.task,
+                    start()?,
+                    fixed,
+                    &inputs.settings,
+                    inputs.entry,
+                )?;
+                Packer::Masked(masker.clone(), round.map(Box::new))
+            }
+        })
+    }
+
+    /// What answers `task`, if that asks for tensors which have stayed behind.
+    pub(super) fn masker_for(&self, task: &Task) -> Option<Arc<Masker>> {
+        match self {
+            Self::Masked(masker) if task.name == MASK => Some(masker.clone()),
+            _ => None,
+        }
+    }
+
+    /// The job has ended well.
+    pub(crate) fn finish(&self, store: &TaskStore) {
+        if let Self::Masked(masker) = self {
+            masker.finish(store);
+        }
+    }
+}
+
+impl Packer {
+    pub(super) fn hides_tensors(&self) -> bool {
+        matches!(self, Self::Masked(..))
+    }
+
+    /// Whether the trainer may answer the task only once, so that its answer must be [kept](Self::keep).
+    pub(crate) fn keeps_result(&self) -> bool {
+        matches!(self, Self::Masked(_, Some(_)))
+    }
+
+    /// The answer that the task has had before, if that must stand. Its tensors are then in `file`.
+    pub(crate) fn earlier_result(&self, file: &Path) -> Result<Option<StoredResult>> {
+        match self {
+            Self::Masked(masker, Some(round)) => masker.earlier_result(round, file),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn keep(&mut self, result: StoredResult) {
+        if let Self::Masked(_, Some(round)) = self {
+            round.to_keep = Some(result);
+        }
+    }
+
+    /// `file` is the one that the trainer has written.
+    pub(super) fn pack(self, tensors: Tensors, result: &TaskResult, file: &Path) -> Result<Packed> {
+        Ok(match self {
+            Self::Exact => Packed::Tensors(tensors, None),
+            Self::Quantized(feedback) => {
+                match feedback.quantize(&tensors.model, tensors.kind, file)? {
+                    Some((model, residual)) => Packed::Tensors(
+                        Tensors {
+                            kind: Params::Full,
+                            model,
+                        },
+                        Some(residual),
+                    ),
+                    None => Packed::Tensors(tensors, None),
+                }
+            }
+            Self::Masked(masker, round) => {
+                let round = round.context("this task cannot have tensors")?;
+                // The coordinator puts it into no roster beside results that have a weight.
+                let weight = result.weight()?.unwrap_or(1.0);
+                let is_difference = tensors.kind == Params::Difference;
+                let announced = masker.announce(
+                    round.terms.clone(),
+                    round.start.clone(),
+                    tensors.model,
+                    is_difference,
+                    weight,
+                )?;
+                round.keep_result(file)?;
+                Packed::Announcement(announced.encode())
+            }
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! Joining the federation and staying in it.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use fedferry_core::Protocol;
+use fedferry_job::kit::{Kit, Local};
+use fedferry_job::proto::NVFLARE_RELEASE;
+use fedferry_job::proto::membership::Heartbeat;
+use fedferry_job::support::names::SERVER;
+use fedferry_net::Error;
+use fedferry_resource::Manager;
+use tokio::time::{sleep, timeout};
+
+use crate::jobs::background::Background;
+use crate::jobs::{self, JobTable};
+use crate::server::{RETRY_AFTER, Server};
+use crate::stock;
+
+const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
+const QUIT_WITHIN: Duration = Duration::from_secs(2);
+/// These two keep a heartbeat's list of holds within the 64 KiB that headers have in all.
+const MAX_HOLDS_TOLD: usize = 256;
+const MAX_JOB_ID: usize = 64;
+
+pub(crate) struct Membership {
+    pub(crate) kit: Arc<Kit>,
+    pub(crate) local: Arc<Local>,
+    pub(crate) python: PathBuf,
+    pub(crate) server: Server,
+    pub(crate) jobs: Arc<JobTable>,
+    pub(crate) resources: Manager,
+    pub(crate) background: Background,
+    /// By this the coordinator tells a restart from a link that was cut.
+    pub(crate) instance: String,
+}
+
+impl Membership {
+    /// Registers and sends heartbeats, for as long as it is polled. A restarted server knows the site by its token.
+    pub(crate) async fn keep(&self) -> Infallible {
+        loop {
+            self.server.linked().await;
+            let pause = if self.server.credentials().is_some() {
+                match self.beat().await {
+                    Ok(()) => HEARTBEAT_EVERY,
+                    Err(error) => self.after_failure("the heartbeat", &error),
+                }
+            } else {
+                let Err(error) = self.register().await else {
+                    continue;
+                };
+                self.after_failure(
+                    &format!("registering for the project {:?}", self.kit.project),
+                    &error,
+                )
+            };
+            // A new link gets its heartbeat at once.
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = self.server.unlinked() => {}
+            }
+        }
+    }
+
+    /// Returns the pause before the next attempt.
+    fn after_failure(&self, what: &str, error: &anyhow::Error) -> Duration {
+        self.server
+            .note_refusal(format!("{what} failed: {error:#}"));
+        if self.needs_new_token(error) {
+            self.server.forget_credentials();
+        }
+        tracing::warn!(
+            "{what} at {} failed: {error:#}; next attempt in {RETRY_AFTER:?}",
+            self.local.route.url
+        );
+        RETRY_AFTER
+    }
+
+    /// NVFlare refuses a token that has been replaced in the same words as a heartbeat that comes too early. A running
+    /// job knows its site by the token, so then only a plain refusal makes us give it up.
+    fn needs_new_token(&self, error: &anyhow::Error) -> bool {
+        let Some(Error::Refused { peer, code, .. }) = error.downcast_ref() else {
+            return false;
+        };
+        peer == SERVER && (code == "unauthenticated" || self.jobs.list().is_empty())
+    }
+
+    async fn register(&self) -> Result<()> {
+        let allow_log_streaming = self.local.allow_log_streaming.unwrap_or(true)
+            && self.local.first_policy.confining_key().is_none();
+        let nvflare_version = self.server.register(&self.kit, allow_log_streaming).await?;
+        tracing::info!(
+            "registered with the project {} as {}",
+            self.kit.project,
+            self.kit.name
+        );
+        if let Some(version) = nvflare_version {
+            self.warn_of_mismatches(&version);
+        }
+        Ok(())
+    }
+
+    /// Says now what would otherwise show only when an NVFlare server sends a job.
+    fn warn_of_mismatches(&self, server_version: &str) {
+        if !server_version.starts_with(&format!("{NVFLARE_RELEASE}.")) {
+            tracing::warn!(
+                "the server does not run NVFlare {NVFLARE_RELEASE} but {server_version}, so jobs may fail"
+            );
+        }
+        let kit = self.kit.clone();
+        let python = self.python.clone();
+        self.background.spawn(async move {
+            if let Err(error) = stock::check_python(&kit, &python).await {
+                tracing::warn!("{error}");
+            }
+        });
+    }
+
+    async fn beat(&self) -> Result<()> {
+        let holds = self
+            .resources
+            .report()
+            .leases
+            .into_iter()
+            .filter(|lease| lease.expires_in.is_some());
+        let held_for = holds.take(MAX_HOLDS_TOLD).map(|lease| lease.job);
+        let heartbeat = Heartbeat {
+            jobs: self.jobs.list().iter().map(|job| job.id.clone()).collect(),
+            held_for: held_for.filter(|job| job.len() <= MAX_JOB_ID).collect(),
+            instance: self.instance.clone(),
+            protocol: Protocol::OURS,
+        };
+        for job in self.server.heartbeat(heartbeat).await?.abort_jobs {
+            self.jobs.abort(&job, "the server no longer runs it");
+            jobs::cancel_hold(&self.resources, &job);
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn quit(&self) {
+        // A job that is still to be reported knows its site by the token.
+        if self.server.credentials().is_none() || !self.jobs.list().is_empty() {
+            return;
+        }
+        if !matches!(timeout(QUIT_WITHIN, self.server.quit()).await, Ok(Ok(()))) {
+            tracing::debug!(
+                "the server has not heard that the site leaves, and will notice by its silence"
+            );
+        }
+        self.server.forget_credentials();
+    }
+}

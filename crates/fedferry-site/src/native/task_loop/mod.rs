@@ -1,0 +1,289 @@
+//! Task after task: fetch it and its model, have the trainer do it, and return the result.
+
+mod fetch;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use fedferry_job::app::Native;
+use fedferry_job::proto::outcome::{ExitReport, code};
+use fedferry_job::proto::task::{DELIVER, MODEL, Task};
+use fedferry_job::spec::Role;
+use fedferry_job::support::{blocking, files, names};
+use fedferry_pipe::{self as pipe, Outcome};
+
+use super::config::TrainerConfig;
+use super::job_cell::JobCell;
+use super::metrics::MetricsQueue;
+use super::trainer::Trainer;
+use super::upstream::Upstream;
+use crate::egress::{Cleared, Egress, OutgoingResult, Packer, TaskInputs, Trained};
+use crate::jobs::RunningJob;
+use crate::store::model_parts::ModelParts;
+use crate::store::studies::{StudyFiles, save_model};
+use crate::store::tasks::{Entry, StoredResult};
+use crate::store::workspace::file_for;
+
+pub(super) struct TaskLoop<'a, U> {
+    pub(super) job: &'a RunningJob,
+    pub(super) native: &'a Native,
+    /// For models.
+    pub(super) folder: &'a Path,
+    /// Where the trainer writes.
+    pub(super) results: PathBuf,
+    pub(super) study_files: &'a StudyFiles,
+    pub(super) config: &'a TrainerConfig,
+    pub(super) cell: &'a JobCell,
+    pub(super) upstream: &'a U,
+    pub(super) egress: &'a Egress,
+    pub(super) metrics: &'a MetricsQueue,
+}
+
+impl<U: Upstream> TaskLoop<'_, U> {
+    /// Runs until the server has no more tasks, and then lets the trainer end.
+    pub(super) async fn run(&self, trainer: &mut Trainer) -> ExitReport {
+        match self
+            .cell
+            .ended()
+            .run_until_cancelled(self.do_tasks(trainer))
+            .await
+        {
+            Some(Err(error)) => ExitReport::failed(code::EXCEPTION, error),
+            Some(Ok(())) | None => {
+                self.job.note_wait("its trainer to end");
+                if trainer.is_for_one_task() {
+                    trainer.retire(true).await;
+                }
+                trainer.finish().await
+            }
+        }
+    }
+
+    async fn do_tasks(&self, trainer: &mut Trainer) -> Result<()> {
+        let mut latest_model = None;
+        loop {
+            let next = tokio::select! {
+                next = self.next_task() => next?,
+                failure = trainer.failed() => return Err(failure),
+            };
+            let Some(task) = next else { return Ok(()) };
+            if self.egress.answers_itself(&task) {
+                self.job.note_wait("the server to take the masked update");
+                self.return_result(self.egress.own_answer(task).await?)
+                    .await?;
+                continue;
+            }
+            let model = self.model_file(&task);
+            // A trainer that still has it mapped keeps its content.
+            if let Some(older) = latest_model.replace(model.clone())
+                && older != model
+            {
+                discard(older).await?;
+            }
+            let entry = self.study_files.tasks.begin(&task);
+            match self.parts(&task, &entry).await? {
+                Some(parts) if task.is_delivery() => self.save_delivered(task, parts).await?,
+                parts => self.train(trainer, task, parts, entry).await?,
+            }
+            self.job.counters.tasks.inc();
+        }
+    }
+
+    fn model_file(&self, task: &Task) -> PathBuf {
+        file_for(self.folder, "model", &task.id)
+    }
+
+    fn part_file(&self, role: Role) -> Result<PathBuf> {
+        let held = self.upstream.held(role.name());
+        let held =
+            held.context("the app's argument `tensors` needs fedferry's coordinator; remove it")?;
+        Ok(held.file)
+    }
+
+    /// `None` unless the job has `[tensors]`.
+    async fn parts(&self, task: &Task, entry: &Entry) -> Result<Option<ModelParts>> {
+        if self.native.tensors.is_whole_model() {
+            return Ok(None);
+        }
+        let (rules, entry) = (self.native.tensors.clone(), entry.clone());
+        let shared = self.model_file(task);
+        let (frozen, local) = (self.part_file(Role::Frozen)?, self.part_file(Role::Local)?);
+        blocking(move || ModelParts::open(rules, entry, [&shared, &frozen, &local]).map(Some)).await
+    }
+
+    async fn save_delivered(&self, task: Task, parts: ModelParts) -> Result<()> {
+        let (which, name) = match task.name.as_str() {
+            DELIVER => ("final", names::MODEL),
+            _ => ("best", names::BEST_MODEL),
+        };
+        let folder = self.study_files.models.clone();
+        let file = blocking(move || save_model(&parts.whole()?, &folder, name)).await?;
+        tracing::info!(
+            "the {which} model with this site's local tensors is {}",
+            file.display()
+        );
+        self.return_result(self.egress.receipt(task)?).await
+    }
+
+    async fn train(
+        &self,
+        trainer: &mut Trainer,
+        task: Task,
+        parts: Option<ModelParts>,
+        entry: Entry,
+    ) -> Result<()> {
+        let mut given = self.for_trainer(&task, parts.as_ref()).await?;
+        let inputs = TaskInputs {
+            task: task.clone(),
+            start: self.upstream.held(MODEL).map(|held| held.model),
+            parts: parts.clone(),
+            settings: self.config.hash.clone(),
+            entry,
+        };
+        let stored_file = file_for(self.folder, "stored", &task.id);
+        let (packing, file) = (self.egress.packing().clone(), stored_file.clone());
+        let (mut packer, earlier) = blocking(move || {
+            let packer = packing.begin(inputs)?;
+            let earlier = packer.earlier_result(&file);
+            Ok((packer, earlier))
+        })
+        .await?;
+        let outcome = match earlier {
+            Ok(Some(StoredResult { outcome, logged })) => {
+                tracing::info!(
+                    "round {}: it is repeated with the stored update",
+                    task.round
+                );
+                given.result = stored_file;
+                self.metrics.add_copies(logged);
+                outcome
+            }
+            Ok(None) => match self.ask_trainer(trainer, &mut given, &mut packer).await {
+                // The next task has a new process, and may fare better.
+                Err(error) if trainer.is_for_one_task() => {
+                    trainer.retire(false).await;
+                    return self.return_result(self.egress.refuse(task, error)?).await;
+                }
+                outcome => outcome?,
+            },
+            Err(error) => return self.return_result(self.egress.refuse(task, error)?).await,
+        };
+
+        self.job.note_wait("the server to take the result");
+        self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
+        let is_joined = given.trainable != self.model_file(&task);
+        let trained = Trained {
+            outcome,
+            task: given.clone(),
+            transfer: self.native.transfer_type(),
+            parts,
+        };
+        let outgoing = self
+            .egress
+            .result(task, trained, packer, &self.config.overridden);
+        self.return_result(outgoing.await?).await?;
+        if trainer.is_for_one_task() {
+            self.job.note_wait("its trainer to end");
+            trainer.retire(true).await;
+        }
+        if is_joined {
+            discard(given.trainable).await?;
+        }
+        discard(given.result).await
+    }
+
+    async fn for_trainer(&self, task: &Task, parts: Option<&ModelParts>) -> Result<pipe::Task> {
+        let mut given = pipe::Task::default();
+        given.id = task.id.clone();
+        given.name = task.name.clone();
+        given.round = task.round;
+        given.total_rounds = task.total_rounds;
+        given.meta = task.meta.clone();
+        given.outline = task.outline.clone();
+        given.trainable = self.model_file(task);
+        given.result = file_for(&self.results, "result", &task.id);
+        let Some(parts) = parts else {
+            return Ok(given);
+        };
+        if !parts.frozen.layout().tensors().is_empty() {
+            given.frozen = Some(self.part_file(Role::Frozen)?);
+        }
+        if parts.rules.has_local() {
+            given.trainable = file_for(self.folder, "joined", &task.id);
+            let (joined, file) = (parts.trained()?, given.trainable.clone());
+            blocking(move || Ok(joined.save_unsynced(&file)?)).await?;
+        }
+        Ok(given)
+    }
+
+    async fn ask_trainer(
+        &self,
+        trainer: &mut Trainer,
+        task: &mut pipe::Task,
+        packer: &mut Packer,
+    ) -> Result<Outcome> {
+        tracing::info!(
+            "round {}: the trainer has the task {}",
+            task.round,
+            task.name
+        );
+        if packer.keeps_result() {
+            self.metrics.begin_copying();
+        }
+        self.job
+            .note_wait("its trainer to connect, as `init()` does");
+        trainer.wait_until_connected().await?;
+        self.job.note_wait("its trainer to answer the task");
+        let outcome = trainer.run(task).await?;
+        task.result = trainer.take_result(&task.result)?;
+        if packer.keeps_result() {
+            packer.keep(StoredResult {
+                outcome: outcome.clone(),
+                logged: self.metrics.take_copies(),
+            });
+        }
+        Ok(outcome)
+    }
+
+    async fn return_result(&self, outgoing: Cleared<OutgoingResult>) -> Result<()> {
+        let delivery = self.deliver(&outgoing).await;
+        let is_taken = matches!(delivery, Ok(true));
+        self.egress.after_sending(&outgoing, is_taken).await?;
+        delivery.map(drop)
+    }
+
+    /// Says whether the server has taken the result.
+    async fn deliver(&self, outgoing: &Cleared<OutgoingResult>) -> Result<bool> {
+        let result = &outgoing.result;
+        let weight = result.params.and(result.weight().ok().flatten());
+        let mut refusal = None;
+        while self.cell.is_wanted(&result.task_id, weight).await? {
+            if let Some(error) = refusal {
+                bail!("cannot return the result: {error}");
+            }
+            match self.upstream.send_result(outgoing).await {
+                Ok(()) => return Ok(true),
+                Err(error) if error.is_transient() => {
+                    self.cell.back_off("returning the result", &error).await
+                }
+                // This is no failure of the job if the round goes on without the result.
+                Err(error) => refusal = Some(error),
+            }
+        }
+        let round = result.round.unwrap_or_default();
+        let why = refusal
+            .map(|error| format!(": {error}"))
+            .unwrap_or_default();
+        tracing::warn!("round {round}: the server no longer wants the result{why}");
+        Ok(false)
+    }
+}
+
+/// Removing a large file takes a while.
+async fn discard(file: PathBuf) -> Result<()> {
+    blocking(move || {
+        files::discard(&file);
+        Ok(())
+    })
+    .await
+}

@@ -1,0 +1,308 @@
+//! `fedferry doctor`: what a site needs, checked in order. It writes nothing and does not register, and its cell has a
+//! name of its own, so a running site notices nothing.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use fedferry_job::kit::{Federation, Kit, Local, Resources, Route, expiry};
+use fedferry_job::proto::NVFLARE_RELEASE;
+use fedferry_job::support::size;
+use fedferry_job::support::{Limits, Summary, files, printable};
+use fedferry_net::{Cell, Error, Proxy, Security, Stage};
+use rustix::fs::{Access, access, statvfs};
+use serde_json::json;
+
+use super::handover;
+use crate::{server, stock};
+
+/// A firewall that drops packets says nothing, and someone is waiting for the answer.
+const PATIENCE: Duration = Duration::from_secs(15);
+const LEAST_ROOM: u64 = 1_000_000_000;
+
+#[derive(serde::Serialize)]
+struct Finding {
+    name: &'static str,
+    state: &'static str,
+    detail: String,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+/// The latest finding is a failure, which ends the examination.
+struct Failed;
+
+impl Findings {
+    fn pass(&mut self, check: &'static str, detail: impl Into<String>) {
+        self.0.push(Finding {
+            name: check,
+            state: "ok",
+            detail: detail.into(),
+        });
+    }
+
+    fn skip(&mut self, check: &'static str, why: &str) {
+        self.0.push(Finding {
+            name: check,
+            state: "skipped",
+            detail: why.into(),
+        });
+    }
+
+    fn fail(&mut self, check: &'static str, error: anyhow::Error) -> Failed {
+        self.0.push(Finding {
+            name: check,
+            state: "failed",
+            detail: format!("{error:#}"),
+        });
+        Failed
+    }
+
+    fn note(&mut self, check: &'static str, outcome: Result<String>) -> Result<(), Failed> {
+        outcome
+            .map(|detail| self.pass(check, detail))
+            .map_err(|error| self.fail(check, error))
+    }
+}
+
+pub async fn examine(kit: &Path, python: Option<&Path>, limits: Limits) -> Summary {
+    let mut found = Findings::default();
+    let is_well = check_all(&mut found, kit, python, limits).await.is_ok();
+    let lines = found.0.iter().map(
+        |Finding {
+             name,
+             state,
+             detail,
+         }| format!("{state:8} {name:12} {}", printable(detail)),
+    );
+    let mut json = json!({"ok": is_well, "checks": found.0});
+    if let Some(Finding { detail, .. }) = found.0.last().filter(|_| !is_well) {
+        json["error"] = detail.as_str().into();
+    }
+    Summary {
+        text: lines.collect::<Vec<_>>().join("\n"),
+        json,
+    }
+}
+
+async fn check_all(
+    found: &mut Findings,
+    folder: &Path,
+    python: Option<&Path>,
+    limits: Limits,
+) -> Result<(), Failed> {
+    let kit = Kit::open_site(folder).map_err(|error| {
+        let is_untrusted = matches!(error.downcast_ref(), Some(Error::Untrusted(_)));
+        found.fail(if is_untrusted { "certificate" } else { "files" }, error)
+    })?;
+    let (
+        Local {
+            route,
+            first_policy,
+            ..
+        },
+        resources,
+    ) = Local::read(&kit).map_err(|error| found.fail("files", error))?;
+    let in_use =
+        handover::nvflare_on(&kit.folder).map_or("", |_| "; NVFlare is still running on it");
+    found.pass(
+        "files",
+        format!(
+            "the kit of {} in the project {}{in_use}",
+            kit.name, kit.project
+        ),
+    );
+    found.note("permissions", permissions(&kit))?;
+    found.pass("certificate", validity(&kit));
+    if !first_policy.launcher.is_plain() {
+        let python = python.unwrap_or("python3".as_ref());
+        let launcher =
+            fedferry_launch::try_launcher(&first_policy.launcher, &kit.folder, python).await;
+        found.note(
+            "launcher",
+            launcher.map(|it| format!("trainers run {}", it.describe())),
+        )?;
+    }
+    let is_nvflare = reach_server(found, &kit, &route, limits).await?;
+    found.note("gpus", gpus(resources))?;
+    found.note("disk", disk(&kit))?;
+    match python.or(is_nvflare.then_some("python3".as_ref())) {
+        Some(python) => found.note("python", what_python_runs(&kit, python).await),
+        None => {
+            found.skip(
+                "python",
+                "the server is fedferry's coordinator, whose jobs need no NVFlare",
+            );
+            Ok(())
+        }
+    }
+}
+
+fn permissions(kit: &Kit) -> Result<String> {
+    let folder = kit.folder.display();
+    let startup = kit.folder.join("startup");
+    access(&kit.folder, Access::WRITE_OK)
+        .with_context(|| format!("a site writes in {folder}; run it as that folder's owner"))?;
+    let mut paths = vec![kit.folder.clone()];
+    for folder in [startup, kit.folder.join("local")] {
+        paths.extend(files::list(&folder)?);
+        paths.push(folder);
+    }
+    for path in paths {
+        if !files::is_there(&path)? {
+            continue;
+        }
+        let mode = path.metadata()?.mode();
+        let shown = path.display();
+        let is_key = path.extension() == Some("key".as_ref());
+        ensure!(
+            !is_key || mode & 0o077 == 0,
+            "others have access to the key {shown}; mend that with chmod 600"
+        );
+        ensure!(
+            mode & 0o002 == 0,
+            "anyone can change {shown}; mend that with chmod o-w"
+        );
+    }
+    Ok("only the owner can read the key".into())
+}
+
+fn validity(kit: &Kit) -> String {
+    let certificate = kit.identity.certificate();
+    let days = expiry::days_left(certificate);
+    match expiry::warn_if_near(certificate) {
+        Some(warning) => format!("valid for {days} more days; {warning}"),
+        None => format!("valid for {days} more days"),
+    }
+}
+
+/// Dials once, and tells from the stage that fails which have passed. Says whether the server is NVFlare.
+async fn reach_server(
+    found: &mut Findings,
+    kit: &Kit,
+    route: &Route,
+    limits: Limits,
+) -> Result<bool, Failed> {
+    let Route {
+        url,
+        security,
+        peer,
+    } = route;
+    let proxy = match kit.federation {
+        Federation::Fedferry => Proxy::required_by_env(url),
+        Federation::Nvflare => Proxy::from_env_for(url),
+    };
+    let proxy = proxy.map_err(|error| found.fail("proxy", error.into()))?;
+    let is_direct = !proxy.as_ref().is_some_and(|proxy| proxy.serves(url));
+    let mut settings = limits.of_cell();
+    settings.idle = settings.idle.min(PATIENCE);
+    let name = format!("{}.doctor~{}", route.cell_of(&kit.name), std::process::id());
+    let cell = Cell::builder(&name).settings(settings).proxy(proxy).build();
+    let cell = cell.map_err(|error| found.fail("identity", error.into()))?;
+    let failure = cell.connect(url, security, Some(peer)).await.err();
+
+    let through_proxy = (!is_direct).then_some("the proxy does that");
+    let is_clear = matches!(security, Security::Clear);
+    let stages = [
+        (
+            Stage::Lookup,
+            "lookup",
+            through_proxy,
+            format!("{} has an address", url.host),
+            "; check the name, and this machine's DNS",
+        ),
+        (
+            Stage::Tcp,
+            "tcp",
+            through_proxy,
+            format!("{} accepts connections", url.target()),
+            "; check that the server runs, and that no firewall is in the way",
+        ),
+        (
+            Stage::Proxy,
+            "proxy",
+            is_direct.then_some("none is set for this host"),
+            format!("it leads to {}", url.target()),
+            "; check HTTPS_PROXY and NO_PROXY",
+        ),
+        (
+            Stage::Tls,
+            "tls",
+            is_clear.then_some("the kit asks for none"),
+            "the server's certificate is from the kit's root".into(),
+            "",
+        ),
+    ];
+    for (stage, check, needless, detail, remedy) in stages {
+        match (&failure, needless) {
+            (Some(error @ Error::Connect { stage: failed, .. }), _) if *failed == stage => {
+                return Err(found.fail(check, anyhow!("{error}{remedy}")));
+            }
+            (_, Some(why)) => found.skip(check, why),
+            (_, None) => found.pass(check, detail),
+        }
+    }
+    let said = match failure {
+        Some(error) => Err(error.into()),
+        None => server::challenge(&cell, kit).await,
+    };
+    cell.shutdown(Duration::from_secs(2)).await;
+    let said = said.map_err(|error| found.fail("identity", error))?;
+    found.pass(
+        "identity",
+        format!("the server has proved that it is {}", kit.server_identity),
+    );
+    if let Some(protocol) = said.protocol {
+        let checked = protocol.check("the coordinator", "this site");
+        checked.map_err(|other| found.fail("protocol", other.into()))?;
+    }
+    Ok(said.protocol.is_none())
+}
+
+fn gpus(resources: Resources) -> Result<String> {
+    let shares: Vec<_> = resources
+        .inventory()?
+        .pool
+        .describe()
+        .iter()
+        .map(ToString::to_string)
+        .collect();
+    Ok(format!(
+        "the site offers {}",
+        if shares.is_empty() {
+            "none".into()
+        } else {
+            shares.join(", ")
+        }
+    ))
+}
+
+fn disk(kit: &Kit) -> Result<String> {
+    let disk = statvfs(&kit.folder)?;
+    let shown = kit.folder.display();
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    let room = format!(
+        "{shown} has {} free, and a job needs three times its model",
+        size(free)
+    );
+    // Some network file systems report no size at all.
+    ensure!(
+        free >= LEAST_ROOM || disk.f_blocks == 0,
+        "{room}; make room, or move the kit"
+    );
+    Ok(room)
+}
+
+async fn what_python_runs(kit: &Kit, program: &Path) -> Result<String> {
+    let python = program.display();
+    let lacks = stock::probe_python(kit, program).await?;
+    Ok(match (&lacks.for_worker, &lacks.for_client_api) {
+        (None, _) => format!("{python} has NVFlare {NVFLARE_RELEASE}"),
+        (Some(_), None) => format!(
+            "{python} has the fedferry package and no NVFlare {NVFLARE_RELEASE}, so it runs only native jobs"
+        ),
+        (Some(_), Some(_)) => return Err(lacks.into_error(kit)),
+    })
+}

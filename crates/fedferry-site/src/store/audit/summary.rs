@@ -1,0 +1,207 @@
+//! What the audit record adds up to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use fedferry_job::support::files;
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+use super::{Audit, Entry, FILE, Kind, Sending, Sent, Verdict};
+
+#[derive(Default, Serialize)]
+pub struct AuditSummary {
+    pub first_line: u64,
+    pub last_line: u64,
+    pub last_hash: String,
+    pub from: Option<String>,
+    pub until: Option<String>,
+    /// In the order in which they came.
+    pub jobs: Vec<JobSummary>,
+    /// Where in `jobs` each id is.
+    #[serde(skip)]
+    places: BTreeMap<String, usize>,
+    pub approvals: Vec<ApprovalSummary>,
+    /// By sender, and then by topic.
+    pub commands: BTreeMap<String, BTreeMap<String, Verdicts>>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Verdicts {
+    pub done: u64,
+    pub refused: u64,
+}
+
+#[derive(Serialize)]
+pub struct ApprovalSummary {
+    pub time: String,
+    pub hash: String,
+    pub approved: bool,
+    pub by: String,
+    pub reason: Option<String>,
+}
+
+#[derive(Default, Serialize)]
+pub struct JobSummary {
+    pub id: String,
+    pub name: String,
+    pub submitter: String,
+    pub hash: String,
+    /// `None` if it never started.
+    pub way: Option<String>,
+    pub started: Option<String>,
+    pub ended: Option<String>,
+    pub error: Option<String>,
+    /// Those with tensors that began to leave, and how many of them the server is known to have taken.
+    pub results: u64,
+    pub results_taken: u64,
+    pub results_masked: u64,
+    pub tensors: u64,
+    pub bytes: u64,
+    pub scores: BTreeSet<String>,
+    pub meta: BTreeSet<String>,
+    pub tags: BTreeMap<String, u64>,
+    pub withheld: u64,
+    pub log_bytes: u64,
+}
+
+impl AuditSummary {
+    /// Verifies the whole record. With `job`, it sums up only that: one attempt, or all that share an id.
+    pub fn read(kit: &Path, job: Option<&str>) -> Result<Self> {
+        ensure!(
+            files::is_there(&kit.join(FILE))?,
+            "{} has no {FILE}; a site begins one when it starts",
+            kit.display()
+        );
+        let mut summary = Self::default();
+        let chain = Audit::of_kit(kit, Default::default())
+            .0
+            .verify(|line| summary.add(line, job))?;
+        if let Some(job) = job {
+            ensure!(
+                !summary.jobs.is_empty() || !summary.commands.is_empty(),
+                "the record has no job with the id {job:?}; without --job it lists them all"
+            );
+            let jobs = &summary.jobs;
+            summary
+                .approvals
+                .retain(|approval| jobs.iter().any(|job| job.hash == approval.hash));
+        }
+        Ok(Self {
+            first_line: chain.first_line,
+            last_line: chain.last_line,
+            last_hash: chain.last_hash,
+            ..summary
+        })
+    }
+
+    fn add(&mut self, line: &Json, only_job: Option<&str>) {
+        let time = line["time"].as_str().unwrap_or_default().to_owned();
+        self.from.get_or_insert_with(|| time.clone());
+        self.until = Some(time.clone());
+        let entry = Entry::deserialize(line).unwrap_or(Entry::Other);
+        let id = line["job"].as_str().unwrap_or_default();
+        let is_attempt = |wanted| {
+            id.rsplit_once('-')
+                .is_some_and(|(study, _)| study == wanted)
+        };
+        let is_wanted = only_job.is_none_or(|wanted| id == wanted || is_attempt(wanted));
+        match entry {
+            Entry::Approval {
+                hash,
+                approved,
+                by,
+                reason,
+            } => {
+                self.approvals.push(ApprovalSummary {
+                    time,
+                    hash,
+                    approved,
+                    by,
+                    reason,
+                });
+            }
+            _ if !is_wanted => {}
+            Entry::Command { order, verdict, .. } => {
+                let counts = self
+                    .commands
+                    .entry(order.sender)
+                    .or_default()
+                    .entry(order.topic)
+                    .or_default();
+                match verdict {
+                    Verdict::Done => counts.done += 1,
+                    Verdict::Refused => counts.refused += 1,
+                }
+            }
+            Entry::App {
+                name,
+                hash,
+                submitter,
+                ..
+            } => {
+                let job = self.job(id);
+                job.name = name;
+                job.hash = hash;
+                job.submitter = submitter;
+            }
+            Entry::Start {
+                name, hash, way, ..
+            } => {
+                let job = self.job(id);
+                job.name = name;
+                job.hash = hash;
+                job.way = Some(way);
+                job.started.get_or_insert(time);
+                job.ended = None;
+            }
+            Entry::End { error, .. } => {
+                let job = self.job(id);
+                job.ended = Some(time);
+                job.error = error;
+            }
+            Entry::Sending(sending) => self.job(id).add_sending(sending),
+            Entry::Sent(sent) => self.job(id).add_sent(sent),
+            Entry::SiteStart { .. } | Entry::Asked(_) | Entry::Forget { .. } | Entry::Other => {}
+        }
+    }
+
+    fn job(&mut self, id: &str) -> &mut JobSummary {
+        let index = *self.places.entry(id.into()).or_insert_with(|| {
+            self.jobs.push(JobSummary {
+                id: id.into(),
+                ..JobSummary::default()
+            });
+            self.jobs.len() - 1
+        });
+        &mut self.jobs[index]
+    }
+}
+
+impl JobSummary {
+    fn add_sending(&mut self, sending: Sending) {
+        if sending.kind == Kind::Log {
+            self.log_bytes = self.log_bytes.saturating_add(sending.bytes);
+        } else if sending.tensors > 0 {
+            self.results += 1;
+            self.results_masked += u64::from(sending.kind == Kind::Masked);
+            self.tensors = self.tensors.saturating_add(sending.tensors);
+            self.bytes = self.bytes.saturating_add(sending.bytes);
+        }
+        self.scores.extend(sending.scores);
+        self.meta.extend(sending.meta);
+        for tag in sending.tags {
+            self.tags.entry(tag).or_default();
+        }
+    }
+
+    fn add_sent(&mut self, sent: Sent) {
+        self.results_taken += u64::from(sent.hash.is_some() && sent.taken == Some(true));
+        self.withheld = self.withheld.saturating_add(sent.withheld.unwrap_or(0));
+        for (tag, count) in sent.tags {
+            let total = self.tags.entry(tag).or_default();
+            *total = total.saturating_add(count);
+        }
+    }
+}
