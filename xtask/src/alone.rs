@@ -54,27 +54,52 @@ fn folder(name: &str) -> PathBuf {
     root().join("crates").join(name)
 }
 
-/// Someone who depends on one of these crates must not get the network with it.
+/// The crates of the program but its command line.
+pub(crate) const PARTS: [&str; 4] = [
+    "fedferry-job",
+    "fedferry-launch",
+    "fedferry-site",
+    "fedferry-coordinator",
+];
+
+const NETWORK: &[&str] = &["tokio", "rustls", "fedferry-net"];
+
+/// Each crate with its features, and how the names of crates begin that it must not depend on. Someone who depends on a
+/// library must not get the network with it, and the two sides know neither each other nor the terminal.
+const LAYERS: [(&str, &str, &[&str]); 7] = [
+    ("core", "--all-features", NETWORK),
+    (
+        "resource",
+        "--all-features",
+        &["tokio", "rustls", "fedferry"],
+    ),
+    ("pipe", "--all-features", NETWORK),
+    ("admin", "--all-features", NETWORK),
+    ("tensor", "--no-default-features", NETWORK),
+    (
+        "site",
+        "--all-features",
+        &[
+            "fedferry-coordinator",
+            "clap",
+            "indicatif",
+            "tracing-subscriber",
+        ],
+    ),
+    (
+        "coordinator",
+        "--all-features",
+        &["fedferry-site", "clap", "indicatif", "tracing-subscriber"],
+    ),
+];
+
 pub(crate) fn check_layers() -> Result<()> {
-    for name in ["core", "resource", "pipe", "admin", "tensor"] {
-        let features = if name == "tensor" {
-            "--no-default-features"
-        } else {
-            "--all-features"
-        };
+    for (name, features, forbidden) in LAYERS {
         let tree = output(&mut cargo(&format!(
             "tree --locked {features} --edges normal --prefix none -p fedferry-{name}"
         )))?;
-        let forbidden = |used: &&str| {
-            ["tokio", "rustls", "fedferry-net"].contains(used)
-                || (name == "resource" && used.starts_with("fedferry"))
-        };
-        if let Some(used) = tree
-            .lines()
-            .skip(1)
-            .filter_map(|line| line.split(' ').next())
-            .find(forbidden)
-        {
+        let is_forbidden = |used: &&str| forbidden.iter().any(|start| used.starts_with(start));
+        if let Some(used) = tree.lines().skip(1).find(is_forbidden) {
             bail!("fedferry-{name} must not depend on {used}; see docs/architecture.md");
         }
     }

@@ -1,11 +1,12 @@
 //! The lints and tests that every change must pass.
 
+use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use xtask::{cargo, keeping_bytecode, output, peers, python, root, run, target};
 
 use crate::wheel::{self, Installed};
@@ -15,10 +16,26 @@ const TEST: &str = "test --locked --workspace --exclude fedferry-python --all-fe
 /// More than a small machine has cores, since the tests often wait for other processes.
 const TEST_THREADS: u32 = 6;
 
+/// Whether system packages may be installed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Install {
+    Allowed,
+    Forbidden,
+}
+
+impl Install {
+    pub(crate) fn by_environment() -> Self {
+        match std::env::var("CI").as_deref() {
+            Ok("true") => Self::Allowed,
+            _ => Self::Forbidden,
+        }
+    }
+}
+
 /// The tests often wait for other processes, so the rest runs meanwhile. The wheel's build replaces the program, and
 /// so comes between the tests in Rust and those in Python.
-pub(crate) fn all() -> Result<()> {
-    build_tests()?;
+pub(crate) fn all(install: Install) -> Result<()> {
+    build_tests(install)?;
     side_by_side(test_rust, run_lints)?;
     test_installed()
 }
@@ -27,8 +44,8 @@ pub(crate) fn lint() -> Result<()> {
     side_by_side(install_python, run_lints)
 }
 
-pub(crate) fn test() -> Result<()> {
-    build_tests()?;
+pub(crate) fn test(install: Install) -> Result<()> {
+    build_tests(install)?;
     test_rust()?;
     test_installed()
 }
@@ -47,11 +64,10 @@ const PROGRAMS: [(&[&str], &str); 6] = [
     (&["/usr/sbin/slurmd"], "slurmd"),
 ];
 
-/// From the system's packages, unless they are there.
-fn install_programs() -> Result<()> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
+/// The packages of those that are not in the folders of `path`. It fails if there are any that may not be installed.
+fn packages_to_install(path: &OsStr, install: Install) -> Result<String> {
     let is_there =
-        |name: &&str| std::env::split_paths(&path).any(|folder| folder.join(name).exists());
+        |name: &&str| std::env::split_paths(path).any(|folder| folder.join(name).exists());
     let missing = PROGRAMS
         .iter()
         .filter(|(names, _)| !names.iter().any(is_there));
@@ -59,6 +75,14 @@ fn install_programs() -> Result<()> {
         .map(|(_, package)| *package)
         .collect::<Vec<_>>()
         .join(" ");
+    ensure!(
+        packages.is_empty() || install == Install::Allowed,
+        "the tests need the system packages {packages}; install those, or add --install to have that done with apt"
+    );
+    Ok(packages)
+}
+
+fn install_packages(packages: &str) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
@@ -81,9 +105,12 @@ fn install_programs() -> Result<()> {
         .with_context(|| format!("the tests need {packages}; install that"))
 }
 
-fn build_tests() -> Result<()> {
+fn build_tests(install: Install) -> Result<()> {
+    let packages = packages_to_install(&std::env::var_os("PATH").unwrap_or_default(), install)?;
     let build = || run(&mut cargo(&format!("{TEST} --no-run")));
-    let install = || install_python().and_then(|()| timed("installing programs", install_programs));
+    let install = || {
+        install_python().and_then(|()| timed("installing programs", || install_packages(&packages)))
+    };
     side_by_side(install, || timed("building the tests", build))
 }
 
@@ -124,7 +151,7 @@ fn run_lints() -> Result<()> {
         lint_python(&wheel::package(), &wheel::package())?;
         lint_python(&template, &wheel::package())?;
         lint_python(
-            &root().join("crates/fedferry-node/src/site/native"),
+            &root().join("crates/fedferry-site/src/native"),
             &wheel::package(),
         )
     })
@@ -173,4 +200,26 @@ fn side_by_side(
             (first, second) => first.and(second),
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_package_is_named_and_installed_only_if_that_is_allowed() {
+        let nowhere = OsStr::new("/nowhere");
+        let error = packages_to_install(nowhere, Install::Forbidden)
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("chromium") && error.contains("--install"),
+            "{error}"
+        );
+        assert!(
+            packages_to_install(nowhere, Install::Allowed)
+                .unwrap()
+                .starts_with("chromium")
+        );
+    }
 }

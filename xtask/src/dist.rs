@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value as Json;
 use xtask::{cargo, output, root, run, target};
 
-use crate::alone::LIBRARIES;
+use crate::alone::{LIBRARIES, PARTS};
 use crate::wheel;
 
 const PROGRAM: &str = "fedferry-node";
@@ -36,7 +36,7 @@ pub(crate) fn build_and_try() -> Result<()> {
         }
     }
     let mut from_packages = install(elsewhere.path(), "from-packages");
-    for name in LIBRARIES.into_iter().chain([PROGRAM]) {
+    for name in LIBRARIES.into_iter().chain(PARTS).chain([PROGRAM]) {
         let package = format!("{name}-{}", env!("CARGO_PKG_VERSION"));
         run(Command::new("tar")
             .arg("-xzf")

@@ -14,7 +14,9 @@ use std::process::{Command, ExitCode};
 use anyhow::{Result, bail};
 use xtask::{cargo, peers, python, run, target};
 
-const USAGE: &str = "usage: cargo xtask lint | test | ci | alone | conformance [CASE...] | bench [SECTION...] | soak | pairs | chaos [RUNS [SEED]] \
+use checks::Install;
+
+const USAGE: &str = "usage: cargo xtask lint | test [--install] | ci [--install] | alone | conformance [CASE...] | bench [SECTION...] | soak | pairs | chaos [RUNS [SEED]] \
     | fuzz [SECONDS [TARGET...]] | dist | release-check COMMIT";
 
 fn main() -> ExitCode {
@@ -30,7 +32,8 @@ fn main() -> ExitCode {
 fn run_task(arguments: &[String]) -> Result<()> {
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["lint"] => checks::lint(),
-        ["test"] => checks::test(),
+        ["test"] => checks::test(Install::by_environment()),
+        ["test", "--install"] => checks::test(Install::Allowed),
         ["alone"] => alone::check_all(),
         ["bench", ref sections @ ..] => bench(sections),
         ["conformance", ref cases @ ..] => conformance(cases),
@@ -43,7 +46,8 @@ fn run_task(arguments: &[String]) -> Result<()> {
         ["fuzz", seconds, ref targets @ ..] => fuzz::run_targets(seconds, targets),
         ["dist"] => dist::build_and_try(),
         ["release-check", commit] => release::check(commit),
-        ["ci"] => checks::all(),
+        ["ci"] => checks::all(Install::by_environment()),
+        ["ci", "--install"] => checks::all(Install::Allowed),
         _ => bail!(USAGE),
     }
 }
@@ -76,13 +80,13 @@ fn chaos(runs: &str, seed: &str) -> Result<()> {
         .env("FEDFERRY_CHAOS_SEED", seed))
 }
 
-/// The command for one module of the program's tests, in a release build.
+/// The command for one module of the program's tests, in the quick build.
 fn long_test(module: &str) -> Result<Command> {
     run(&mut cargo(
-        "build --locked --release --package fedferry-node --examples",
+        "build --locked --profile quick --package fedferry-node --examples",
     ))?;
     Ok(cargo(&format!(
-        "test --locked --release --package fedferry-node --test program {module}:: -- --nocapture"
+        "test --locked --profile quick --package fedferry-node --test program {module}:: -- --nocapture"
     )))
 }
 

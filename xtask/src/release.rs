@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tempfile::TempDir;
 use xtask::{cargo, output, peers, root, run, target, without_package_variables};
 
@@ -71,10 +71,11 @@ impl Release {
     }
 }
 
-/// Nothing may break, whatever the version numbers would allow.
+/// Nothing may break that the changelog does not name, whatever the version numbers would allow.
 fn check_interfaces(release: &Release) -> Result<()> {
     let before = describe_interfaces(&release.source)?;
     let now = describe_interfaces(root())?;
+    let changelog = fs::read_to_string(root().join("CHANGELOG.md"))?;
     for name in LIBRARIES {
         let file = format!("{}.json", name.replace('-', "_"));
         let mut semver = tool("cargo-semver-checks", "0.51")?;
@@ -82,9 +83,45 @@ fn check_interfaces(release: &Release) -> Result<()> {
         semver
             .arg("--baseline-rustdoc")
             .arg(before.path().join(&file));
-        run(semver.arg("--current-rustdoc").arg(now.path().join(&file)))?;
+        let checked = semver
+            .arg("--current-rustdoc")
+            .arg(now.path().join(&file))
+            .output()?;
+        let report = String::from_utf8_lossy(&checked.stdout);
+        ensure!(
+            checked.status.success() || are_all_named(&report, &changelog),
+            "{name} has changed in a way that CHANGELOG.md has no upgrade step for:\n{report}{}",
+            String::from_utf8_lossy(&checked.stderr)
+        );
     }
     Ok(())
+}
+
+/// Whether a `report` of cargo-semver-checks lists anything, and each of its items is named in the `changelog`.
+fn are_all_named(report: &str, changelog: &str) -> bool {
+    let is_word = |char: char| char.is_alphanumeric() || char == '_';
+    let quoted = changelog.split('`').skip(1).step_by(2);
+    let named: Vec<_> = quoted
+        .flat_map(|text| text.split(|char| !is_word(char)))
+        .collect();
+    let lists = report.split("Failed in:\n").skip(1);
+    let items: Vec<_> = lists
+        .flat_map(|list| list.lines().take_while(|line| line.starts_with("  ")))
+        .collect();
+    let is_named = |item: &&str| {
+        // Its last word before the place in the source is its name, or that of its type.
+        let text = item.split([',', '/']).next().unwrap_or_default();
+        let text = text
+            .split(" of ")
+            .next()
+            .unwrap_or_default()
+            .trim_end_matches(" in file ")
+            .trim_end_matches(" in ");
+        text.rsplit(|char| !is_word(char))
+            .find(|word| !word.is_empty())
+            .is_some_and(|name| named.contains(&name))
+    };
+    !items.is_empty() && items.iter().all(is_named)
 }
 
 /// Rustdoc's JSON for each library, with all its features. cargo-semver-checks would make that without the lock file,

@@ -63,7 +63,7 @@ impl Installed {
         // A copy, since later builds replace them.
         let programs = tempfile::tempdir()?;
         std::fs::create_dir(programs.path().join("examples"))?;
-        for name in ["fedferry", "examples/add_trainer"] {
+        for name in ["fedferry", "examples/add_trainer", "examples/study_trainer"] {
             std::fs::copy(
                 target().join("debug").join(name),
                 programs.path().join(name),

@@ -1,5 +1,5 @@
 //! Starts the `fedferry` program, all of which is in `lib.rs`.
 
 fn main() -> std::process::ExitCode {
-    crate::main()
+    fedferry_node::main()
 }

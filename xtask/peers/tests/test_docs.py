@@ -88,7 +88,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_readme_s_demo_ends_as_its_picture(shell):
-    printed = shell(blocks("README.md")[0], {"cargo run --release --": "fedferry"})
+    printed = shell(blocks("README.md")[0], {"cargo run --profile quick --": "fedferry"})
     shown = [html.unescape(line) for line in re.findall(r">([^<]+)</text>", (ROOT / "docs/demo.svg").read_text())]
     assert "together" in shown[-1] and "\n".join(shown[-5:]) in printed
     assert re.search(r"report: .*/runs/digits/report.html\n$", printed)

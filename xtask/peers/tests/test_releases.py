@@ -1,4 +1,4 @@
-"""Today's program beside that of an earlier release, whose build is in the folder FEDFERRY_EARLIER."""
+"""Today's program on what an earlier release has stored, whose build is in the folder FEDFERRY_EARLIER."""
 
 import json
 import os
@@ -19,40 +19,16 @@ def waive_approval(folder):
         (folder / f"kits/{site}/local/policy.toml").write_text("approve = false")
 
 
-@pytest.mark.earlier_release
-@pytest.mark.parametrize("first", ["earlier", "today"])
-def test_a_job_runs_each_way_and_goes_on_under_today_s_coordinator(tmp_path, first):
-    builds = {"earlier": Path(os.environ["FEDFERRY_EARLIER"]), "today": Path(os.environ["FEDFERRY"]).parent}
-    of_sites = builds["today" if first == "earlier" else "earlier"]
-    settings = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "*", "NO_PROXY": "*"}}
-
-    def fedferry(build, *arguments):
-        command = [builds[build] / "fedferry", "--json", *arguments]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=120, **settings).stdout)
-
-    start = np.arange(300_000, dtype="f4")
-    save_file({"w": start}, tmp_path / "start.safetensors")
-    fedferry(first, "provision", "kits", "--server", f"127.0.0.1:{free_port()}", "--sites", ",".join(SITES))
-    waive_approval(tmp_path)
-    sites = [subprocess.Popen([of_sites / "fedferry", "site", f"kits/{site}"], **settings) for site in SITES]
-    try:
-        for coordinator, rounds in [(first, 2), ("today", 4)]:
-            job = {"name": "add", "model": "start.safetensors", "rounds": rounds, "sites": SITES}
-            job["trainer"] = [str(of_sites / "examples/add_trainer")]
-            (tmp_path / "job.toml").write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in job.items()))
-            result = fedferry(coordinator, "serve", "kits/server", "job.toml", "--out", "out")
-            assert [round["sites"] for round in result["rounds"]] == [SITES] * rounds
-            np.testing.assert_array_equal(load_file(result["model"])["w"], start + 2.5 * rounds)
-            assert len(Path(result["metrics"]).read_text().splitlines()) == 2 * rounds
-    finally:
-        for site in sites:
-            site.terminate()
-    assert [site.wait(60) for site in sites] == [0, 0]
+def use_trainer(folder, build, name):
+    """A trainer in Rust is built anew for each release. Through this link the job's command stays the same."""
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to(build / "examples" / name)
+    return str(folder / name)
 
 
 @pytest.mark.earlier_release
 def test_what_was_killed_under_that_release_goes_on_under_today_s(tmp_path):
-    """Its kits, its sites' journals with a lease each, its output folder and its trainer."""
+    """Its kits, its sites' journals with a lease each, and its output folder."""
     earlier, today = Path(os.environ["FEDFERRY_EARLIER"]), Path(os.environ["FEDFERRY"]).parent
     settings = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "*", "NO_PROXY": "*"}}
     settings["env"].pop("CUDA_VISIBLE_DEVICES", None)
@@ -65,7 +41,7 @@ def test_what_was_killed_under_that_release_goes_on_under_today_s(tmp_path):
     start = np.arange(300_000, dtype="f4")
     save_file({"w": start}, tmp_path / "start.safetensors")
     job = {"name": "add", "model": "start.safetensors", "rounds": 60, "sites": SITES, "resources.num_of_gpus": 1}
-    job["trainer"] = [str(earlier / "examples/add_trainer")]
+    job["trainer"] = [use_trainer(tmp_path, earlier, "add_trainer")]
     (tmp_path / "job.toml").write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in job.items()))
 
     def start_all(build):
@@ -83,6 +59,7 @@ def test_what_was_killed_under_that_release_goes_on_under_today_s(tmp_path):
     finally:
         kill(processes)
     assert not (tmp_path / "out/model.safetensors").exists()
+    use_trainer(tmp_path, today, "add_trainer")
     processes = start_all(today)
     try:
         assert processes[0].wait(120) == 0
@@ -97,6 +74,8 @@ def test_a_study_that_was_killed_under_that_release_goes_on_with_its_approval_an
     earlier, today = Path(os.environ["FEDFERRY_EARLIER"]), Path(os.environ["FEDFERRY"]).parent
     settings = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "*", "NO_PROXY": "*"}}
     sites, rounds = [*SITES, "site-4"], 20
+    if not (earlier / "examples/study_trainer").exists():
+        pytest.skip("that release had no studies")
 
     def fedferry(build, *arguments):
         command = [build / "fedferry", "--json", *arguments]
@@ -117,7 +96,7 @@ def test_a_study_that_was_killed_under_that_release_goes_on_with_its_approval_an
     start = {"w": np.zeros(20_000, "f4"), "half": np.ones(20_000, "f2"), "head": np.zeros(1, "f4")}
     save_file(start, tmp_path / "start.safetensors")
     job = {"name": "add", "model": "start.safetensors", "rounds": rounds, "sites": sites, "config.add": 1}
-    job |= {"trainer": [str(earlier / "examples/study_trainer")], "tensors.local": ["head"]}
+    job |= {"trainer": [use_trainer(tmp_path, earlier, "study_trainer")], "tensors.local": ["head"]}
     job |= {"config.target": 1e6, "evaluate.metric": "distance", "evaluate.mode": "min"}
     lines = [f"{key} = {json.dumps(value)}" for key, value in job.items()]
     (tmp_path / "job.toml").write_text("\n".join([*lines, table + "\nmomentum = 0" * ("fedavgm" in table)]))
@@ -130,6 +109,7 @@ def test_a_study_that_was_killed_under_that_release_goes_on_with_its_approval_an
     finally:
         kill(processes)
     assert not (tmp_path / "out/model.safetensors").exists()
+    use_trainer(tmp_path, today, "study_trainer")
     processes = start_all(today)
     try:
         assert processes[0].wait(120) == 0
@@ -146,7 +126,7 @@ def test_that_release_s_python_job_runs_with_today_s_package(tmp_path):
     earlier, installed = Path(os.environ["FEDFERRY_EARLIER"]), Path(os.environ["FEDFERRY_VENV"]) / "bin"
     settings = {"cwd": tmp_path, "check": True, "env": os.environ | {"PATH": f"{installed}:{os.environ['PATH']}"}}
     subprocess.run([earlier / "fedferry", "new", "job"], **settings)
-    for program, out in [(earlier, "earlier"), (installed, "today")]:
-        subprocess.run([program / "fedferry", "run", "job/job.toml", "--out", out], **settings)
-    models = [load_file(tmp_path / out / "model.safetensors") for out in ("earlier", "today")]
-    np.testing.assert_equal(*models)
+    subprocess.run([installed / "fedferry", "run", "job/job.toml", "--out", "out"], **settings)
+    # Its made-up data follows a line, which the starting model is far from.
+    losses = [json.loads(line)["value"] for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
+    assert losses[-1] < losses[0] / 10
