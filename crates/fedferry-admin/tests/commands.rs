@@ -162,8 +162,8 @@ fn a_failed_start_and_a_cancel_both_give_the_gpu_back() {
         &site.check("undeployed", gpu(10)),
     );
     assert_eq!(
-        (reply.body.as_str(), reply.headers.len()),
-        (Some("NVFLARE_ERROR: the app is not deployed"), 0)
+        (reply.body.as_str(), reply.headers.get("_rtnCode")),
+        (Some("NVFLARE_ERROR: the app is not deployed"), None)
     );
 
     let held = site.check("b", gpu(10));

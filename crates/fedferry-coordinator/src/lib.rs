@@ -1,6 +1,7 @@
 //! The coordinator: a server runs jobs, a job runs a workflow, and a workflow asks for steps.
 //!
 //! It is a part of the program, and promises no interface to other programs.
+
 #![allow(
     missing_docs,
     clippy::exhaustive_enums,

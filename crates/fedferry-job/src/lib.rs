@@ -1,6 +1,7 @@
 //! What a site and a coordinator have in common: job files, apps, kits, and the messages between the two.
 //!
 //! It is a part of the program, and promises no interface to other programs.
+
 #![allow(
     missing_docs,
     clippy::exhaustive_enums,

@@ -1,10 +1,14 @@
-//! Processes on this machine: one group, which ends as a whole.
+//! Processes on this machine: one group, which ends as a whole. A watchdog ends it if its site is killed, which the site
+//! itself cannot do. With the plain launcher, that group has all the rights of the site's user.
 
-use std::io;
+use std::env;
+use std::io::{self, ErrorKind, PipeWriter, Write};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use anyhow::{Result, anyhow};
+use fedferry_pipe::Trainer;
 use fedferry_resource::Token;
 use rustix::process::{
     Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpgid,
@@ -13,11 +17,11 @@ use tokio::process::{Child, Command};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::exit::Exit;
+use crate::launcher::{Launched, Launcher, Queued, listen};
 use crate::orphans::{self, Escaped, Mark, Orphans};
 use crate::printed::Printed;
-use crate::processes::Processes;
-use crate::watchdog::Watchdog;
+use crate::processes::{Exit, Processes};
+use crate::program::Program;
 
 /// Between SIGTERM and SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(5);
@@ -115,5 +119,113 @@ pub async fn end_orphans_of(lease: &Token) {
             return;
         }
         sleep(POLL_EVERY).await;
+    }
+}
+
+/// Its input names the group, and closes when the site's process ends, however that happens.
+const SCRIPT: &str = r#"read -r group || exit; read -r _; kill -TERM "-$group" && sleep "$1" && kill -KILL "-$group""#;
+
+pub(super) struct Watchdog(Option<(Child, PipeWriter)>);
+
+impl Watchdog {
+    /// Call it before the job's processes are started, so that they never run for long unwatched.
+    pub(super) fn start(grace: Duration) -> Self {
+        let started = io::pipe().and_then(|(reader, input)| {
+            let shell = Command::new("/bin/sh")
+                .args([
+                    "-c",
+                    SCRIPT,
+                    "fedferry-watchdog",
+                    &grace.as_secs().to_string(),
+                ])
+                .stdin(reader)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .process_group(0)
+                .spawn()?;
+            Ok((shell, input))
+        });
+        if let Err(error) = &started {
+            tracing::warn!(
+                "if the site is killed, this job will run on until its next start: cannot start /bin/sh: {error}"
+            );
+        }
+        Self(started.ok())
+    }
+
+    pub(super) fn watch(&mut self, group: Pid) {
+        if let Some((_, input)) = &mut self.0
+            && let Err(error) = input.write_all(format!("{group}\n").as_bytes())
+        {
+            tracing::warn!(
+                "if the site is killed, this job will run on until its next start: its watchdog has ended: {error}"
+            );
+        }
+    }
+
+    /// Once the group is gone, since its id may be given to another.
+    pub(super) async fn dismiss(self) {
+        if let Some((mut shell, _input)) = self.0 {
+            _ = shell.kill().await; // fails if it has ended already
+        }
+    }
+}
+
+pub(super) struct Plain;
+
+impl Launcher for Plain {
+    fn describe(&self) -> String {
+        "as plain processes".into()
+    }
+
+    fn start(&self, program: &Program, number: u64, _: &Queued) -> Result<Launched> {
+        let (socket, connections) = listen(&program.scratch, number)?;
+        Ok(Launched {
+            processes: spawn(program, &socket)?,
+            connections,
+        })
+    }
+}
+
+/// Starts the trainer on this machine, in this process's environment.
+pub(super) fn spawn(program: &Program, socket: &Path) -> Result<Processes> {
+    let (file, arguments) = program.file_and_arguments()?;
+    let mut command = Command::new(&file);
+    command
+        .args(arguments)
+        .current_dir(&program.folder)
+        .envs(program.variables(socket, env::var_os("PYTHONPATH"))?);
+    reset_rank(&mut command);
+    spawn_group(&mut command, &program.mark, &program.log, program.log_limit).map_err(|error| {
+        let name = program.command.first().map_or("", String::as_str);
+        anyhow!(
+            "cannot start the trainer {name:?}: {error}; {}",
+            remedy(name, &program.folder, &error)
+        )
+    })
+}
+
+/// A site that runs under `srun` or `mpirun` has a rank of its own, which says nothing of its trainer.
+fn reset_rank(command: &mut Command) {
+    // Removed, since it would overrule the rank that the trainer's own launcher gives.
+    command.env_remove("RANK");
+    let inherited = Trainer::RANK_VARIABLES
+        .iter()
+        .filter(|name| env::var_os(name).is_some());
+    command.envs(inherited.map(|name| (name, "0")));
+}
+
+/// What to do about a program that could not be started in `folder`.
+fn remedy(program: &str, folder: &Path, error: &io::Error) -> String {
+    if error.kind() != ErrorKind::NotFound {
+        "make it executable, or put its interpreter first in the command".into()
+    } else if program.contains(' ') {
+        "give each word of the command as an item of its own".into()
+    } else if !folder.join(program).exists() {
+        "name a program on the site's PATH, or ./FILE in the app".into()
+    } else if !program.contains('/') {
+        format!("for the file in the app, write ./{program}")
+    } else {
+        "check its #! line, and that it has no Windows line ends".into()
     }
 }

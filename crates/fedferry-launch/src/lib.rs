@@ -8,20 +8,15 @@
     reason = "only the program uses it"
 )]
 
-mod exit;
-mod gpus;
 mod group;
 mod launcher;
 mod orphans;
-mod plain;
 mod printed;
 mod processes;
 mod program;
 mod sandbox;
-mod search_path;
 mod slurm;
 mod traceback;
-mod watchdog;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -29,14 +24,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fedferry_job::kit::{LauncherSettings, POLICY};
 
-pub use exit::Exit;
-pub use gpus::gpus_as_in_nvflare;
 pub use group::{GRACE, end_orphans_of, spawn_group};
 pub use launcher::{Connections, Launched, Launcher, Queued};
 pub use orphans::Mark;
+pub use processes::Exit;
 pub use processes::Processes;
+pub use program::gpus_as_in_nvflare;
 pub use program::{Modules, Program};
-pub use search_path::{job_path, search_path};
+pub use program::{job_path, search_path};
 pub use slurm::relay;
 pub use traceback::Exception;
 
@@ -53,7 +48,7 @@ pub async fn try_launcher(
         )
     };
     Ok(match settings {
-        LauncherSettings::Process {} => Arc::new(plain::Plain),
+        LauncherSettings::Process {} => Arc::new(group::Plain),
         LauncherSettings::Sandbox(settings) => {
             let sandbox = sandbox::Sandbox::try_out(settings, kit, python).await;
             Arc::new(sandbox.with_context(|| unusable("sandbox"))?)

@@ -1,15 +1,18 @@
-//! The handle by which a job's processes are watched and ended, wherever they run.
+//! The handle by which a job's processes are watched and ended wherever they run, and how the first of them has ended.
 
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 use fedferry_job::proto::outcome::quote_log;
 use rustix::process::{Pid, Signal, kill_process_group};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::exit::Exit;
 use crate::printed::Printed;
 
 /// For a group to go after SIGKILL.
@@ -100,5 +103,48 @@ impl Processes {
     pub async fn terminate(&self) -> Exit {
         self.terminating.cancel();
         self.gone().await
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Exit {
+    Status(i32),
+    Signal(i32),
+    /// In words that follow "the trainer", such as "was pre-empted by Slurm".
+    Told(String),
+    Unknown,
+}
+
+impl Exit {
+    pub fn code(&self) -> Option<i32> {
+        match self {
+            Self::Status(code) => Some(*code),
+            _ => None,
+        }
+    }
+
+    pub fn is_success(&self) -> bool {
+        self.code() == Some(0)
+    }
+}
+
+impl From<ExitStatus> for Exit {
+    fn from(status: ExitStatus) -> Self {
+        let by_signal = status.signal().map_or(Self::Unknown, Self::Signal);
+        status.code().map_or(by_signal, Self::Status)
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(code) => write!(f, "exited with status {code}"),
+            Self::Signal(9) => {
+                f.write_str("was killed by signal 9 (SIGKILL), perhaps for lack of memory")
+            }
+            Self::Signal(signal) => write!(f, "was killed by signal {signal}"),
+            Self::Told(words) => f.write_str(words),
+            Self::Unknown => f.write_str("ended in an unknown way"),
+        }
     }
 }

@@ -1,14 +1,17 @@
-//! What a launcher is to start: a trainer's command, its folders and its environment.
+//! What a launcher is to start: a trainer's command, its folders, and its environment with its search paths and GPUs.
 
+use std::env;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use fedferry_admin::Start;
 use fedferry_pipe::Trainer;
+use fedferry_resource::GPU;
 use serde::{Deserialize, Serialize};
 
 use crate::orphans::Mark;
-use crate::search_path::search_path;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Program {
@@ -82,4 +85,69 @@ impl Program {
         );
         Ok(variables)
     }
+}
+
+/// A list of folders such as `PATH`, with one more before or after.
+pub fn search_path(
+    before: Option<&Path>,
+    list: Option<OsString>,
+    after: Option<&Path>,
+) -> Result<OsString> {
+    let present = list.filter(|list| !list.is_empty());
+    let folders = before
+        .map(Into::into)
+        .into_iter()
+        .chain(present.iter().flat_map(env::split_paths));
+    Ok(env::join_paths(folders.chain(after.map(Into::into)))?)
+}
+
+/// The `PATH` of a job, on which `python3` is the site's: the one that it was given, or else that of the virtual
+/// environment that this program was installed in, unless another is active.
+pub fn job_path(python: &Path) -> Result<OsString> {
+    let is_other_active = ["VIRTUAL_ENV", "CONDA_PREFIX"]
+        .iter()
+        .any(|name| env::var_os(name).is_some());
+    let program = env::current_exe().unwrap_or_default();
+    let own = program
+        .parent()
+        .filter(|bin| !is_other_active && bin.with_file_name("pyvenv.cfg").exists());
+    search_path(
+        python.parent().filter(|_| python.is_absolute()).or(own),
+        env::var_os("PATH"),
+        None,
+    )
+    .context("cannot set PATH")
+}
+
+/// Its environment variables. Under NVFlare a job that asks for no GPUs sees all that its site does, and jobs count on that.
+pub fn gpus_as_in_nvflare(
+    job: &impl Display,
+    site: &str,
+    has_gpus: bool,
+    order: &Start<'_>,
+) -> Vec<(String, String)> {
+    // NVFlare's resource consumers set this for every job.
+    let mut variables = vec![("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into())];
+    if has_gpus && asks_for_gpus(site, order) {
+        variables.extend(order.environment.clone());
+    } else if has_gpus {
+        tracing::warn!(
+            "{job} asks for no GPUs in its resource_spec, so it can use any of them with no lease"
+        );
+    }
+    variables
+}
+
+/// A list of units may be asked for none of its GPUs, which hides them all.
+fn asks_for_gpus(site: &str, order: &Start<'_>) -> bool {
+    let wanted = order
+        .job_meta
+        .map("resource_spec")
+        .and_then(|sites| sites.map(site));
+    let is_given = order
+        .allocation
+        .shares()
+        .iter()
+        .any(|share| share.kind == GPU);
+    is_given || wanted.is_some_and(|wanted| wanted.get(GPU).is_some())
 }

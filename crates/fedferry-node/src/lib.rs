@@ -16,11 +16,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use fedferry_job::support::{Limits, Summary, Unfinished};
 use serde_json::json;
-use signals::{Signals, Stop};
 use tokio_util::sync::CancellationToken;
 
 use cli::{Cli, Command};
 use commands::GlobalOptions;
+use signals::{Signals, Stop};
 use ui::logs::Log;
 
 const INTERRUPTED: u8 = 130;

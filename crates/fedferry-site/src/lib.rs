@@ -30,19 +30,19 @@ use fedferry_job::support::{files, linux};
 use fedferry_launch::Launcher;
 use fedferry_net::Cell;
 use fedferry_resource::{Allocation, GPU, Manager};
-use store::saved::SavedState;
-use store::workspace::{EndRequest, EndRequests, Workspace};
 use tokio_util::sync::CancellationToken;
 
-use admin::gate::Gate;
+use admin::gate::{self, Gate};
 use admin::{Chooser, Deployer, Engine};
-use jobs::background::Background;
-use jobs::{JobFolders, JobTable, Supervisor};
+use jobs::supervisor::Background;
+use jobs::{Counters, JobFolders, JobTable, Supervisor};
 use membership::Membership;
 use native::NativeRunner;
-use operate::Observer;
+use operate::{Observer, handover};
 use server::Server;
 use stock::{StockRunner, Workers};
+use store::saved::SavedState;
+use store::workspace::{EndRequest, EndRequests, Workspace};
 
 pub use admin::gate::approvals_of;
 pub use egress::{SumRecord, SumRecords, WITHHELD};
@@ -51,10 +51,6 @@ pub use operate::{ask_status, examine};
 pub use options::Options;
 pub use store::audit::{Audit, AuditSummary, Entry, JobSummary};
 pub use store::studies::{KeptStudy, Studies};
-
-use admin::withdrawals;
-use jobs::Counters;
-use operate::handover;
 
 const SHUTDOWN_WITHIN: Duration = Duration::from_secs(2);
 
@@ -228,7 +224,7 @@ impl Site {
             never = membership.keep() => match never {},
             never = self.launcher.keep_watch() => match never {},
             never = expiry::keep_warning(&certificates) => match never {},
-            never = withdrawals::keep_ending_jobs(&self.cell, &self.gate, &self.jobs) => match never {},
+            never = gate::keep_ending_jobs(&self.cell, &self.gate, &self.jobs) => match never {},
             never = operate::serve_status(&observer, status) => match never {},
             never = operate::serve_monitor(&observer, monitor) => match never {},
             never = jobs::keep_pruning(&self.folders, self.options.prune_after, &self.background) => match never {},

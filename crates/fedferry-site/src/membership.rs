@@ -15,7 +15,7 @@ use fedferry_net::Error;
 use fedferry_resource::Manager;
 use tokio::time::{sleep, timeout};
 
-use crate::jobs::background::Background;
+use crate::jobs::supervisor::Background;
 use crate::jobs::{self, JobTable};
 use crate::server::{RETRY_AFTER, Server};
 use crate::stock;

@@ -1,8 +1,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
-
 use std::sync::Arc;
+use std::time::Duration;
 
 use fedferry_job::support::{Limits, Meters};
 

@@ -351,3 +351,14 @@ async fn an_attempt_that_is_replaced_has_let_go_of_its_file_when_the_next_is_pla
             .unwrap();
     }
 }
+
+#[tokio::test]
+async fn an_offer_of_another_release_is_refused_by_name() {
+    let pair = Pair::new().await;
+    let offer = Message::new(Map::new()).with_header("task", "t");
+    let error = pair.ask("offer", offer).await.unwrap_err().to_string();
+    assert!(
+        error.contains("the sender speaks fedferry's protocol 1, and the receiver speaks 2"),
+        "{error}"
+    );
+}

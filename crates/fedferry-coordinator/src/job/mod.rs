@@ -9,7 +9,6 @@ mod driver;
 pub(crate) mod inbox;
 pub(crate) mod machine;
 pub(crate) mod metrics;
-mod rehearsal;
 mod request;
 pub(crate) mod scores;
 pub(crate) mod snapshot;
@@ -39,9 +38,8 @@ use driver::Driver;
 use inbox::{Inbox, Input};
 use machine::{Event, Machine, MachineConfig};
 use metrics::MetricsLog;
-use rehearsal::Rehearsal;
 use steps::{Steps, Workflow};
-use tasks::TaskHandler;
+use tasks::{Rehearsal, TaskHandler};
 use transfers::{ResultReceiver, Transfers};
 
 /// What a job has of its server.

@@ -1,18 +1,14 @@
 //! What the user sees of a job: its snapshot while it runs, and its output folder as a page or a table.
 
 mod chart;
-mod common_sites;
 mod comparison;
 mod curve;
 mod document;
 mod files;
 mod labels;
-mod live;
 mod logged;
 mod monitor;
 mod page;
-mod prometheus;
-mod replacing;
 mod rounds;
 mod run;
 mod scores_table;

@@ -1,7 +1,6 @@
 //! The sections on rounds: where their time and bytes went, and who took part.
 
-use fedferry_job::support::size;
-use fedferry_job::support::span;
+use fedferry_job::support::{size, span};
 use maud::{Markup, html};
 
 use super::chart::{Chart, Line, Style};

@@ -1,21 +1,20 @@
 //! Apps: the zip that a server deploys, and what it asks a site to run.
 
+mod archive;
 mod client_api;
 mod config;
 mod contents;
 mod native;
-mod pack;
 mod rules;
-mod unpack;
 mod variables;
 
+pub use archive::{FileHashes, Packed, pack};
+pub use archive::{signers, unpack};
 pub use client_api::{ClientApi, Waits};
 pub use config::{Runs, config_in, refuse_filters};
 pub use contents::{Contents, Omitted};
 pub(crate) use native::native_config;
 pub use native::{Native, TransferType};
-pub use pack::{FileHashes, Packed, pack};
-pub use unpack::{signers, unpack};
 pub use variables::Variables;
 
 /// The folder of an app's own code, in which its trainer runs.

@@ -1,9 +1,11 @@
-//! A federation's root, and the certificates that it issues.
+//! A federation's root, and the certificates that it issues. The root also tells whose server a kit belongs to, since a
+//! server could claim to be of either kind.
 
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use fedferry_net::Identity;
+use fedferry_net::{Identity, Proxy, Url};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, DistinguishedName,
     DnType, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, RevokedCertParams,
@@ -13,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 use uuid::Uuid;
 
-use super::keys;
+use super::keys::{self, CERTIFICATE};
+use crate::support::files;
 use crate::support::names::SERVER;
 
 pub(super) const PROJECT: &str = "fedferry";
@@ -188,4 +191,46 @@ fn subject(common_name: &str, host: Option<&str>) -> Result<CertificateParams> {
     params.not_before = yesterday();
     params.not_after = (SystemTime::now() + VALID_DAYS * DAY).into();
     Ok(params)
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Federation {
+    /// Its root is from `fedferry provision`.
+    #[default]
+    Fedferry,
+    /// Its sites follow NVFlare's ways wherever their policies say nothing.
+    Nvflare,
+}
+
+impl Federation {
+    /// `roots` is a kit's file of root certificates.
+    pub(super) fn of_roots(roots: &Path) -> Result<Self> {
+        let text = files::read_text(roots)?;
+        let judge = || {
+            for der in keys::blocks(&text, CERTIFICATE)? {
+                // A root of another maker need not have a common name.
+                if keys::name_in_der(&der).is_ok_and(|name| name.starts_with(ROOT_PREFIX)) {
+                    return Ok(Self::Fedferry);
+                }
+            }
+            anyhow::Ok(Self::Nvflare)
+        };
+        judge().with_context(|| roots.display().to_string())
+    }
+
+    pub fn is_fedferry(self) -> bool {
+        self == Self::Fedferry
+    }
+
+    /// The proxy that the environment names for `url`.
+    pub fn proxy_for(self, url: &Url) -> Result<Option<Proxy>> {
+        match self {
+            Self::Fedferry => Ok(Proxy::required_by_env(url)?),
+            // NVFlare dials past a proxy that it cannot use.
+            Self::Nvflare => Ok(Proxy::from_env_for(url).unwrap_or_else(|error| {
+                tracing::warn!("{error}; going on without a proxy, as NVFlare does");
+                None
+            })),
+        }
+    }
 }

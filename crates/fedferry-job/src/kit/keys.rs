@@ -1,12 +1,17 @@
-//! Keys, and the requests in which they ask for a certificate.
+//! Keys, the requests in which they ask for a certificate, and the fingerprints by which people compare them.
+
+use std::fmt;
+use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::signature::{RSA_PKCS1_2048_8192_SHA256, UnparsedPublicKey};
+use fedferry_net::Certificate;
 use pem::Pem;
 use rcgen::{
     CertificateParams, DistinguishedName, DnType, KeyPair, PKCS_RSA_SHA256, PublicKeyData,
     SignatureAlgorithm,
 };
+use serde::Deserialize;
 use x509_parser::certification_request::X509CertificationRequest;
 use x509_parser::prelude::FromDer;
 use x509_parser::x509::X509Name;
@@ -121,5 +126,49 @@ impl PublicKeyData for Request {
 
     fn algorithm(&self) -> &'static SignatureAlgorithm {
         &PKCS_RSA_SHA256
+    }
+}
+
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Fingerprint(String);
+
+impl Fingerprint {
+    /// Of its holder's public key, as `fedferry kit request` shows it.
+    pub fn of(certificate: &Certificate) -> Self {
+        Self(fingerprint(certificate.public_key()))
+    }
+
+    /// Of a whole certificate in DER form, as `fedferry kit sign` shows it.
+    pub(super) fn of_root(der: &[u8]) -> Self {
+        Self(fingerprint(der))
+    }
+}
+
+impl FromStr for Fingerprint {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let digits = text.trim().replace([':', ' '], "").to_lowercase();
+        if digits.len() == 64 && digits.chars().all(|digit| digit.is_ascii_hexdigit()) {
+            return Ok(Self(digits));
+        }
+        Err(format!(
+            "{text:?} is no fingerprint; give all 64 digits, as `fedferry kit request` shows them for a site and `fedferry kit sign` for the root"
+        ))
+    }
+}
+
+impl TryFrom<String> for Fingerprint {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }

@@ -1,4 +1,4 @@
-//! A site's own settings, in its kit's `local` folder.
+//! A site's own settings in its kit's `local` folder, among them `config.toml` for its trainers and `privacy.json`.
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -8,11 +8,10 @@ use fedferry_admin::Policy;
 use fedferry_net::{Scheme, Url};
 use serde::Deserialize;
 use serde_json::Value as Json;
+use toml::Table;
 
-use super::config::read_own_config;
 use super::launcher::LauncherSettings;
 use super::policy::{POLICY, SitePolicy};
-use super::privacy::Privacy;
 use super::resources::{self, Component, Inventory};
 use super::{Kit, Route};
 use crate::support::files;
@@ -258,5 +257,72 @@ impl WorkerListener {
             scheme,
             ports: if ports.is_empty() { vec![0..=0] } else { ports },
         })
+    }
+}
+
+pub const OWN_CONFIG: &str = "local/config.toml";
+
+/// An error may quote the file, so it must stay at the site too.
+pub fn read_own_config(kit: &Path) -> Result<Table> {
+    let path = kit.join(OWN_CONFIG);
+    if !files::is_there(&path)? {
+        return Ok(Table::new());
+    }
+    let text = files::read_toml_text(&path)?;
+    let read = || {
+        let config: Table = text.parse()?;
+        for name in ["config", "site_config"] {
+            let is_heading = config.get(name).is_some_and(toml::Value::is_table);
+            ensure!(
+                !is_heading,
+                "the whole file is laid over the job's [config], so remove its heading [{name}]"
+            );
+        }
+        Ok(config)
+    };
+    read().with_context(|| format!("cannot use {}", path.display()))
+}
+
+#[derive(Deserialize)]
+pub struct Privacy {
+    #[serde(default)]
+    scopes: Vec<Scope>,
+    pub default_scope: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Scope {
+    pub name: String,
+    #[serde(default)]
+    pub task_data_filters: Vec<Json>,
+    #[serde(default)]
+    pub task_result_filters: Vec<Json>,
+}
+
+impl Privacy {
+    /// The scope that a job asks for, or the default if it names none.
+    pub fn scope(&self, asked: &str) -> Result<Option<&Scope>> {
+        if self.scopes.is_empty() {
+            return Ok(None);
+        }
+        let name = if asked.is_empty() {
+            self.default_scope.as_deref().unwrap_or_default()
+        } else {
+            asked
+        };
+        let found = self.scopes.iter().find(|scope| scope.name == name);
+        found.map(Some).with_context(|| {
+            format!(
+                "the privacy scope {asked:?} is not allowed; this site has {:?}",
+                self.names()
+            )
+        })
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.scopes
+            .iter()
+            .map(|scope| scope.name.as_str())
+            .collect()
     }
 }

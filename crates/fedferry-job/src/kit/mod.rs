@@ -2,23 +2,17 @@
 
 mod answer;
 mod authority;
-mod config;
 pub mod expiry;
-mod federation;
-mod fingerprint;
 mod keys;
 mod launcher;
 mod local;
 mod metric_kinds;
 mod policy;
-mod privacy;
 mod provision;
 mod register;
-mod renewals;
 mod request;
 mod resources;
 mod revoked;
-mod slurm_pool;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -31,20 +25,20 @@ use serde::Deserialize;
 use crate::support::files;
 use crate::support::names::SERVER;
 
+pub use authority::Federation;
 pub use authority::{Authority, Issued};
-pub use config::{OWN_CONFIG, read_own_config};
-pub use federation::Federation;
-pub use fingerprint::Fingerprint;
+pub use keys::Fingerprint;
 pub use launcher::{LauncherSettings, SandboxSettings, SlurmSettings};
+pub use local::Scope;
 pub use local::{Local, Resources, WorkerListener};
+pub use local::{OWN_CONFIG, read_own_config};
 pub use metric_kinds::{MetricKind, MetricKinds};
 pub use policy::{POLICY, SitePolicy};
-pub use privacy::Scope;
 pub use provision::{Approval, provision};
 pub(crate) use register::REGISTER;
 pub use register::{Register, Signing};
-pub use renewals::Renewals;
 pub use request::{accept, request};
+pub use revoked::Renewals;
 pub use revoked::{KnownRevocations, RevocationFile, SignedList};
 
 const FORMAT_VERSION: u32 = 2;

@@ -1,15 +1,13 @@
-//! The `components` of a site's `resources.json`.
+//! The `components` of a site's `resources.json`, and the GPUs of a site whose trainers are Slurm jobs.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fedferry_resource::{Card, GpuPool, ListPool, Pool, Requirement, Settings};
+use fedferry_resource::{Card, GPU, GpuPool, ListPool, Misfit, Pool, Requirement, Settings, Share};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
-
-use super::slurm_pool::SlurmPool;
 
 const GPU_MANAGER: &str =
     "nvflare.app_common.resource_managers.gpu_resource_manager.GPUResourceManager";
@@ -210,4 +208,43 @@ pub(super) fn resources_for(wanted: &Requirement) -> Result<Json> {
     Ok(
         json!({"format_version": 2, "components": [{"id": "resource_manager", "path": path, "args": args}]}),
     )
+}
+
+/// More than any node has.
+const MAX_GPUS: usize = 64;
+
+/// Slurm owns the GPUs, and a job waits for them in its queue. So a lease only notes how many to ask for.
+pub(super) struct SlurmPool;
+
+impl Pool for SlurmPool {
+    fn fits(&self, wanted: &Requirement) -> Result<Vec<Share>, Misfit> {
+        let known = [GpuPool::COUNT, GpuPool::MEMORY, GPU];
+        if let Some((key, _)) = wanted.iter().find(|(key, _)| !known.contains(key)) {
+            return Err(Misfit::Malformed(format!(
+                "unknown key {key}; this site asks Slurm for {}",
+                GpuPool::COUNT
+            )));
+        }
+        if wanted.get(GpuPool::MEMORY).is_some_and(|gib| gib > 0.0) {
+            tracing::warn!(
+                "Slurm cannot be asked for a job's {}, so it gets whole GPUs of whatever size",
+                GpuPool::MEMORY
+            );
+        }
+        let count = wanted.count(GpuPool::COUNT)?.max(wanted.count(GPU)?);
+        if count > MAX_GPUS {
+            return Err(Misfit::TooBig);
+        }
+        Ok((0..count)
+            .map(|index| Share::new(GPU, &format!("slurm-{index}"), None))
+            .collect())
+    }
+
+    fn reserve(&mut self, _: &[Share]) {}
+
+    fn release(&mut self, _: &[Share]) {}
+
+    fn describe(&self) -> Vec<Share> {
+        Vec::new()
+    }
 }

@@ -6,8 +6,7 @@ use toml::de::DeTable;
 
 use super::JobSpec;
 use super::keys::{Key, Setting, UnderConfig};
-use super::overrides::Override;
-use super::source::Source;
+use super::source::{Override, Source};
 
 const RESOURCES: &str = "resources";
 const CONFIG: &str = "config";

@@ -4,15 +4,12 @@ mod check;
 pub mod config;
 mod diagnostics;
 mod evaluate;
-mod include;
 mod keys;
-mod overrides;
 mod patterns;
 mod secure;
 mod source;
 mod strategy;
 mod tensors;
-mod transfer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -33,14 +30,14 @@ use strategy::Strategy;
 
 pub(crate) use diagnostics::nearest;
 pub use evaluate::Evaluate;
-pub(crate) use include::IncludePattern;
 pub use keys::{FlatSettings, OnChange, check_size, of_config};
-pub use overrides::Override;
+pub(crate) use patterns::IncludePattern;
 pub use patterns::Patterns;
 pub use secure::SecureAggregation;
+pub use source::Override;
 pub use strategy::{DEFAULT_TRIM, LEAST_TO_TRIM};
+pub use tensors::Transfer;
 pub use tensors::{Role, TensorRules};
-pub use transfer::Transfer;
 
 const FORMAT_VERSION: u32 = 1;
 

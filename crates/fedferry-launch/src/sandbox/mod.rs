@@ -1,7 +1,5 @@
 //! The launcher that confines a trainer with bubblewrap.
 
-mod devices;
-mod python;
 mod view;
 
 use std::ffi::OsString;
@@ -13,14 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use fedferry_job::kit::SandboxSettings;
 use tokio::process::Command;
 
-use crate::exit::Exit;
 use crate::group::spawn_group;
 use crate::launcher::{Launched, Launcher, Queued, listen};
-use crate::program::Program;
-use crate::search_path::{job_path, search_path};
-use devices::Devices;
-use python::Python;
-use view::View;
+use crate::processes::Exit;
+use crate::program::{Program, job_path, search_path};
+use view::{Devices, Python, View};
 
 /// bubblewrap exits with this much more than the signal that has killed its command.
 const SIGNAL_OFFSET: i32 = 128;

@@ -1,11 +1,19 @@
 //! The files that a sandbox shows, as bubblewrap's arguments. A later mount covers an earlier one.
+//!
+//! Among them are the devices of its leased GPUs, and the files of the site's Python. A Python that a job names is never
+//! asked where its files are, or a job could widen its sandbox.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_job::kit::SandboxSettings;
 use fedferry_job::support::linux::PROCESSES;
+use fedferry_resource::Card;
+use serde::Deserialize;
+use tokio::process::Command;
 
 use crate::program::Program;
 
@@ -149,4 +157,128 @@ pub(super) fn check_listed(settings: &SandboxSettings, kit: &Path, own: &[PathBu
         }
     }
     Ok(())
+}
+
+/// Every process that uses NVIDIA's driver needs these, beside the file of each GPU.
+const CONTROL: [&str; 3] = ["/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"];
+
+#[derive(Debug, Default)]
+pub(super) struct Devices {
+    pub(super) files: Vec<PathBuf>,
+    uuids: Vec<String>,
+}
+
+impl Devices {
+    /// A machine without the driver has no files to show, whatever its site lists with `ignore_host`.
+    pub(super) fn of(units: &[String]) -> Result<Self> {
+        if units.is_empty() || !Path::new(CONTROL[0]).exists() {
+            return Ok(Self::default());
+        }
+        Self::among(&Card::discover()?, units)
+    }
+
+    fn among(cards: &[Card], units: &[String]) -> Result<Self> {
+        let mut devices = Self {
+            files: CONTROL.map(PathBuf::from).into(),
+            uuids: Vec::new(),
+        };
+        for unit in units {
+            let card = Card::visible(cards, Some(unit))?.pop();
+            let card =
+                card.with_context(|| format!("the machine has no GPU {unit} for the sandbox"))?;
+            let file = card.device_file.with_context(|| {
+                format!("the sandbox cannot show the GPU {unit}, which has no device file of its own; a MIG instance needs the process or slurm launcher")
+            })?;
+            devices.files.push(file);
+            devices.uuids.push(card.uuid);
+        }
+        Ok(devices)
+    }
+
+    /// CUDA counts only the GPUs that it can open, so their numbers would be wrong inside.
+    pub(super) fn variable(&self) -> Option<(&'static str, String)> {
+        (!self.uuids.is_empty()).then(|| ("CUDA_VISIBLE_DEVICES", self.uuids.join(",")))
+    }
+}
+
+/// The first entry of `sys.path` is the present folder.
+const QUESTION: &str = "
+import json, os, site, sys
+base = getattr(sys, '_base_executable', sys.executable)
+folders = [sys.prefix, sys.base_prefix, sys.executable, base, os.path.realpath(base), *sys.path[1:]]
+folders = [os.path.abspath(it) for it in folders if os.path.exists(it)]
+user_base = site.USER_BASE if site.USER_SITE in sys.path else None
+print(json.dumps({'program': sys.executable, 'folders': folders, 'user_base': user_base}))";
+
+#[derive(Deserialize)]
+pub(super) struct Python {
+    pub(super) program: PathBuf,
+    pub(super) folders: Vec<PathBuf>,
+    /// Where `pip install --user` has put packages, which it would look for in another home.
+    user_base: Option<PathBuf>,
+}
+
+impl Python {
+    /// `None` if the site has no Python, as one with trainers in Rust need not.
+    pub(super) async fn ask(
+        program: &Path,
+        path: &OsStr,
+        settings: &SandboxSettings,
+    ) -> Result<Option<Self>> {
+        let mut command = Command::new(program);
+        command
+            .args(["-c", QUESTION])
+            .current_dir("/")
+            .stdin(Stdio::null());
+        command
+            .env("PATH", path)
+            .env_remove("PYTHONPATH")
+            .envs(settings.environment());
+        let unanswered = || {
+            format!(
+                "{} does not say where its files are; start the site with --python PATH",
+                program.display()
+            )
+        };
+        let output = match command.output().await {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(unanswered)?,
+        };
+        let printed = String::from_utf8_lossy(&output.stdout);
+        let mut python: Self = serde_json::from_str(printed.lines().last().unwrap_or_default())
+            .with_context(unanswered)?;
+        // Sorted, a folder comes right before all that is within it.
+        python.folders.retain(|folder| folder.parent().is_some());
+        python.folders.sort();
+        python
+            .folders
+            .dedup_by(|later, earlier| later.starts_with(earlier));
+        Ok(Some(python))
+    }
+
+    pub(super) fn environment(&self) -> Option<(String, OsString)> {
+        Some(("PYTHONUSERBASE".into(), self.user_base.clone()?.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_leased_gpus_are_shown_and_by_their_own_files() {
+        let card = |index, minor| {
+            let mut card = Card::new(index, &format!("GPU-{index}"), 1);
+            card.device_file = Some(format!("/dev/nvidia{minor}").into());
+            card
+        };
+        let cards = [card(0, 3), card(1, 0), card(2, 1).with_instance("MIG-7", 1)];
+        let devices = Devices::among(&cards, &["1".into()]).unwrap();
+        assert_eq!(devices.files[CONTROL.len()..], [Path::new("/dev/nvidia0")]);
+        assert_eq!(devices.variable().unwrap().1, "GPU-1");
+        for (unit, words) in [("MIG-7", "MIG instance"), ("9", "no GPU 9")] {
+            let error = Devices::among(&cards, &[unit.into()]).unwrap_err();
+            assert!(error.to_string().contains(words), "{error}");
+        }
+    }
 }

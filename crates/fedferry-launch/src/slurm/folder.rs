@@ -15,9 +15,9 @@ use tokio::time::{sleep, timeout};
 
 use super::LATEST;
 use super::shared_pipe::{Announced, SharedPipe, look_again};
-use crate::exit::Exit;
 use crate::launcher::{Connections, Queued};
 use crate::orphans::Mark;
+use crate::processes::Exit;
 use crate::program::Program;
 
 const ORDER: &str = "order.json";

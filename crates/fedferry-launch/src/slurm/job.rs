@@ -15,9 +15,9 @@ use super::commands::{self, Listed, SLURM_LOG};
 use super::folder::LaunchFolder;
 use super::queue::{Claim, Queue};
 use super::relay::TRAINER_FAILED;
-use crate::exit::Exit;
 use crate::launcher::Queued;
 use crate::printed::Printed;
+use crate::processes::Exit;
 use crate::program::Program;
 
 /// A refusal cannot be told from an outage that has just ended, so each is tried again.

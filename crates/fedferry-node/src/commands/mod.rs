@@ -3,15 +3,12 @@
 mod approval;
 mod audit;
 mod demo;
-mod discard;
-mod forget;
-mod inspect_app;
-mod inspect_job;
+mod inspect;
+mod kept;
 mod kit;
 mod local_sites;
 mod models;
 mod new;
-mod provision;
 mod run;
 mod serve;
 mod status;
@@ -79,7 +76,7 @@ pub(crate) async fn run(
                 Approval::Needed
             };
             blocking(move || {
-                provision::write(&dir, &server, &sites, authority.as_deref(), approval, &stop)
+                kit::write(&dir, &server, &sites, authority.as_deref(), approval, &stop)
             })
             .await
         }
@@ -96,10 +93,10 @@ pub(crate) async fn run(
             blocking(move || approval::reject(&kit, &hash, reason, limits)).await
         }
         Command::Discard { kit, study } => {
-            blocking(move || discard::run(&kit, study.as_deref())).await
+            blocking(move || kept::discard(&kit, study.as_deref())).await
         }
         Command::Forget { kit, id } => {
-            blocking(move || forget::run(&kit, id.as_deref(), limits)).await
+            blocking(move || kept::forget(&kit, id.as_deref(), limits)).await
         }
         Command::Audit { kit, job } => {
             unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
@@ -174,13 +171,13 @@ pub(crate) async fn run(
         Command::Send { model, url, kit } => {
             transfer::send(&model, &url, kit.as_deref(), limits, &stop).await
         }
-        Command::Inspect { model } if inspect_app::is_job_file(&model) => {
-            unless_stopped(&stop, blocking(move || inspect_app::describe(&model))).await
+        Command::Inspect { model } if inspect::is_job_file(&model) => {
+            unless_stopped(&stop, blocking(move || inspect::describe_app(&model))).await
         }
         Command::Inspect { model } => {
-            blocking(move || match &inspect_job::apps_in(&model)[..] {
+            blocking(move || match &inspect::apps_in(&model)[..] {
                 [] => models::inspect(&model, &stop),
-                apps => Ok(inspect_job::describe(apps)),
+                apps => Ok(inspect::describe(apps)),
             })
             .await
         }

@@ -9,7 +9,7 @@ use fedferry_resource::Share;
 use indicatif::DecimalBytes;
 use serde_json::Value as Json;
 
-use super::discard;
+use super::kept;
 
 /// Asks the site or the coordinator that runs on a kit.
 pub(super) fn ask(kit: &Path) -> Result<Summary> {
@@ -38,10 +38,7 @@ fn describe_site(json: Json) -> Summary {
         format!("  ended:  {}", each(&json["ended"], ended, BELOW)),
         format!("  leases: {}", each(&json["leases"], lease, BELOW)),
         format!("  free:   {}", each(&json["free"], share, ", ")),
-        format!(
-            "  kept:   {}",
-            each(&json["kept"], discard::describe, BELOW)
-        ),
+        format!("  kept:   {}", each(&json["kept"], kept::describe, BELOW)),
     ];
     if json["waiting"].is_string() {
         lines.insert(1, format!("  waits:  for {}", text(&json["waiting"])));

@@ -1,8 +1,6 @@
 //! What the user sees: logs and progress on stderr, results on stdout.
 
 pub(crate) mod logs;
-mod meter;
-mod panel;
 mod terminal;
 
 use std::io::{self, Write};
@@ -10,9 +8,9 @@ use std::process::ExitCode;
 
 use fedferry_job::support::Summary;
 
-pub(crate) use meter::{Meter, meters, meters_for_log_files};
-pub(crate) use panel::Panel;
 pub(crate) use terminal::LogFormat;
+pub(crate) use terminal::Panel;
+pub(crate) use terminal::{Meter, meters, meters_for_log_files};
 
 pub(crate) fn print(summary: Summary, json: bool) -> ExitCode {
     let is_failure = summary.json["ok"] == false;

@@ -1,9 +1,12 @@
-//! What log lines and progress bars share, since both go to stderr.
+//! Progress bars, the panel, and what they share with log lines, since all go to stderr.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::{LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 
-use indicatif::MultiProgress;
+use fedferry_job::support::{Meters, printable};
+use fedferry_tensor::Progress;
+use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressStyle};
 
 pub(super) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
@@ -31,4 +34,134 @@ pub(super) fn shows_bars() -> bool {
 pub(super) fn write(line: &str) {
     // There is nowhere to report that stderr cannot be written.
     _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
+}
+
+/// Lines at the foot of a terminal that are redrawn in place, below the log.
+pub(crate) struct Panel(Vec<ProgressBar>);
+
+impl Panel {
+    /// `None` unless the log goes to a terminal.
+    pub(crate) fn open() -> Option<Self> {
+        shows_bars().then_some(Self(Vec::new()))
+    }
+
+    pub(crate) fn show(&mut self, lines: Vec<String>) {
+        self.shorten(lines.len());
+        while self.0.len() < lines.len() {
+            let cut_to_width = ProgressStyle::with_template("{wide_msg}")
+                .unwrap_or_else(|_| ProgressStyle::default_spinner());
+            self.0
+                .push(BARS.add(ProgressBar::no_length().with_style(cut_to_width)));
+        }
+        for (bar, line) in self.0.iter().zip(lines) {
+            bar.set_message(line);
+        }
+        // Bars are drawn at a limited rate, which the first lines may have used up.
+        if let Some(bar) = self.0.last() {
+            bar.force_draw();
+        }
+    }
+
+    fn shorten(&mut self, len: usize) {
+        for bar in self.0.drain(len.min(self.0.len())..) {
+            bar.finish_and_clear();
+            BARS.remove(&bar);
+        }
+    }
+}
+
+impl Drop for Panel {
+    fn drop(&mut self) {
+        self.shorten(0);
+    }
+}
+
+/// For the long work of a site or a coordinator.
+pub(crate) fn meters() -> Meters {
+    Meters::new(|label| {
+        let mut meter = Meter::new(label);
+        Box::new(move |done, total| meter.show_bytes(done, total))
+    })
+}
+
+/// For work that a [`Panel`](super::Panel) shows on a terminal.
+pub(crate) fn meters_for_log_files() -> Meters {
+    if shows_bars() {
+        Meters::default()
+    } else {
+        meters()
+    }
+}
+
+/// Shows long work as a bar on a terminal, and as a line now and then elsewhere. Quick work shows nothing.
+pub(crate) struct Meter {
+    label: String,
+    on_terminal: bool,
+    due: Instant,
+    bar: Option<ProgressBar>,
+}
+
+impl Meter {
+    const BETWEEN_LINES: Duration = Duration::from_secs(2);
+
+    pub(crate) fn new(label: &str) -> Self {
+        let on_terminal = shows_bars();
+        let quiet = if on_terminal {
+            Duration::from_millis(100)
+        } else {
+            Self::BETWEEN_LINES
+        };
+        Self {
+            label: printable(label),
+            on_terminal,
+            due: Instant::now() + quiet,
+            bar: None,
+        }
+    }
+
+    pub(crate) fn show(&mut self, progress: Progress) {
+        self.show_bytes(progress.done, progress.total);
+    }
+
+    /// A `total` of 0 is one that is not known.
+    pub(crate) fn show_bytes(&mut self, done: u64, total: u64) {
+        if Instant::now() < self.due {
+            return;
+        }
+        if !self.on_terminal {
+            self.due = Instant::now() + Self::BETWEEN_LINES;
+            let of = if total > 0 {
+                format!("of {}", DecimalBytes(total))
+            } else {
+                "so far".into()
+            };
+            return tracing::info!("{}: {} {of}", self.label, DecimalBytes(done));
+        }
+        let bar = self.bar.get_or_insert_with(|| {
+            let template = match total {
+                0 => "{msg} {decimal_bytes} {decimal_bytes_per_sec}",
+                _ => {
+                    "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}"
+                }
+            };
+            let style = ProgressStyle::with_template(template)
+                .unwrap_or_else(|_| ProgressStyle::default_bar());
+            BARS.add(
+                ProgressBar::no_length()
+                    .with_style(style)
+                    .with_message(self.label.clone()),
+            )
+        });
+        bar.set_length(total);
+        bar.set_position(done);
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+            BARS.remove(bar);
+        }
+    }
 }

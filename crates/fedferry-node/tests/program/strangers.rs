@@ -11,7 +11,7 @@ use crate::deploy::identity;
 use crate::federation::SERVE;
 use crate::harness::{LONG, Place};
 
-fn credentials(place: &Place, site: &str) -> Map {
+pub(crate) fn credentials(place: &Place, site: &str) -> Map {
     let memory: Json =
         serde_json::from_str(&place.read(&format!("kits/{site}/.fedferry/site.json"))).unwrap();
     memory["credentials"]

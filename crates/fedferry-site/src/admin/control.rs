@@ -1,17 +1,20 @@
-//! Commands about a running job, most of which go on to its NVFlare worker, and about logs. All of them block.
+//! Commands about a running job, most of which go on to its NVFlare worker, about logs, and about the site itself, in the
+//! fields that NVFlare's admin console shows. All of them block.
 
 use std::sync::Arc;
 
-use crate::options::Options;
 use anyhow::{Context, Result, ensure};
 use fedferry_admin::AdminMessage;
 use fedferry_core::Value;
-use fedferry_job::proto::admin;
+use fedferry_job::kit::{Kit, Local};
 use fedferry_job::proto::worker::WorkerCommand;
+use fedferry_job::proto::{NVFLARE_RELEASE, admin};
+use fedferry_job::support::linux::{self, Memory};
 use serde_json::{Value as Json, json};
 use tokio::runtime::Handle;
 
 use crate::jobs::{JobTable, RunningJob};
+use crate::options::Options;
 use crate::stock::Workers;
 
 pub(super) struct JobControl<'a> {
@@ -109,4 +112,52 @@ pub(super) fn configure_site_log(
         .map_or_else(|| json!(command.body).to_string(), String::from);
     (options.set_log_level)(&level)?;
     Ok(format!("successfully configured {site} log"))
+}
+
+pub(super) fn status(site: &str, jobs: &JobTable) -> Json {
+    let jobs = jobs.list();
+    let running = jobs
+        .iter()
+        .map(|job| json!({"job_id": job.id, "app_name": job.app_name, "status": job.stage()}));
+    json!({"client_name": site, "running_jobs": running.collect::<Json>()})
+}
+
+pub(super) fn scopes(local: &Local) -> Json {
+    let privacy = local.privacy.as_ref();
+    let names = privacy.map(|privacy| privacy.names());
+    let default = privacy.and_then(|privacy| privacy.default_scope.as_deref());
+    json!({"scope_names": names.unwrap_or_default(), "default_scope": default.unwrap_or_default()})
+}
+
+pub(super) fn system() -> Result<Json> {
+    let Memory {
+        total,
+        available,
+        free,
+    } = linux::memory()?;
+    let used = total.saturating_sub(available);
+    Ok(json!({
+        "total": total,
+        "available": available,
+        "used": used,
+        "free": free,
+        "percent": (1000.0 * used as f64 / total as f64).round() / 10.0,
+        "cpu_count": std::thread::available_parallelism()?.get(),
+    }))
+}
+
+pub(super) fn environment(kit: &Kit) -> Json {
+    json!({
+        "site_name": kit.name,
+        "workspace": kit.folder.to_string_lossy(),
+        "secure_mode": true,
+        "root_url": kit.server_url.to_string(),
+    })
+}
+
+pub(super) fn version() -> Json {
+    json!({
+        "version": concat!("fedferry ", env!("CARGO_PKG_VERSION")),
+        "speaks": format!("NVFlare {NVFLARE_RELEASE}"),
+    })
 }

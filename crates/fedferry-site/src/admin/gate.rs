@@ -1,17 +1,21 @@
-//! Which apps may start at this site, by its policy and its operator's approvals.
+//! Which apps may run at this site, by its policy and its operator's approvals, and ending the jobs that no longer may.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_admin::{App, Approvals, Check, Code, Decision, Refusal};
 use fedferry_job::kit::{Kit, SitePolicy};
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::spec::{FlatSettings, check_size, config, of_config};
+use fedferry_net::{Cell, DialFailure};
 use parking_lot::Mutex;
 
+use crate::jobs::JobTable;
 use crate::store::workspace::Workspace;
 
 const JOBS_REMEMBERED: usize = 64;
@@ -181,4 +185,24 @@ pub(crate) fn read_app(
         .partition(|(key, _)| policy.may_vary(key));
     app.name = meta.name().unwrap_or_default().into();
     Ok(app)
+}
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// Runs for as long as it is polled.
+pub(crate) async fn keep_ending_jobs(cell: &Cell, gate: &Gate, jobs: &JobTable) -> Infallible {
+    loop {
+        tokio::time::sleep(LOOK_EVERY).await;
+        let failure = cell.dial_failure();
+        let barred = failure.as_ref().and_then(DialFailure::certificate_refusal);
+        for job in jobs.list() {
+            if let Some(reason) = barred {
+                jobs.abort(&job.id, reason);
+            } else if let Some(hash) = &job.approved_app
+                && let Err(error) = gate.check_still_approved(hash)
+            {
+                jobs.abort(&job.id, &error.to_string());
+            }
+        }
+    }
 }

@@ -4,11 +4,8 @@ mod control;
 mod deploy;
 mod engine;
 pub(crate) mod gate;
-mod info;
 mod mode;
-mod record;
 mod shell;
-pub(crate) mod withdrawals;
 
 use std::sync::Arc;
 
@@ -20,15 +17,15 @@ use fedferry_job::support::blocking;
 use fedferry_job::support::names::SERVER;
 use fedferry_net::{Cell, Fault, Message, Request};
 use serde_json::Value as Json;
+use tracing::Span;
 
 use crate::jobs::JobTable;
 use crate::options::Options;
 use crate::stock::Workers;
-use crate::store::audit::Audit;
+use crate::store::audit::{Audit, Entry, Order, Verdict, short};
 use crate::store::workspace::{EndRequest, EndRequests, Workspace};
 use control::JobControl;
 use gate::refusal_of;
-use tracing::Span;
 
 pub(crate) use deploy::Deployer;
 pub(crate) use engine::Engine;
@@ -55,16 +52,16 @@ const PROCESSORS: [(&str, Processor); 15] = [
         site.deployer.delete(command)
     }),
     ("train.check_status", |site, _| {
-        as_text(info::status(&site.kit.name, &site.jobs))
+        as_text(control::status(&site.kit.name, &site.jobs))
     }),
     ("train.get_scopes", |site, _| {
-        as_text(info::scopes(&site.local))
+        as_text(control::scopes(&site.local))
     }),
-    ("sys.info", |_, _| as_text(info::system()?)),
+    ("sys.info", |_, _| as_text(control::system()?)),
     ("sys.report_env", |site, _| {
-        as_text(info::environment(&site.kit))
+        as_text(control::environment(&site.kit))
     }),
-    ("sys.report_version", |_, _| as_text(info::version())),
+    ("sys.report_version", |_, _| as_text(control::version())),
     ("info.show_stats", |site, command| {
         as_text(site.control().show_stats(command)?)
     }),
@@ -172,9 +169,59 @@ async fn obey(
             None => tracing::debug!("the server gives the command {}", command.topic),
         }
         let obey = || dispatcher.dispatch(&engine, &command);
-        Ok(record::around(&audit, &command, obey))
+        Ok(around(&audit, &command, obey))
     })
     .await
     .map_err(Fault::new)?;
     Ok(Message::new(reply))
+}
+
+/// Their replies say nothing of the site, and the server must hear them to end a job in order. A start that cannot be
+/// recorded fails by itself.
+const ALWAYS_ANSWERED: [&str; 4] = [
+    topic::CHECK_RESOURCE,
+    topic::CANCEL_RESOURCE,
+    topic::START_JOB,
+    topic::ABORT,
+];
+
+/// Records the command, has it obeyed, records the verdict, and returns the reply that may leave.
+fn around(
+    audit: &Audit,
+    command: &AdminMessage,
+    obey: impl FnOnce() -> AdminMessage,
+) -> AdminMessage {
+    let is_shell = command.topic == SHELL;
+    let order = Order {
+        topic: short(&command.topic),
+        sender: short(admin::user(command).unwrap_or(SERVER)),
+        job: admin::job_id(command).ok().map(short),
+        command_line: command.body.as_str().filter(|_| is_shell).map(short),
+    };
+    let is_always_answered = ALWAYS_ANSWERED.contains(&command.topic.as_str());
+    let may_go_on = |written: Result<()>| {
+        let written = written.inspect_err(|error| tracing::error!("{error:#}"));
+        if is_always_answered { Ok(()) } else { written }
+    };
+    let obey_on_record = || {
+        // A server that waits asks every few seconds, and at most gets a hold that lapses.
+        if command.topic != topic::CHECK_RESOURCE {
+            may_go_on(audit.record(&Entry::Asked(order.clone())))?;
+        }
+        let reply = obey();
+        let refusal = reply.refusal().map(|refusal| refusal.message);
+        if let Some(reason) = refusal
+            .as_ref()
+            .filter(|_| command.topic != topic::CHECK_RESOURCE)
+        {
+            tracing::warn!("refused {}: {reason}", command.topic);
+        }
+        may_go_on(audit.note(&Entry::Command {
+            order,
+            verdict: refusal.as_ref().map_or(Verdict::Done, |_| Verdict::Refused),
+            reason: refusal.as_deref().map(short),
+        }))?;
+        anyhow::Ok(reply)
+    };
+    obey_on_record().unwrap_or_else(|error| command.outcome(Err(error.to_string())))
 }

@@ -29,15 +29,15 @@ use fedferry_pipe::{MetricBatch, Params};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
+use crate::store::audit::{Audit, Entry, Kind, short};
+use filter::{Allowed, Filter};
+use record::Record;
+
 pub use filter::WITHHELD;
 pub(crate) use packing::{Packer, Packing, Residual, TaskInputs};
 pub(crate) use secure::SecureJob;
 pub use secure::{SumRecord, SumRecords};
 pub(crate) use stages::{OutgoingResult, Trained};
-
-use crate::store::audit::{Audit, Entry, Kind, short};
-use filter::{Allowed, Filter};
-use record::Record;
 
 /// Of a log that is sent to the server, this much of the end.
 const MAX_LOG: u64 = 8 << 20;

@@ -12,12 +12,12 @@ use fedferry_job::proto::task::{Task, TaskResult};
 use fedferry_pipe::Params;
 use fedferry_tensor::{Bits, Model};
 
-pub(crate) use super::quantize::Residual;
-
 use super::quantize::ErrorFeedback;
 use super::secure::{Masker, Round, SecureJob};
 use crate::store::model_parts::ModelParts;
 use crate::store::tasks::{Entry, StoredResult, TaskStore};
+
+pub(crate) use super::quantize::Residual;
 
 /// That of one job.
 #[derive(Clone)]

@@ -1,14 +1,16 @@
-//! The folders of a site's jobs.
+//! The folders of a site's jobs, and removing those of jobs that ended long ago.
 
-use std::fs::File;
+use std::convert::Infallible;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use fedferry_job::support::{files, names};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use super::supervisor::Background;
 use super::table::JobTable;
 use crate::store::studies::Studies;
 use crate::store::workspace::Workspace;
@@ -123,5 +125,40 @@ impl Attempt {
             number: number.parse().ok()?,
             job: job.into(),
         })
+    }
+}
+
+const EVERY: Duration = Duration::from_hours(1);
+
+/// Prunes now and then, for as long as it is polled.
+pub(crate) async fn keep_pruning(
+    folders: &JobFolders,
+    keep_for: Duration,
+    background: &Background,
+) -> Infallible {
+    loop {
+        let folders = folders.clone();
+        background.spawn_blocking(move || prune(&folders, keep_for));
+        tokio::time::sleep(EVERY).await;
+    }
+}
+
+fn prune(folders: &JobFolders, keep_for: Duration) {
+    let is_old = |path: &Path| {
+        let age = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
+        age().is_some_and(|age| age > keep_for)
+    };
+    for job in folders.names() {
+        let _paused = folders.pause_deploys();
+        if let Ok(folder) = folders.idle(&job)
+            && is_old(&folder.join(STAMP))
+        {
+            match fs::remove_dir_all(&folder) {
+                Ok(()) => tracing::info!(
+                    "removed the folder of the job {job}, which is older than --prune-after"
+                ),
+                Err(error) => tracing::warn!("cannot remove {}: {error}", folder.display()),
+            }
+        }
     }
 }

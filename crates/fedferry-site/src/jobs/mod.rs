@@ -1,19 +1,17 @@
 //! The jobs of a site, each from its start until the server has heard how it ended.
 
-pub(crate) mod background;
 mod folders;
 mod job;
-mod prune;
 mod recovery;
-mod supervisor;
+pub(crate) mod supervisor;
 mod table;
 mod trainers_files;
 
 use fedferry_resource::Manager;
 
+pub(crate) use folders::keep_pruning;
 pub(crate) use folders::{JobFolders, MARKER, META, STAMP, is_to_be_kept};
 pub(crate) use job::{Counters, Direction, Meter, Progress, RunningJob, Stage};
-pub(crate) use prune::keep_pruning;
 pub(crate) use recovery::end_left_jobs;
 pub use recovery::end_orphans;
 pub(crate) use supervisor::{Started, Supervisor};

@@ -11,11 +11,12 @@ use fedferry_launch::Processes;
 use fedferry_resource::{Manager, Token};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
-use super::background::Background;
 use super::folders::JobFolders;
-use super::job::Counters;
-use super::job::RunningJob;
+use super::job::{Counters, RunningJob};
 use super::table::JobTable;
 use crate::egress::{Cleared, Egress};
 use crate::server::Server;
@@ -164,5 +165,37 @@ impl Supervisor {
         self.server.report_outcome(&outcome).await;
         self.saved.forget_job(&job.id);
         self.jobs.remove(&job.id);
+    }
+}
+
+/// A site's tasks, which end with it. One that outlived it would keep the lease journal locked against a restart.
+#[derive(Clone, Default)]
+pub(crate) struct Background {
+    tasks: TaskTracker,
+    stopped: CancellationToken,
+}
+
+impl Background {
+    /// The task's output is `None` if the site stops first.
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<Option<T>> {
+        self.tasks.spawn(
+            self.stopped
+                .clone()
+                .run_until_cancelled_owned(work.in_current_span()),
+        )
+    }
+
+    /// The site waits for this work before it stops.
+    pub(crate) fn spawn_blocking(&self, work: impl FnOnce() + Send + 'static) {
+        self.tasks.spawn_blocking(work);
+    }
+
+    pub(crate) async fn stop(&self) {
+        self.stopped.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 }

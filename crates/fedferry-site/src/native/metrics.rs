@@ -10,12 +10,12 @@ use fedferry_job::proto::job::NumberedBatch;
 use fedferry_job::support::counted;
 use fedferry_pipe::MetricBatch;
 use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
 use tokio::sync::Notify;
 
 use super::job_cell::JobCell;
 use super::upstream::Upstream;
 use crate::egress::{Cleared, Egress};
-use prometheus_client::metrics::counter::Counter;
 
 /// Bytes of metrics that wait while the server is away or slow: some two million numbers.
 const MAX_WAITING: usize = 64 << 20;

@@ -1,24 +1,29 @@
-//! What an operator sees of a site: status, doctor and monitor. None of it changes anything.
+//! What an operator sees of a site: status, doctor and monitor. None of it changes anything. The site says its status on a
+//! private socket under the kit.
 
 mod doctor;
 pub(crate) mod handover;
 mod monitor;
-mod status;
 
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use anyhow::{Context, Result};
 use fedferry_job::kit::Kit;
+use fedferry_job::support::socket::{self, Listener};
 use fedferry_net::Cell;
-use fedferry_resource::Manager;
+use fedferry_resource::{Lease, Manager, Share};
+use serde_json::{Value as Json, json};
 
 use crate::admin::gate::Gate;
-use crate::jobs::{Counters, JobTable};
+use crate::jobs::{Counters, JobTable, Progress, RunningJob};
 use crate::server::Server;
+use crate::store::studies::Studies;
+use crate::store::workspace::Workspace;
 
 pub use doctor::examine;
 pub(crate) use monitor::{listen as listen_for_monitor, serve as serve_monitor};
-pub use status::ask as ask_status;
-pub(crate) use status::{listen as listen_for_status, serve as serve_status};
 
 /// What status and monitor read.
 pub(crate) struct Observer {
@@ -29,4 +34,90 @@ pub(crate) struct Observer {
     pub(crate) server: Server,
     pub(crate) jobs: Arc<JobTable>,
     pub(crate) resources: Manager,
+}
+
+fn socket(workspace: &Workspace) -> PathBuf {
+    workspace.scratch().join("status.sock")
+}
+
+pub(crate) fn listen_for_status(workspace: &Workspace) -> Result<Listener> {
+    Listener::bind(&socket(workspace))
+}
+
+pub(crate) async fn serve_status(site: &Observer, listener: Listener) -> Infallible {
+    listener
+        .serve_status(|| std::future::ready(describe(site)))
+        .await
+}
+
+/// What the site is waiting for, as the end of a sentence.
+fn waiting(site: &Observer, leases: &[Lease]) -> Option<String> {
+    if !site.server.is_connected() {
+        let cause = site.cell.dial_failure().map(|it| it.to_string());
+        let cause = cause.or(site.server.refusal());
+        return Some(cause.map_or("its server".into(), |cause| format!("its server: {cause}")));
+    }
+    let jobs = site.jobs.list();
+    if !jobs.is_empty() {
+        let waits: Vec<_> = jobs.iter().filter_map(|job| job.waiting()).collect();
+        return (!waits.is_empty()).then(|| waits.join("; and for "));
+    }
+    Some(match leases.first() {
+        Some(lease) => format!(
+            "the server to start the job {}, for which it holds resources",
+            lease.job
+        ),
+        None if site.gate.is_waiting() => {
+            "its operator's approval of an app; see `fedferry review`".into()
+        }
+        None => "the server to send a job".into(),
+    })
+}
+
+fn describe(site: &Observer) -> Json {
+    let share =
+        |share: &Share| json!({"kind": share.kind, "unit": share.unit, "bytes": share.bytes});
+    let shares = |shares: &[Share]| shares.iter().map(share).collect::<Json>();
+    let lease = |lease: &Lease| {
+        let state = if lease.expires_in.is_some() {
+            "reserved"
+        } else {
+            "allocated"
+        };
+        let seconds = lease.expires_in.map(|left| left.as_secs());
+        json!({"job": lease.job, "state": state, "resources": shares(&lease.shares), "expires_in_seconds": seconds})
+    };
+    let job = |job: &RunningJob| {
+        let Progress {
+            stage,
+            round,
+            transfer,
+            ..
+        } = *job.progress.lock();
+        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer, "waiting": job.waiting(), "queued": *job.queued.borrow(), "way": job.way(), "why": job.why})
+    };
+    let report = site.resources.report();
+    json!({
+        "ok": true,
+        "version": env!("CARGO_PKG_VERSION"),
+        "site": site.kit.name,
+        "server": site.kit.server_url.to_string(),
+        "connected": site.server.is_connected(),
+        "waiting": waiting(site, &report.leases),
+        "jobs": site.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
+        "ended": site.jobs.ended(),
+        "leases": report.leases.iter().map(lease).collect::<Json>(),
+        "free": shares(&report.free),
+        "kept": Studies::of_kit(&site.kit.folder).list(),
+    })
+}
+
+/// Asks the site that runs on the kit in `folder`.
+pub fn ask_status(folder: &Path) -> Result<Json> {
+    let shown = folder.display();
+    let status = socket::ask_status(&socket(&Workspace::new(folder)))
+        .with_context(|| format!("cannot ask the site on {shown}"))?;
+    status.with_context(|| {
+        format!("no fedferry site is running on the kit {shown}; start one with `fedferry site`")
+    })
 }

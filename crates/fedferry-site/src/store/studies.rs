@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,9 +14,8 @@ use fedferry_tensor::Model;
 use serde::Serialize;
 use serde_json::json;
 
-use super::workspace::Workspace;
-
 use super::tasks::{TaskFolders, TaskStore};
+use super::workspace::Workspace;
 
 const FORMAT_VERSION: u32 = 1;
 /// Each stands before a study's id in the name of a folder. No id starts with a dot.

@@ -16,15 +16,15 @@ mod view;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-pub(crate) use exchange::CloseRule;
-pub(super) use exchange::{Exchange, LeastWeighted, Report, RequiredSites, Terms, Usable};
-pub(super) use messages::{Action, Command, CommandOutcome, Notice};
-pub(crate) use messages::{JobError, SiteEvent};
-
 use exchange::OpenExchange;
 use launch::Launch;
 use shutdown::Shutdown;
 use site::Site;
+
+pub(crate) use exchange::CloseRule;
+pub(super) use exchange::{Exchange, LeastWeighted, Report, RequiredSites, Terms, Usable};
+pub(super) use messages::{Action, Command, CommandOutcome, Notice};
+pub(crate) use messages::{JobError, SiteEvent};
 
 pub(super) struct MachineConfig {
     pub(super) sites: Vec<String>,

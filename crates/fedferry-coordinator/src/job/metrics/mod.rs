@@ -2,16 +2,18 @@
 
 mod quota;
 mod rollback;
-mod scores;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use fedferry_core::Value;
 use fedferry_job::proto::job::NumberedBatch;
 use fedferry_job::support::{Limits, counted};
-use fedferry_pipe::{JsonLinesWriter, MetricBatch, MetricsReceiver, TensorBoardWriter};
+use fedferry_pipe::{
+    DataType, JsonLinesWriter, Metric, MetricBatch, MetricsReceiver, TensorBoardWriter,
+};
 use parking_lot::Mutex;
 
 use super::scores::{Numbers, SHOWN, Scores};
@@ -146,7 +148,7 @@ impl MetricsLog {
         let scores = scores
             .iter()
             .map(|(tag, value)| (tag.clone(), value.clone()));
-        self.append(&mut state, site, scores::as_batch(site, round, scores))
+        self.append(&mut state, site, as_batch(site, round, scores))
     }
 
     /// Shows an evaluation's numbers in TensorBoard. Their lines have a file of their own.
@@ -154,7 +156,7 @@ impl MetricsLog {
         let tagged = numbers
             .iter()
             .map(|(tag, value)| (format!("evaluation/{tag}"), (*value).into()));
-        let batch = scores::as_batch(site, round, tagged);
+        let batch = as_batch(site, round, tagged);
         let written = self.state.lock().files.to_events.write(site, &batch);
         written.with_context(|| format!("in {}", self.folder.display()))
     }
@@ -229,6 +231,25 @@ impl State {
             None => Ok(()),
         }
     }
+}
+
+fn as_batch(site: &str, round: u64, scores: impl Iterator<Item = (String, Value)>) -> MetricBatch {
+    let mut metrics = Vec::new();
+    for (tag, value) in scores {
+        let data_type = if value.as_f64().is_some() {
+            DataType::Scalar
+        } else {
+            DataType::Parameter
+        };
+        match Metric::new(&tag, value, data_type, Some(round)) {
+            Ok(mut metric) => {
+                metric.round = Some(round);
+                metrics.push(metric);
+            }
+            Err(error) => tracing::warn!("a score of {site} is lost: {error}"),
+        }
+    }
+    MetricBatch::new(metrics, 0)
 }
 
 #[cfg(test)]

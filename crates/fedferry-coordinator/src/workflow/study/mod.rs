@@ -7,7 +7,6 @@ pub(crate) mod checkpoint;
 mod judge;
 mod plan;
 pub(crate) mod recorder;
-mod remarks;
 pub(crate) mod scored;
 pub(crate) mod setup;
 pub(crate) mod tally;

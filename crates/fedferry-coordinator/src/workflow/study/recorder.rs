@@ -13,9 +13,8 @@ use super::checkpoint::{
     StoredRun,
 };
 use super::plan::{PlannedStep, StepKind};
-use super::remarks::Remarks;
 use super::setup::Study;
-use super::tally::Tally;
+use super::tally::{Remarks, Tally};
 use crate::job::metrics::MetricsLog;
 use crate::job::scores::Means;
 use crate::job::snapshot::{BestRound, Label, Snapshot, Work};

@@ -23,10 +23,10 @@ use fedferry_tensor::masks::{MaskKey, Update};
 use parking_lot::Mutex;
 use serde_json::json;
 
-pub use sums::{SumRecord, SumRecords};
-
 use crate::store::tasks::{Entry, StoredResult, TaskStore};
 use statement::{JobTerms, RoundTerms, Statement, Terms};
+
+pub use sums::{SumRecord, SumRecords};
 
 /// What a job's masks hang on.
 pub(crate) struct SecureJob<'a> {

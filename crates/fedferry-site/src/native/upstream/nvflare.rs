@@ -24,8 +24,7 @@ use tokio::time::timeout;
 
 use super::{Arrival, Upstream};
 use crate::egress::{Cleared, OutgoingResult};
-use crate::jobs::Meter;
-use crate::jobs::{Direction, RunningJob};
+use crate::jobs::{Direction, Meter, RunningJob};
 use crate::native::job_cell::JobCell;
 
 const TAGS_AT_ONCE: usize = 16;

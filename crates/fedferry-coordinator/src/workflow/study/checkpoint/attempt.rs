@@ -1,20 +1,26 @@
-//! Whether a job can begin an attempt in an output folder, and what that starts from.
+//! Whether a job can begin an attempt in an output folder, whether that folder is a copy, and which models the attempt
+//! starts from.
 
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fedferry_job::app::{FileHashes, Omitted};
 use fedferry_job::spec::{JobSpec, LEAST_TO_TRIM, Role};
-use fedferry_job::support::files::is_there;
+use fedferry_job::support::counted;
+use fedferry_job::support::files::{self, is_there};
+use fedferry_tensor::{Dtype, Model};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::history::{History, Period};
-use super::home::Home;
 use super::names::{
     CHECKPOINT, EVALUATIONS, HISTORY, MODEL, OutputFiles, ROUNDS, STATE, is_output,
 };
 use super::publish;
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
-use super::resume::Checkpoint;
 use super::state::{AFRESH, State};
 use crate::job::metrics;
 use crate::workflow::study::setup::Study;
@@ -149,4 +155,120 @@ pub(super) fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
         );
     }
     Ok(())
+}
+
+const FORMAT_VERSION: u32 = 1;
+
+/// Where a folder is.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Home {
+    /// A hash, since an output folder is passed on and a path can tell of its owner.
+    path: String,
+    inode: u64,
+}
+
+impl Home {
+    pub(super) fn of(folder: &Path) -> io::Result<Self> {
+        let path = folder.canonicalize()?;
+        Ok(Self {
+            path: blake3::hash(path.as_os_str().as_encoded_bytes()).to_string(),
+            inode: path.metadata()?.ino(),
+        })
+    }
+
+    /// For a study whose folder has no record of where it was: the first folder that went on with it under the server's
+    /// `kit`, which may be this one.
+    pub(super) fn first_under(&self, kit: &Path, study: &str) -> Result<Self> {
+        let folder = kit.join(".fedferry/homes");
+        let file = folder.join(format!("{study}.json"));
+        if file.try_exists()? {
+            return Ok(serde_json::from_value(files::read_versioned(
+                &file,
+                FORMAT_VERSION,
+            )?)?);
+        }
+        let mut record = json!(self);
+        record["format_version"] = FORMAT_VERSION.into();
+        let written = files::create_durable_folder(&folder)
+            .and_then(|()| files::write_durably(&file, record.to_string().as_bytes()));
+        if let Err(error) = written {
+            tracing::warn!("a copy of this output folder will not be told from it: {error:#}");
+        }
+        Ok(self.clone())
+    }
+
+    /// A folder that was moved has kept its inode, and one that was restored from a backup its path.
+    pub(super) fn is_copy_of(&self, earlier: &Self) -> bool {
+        self.path != earlier.path && self.inode != earlier.inode
+    }
+}
+
+/// What the next round starts from.
+#[derive(Clone)]
+pub(crate) struct Checkpoint {
+    /// The shared tensors.
+    pub(crate) model: Model,
+    pub(crate) optimizer: Option<Model>,
+    /// What quantising has left out of `model`.
+    pub(crate) rounding_error: Option<Model>,
+}
+
+impl Checkpoint {
+    /// Opens the one that `state` names, and checks that it is whole and has the tensors of `initial`.
+    pub(super) fn open(files: &OutputFiles, state: &State, initial: &Model) -> Result<Self> {
+        let done = state.rounds_done;
+        if done == 0 {
+            return Ok(Self {
+                model: initial.clone(),
+                optimizer: None,
+                rounding_error: None,
+            });
+        }
+        let model = open_checked(&files.model_after(done), state.checkpoint.as_ref())?;
+        ensure!(
+            tensors_of(&model) == tensors_of(initial),
+            "its {} started from another model, with other names, dtypes or shapes; {AFRESH}",
+            counted(done, "round")
+        );
+        if let Some(best) = state
+            .evaluations
+            .best
+            .as_ref()
+            .filter(|best| best.rounds() != done)
+        {
+            open_checked(&files.model_after(best.rounds()), best.checkpoint.as_ref())?;
+        }
+        let optimizer = state
+            .optimizer
+            .as_ref()
+            .map(|hash| open_checked(&files.optimizer_after(done), Some(hash)));
+        let rounding_error = state
+            .rounding_error
+            .as_ref()
+            .map(|hash| open_checked(&files.rounding_error_after(done), Some(hash)));
+        Ok(Self {
+            model,
+            optimizer: optimizer.transpose()?,
+            rounding_error: rounding_error.transpose()?,
+        })
+    }
+}
+
+fn open_checked(path: &Path, recorded: Option<&String>) -> Result<Model> {
+    let model = Model::open(path)?;
+    if let Some(recorded) = recorded {
+        ensure!(
+            model.fingerprint()? == *recorded,
+            "{} is damaged or has been edited: its hash is not the one recorded; restore it from a backup, or {AFRESH}",
+            path.display()
+        );
+    }
+    Ok(model)
+}
+
+fn tensors_of(model: &Model) -> BTreeMap<&str, (Dtype, &[u64])> {
+    let tensors = model.layout().tensors().iter();
+    tensors
+        .map(|tensor| (&*tensor.name, (tensor.dtype, &*tensor.shape)))
+        .collect()
 }

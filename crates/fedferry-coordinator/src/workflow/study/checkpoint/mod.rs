@@ -3,12 +3,9 @@
 mod attempt;
 mod best;
 mod history;
-mod home;
 mod names;
 mod publish;
 mod records;
-mod results;
-mod resume;
 mod state;
 mod stored;
 
@@ -32,12 +29,12 @@ use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
 use publish::Publisher;
 use state::State;
 
+pub(crate) use attempt::Checkpoint;
 pub(crate) use best::{Best, SiteScore};
 pub(crate) use history::Period;
+pub(crate) use names::ResultFolder;
 pub(crate) use names::{OutputFiles, is_output};
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
-pub(crate) use results::ResultFolder;
-pub(crate) use resume::Checkpoint;
 pub(crate) use state::RunOutcome;
 pub(crate) use stored::StoredRun;
 

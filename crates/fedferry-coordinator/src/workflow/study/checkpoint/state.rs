@@ -9,8 +9,8 @@ use fedferry_job::support::{counted, files, names};
 use fedferry_tensor::Model;
 use serde::{Deserialize, Serialize};
 
+use super::attempt::Home;
 use super::best::{Best, Evaluations};
-use super::home::Home;
 use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
 

@@ -1,11 +1,48 @@
-//! `fedferry inspect JOB_FOLDER`: which way each of an NVFlare job's apps would run.
+//! `fedferry inspect` on a job: which files a job file would send, or which way each app of an NVFlare job would run.
 
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use fedferry_job::app::{self, Runs, Variables};
-use fedferry_job::support::{Summary, files, printable};
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{Summary, counted, files, printable};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value as Json, json};
+
+pub(super) fn is_job_file(path: &Path) -> bool {
+    let name = files::name_of(path).to_lowercase();
+    !path.is_dir()
+        && [".toml", ".toml.txt"]
+            .iter()
+            .any(|ending| name.ends_with(ending))
+}
+
+pub(super) fn describe_app(job_file: &Path) -> Result<Summary> {
+    let contents = fedferry_coordinator::contents_of(&JobSpec::read(job_file, &[])?)?;
+    let sent: Vec<_> = contents.files.iter().map(|file| &file.name).collect();
+    let mut lines = vec![format!(
+        "Every site gets {}, beside the model and its settings.",
+        counted(sent.len(), "file")
+    )];
+    lines.extend(sent.iter().map(|name| format!("  {}", printable(name))));
+    let left_out = &contents.left_out;
+    if !left_out.is_empty() {
+        lines.push("These are left out. To send one all the same, put it into app_include.".into());
+    }
+    lines.extend(
+        left_out
+            .iter()
+            .map(|it| format!("  {} ({})", printable(&it.name), it.why)),
+    );
+    let left_out: Json = left_out
+        .iter()
+        .map(|it| json!({"path": it.name, "why": it.why.to_string()}))
+        .collect();
+    Ok(Summary {
+        text: lines.join("\n"),
+        json: json!({"ok": true, "files": sent, "left_out": left_out}),
+    })
+}
 
 const EITHER_WAY: &str = "natively at a site that has no NVFlare or was started with --prefer-native, and otherwise in NVFlare's worker";
 
