@@ -56,6 +56,9 @@ fn read_folder(
         if !["lib", "mod"].contains(&&*stem) {
             name.push(stem.into());
         }
+        if name.last().is_some_and(|last| last == "tests") {
+            continue; // nothing imports tests, so they close no circle
+        }
         if path.is_dir() {
             read_folder(&path, &name, modules)?;
         } else if path.extension() == Some("rs".as_ref()) {

@@ -1,6 +1,7 @@
 //! A trainer with a known answer that uses all that a study offers: settings, evaluation and frozen tensors.
 //!
 //! It adds the setting `add` to every F32 value that it is given to train, and its answers have the weight `weight`.
+//! With `trains_frozen` it changes the frozen tensors too, as a trainer does that was not told of them.
 //! It scores a model by `distance`, which is how far the mean of all its F32 values is from the setting `target`.
 
 use std::error::Error;
@@ -26,7 +27,12 @@ fn main() -> Result<()> {
             outcome.meta.insert(Outcome::WEIGHT, weight);
             outcome
         } else {
-            train(&task.trainable, &task.result, add as f32)?;
+            let model = if config.is_set("trains_frozen") {
+                task.open_model()?
+            } else {
+                Model::open(&task.trainable)?
+            };
+            train(&model, &task.result, add as f32)?;
             Outcome::weights(weight)
         };
         trainer.add_scalar(&task.name, 1.0, task.round)?;
@@ -35,8 +41,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn train(given: &Path, result: &Path, add: f32) -> Result<()> {
-    let model = Model::open(given)?;
+fn train(model: &Model, result: &Path, add: f32) -> Result<()> {
     let mut writer = ModelWriter::create(result, model.layout().clone())?;
     for tensor in model.layout().tensors() {
         let mut data = model.read(&tensor.name)?;

@@ -361,9 +361,12 @@ fn a_stored_study_with_too_few_sites_to_trim_goes_on() {
 #[test]
 fn a_trainer_that_changes_a_tensor_which_no_pattern_names_is_stopped() {
     let place = Place::new();
-    place.job(1, r#"exec "$ADD""#, PARTS);
+    place.study(1, "", PARTS);
     three_tensors(&place);
-    place.fails(RUN, &[r#"it has changed "body""#, r#"frozen = ["body"]"#]);
+    place.fails(
+        &format!("{RUN} --set config.trains_frozen=true"),
+        &[r#"it has changed "body""#, r#"frozen = ["body"]"#],
+    );
 }
 
 #[test]
