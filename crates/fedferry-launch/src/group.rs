@@ -9,24 +9,20 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use fedferry_pipe::Trainer;
-use fedferry_resource::Token;
 use rustix::process::{
     Pid, Signal, WaitOptions, kill_process_group, test_kill_process_group, waitpgid,
 };
 use tokio::process::{Child, Command};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::launcher::{Launched, Launcher, Queued, listen};
-use crate::orphans::{self, Escaped, Mark, Orphans};
+use crate::orphans::{self, Escaped, Mark};
 use crate::printed::Printed;
-use crate::processes::{Exit, Processes};
+use crate::processes::{Exit, GRACE, POLL_EVERY, Processes};
 use crate::program::Program;
 
-/// Between SIGTERM and SIGKILL.
-pub const GRACE: Duration = Duration::from_secs(5);
 const REAP_EVERY: Duration = Duration::from_secs(10);
-const POLL_EVERY: Duration = Duration::from_millis(20);
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// Starts `command`, with all that it prints added to the file `log`.
@@ -39,7 +35,7 @@ pub fn spawn_group(
     let (reader, writer) = io::pipe()?;
     let printed = Printed::collect(reader, log, log_limit)?;
     let escaped = Escaped::mark(command, mark);
-    let mut watchdog = Watchdog::start(GRACE);
+    let mut watchdog = Watchdog::start();
     let leader = command
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
@@ -54,16 +50,13 @@ pub fn spawn_group(
         .ok_or(io::ErrorKind::NotFound)?;
     watchdog.watch(group);
     let closed = printed.closed.clone();
-    Ok(Processes::under(
-        Some(group),
-        printed,
-        |terminating| async move {
-            let exit = supervise(leader, group, escaped, &terminating).await;
-            watchdog.dismiss().await;
-            _ = timeout(LAST_WORDS, closed.cancelled()).await; // a process that has escaped may keep the pipe open
-            exit
-        },
-    ))
+    let until_gone = |terminating| async move {
+        let exit = supervise(leader, group, escaped, &terminating).await;
+        watchdog.dismiss().await;
+        _ = timeout(LAST_WORDS, closed.cancelled()).await; // a process that has escaped may keep the pipe open
+        exit
+    };
+    Ok(Processes::under(Some(group), printed, until_gone))
 }
 
 async fn supervise(
@@ -105,39 +98,18 @@ async fn emptied(leader: &mut Child, group: Pid, escaped: &mut Escaped, signal: 
     }
 }
 
-/// Ends what an earlier process of the site started under this lease, and returns once none of that is left.
-pub async fn end_orphans_of(lease: &Token) {
-    let began = Instant::now();
-    let mut orphans = Orphans::of(Mark::of(lease));
-    loop {
-        let signal = if began.elapsed() < GRACE {
-            Signal::TERM
-        } else {
-            Signal::KILL
-        };
-        if orphans.end(signal) {
-            return;
-        }
-        sleep(POLL_EVERY).await;
-    }
-}
-
 /// Its input names the group, and closes when the site's process ends, however that happens.
 const SCRIPT: &str = r#"read -r group || exit; read -r _; kill -TERM "-$group" && sleep "$1" && kill -KILL "-$group""#;
 
-pub(super) struct Watchdog(Option<(Child, PipeWriter)>);
+struct Watchdog(Option<(Child, PipeWriter)>);
 
 impl Watchdog {
     /// Call it before the job's processes are started, so that they never run for long unwatched.
-    pub(super) fn start(grace: Duration) -> Self {
+    fn start() -> Self {
         let started = io::pipe().and_then(|(reader, input)| {
             let shell = Command::new("/bin/sh")
-                .args([
-                    "-c",
-                    SCRIPT,
-                    "fedferry-watchdog",
-                    &grace.as_secs().to_string(),
-                ])
+                .args(["-c", SCRIPT, "fedferry-watchdog"])
+                .arg(GRACE.as_secs().to_string())
                 .stdin(reader)
                 .stdout(Stdio::null())
                 .stderr(Stdio::null())
@@ -153,7 +125,7 @@ impl Watchdog {
         Self(started.ok())
     }
 
-    pub(super) fn watch(&mut self, group: Pid) {
+    fn watch(&mut self, group: Pid) {
         if let Some((_, input)) = &mut self.0
             && let Err(error) = input.write_all(format!("{group}\n").as_bytes())
         {
@@ -164,7 +136,7 @@ impl Watchdog {
     }
 
     /// Once the group is gone, since its id may be given to another.
-    pub(super) async fn dismiss(self) {
+    async fn dismiss(self) {
         if let Some((mut shell, _input)) = self.0 {
             _ = shell.kill().await; // fails if it has ended already
         }

@@ -24,14 +24,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fedferry_job::kit::{LauncherSettings, POLICY};
 
-pub use group::{GRACE, end_orphans_of, spawn_group};
+pub use group::spawn_group;
 pub use launcher::{Connections, Launched, Launcher, Queued};
-pub use orphans::Mark;
-pub use processes::Exit;
-pub use processes::Processes;
-pub use program::gpus_as_in_nvflare;
-pub use program::{Modules, Program};
-pub use program::{job_path, search_path};
+pub use orphans::{Mark, end_orphans_of};
+pub use processes::{Exit, GRACE, Processes};
+pub use program::{Modules, Program, gpus_as_in_nvflare, job_path, search_path};
 pub use slurm::relay;
 pub use traceback::Exception;
 

@@ -8,6 +8,9 @@ use fedferry_resource::Token;
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
+use tokio::time::{Instant, sleep};
+
+use crate::processes::{GRACE, POLL_EVERY};
 
 const MARK: &str = "FEDFERRY_GROUP";
 
@@ -81,43 +84,37 @@ impl Escaped {
     }
 }
 
-/// What is left of a job that an earlier process of this site started.
-pub(super) struct Orphans {
-    mark: String,
-    /// Each an id and a start time, which together are never used again.
-    known: HashSet<(Pid, u64)>,
-}
-
-impl Orphans {
-    pub(super) fn of(mark: Mark) -> Self {
-        Self {
-            mark: mark.0,
-            known: HashSet::new(),
-        }
-    }
-
-    /// Signals those with the mark and all in their groups, SIGTERM only once each, and says whether none is left.
-    pub(super) fn end(&mut self, signal: Signal) -> bool {
+/// Ends what an earlier process of the site started under this lease, and returns once none of that is left.
+///
+/// It signals those with the mark and all in their groups, SIGTERM only once each.
+pub async fn end_orphans_of(lease: &Token) {
+    let began = Instant::now();
+    let Mark(mark) = Mark::of(lease);
+    // Each an id and a start time, which together are never used again.
+    let mut known = HashSet::new();
+    loop {
+        let is_overdue = began.elapsed() >= GRACE;
         // The site itself has the mark if one of the job's processes restarted it.
-        let living: Vec<_> = processes()
-            .filter(|process| !process.is_zombie && process.pid != getpid())
+        let mut living: Vec<_> = processes()
+            .filter(|it| !it.is_zombie && it.pid != getpid())
             .collect();
-        let is_job = |it: &&Process| {
-            self.known.contains(&(it.pid, it.started)) || it.has_variable(MARK, &self.mark)
-        };
         let groups: HashSet<_> = living
             .iter()
-            .filter(is_job)
-            .filter_map(|process| process.group)
+            .filter(|it| known.contains(&(it.pid, it.started)) || it.has_variable(MARK, &mark))
+            .filter_map(|it| it.group)
             .collect();
-        for process in living
-            .iter()
-            .filter(|process| process.group.is_some_and(|group| groups.contains(&group)))
-        {
-            if self.known.insert((process.pid, process.started)) || signal == Signal::KILL {
-                send(process.pid, signal);
+        if groups.is_empty() {
+            return;
+        }
+        living.retain(|it| it.group.is_some_and(|group| groups.contains(&group)));
+        for process in living {
+            let is_new = known.insert((process.pid, process.started));
+            if is_overdue {
+                send(process.pid, Signal::KILL);
+            } else if is_new {
+                send(process.pid, Signal::TERM);
             }
         }
-        groups.is_empty()
+        sleep(POLL_EVERY).await;
     }
 }

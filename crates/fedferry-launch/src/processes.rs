@@ -15,6 +15,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::printed::Printed;
 
+/// Between SIGTERM and SIGKILL.
+pub const GRACE: Duration = Duration::from_secs(5);
+/// While processes are ending.
+pub(super) const POLL_EVERY: Duration = Duration::from_millis(20);
 /// For a group to go after SIGKILL.
 const AFTER_KILL: Duration = Duration::from_secs(5);
 const LOG_LINES_SHOWN: usize = 15;
@@ -76,13 +80,9 @@ impl Processes {
 
     /// Waits until the whole group is gone. Cancel-safe.
     pub async fn gone(&self) -> Exit {
-        self.exit
-            .clone()
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|exit| exit.clone())
-            .unwrap_or(Exit::Unknown)
+        let mut exit = self.exit.clone();
+        let told = exit.wait_for(Option::is_some).await.ok();
+        told.and_then(|exit| exit.clone()).unwrap_or(Exit::Unknown)
     }
 
     /// As [`terminate`](Self::terminate), with `grace` for the command itself between SIGTERM and SIGKILL.

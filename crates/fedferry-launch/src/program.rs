@@ -48,6 +48,10 @@ impl Program {
         self.scratch.join("results")
     }
 
+    pub fn set_variable(&mut self, name: &str, value: String) {
+        self.environment.push((name.into(), value.into()));
+    }
+
     /// As a shell would have it: a bare name is looked up on PATH, and a path starts in the trainer's folder.
     pub(super) fn file_and_arguments(&self) -> Result<(PathBuf, &[String])> {
         let (name, arguments) = self
@@ -72,17 +76,13 @@ impl Program {
         variables.push((Trainer::PIPE_VARIABLE.into(), socket.into()));
         variables.extend(self.path.clone().map(|path| ("PATH".into(), path)));
         if let Some(Modules { first, last }) = &self.modules {
-            let folders = search_path(Some(first), python_path, last.as_deref());
-            variables.push((
-                "PYTHONPATH".into(),
-                folders.context("cannot set PYTHONPATH")?,
-            ));
+            let folders = search_path(Some(first), python_path, last.as_deref())
+                .context("cannot set PYTHONPATH")?;
+            variables.push(("PYTHONPATH".into(), folders));
         }
-        variables.extend(
-            self.resources
-                .iter()
-                .map(|(name, value)| (name.clone(), value.into())),
-        );
+        for (name, value) in &self.resources {
+            variables.push((name.clone(), value.into()));
+        }
         Ok(variables)
     }
 }
@@ -111,12 +111,8 @@ pub fn job_path(python: &Path) -> Result<OsString> {
     let own = program
         .parent()
         .filter(|bin| !is_other_active && bin.with_file_name("pyvenv.cfg").exists());
-    search_path(
-        python.parent().filter(|_| python.is_absolute()).or(own),
-        env::var_os("PATH"),
-        None,
-    )
-    .context("cannot set PATH")
+    let bin = python.parent().filter(|_| python.is_absolute()).or(own);
+    search_path(bin, env::var_os("PATH"), None).context("cannot set PATH")
 }
 
 /// Its environment variables. Under NVFlare a job that asks for no GPUs sees all that its site does, and jobs count on that.

@@ -19,23 +19,13 @@ const TYPE_ENDINGS: [&str; 7] = [
 #[derive(Debug, Clone)]
 pub struct Exception {
     kind: String,
-    place: Place,
-}
-
-#[derive(Debug, Clone)]
-struct Place {
-    /// Within the app.
-    file: String,
-    line: u32,
+    /// A file within the app, and a line of it.
+    place: String,
 }
 
 impl fmt::Display for Exception {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} at {}, line {}",
-            self.kind, self.place.file, self.place.line
-        )
+        write!(f, "{} at {}", self.kind, self.place)
     }
 }
 
@@ -75,7 +65,7 @@ fn starts_with_time(line: &str) -> bool {
     line.starts_with(|char: char| char.is_ascii_digit())
 }
 
-fn place_in(line: &str, app: &Path) -> Option<Place> {
+fn place_in(line: &str, app: &Path) -> Option<String> {
     let (path, rest) = line
         .trim_start()
         .strip_prefix("File \"")?
@@ -85,11 +75,8 @@ fn place_in(line: &str, app: &Path) -> Option<Place> {
     let file = path.strip_prefix(&app).ok()?;
     // Only a script's name is the app's own. The job may have written data there too.
     let is_script = file.extension()? == "py";
-    let line = rest.split(',').next()?.parse().ok()?;
-    is_script.then(|| Place {
-        file: file.display().to_string(),
-        line,
-    })
+    let line: u32 = rest.split(',').next()?.parse().ok()?;
+    is_script.then(|| format!("{}, line {line}", file.display()))
 }
 
 fn type_in(line: &str) -> Option<&str> {
@@ -97,12 +84,11 @@ fn type_in(line: &str) -> Option<&str> {
     let is_name = kind
         .chars()
         .all(|char| char.is_alphanumeric() || "_.<>".contains(char));
+    if !is_name || !(1..=MAX_TYPE).contains(&kind.len()) {
+        return None;
+    }
     let is_plain = TYPE_ENDINGS.iter().any(|ending| kind.ends_with(ending));
-    (is_name && (1..=MAX_TYPE).contains(&kind.len())).then_some(if is_plain {
-        kind
-    } else {
-        "an exception"
-    })
+    Some(if is_plain { kind } else { "an exception" })
 }
 
 #[cfg(test)]

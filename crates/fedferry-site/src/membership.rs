@@ -1,23 +1,20 @@
 //! Joining the federation and staying in it.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use fedferry_core::Protocol;
-use fedferry_job::kit::{Kit, Local};
 use fedferry_job::proto::NVFLARE_RELEASE;
 use fedferry_job::proto::membership::Heartbeat;
 use fedferry_job::support::names::SERVER;
 use fedferry_net::Error;
-use fedferry_resource::Manager;
 use tokio::time::{sleep, timeout};
 
-use crate::jobs::supervisor::Background;
 use crate::jobs::{self, JobTable};
-use crate::server::{RETRY_AFTER, Server};
+use crate::server::RETRY_AFTER;
+use crate::site::Site;
 use crate::stock;
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
@@ -26,24 +23,28 @@ const QUIT_WITHIN: Duration = Duration::from_secs(2);
 const MAX_HOLDS_TOLD: usize = 256;
 const MAX_JOB_ID: usize = 64;
 
-pub(crate) struct Membership {
-    pub(crate) kit: Arc<Kit>,
-    pub(crate) local: Arc<Local>,
-    pub(crate) python: PathBuf,
-    pub(crate) server: Server,
-    pub(crate) jobs: Arc<JobTable>,
-    pub(crate) resources: Manager,
-    pub(crate) background: Background,
+pub(crate) struct Membership<'a> {
+    site: &'a Arc<Site>,
+    jobs: &'a JobTable,
     /// By this the coordinator tells a restart from a link that was cut.
-    pub(crate) instance: String,
+    instance: String,
 }
 
-impl Membership {
+impl<'a> Membership<'a> {
+    pub(crate) fn new(site: &'a Arc<Site>, jobs: &'a JobTable) -> Self {
+        let instance = uuid::Uuid::new_v4().to_string();
+        Self {
+            site,
+            jobs,
+            instance,
+        }
+    }
+
     /// Registers and sends heartbeats, for as long as it is polled. A restarted server knows the site by its token.
     pub(crate) async fn keep(&self) -> Infallible {
         loop {
-            self.server.linked().await;
-            let pause = if self.server.credentials().is_some() {
+            self.site.cell.connected(SERVER).await;
+            let pause = if self.site.server.credentials().is_some() {
                 match self.beat().await {
                     Ok(()) => HEARTBEAT_EVERY,
                     Err(error) => self.after_failure("the heartbeat", &error),
@@ -52,29 +53,28 @@ impl Membership {
                 let Err(error) = self.register().await else {
                     continue;
                 };
-                self.after_failure(
-                    &format!("registering for the project {:?}", self.kit.project),
-                    &error,
-                )
+                let what = format!("registering for the project {:?}", self.site.kit.project);
+                self.after_failure(&what, &error)
             };
             // A new link gets its heartbeat at once.
             tokio::select! {
                 () = sleep(pause) => {}
-                () = self.server.unlinked() => {}
+                _ = self.site.cell.disconnected(SERVER) => {}
             }
         }
     }
 
     /// Returns the pause before the next attempt.
     fn after_failure(&self, what: &str, error: &anyhow::Error) -> Duration {
-        self.server
+        self.site
+            .server
             .note_refusal(format!("{what} failed: {error:#}"));
         if self.needs_new_token(error) {
-            self.server.forget_credentials();
+            self.site.server.forget_credentials();
         }
         tracing::warn!(
             "{what} at {} failed: {error:#}; next attempt in {RETRY_AFTER:?}",
-            self.local.route.url
+            self.site.local.route.url
         );
         RETRY_AFTER
     }
@@ -89,13 +89,16 @@ impl Membership {
     }
 
     async fn register(&self) -> Result<()> {
-        let allow_log_streaming = self.local.allow_log_streaming.unwrap_or(true)
-            && self.local.first_policy.confining_key().is_none();
-        let nvflare_version = self.server.register(&self.kit, allow_log_streaming).await?;
+        let Site {
+            kit, local, server, ..
+        } = &**self.site;
+        let allow_log_streaming = local.allow_log_streaming.unwrap_or(true)
+            && local.first_policy.confining_key().is_none();
+        let nvflare_version = server.register(kit, allow_log_streaming).await?;
         tracing::info!(
             "registered with the project {} as {}",
-            self.kit.project,
-            self.kit.name
+            kit.project,
+            kit.name
         );
         if let Some(version) = nvflare_version {
             self.warn_of_mismatches(&version);
@@ -110,22 +113,17 @@ impl Membership {
                 "the server does not run NVFlare {NVFLARE_RELEASE} but {server_version}, so jobs may fail"
             );
         }
-        let kit = self.kit.clone();
-        let python = self.python.clone();
-        self.background.spawn(async move {
-            if let Err(error) = stock::check_python(&kit, &python).await {
+        let site = self.site.clone();
+        self.site.background.spawn(async move {
+            if let Err(error) = stock::check_python(&site.kit, &site.options.python).await {
                 tracing::warn!("{error}");
             }
         });
     }
 
     async fn beat(&self) -> Result<()> {
-        let holds = self
-            .resources
-            .report()
-            .leases
-            .into_iter()
-            .filter(|lease| lease.expires_in.is_some());
+        let leases = self.site.resources.report().leases.into_iter();
+        let holds = leases.filter(|lease| lease.expires_in.is_some());
         let held_for = holds.take(MAX_HOLDS_TOLD).map(|lease| lease.job);
         let heartbeat = Heartbeat {
             jobs: self.jobs.list().iter().map(|job| job.id.clone()).collect(),
@@ -133,23 +131,26 @@ impl Membership {
             instance: self.instance.clone(),
             protocol: Protocol::OURS,
         };
-        for job in self.server.heartbeat(heartbeat).await?.abort_jobs {
+        for job in self.site.server.heartbeat(heartbeat).await?.abort_jobs {
             self.jobs.abort(&job, "the server no longer runs it");
-            jobs::cancel_hold(&self.resources, &job);
+            jobs::cancel_hold(&self.site.resources, &job);
         }
         Ok(())
     }
 
     pub(crate) async fn quit(&self) {
         // A job that is still to be reported knows its site by the token.
-        if self.server.credentials().is_none() || !self.jobs.list().is_empty() {
+        if self.site.server.credentials().is_none() || !self.jobs.list().is_empty() {
             return;
         }
-        if !matches!(timeout(QUIT_WITHIN, self.server.quit()).await, Ok(Ok(()))) {
+        if !matches!(
+            timeout(QUIT_WITHIN, self.site.server.quit()).await,
+            Ok(Ok(()))
+        ) {
             tracing::debug!(
                 "the server has not heard that the site leaves, and will notice by its silence"
             );
         }
-        self.server.forget_credentials();
+        self.site.server.forget_credentials();
     }
 }

@@ -24,13 +24,12 @@ use crate::store::saved::SavedState;
 
 pub(crate) const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
 pub(crate) struct Server {
     cell: Cell,
     site: SiteContext,
     saved: Arc<SavedState>,
     /// Why the latest registration or heartbeat has failed.
-    refusal: Arc<Mutex<Option<String>>>,
+    refusal: Mutex<Option<String>>,
 }
 
 impl Server {
@@ -40,7 +39,7 @@ impl Server {
             cell,
             site: context_of(kit),
             saved,
-            refusal: Arc::default(),
+            refusal: Mutex::default(),
         }
     }
 
@@ -74,14 +73,6 @@ impl Server {
     /// Whether the site has a link and has registered.
     pub(crate) fn is_connected(&self) -> bool {
         self.cell.is_connected(SERVER) && self.credentials().is_some()
-    }
-
-    pub(crate) async fn linked(&self) {
-        self.cell.connected(SERVER).await;
-    }
-
-    pub(crate) async fn unlinked(&self) {
-        self.cell.disconnected(SERVER).await;
     }
 
     /// Gets the site a token. Returns the server's version if it is NVFlare.
@@ -119,7 +110,7 @@ impl Server {
     pub(crate) async fn report_outcome(&self, outcome: &Cleared<JobOutcome>) {
         let request = MemberRequest::Outcome(JobOutcome::clone(outcome));
         loop {
-            self.linked().await;
+            self.cell.connected(SERVER).await;
             match self.ask(&request).await {
                 Ok(_) => return,
                 Err(error) if error.is_transient() => sleep(RETRY_AFTER).await,
@@ -135,20 +126,12 @@ impl Server {
             site: self.site.name.clone(),
             job: job.into(),
         };
-        let Call {
-            channel,
-            topic,
-            body,
-        } = Call::log_file(&sender, log);
+        let call = Call::log_file(&sender, log);
+        let message = Message::new(call.body);
+        let idle = self.cell.settings().idle;
         let reply = self
             .cell
-            .request(
-                SERVER,
-                channel,
-                topic,
-                Message::new(body),
-                self.cell.settings().idle,
-            )
+            .request(SERVER, call.channel, call.topic, message, idle)
             .await?;
         accepted(reply.body.value().await?).map(drop)
     }

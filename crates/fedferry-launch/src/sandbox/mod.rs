@@ -38,11 +38,8 @@ impl Sandbox {
         kit: &Path,
         python: &Path,
     ) -> Result<Self> {
-        let mut on_path = env::split_paths(&env::var_os("PATH").unwrap_or_default())
+        let bwrap = env::split_paths(&env::var_os("PATH").unwrap_or_default())
             .map(|folder| folder.join("bwrap"))
-            .collect::<Vec<_>>()
-            .into_iter();
-        let bwrap = on_path
             .find(|file| file.is_absolute() && file.is_file())
             .context("bwrap is not on the site's PATH; install the package bubblewrap")?;
         for name in settings.unset_variables() {
@@ -57,20 +54,14 @@ impl Sandbox {
         let python = Python::ask(python, &job_path(python)?, settings).await?;
         environment.extend(python.iter().flat_map(Python::environment));
 
-        let of_python = python.iter().flat_map(|python| &python.folders);
-        let lists = ["PATH", "PYTHONPATH"].map(|name| env::var_os(name).unwrap_or_default());
-        let searched = lists
-            .iter()
-            .flat_map(env::split_paths)
-            .filter(|folder| folder.is_absolute());
-        let own: Vec<_> = of_python
-            .clone()
-            .cloned()
-            .chain(searched)
-            .chain([env::current_exe()?])
-            .collect();
+        let of_python = python.as_ref().map_or(&[][..], |python| &python.folders);
+        let mut own = of_python.to_vec();
+        for list in ["PATH", "PYTHONPATH"].into_iter().filter_map(env::var_os) {
+            own.extend(env::split_paths(&list).filter(|folder| folder.is_absolute()));
+        }
+        own.push(env::current_exe()?);
         view::check_listed(settings, kit, &own)?;
-        let read: Vec<_> = of_python.chain(&settings.read).cloned().collect();
+        let read = [of_python, &settings.read].concat();
         let sandbox = Self {
             bwrap,
             kit: kit.into(),
@@ -106,13 +97,8 @@ impl Sandbox {
     fn command(&self, view: View, folder: &Path) -> Command {
         let mut command = Command::new(&self.bwrap);
         command
-            .args([
-                "--unshare-all",
-                "--hostname",
-                "localhost",
-                "--cap-drop",
-                "ALL",
-            ])
+            .args(["--unshare-all", "--hostname", "localhost"])
+            .args(["--cap-drop", "ALL"])
             .args(view.into_arguments())
             .arg("--chdir")
             .arg(folder)
@@ -155,14 +141,9 @@ impl Launcher for Sandbox {
         command.envs(program.variables(&socket, self.listed("PYTHONPATH"))?);
         command.envs(devices.variable());
         // What comes first on the site's PATH may be a shim that is not shown.
-        let bin = self
-            .python
-            .as_ref()
-            .and_then(|python| python.program.parent());
-        command.env(
-            "PATH",
-            search_path(bin, self.listed("PATH").or(program.path.clone()), None)?,
-        );
+        let bin = self.python.as_ref().and_then(|it| it.program.parent());
+        let path = self.listed("PATH").or(program.path.clone());
+        command.env("PATH", search_path(bin, path, None)?);
         let processes = spawn_group(&mut command, &program.mark, &program.log, program.log_limit)
             .context("cannot start bwrap")?;
         Ok(Launched {

@@ -229,8 +229,7 @@ impl Python {
         command
             .args(["-c", QUESTION])
             .current_dir("/")
-            .stdin(Stdio::null());
-        command
+            .stdin(Stdio::null())
             .env("PATH", path)
             .env_remove("PYTHONPATH")
             .envs(settings.environment());

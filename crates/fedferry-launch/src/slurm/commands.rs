@@ -77,12 +77,10 @@ impl Listed {
 /// Slurm 22.05 prints the number itself, and later releases `STATUS:SIGNAL`.
 fn wait_status(exit_code: &str) -> Option<i32> {
     match exit_code.split_once(':') {
-        Some((status, signal)) => Some(i32::from_be_bytes([
-            0,
-            0,
-            status.parse().ok()?,
-            signal.parse().ok()?,
-        ])),
+        Some((status, signal)) => {
+            let bytes = [status.parse().ok()?, signal.parse().ok()?];
+            Some(u16::from_be_bytes(bytes).into())
+        }
         None => exit_code.parse().ok(),
     }
 }
@@ -115,11 +113,8 @@ pub(super) async fn list() -> Result<Vec<Listed>> {
     let mut squeue = command("squeue");
     squeue.args(["--me", "--all", "--states=all", "--noheader"]);
     squeue.arg("--Format=JobID:|,State:|,exit_code:|,Name:|,Reason:");
-    Ok(run(&mut squeue, "")
-        .await?
-        .lines()
-        .filter_map(Listed::parse)
-        .collect())
+    let said = run(&mut squeue, "").await?;
+    Ok(said.lines().filter_map(Listed::parse).collect())
 }
 
 pub(super) async fn cancel(name: &str) -> Result<()> {
@@ -142,23 +137,16 @@ pub(super) async fn submit(
     // Slurm's own requeuing would start a trainer afresh in the middle of a round.
     sbatch
         .args(&settings.options)
-        .args(["--parsable", "--no-requeue", "--open-mode=append"]);
-    sbatch
+        .args(["--parsable", "--no-requeue", "--open-mode=append"])
         .arg(format!("--job-name={name}"))
-        .arg(format!("--output={SLURM_LOG}"));
-    sbatch.current_dir(&program.job_folder);
+        .arg(format!("--output={SLURM_LOG}"))
+        .current_dir(&program.job_folder);
     if !program.gpus.is_empty() {
         sbatch.arg(format!("--gres=gpu:{}", program.gpus.len()));
     }
     let said = run(&mut sbatch, &script(settings, program, folder)?).await?;
-    let id = said
-        .lines()
-        .last()
-        .unwrap_or_default()
-        .split(';')
-        .next()
-        .unwrap_or_default()
-        .trim();
+    let last_line = said.lines().last().unwrap_or_default();
+    let id = last_line.split(';').next().unwrap_or_default().trim();
     ensure!(
         id.parse::<u64>().is_ok(),
         "sbatch has not said the job's id"
@@ -207,11 +195,10 @@ fn command(program: &str) -> Command {
 /// Returns what it has printed.
 async fn run(command: &mut Command, input: &str) -> Result<String> {
     let name = command.as_std().get_program().display().to_string();
-    command
+    let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = command
+        .stderr(Stdio::piped())
         .kill_on_drop(true)
         .spawn()
         .with_context(|| format!("cannot start {name}"))?;

@@ -38,10 +38,8 @@ pub(super) struct SlurmJob {
 impl SlurmJob {
     pub(super) async fn run(self, terminating: CancellationToken) -> Exit {
         let claim = self.queue.claim();
-        let exit = match terminating
-            .run_until_cancelled(self.see_through(&claim))
-            .await
-        {
+        let seen_through = self.see_through(&claim);
+        let exit = match terminating.run_until_cancelled(seen_through).await {
             Some(Ok(exit)) => exit,
             Some(Err(error)) => Exit::Told(format!("could not be submitted to Slurm ({error:#})")),
             None => {
@@ -85,15 +83,13 @@ impl SlurmJob {
             }
             let forgotten =
                 Exit::Told(format!("has ended, and Slurm no longer knows its job {id}"));
-            return Ok(
-                match jobs
-                    .iter()
-                    .max_by_key(|job| (has_reported(job), job.id == id))
-                {
-                    Some(job) => self.exit_of(job).await,
-                    None => self.folder.report().map_or(forgotten, |report| report.exit),
-                },
-            );
+            let ran = jobs
+                .iter()
+                .max_by_key(|job| (has_reported(job), job.id == id));
+            return Ok(match ran {
+                Some(job) => self.exit_of(job).await,
+                None => self.folder.report().map_or(forgotten, |report| report.exit),
+            });
         }
     }
 
@@ -101,22 +97,17 @@ impl SlurmJob {
     async fn submit(&self, claim: &Claim) -> Result<String> {
         let mut attempt = 1;
         loop {
-            let error =
-                match commands::submit(&self.settings, &claim.name, &self.program, &self.folder)
-                    .await
-                {
-                    Ok(id) => return Ok(id),
-                    Err(error) => error,
-                };
+            let submitted =
+                commands::submit(&self.settings, &claim.name, &self.program, &self.folder).await;
+            let Err(error) = submitted else {
+                return submitted;
+            };
             let jobs = loop {
-                match self.queue.next_look(claim).await {
-                    Some(jobs) => break jobs,
-                    None => {
-                        _ = self
-                            .queued
-                            .send_replace(Some("Slurm does not answer".into()))
-                    }
+                if let Some(jobs) = self.queue.next_look(claim).await {
+                    break jobs;
                 }
+                self.queued
+                    .send_replace(Some("Slurm does not answer".into()));
             };
             // Slurm lists some of the jobs that it has refused as failed.
             if let Some(job) = jobs.into_iter().find(|job| job.state != "FAILED") {
@@ -151,18 +142,14 @@ impl SlurmJob {
         } else {
             self.folder.report()
         };
-        report.map_or_else(
-            || {
-                let status = ExitStatus::from_raw(job.wait_status);
-                Exit::Told(format!(
-                    "did not run to its end in the Slurm job {}, whose script {} (Slurm's reason is {}; see {SLURM_LOG} in the job's folder)",
-                    job.id,
-                    Exit::from(status),
-                    job.reason
-                ))
-            },
-            |report| report.exit,
-        )
+        if let Some(report) = report {
+            return report.exit;
+        }
+        let (id, reason) = (&job.id, &job.reason);
+        let exit = Exit::from(ExitStatus::from_raw(job.wait_status));
+        Exit::Told(format!(
+            "did not run to its end in the Slurm job {id}, whose script {exit} (Slurm's reason is {reason}; see {SLURM_LOG} in the job's folder)"
+        ))
     }
 
     async fn cancel(&self, claim: &Claim) {

@@ -110,11 +110,9 @@ impl Queue {
     }
 
     async fn cancel_unclaimed(&self, jobs: &[Listed]) {
-        for job in jobs
-            .iter()
-            .filter(|job| !job.has_ended() && job.state != "COMPLETING")
-        {
-            if !self.claimed.lock().contains(&job.name) {
+        for job in jobs {
+            let is_ending = job.has_ended() || job.state == "COMPLETING";
+            if !is_ending && !self.claimed.lock().contains(&job.name) {
                 tracing::warn!(
                     "cancelling the Slurm job {}, whose own job at this site has ended",
                     job.id

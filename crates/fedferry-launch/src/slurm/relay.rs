@@ -37,14 +37,13 @@ pub async fn relay(folder: &Path, stop: &CancellationToken) -> Result<i32> {
     folder.mark_started().context("cannot take the job")?;
     blocking(move || Ok(files.iter().try_for_each(|file| file.wait(LATEST))?)).await?;
     linux::adopt_orphans();
-    let (exit, printed) = run_trainer(&folder, &program, stop)
-        .await
-        .unwrap_or_else(|error| {
-            (
-                Exit::Told(format!("failed on its compute node ({error:#})")),
-                String::new(),
-            )
-        });
+    let (exit, printed) = match run_trainer(&folder, &program, stop).await {
+        Ok(ended) => ended,
+        Err(error) => {
+            let cause = format!("failed on its compute node ({error:#})");
+            (Exit::Told(cause), String::new())
+        }
+    };
     let status = if exit.is_success() { 0 } else { TRAINER_FAILED };
     folder.write_report(&Report {
         exit,

@@ -36,12 +36,8 @@ impl Announced {
 
     pub(super) fn wait(&self, patience: Duration) -> Result<(), Error> {
         let began = Instant::now();
-        while File::open(&self.path)
-            .and_then(|file| file.metadata())
-            .ok()
-            .map(|about| about.len())
-            != Some(self.len)
-        {
+        let about = || File::open(&self.path)?.metadata();
+        while !about().is_ok_and(|about| about.len() == self.len) {
             if began.elapsed() >= patience {
                 return Err(Error::Gone(format!(
                     "{} has not shown up whole on the shared file system",

@@ -6,23 +6,16 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use fedferry_admin::AdminMessage;
 use fedferry_core::Value;
-use fedferry_job::kit::{Kit, Local};
 use fedferry_job::proto::worker::WorkerCommand;
 use fedferry_job::proto::{NVFLARE_RELEASE, admin};
-use fedferry_job::support::linux::{self, Memory};
+use fedferry_job::support::linux;
 use serde_json::{Value as Json, json};
 use tokio::runtime::Handle;
 
-use crate::jobs::{JobTable, RunningJob};
-use crate::options::Options;
-use crate::stock::Workers;
+use super::engine::Engine;
+use crate::jobs::RunningJob;
 
-pub(super) struct JobControl<'a> {
-    pub(super) jobs: &'a JobTable,
-    pub(super) workers: &'a Workers,
-}
-
-impl JobControl<'_> {
+impl Engine {
     pub(super) fn show_stats(&self, command: &AdminMessage) -> Result<Json> {
         match self.job(command)? {
             Some(job) if job.is_stock() => self.ask_for_map(&job, WorkerCommand::ShowStats),
@@ -59,17 +52,18 @@ impl JobControl<'_> {
         Ok("the worker has been told to abort its task".into())
     }
 
-    pub(super) fn configure_log(&self, site: &str, command: &AdminMessage) -> Result<String> {
+    pub(super) fn configure_job_log(&self, command: &AdminMessage) -> Result<String> {
         let job = self.stock_job(command)?;
         let complaint = self.ask(&job, WorkerCommand::ConfigureLog(command.body.clone()))?;
         let complaint = complaint.as_str().unwrap_or_default();
         ensure!(complaint.is_empty(), "{complaint}");
+        let site = &self.site.kit.name;
         Ok(format!("successfully configured {site} job {} log", job.id))
     }
 
     /// The job that `command` is about, if it is running.
     fn job(&self, command: &AdminMessage) -> Result<Option<Arc<RunningJob>>> {
-        Ok(self.jobs.find(admin::job_id(command)?))
+        Ok(self.supervisor.jobs.find(admin::job_id(command)?))
     }
 
     fn stock_job(&self, command: &AdminMessage) -> Result<Arc<RunningJob>> {
@@ -98,61 +92,57 @@ impl JobControl<'_> {
             json!({})
         })
     }
-}
 
-pub(super) fn configure_site_log(
-    site: &str,
-    options: &Options,
-    command: &AdminMessage,
-) -> Result<String> {
-    // The level may also come as a number.
-    let level = command
-        .body
-        .as_str()
-        .map_or_else(|| json!(command.body).to_string(), String::from);
-    (options.set_log_level)(&level)?;
-    Ok(format!("successfully configured {site} log"))
-}
+    pub(super) fn configure_site_log(&self, command: &AdminMessage) -> Result<String> {
+        // The level may also come as a number.
+        let level = command
+            .body
+            .as_str()
+            .map_or_else(|| json!(command.body).to_string(), String::from);
+        (self.site.options.set_log_level)(&level)?;
+        Ok(format!(
+            "successfully configured {} log",
+            self.site.kit.name
+        ))
+    }
 
-pub(super) fn status(site: &str, jobs: &JobTable) -> Json {
-    let jobs = jobs.list();
-    let running = jobs
-        .iter()
-        .map(|job| json!({"job_id": job.id, "app_name": job.app_name, "status": job.stage()}));
-    json!({"client_name": site, "running_jobs": running.collect::<Json>()})
-}
+    pub(super) fn status(&self) -> Json {
+        let jobs = self.supervisor.jobs.list();
+        let running = jobs
+            .iter()
+            .map(|job| json!({"job_id": job.id, "app_name": job.app_name, "status": job.stage()}));
+        json!({"client_name": self.site.kit.name, "running_jobs": running.collect::<Json>()})
+    }
 
-pub(super) fn scopes(local: &Local) -> Json {
-    let privacy = local.privacy.as_ref();
-    let names = privacy.map(|privacy| privacy.names());
-    let default = privacy.and_then(|privacy| privacy.default_scope.as_deref());
-    json!({"scope_names": names.unwrap_or_default(), "default_scope": default.unwrap_or_default()})
+    pub(super) fn scopes(&self) -> Json {
+        let privacy = self.site.local.privacy.as_ref();
+        let names = privacy.map(|privacy| privacy.names());
+        let default = privacy.and_then(|privacy| privacy.default_scope.as_deref());
+        json!({"scope_names": names.unwrap_or_default(), "default_scope": default.unwrap_or_default()})
+    }
+
+    pub(super) fn environment(&self) -> Json {
+        let kit = &self.site.kit;
+        json!({
+            "site_name": kit.name,
+            "workspace": kit.folder.to_string_lossy(),
+            "secure_mode": true,
+            "root_url": kit.server_url.to_string(),
+        })
+    }
 }
 
 pub(super) fn system() -> Result<Json> {
-    let Memory {
-        total,
-        available,
-        free,
-    } = linux::memory()?;
-    let used = total.saturating_sub(available);
+    let memory = linux::memory()?;
+    let used = memory.total.saturating_sub(memory.available);
     Ok(json!({
-        "total": total,
-        "available": available,
+        "total": memory.total,
+        "available": memory.available,
         "used": used,
-        "free": free,
-        "percent": (1000.0 * used as f64 / total as f64).round() / 10.0,
+        "free": memory.free,
+        "percent": (1000.0 * used as f64 / memory.total as f64).round() / 10.0,
         "cpu_count": std::thread::available_parallelism()?.get(),
     }))
-}
-
-pub(super) fn environment(kit: &Kit) -> Json {
-    json!({
-        "site_name": kit.name,
-        "workspace": kit.folder.to_string_lossy(),
-        "secure_mode": true,
-        "root_url": kit.server_url.to_string(),
-    })
 }
 
 pub(super) fn version() -> Json {

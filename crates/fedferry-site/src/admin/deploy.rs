@@ -7,28 +7,23 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person};
 use fedferry_job::app::{self, Runs, Variables};
-use fedferry_job::kit::{Federation, Kit, Local, SitePolicy};
+use fedferry_job::kit::{Federation, SitePolicy};
 use fedferry_job::proto::admin::{self, Deploy, JobDetails, JobMeta};
 use fedferry_job::support::files;
 use fedferry_net::Certificate;
-use fedferry_resource::Manager;
 
 use super::gate::{self, Gate, forbidden};
 use super::mode::{Chooser, ExecutionMode};
-use crate::jobs::{self, JobFolders, MARKER, META, STAMP};
-use crate::store::audit::{Audit, Entry, short};
-use crate::store::workspace::{Workspace, app_in};
+use crate::jobs::{self, JobFolders, MARKER, META, STAMP, Supervisor};
+use crate::site::Site;
+use crate::store::audit::{Entry, short};
+use crate::store::workspace::app_in;
 
-pub(crate) struct Deployer {
-    pub(crate) kit: Arc<Kit>,
-    pub(crate) local: Arc<Local>,
-    pub(crate) chooser: Chooser,
-    pub(crate) gate: Arc<Gate>,
-    pub(crate) audit: Audit,
-    pub(crate) workspace: Workspace,
-    pub(crate) folders: JobFolders,
-    pub(crate) resources: Manager,
-    pub(crate) app_limit: u64,
+pub(super) struct Deployer {
+    site: Arc<Site>,
+    chooser: Chooser,
+    gate: Arc<Gate>,
+    folders: JobFolders,
 }
 
 /// What a start needs of a deployed job.
@@ -44,43 +39,47 @@ pub(super) struct Deployed {
 }
 
 impl Deployer {
+    pub(super) fn new(supervisor: &Supervisor, gate: Arc<Gate>) -> Self {
+        Self {
+            site: supervisor.site.clone(),
+            chooser: Chooser::new(supervisor.site.clone()),
+            gate,
+            folders: supervisor.folders.clone(),
+        }
+    }
+
     pub(super) fn deploy(&self, command: &AdminMessage) -> Result<String> {
         let job = admin::job_id(command)?;
         let _deploying = self.folders.begin_deploy();
         let installed = Deploy::decode(command).and_then(|deploy| self.install(job, deploy));
         if installed.is_err() {
             // NVFlare cancels nothing after a failed deploy, and a kit's holds last five minutes.
-            jobs::cancel_hold(&self.resources, job);
+            jobs::cancel_hold(&self.site.resources, job);
         }
         installed
     }
 
     fn install(&self, job: &str, deploy: Deploy<'_>) -> Result<String> {
-        let Deploy {
-            app_name,
-            meta,
-            details,
-            zip,
-        } = deploy;
+        let app_name = deploy.app_name;
         let folder = self.folders.idle(job)?;
-        let staging = tempfile::tempdir_in(self.workspace.scratch())?;
+        let staging = tempfile::tempdir_in(self.site.workspace.scratch())?;
         let staged = staging.path().join("job");
-        let app = app_in(&staged, &self.kit.name);
+        let app = app_in(&staged, &self.site.kit.name);
         files::create_private_folder(&staged)?;
         files::create_folder(&app)?;
-        app::unpack(zip, &app, self.app_limit)?;
-        let byoc = self.check(job, &app, &meta, &details)?;
+        app::unpack(deploy.zip, &app, self.site.options.limits.app)?;
+        let byoc = self.check(job, &app, &deploy.meta, &deploy.details)?;
 
         files::write(&staged.join(MARKER), app_name)?;
         if !jobs::is_to_be_kept(&folder)? {
             files::write(&staged.join(STAMP), "")?;
         }
-        files::write(&staged.join(META), meta.into_stored(byoc))?;
+        files::write(&staged.join(META), deploy.meta.into_stored(byoc))?;
         jobs::note_deployed(&staged, &app)?;
         let unwritable = || format!("cannot write {}", folder.display());
         if files::is_there(&folder)? {
             // A job is deployed again when its trainer is restarted. Its log and all that it has saved stay.
-            jobs::clear_app(&folder, &app_in(&folder, &self.kit.name))?;
+            jobs::clear_app(&folder, &app_in(&folder, &self.site.kit.name))?;
             for entry in staged.read_dir()? {
                 let name = entry?.file_name();
                 fs::rename(staged.join(&name), folder.join(&name)).with_context(unwritable)?;
@@ -89,25 +88,26 @@ impl Deployer {
             fs::rename(&staged, &folder).with_context(unwritable)?;
         }
         tracing::info!("deployed job {job} ({app_name})");
-        Ok(format!("deployed {app_name} to {}", self.kit.name))
+        Ok(format!("deployed {app_name} to {}", self.site.kit.name))
     }
 
     /// Checks the signatures, the signers' rights, the site's policy and the privacy scope, and says whether the app
     /// brings its own code.
     fn check(&self, job: &str, app: &Path, meta: &JobMeta, details: &JobDetails) -> Result<bool> {
         let people = self.responsible_for(app, meta, details)?;
-        let policy = self.local.policy(&self.kit)?;
+        let policy = self.site.local.policy(&self.site.kit)?;
         let mut reviewed = gate::read_app(app, &policy, meta, details)?;
         let names: Vec<_> = people.iter().map(|person| person.name.as_str()).collect();
         reviewed.submitter = names.join(", ");
-        self.audit.record(&Entry::App {
+        self.site.audit.record(&Entry::App {
             job: job.into(),
             name: short(&reviewed.name),
             hash: reviewed.hash(),
             submitter: short(&reviewed.submitter),
         })?;
 
-        let has_code = app.join(app::CUSTOM).exists() || meta.names_its_own_program(&self.kit.name);
+        let has_code =
+            app.join(app::CUSTOM).exists() || meta.names_its_own_program(&self.site.kit.name);
         if has_code {
             self.check_right("byoc", &people)?;
         }
@@ -119,16 +119,17 @@ impl Deployer {
         // Before the way is chosen, since that may start a Python which the app names.
         self.gate.admit(&policy, job, &reviewed, app, details)?;
         // A native app runs a command of the submitter's choice, with or without files of its own.
-        let way = self.choose_way(runs, &policy, meta, self.check_right("byoc", &people))?;
+        let right = self.check_right("byoc", &people);
+        let way = self.chooser.choose(runs, &policy, meta, right)?;
         Ok(has_code || way.native.is_some())
     }
 
     /// Who can run the app. One that needs NVFlare's worker is refused if the policy cannot hold that.
     fn runs(&self, job: &str, app: &Path, policy: &SitePolicy) -> Result<Runs> {
         let runs = Runs::read(&Variables {
-            site: &self.kit.name,
+            site: &self.site.kit.name,
             job,
-            kit: Some(&self.kit.folder),
+            kit: Some(&self.site.kit.folder),
             app,
             environment: &|name| policy.launcher.variable(name),
         })?;
@@ -151,20 +152,6 @@ impl Deployer {
         Ok(runs)
     }
 
-    fn choose_way(
-        &self,
-        runs: Runs,
-        policy: &SitePolicy,
-        meta: &JobMeta,
-        right: Result<()>,
-    ) -> Result<ExecutionMode> {
-        let scope = match &self.local.privacy {
-            Some(privacy) => privacy.scope(meta.scope())?,
-            None => None,
-        };
-        self.chooser.choose(runs, policy, scope, right)
-    }
-
     /// Those who signed the app, or else whom the server names as its submitter.
     fn responsible_for(
         &self,
@@ -172,9 +159,9 @@ impl Deployer {
         meta: &JobMeta,
         details: &JobDetails,
     ) -> Result<Vec<Person>> {
-        let signers = match self.kit.federation {
+        let signers = match self.site.kit.federation {
             Federation::Fedferry => self.sealed_by(details)?,
-            Federation::Nvflare => app::signers(app, &self.kit.roots)?,
+            Federation::Nvflare => app::signers(app, &self.site.kit.roots)?,
         };
         Ok(self
             .check_signers(signers)?
@@ -185,7 +172,7 @@ impl Deployer {
         let Some(seal) = &details.seal else {
             return Ok(None);
         };
-        let signer = seal.verify(&details.sealed, &self.kit.name, &self.kit.roots)?;
+        let signer = seal.verify(&details.sealed, &self.site.kit.name, &self.site.kit.roots)?;
         Ok(Some(vec![signer]))
     }
 
@@ -193,7 +180,7 @@ impl Deployer {
     fn check_signers(&self, signers: Option<Vec<Certificate>>) -> Result<Option<Vec<Person>>> {
         let Some(signers) = signers else {
             ensure!(
-                !self.kit.require_signed_jobs,
+                !self.site.kit.require_signed_jobs,
                 "the app is not signed, and this site takes only signed apps"
             );
             return Ok(None);
@@ -206,7 +193,7 @@ impl Deployer {
 
     fn check_right(&self, right: &str, people: &[Person]) -> Result<()> {
         for person in people {
-            self.local.rights.check(right, person, person)?;
+            self.site.local.rights.check(right, person, person)?;
         }
         Ok(())
     }
@@ -228,12 +215,12 @@ impl Deployer {
         if let Some(key) = meta.changed_since(&deployed) {
             bail!("the job's {key} has changed since it was deployed");
         }
-        if self.kit.federation.is_fedferry() {
+        if self.site.kit.federation.is_fedferry() {
             self.check_signers(self.sealed_by(details)?)?;
         }
-        let app = app_in(&folder, &self.kit.name);
+        let app = app_in(&folder, &self.site.kit.name);
         // Checked again, since the settings come anew, and the policy or the files may have changed since the deploy.
-        let policy = self.local.policy(&self.kit)?;
+        let policy = self.site.local.policy(&self.site.kit)?;
         let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
         let runs = self.runs(job, &app, &policy)?;
         reviewed.command = runs.command().to_vec();
@@ -244,7 +231,7 @@ impl Deployer {
             .is_byoc()
             .then_some(())
             .context("it was deployed for NVFlare's worker");
-        let way = self.choose_way(runs, &policy, &deployed, right)?;
+        let way = self.chooser.choose(runs, &policy, &deployed, right)?;
         files::write(&folder.join(META), meta.into_stored(deployed.is_byoc()))?;
         Ok(Deployed {
             app,
@@ -267,9 +254,7 @@ impl Deployer {
             fs::remove_dir_all(&folder)
                 .with_context(|| format!("cannot remove {}", folder.display()))?;
         }
-        Ok(format!(
-            "{} has no folder of the job {job} any more",
-            self.kit.name
-        ))
+        let site = &self.site.kit.name;
+        Ok(format!("{site} has no folder of the job {job} any more"))
     }
 }

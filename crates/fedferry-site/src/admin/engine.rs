@@ -1,4 +1,4 @@
-//! The site, as the standard admin commands see it.
+//! The site, as the admin commands see it.
 
 use std::sync::Arc;
 
@@ -11,25 +11,28 @@ use fedferry_resource::Manager;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::deploy::{Deployed, Deployer};
-use super::gate::refusal_of;
+use super::deploy::Deployer;
+use super::gate::{Gate, refusal_of};
 use crate::egress::{Egress, Packing, SecureJob, SumRecords};
 use crate::jobs::{RunningJob, Supervisor};
-use crate::native::NativeRunner;
-use crate::stock::StockRunner;
+use crate::native;
+use crate::site::Site;
+use crate::stock::{self, Workers};
 use crate::store::audit::{Entry, short};
+use crate::store::workspace::EndRequests;
 
-pub(crate) struct Engine {
-    pub(crate) deployer: Arc<Deployer>,
-    pub(crate) supervisor: Supervisor,
-    pub(crate) native: NativeRunner,
-    pub(crate) stock: StockRunner,
-    pub(crate) sums: SumRecords,
+pub(super) struct Engine {
+    pub(super) site: Arc<Site>,
+    pub(super) supervisor: Supervisor,
+    pub(super) deployer: Deployer,
+    pub(super) workers: Workers,
+    pub(super) end_requests: EndRequests,
+    sums: SumRecords,
 }
 
 impl fedferry_admin::Engine<Refusal> for Engine {
     fn resources(&self) -> &Manager {
-        &self.supervisor.resources
+        &self.site.resources
     }
 
     fn start_job(&self, order: Start<'_>) -> Result<(), Refusal> {
@@ -42,56 +45,56 @@ impl fedferry_admin::Engine<Refusal> for Engine {
 }
 
 impl Engine {
+    pub(super) fn new(supervisor: Supervisor, gate: Arc<Gate>, end_requests: EndRequests) -> Self {
+        let site = supervisor.site.clone();
+        Self {
+            deployer: Deployer::new(&supervisor, gate),
+            workers: Workers::serve(&site.cell, &supervisor.jobs),
+            sums: SumRecords::of_kit(&site.kit.folder),
+            site,
+            supervisor,
+            end_requests,
+        }
+    }
+
     fn start(&self, order: Start<'_>) -> Result<()> {
+        let site = &self.site;
         let meta = JobMeta::decode(order.job_meta);
         let name = meta.name().unwrap_or(order.job_id).to_owned();
         let details = JobDetails::decode(order.job_meta);
-        let Deployed {
-            app,
-            app_name,
-            hash,
-            files_hash,
-            way,
-            policy,
-        } = self.deployer.confirm(order.job_id, meta, &details)?;
-        let mut job = RunningJob::new(order.job_id, &name, &app_name);
+        let deployed = self.deployer.confirm(order.job_id, meta, &details)?;
+        let (app, way, policy) = (deployed.app, deployed.way, deployed.policy);
+        let mut job = RunningJob::new(order.job_id, &name, &deployed.app_name);
         let how = if way.native.is_some() {
             "natively"
         } else {
             "in NVFlare's worker"
         };
         tracing::info!("{job} runs {how}: {}", way.why);
-        job.counters = self.supervisor.counters.clone();
-        job.meters = self.native.options.meters.clone();
+        job.counters = site.counters.clone();
+        job.meters = site.options.meters.clone();
         job.why = Some(way.why);
-        job.approved_app = policy.needs_approval().then(|| hash.clone());
+        job.approved_app = policy.needs_approval().then(|| deployed.hash.clone());
         job.worker = way.native.is_none().then(watch::Sender::default);
         let job = Arc::new(job);
         let entry = Entry::Start {
             job: job.id.clone(),
             name: short(&name),
-            hash,
+            hash: deployed.hash,
             way: job.way().unwrap_or_default().into(),
             policy: Some(&policy.text)
                 .filter(|text| !text.is_empty())
                 .map(|text| hashes::of_bytes(text.as_bytes())),
         };
-        let Deployer {
-            kit,
-            audit,
-            local,
-            workspace,
-            ..
-        } = &*self.deployer;
         // In every job, so that a server cannot hide a revocation later by leaving out its list.
-        KnownRevocations::of_kit(kit).learn(details.revoked.as_deref())?;
+        KnownRevocations::of_kit(&site.kit).learn(details.revoked.as_deref())?;
         let packing = match &way.native {
             Some(native) => {
                 let secure = SecureJob {
                     id: &job.id,
                     details: &details,
-                    files_hash,
-                    kit,
+                    files_hash: deployed.files_hash,
+                    kit: &site.kit,
                     policy: &policy,
                     sums: &self.sums,
                 };
@@ -99,20 +102,28 @@ impl Engine {
             }
             None => Packing::Exact,
         };
-        let own_folder = match &self.native.options.run_output {
-            Some(output) => names::site_folder_in(output, &kit.name),
-            None => workspace.job(&job.id),
+        let own_folder = match &site.options.run_output {
+            Some(output) => names::site_folder_in(output, &site.kit.name),
+            None => site.workspace.job(&job.id),
         };
-        let egress = Egress::new(&job.id, audit, local, policy, &own_folder, packing);
+        let egress = Egress::new(
+            &job.id,
+            &site.audit,
+            &site.local,
+            policy,
+            &own_folder,
+            packing,
+        );
         if let Some(native) = way.native {
             self.supervisor
                 .start(&job, order, &entry, egress.clone(), |order| {
-                    self.native.start(&job, &app, native, order, egress)
+                    native::start(site, &job, &app, native, order, egress)
                 })
         } else {
-            let parent = Handle::current().block_on(self.stock.listen())?;
+            let parent =
+                Handle::current().block_on(self.workers.listen(&site.local.for_workers))?;
             self.supervisor.start(&job, order, &entry, egress, |order| {
-                self.stock.start(&job, &app, &parent, order)
+                stock::start(site, &self.workers, &job, &app, &parent, order)
             })
         }
     }

@@ -11,148 +11,109 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Dispatcher, Refusal, topic};
-use fedferry_job::kit::{Kit, Local};
 use fedferry_job::proto::admin::{self, SHELL};
 use fedferry_job::support::blocking;
 use fedferry_job::support::names::SERVER;
-use fedferry_net::{Cell, Fault, Message, Request};
+use fedferry_net::{Fault, Message, Request};
 use serde_json::Value as Json;
 use tracing::Span;
 
-use crate::jobs::JobTable;
-use crate::options::Options;
-use crate::stock::Workers;
+use crate::jobs::Supervisor;
 use crate::store::audit::{Audit, Entry, Order, Verdict, short};
-use crate::store::workspace::{EndRequest, EndRequests, Workspace};
-use control::JobControl;
-use gate::refusal_of;
+use crate::store::workspace::{EndRequest, EndRequests};
+use engine::Engine;
+use gate::{Gate, refusal_of};
 
-pub(crate) use deploy::Deployer;
-pub(crate) use engine::Engine;
-pub(crate) use mode::Chooser;
+type Processor<T> = fn(&Engine, &AdminMessage) -> Result<T>;
 
-/// What the program's own commands use.
-pub(crate) struct Commands {
-    pub(crate) kit: Arc<Kit>,
-    pub(crate) local: Arc<Local>,
-    pub(crate) options: Options,
-    pub(crate) jobs: Arc<JobTable>,
-    pub(crate) workers: Workers,
-    pub(crate) deployer: Arc<Deployer>,
-    pub(crate) workspace: Workspace,
-    pub(crate) end_requests: EndRequests,
-}
-
-type Processor = fn(&Commands, &AdminMessage) -> Result<String>;
-
-/// Each topic, and what makes the text of its reply.
-const PROCESSORS: [(&str, Processor); 15] = [
-    (topic::DEPLOY, |site, command| site.deployer.deploy(command)),
-    ("train.delete_run", |site, command| {
-        site.deployer.delete(command)
+/// Each topic whose reply is a text, and what makes that.
+const COMMANDS: [(&str, Processor<String>); 7] = [
+    (topic::DEPLOY, |it, command| it.deployer.deploy(command)),
+    ("train.delete_run", |it, command| {
+        it.deployer.delete(command)
     }),
-    ("train.check_status", |site, _| {
-        as_text(control::status(&site.kit.name, &site.jobs))
-    }),
-    ("train.get_scopes", |site, _| {
-        as_text(control::scopes(&site.local))
-    }),
-    ("sys.info", |_, _| as_text(control::system()?)),
-    ("sys.report_env", |site, _| {
-        as_text(control::environment(&site.kit))
-    }),
-    ("sys.report_version", |_, _| as_text(control::version())),
-    ("info.show_stats", |site, command| {
-        as_text(site.control().show_stats(command)?)
-    }),
-    ("info.show_errors", |site, command| {
-        as_text(site.control().show_errors(command)?)
-    }),
-    ("info.reset_errors", |site, command| {
-        as_text(site.control().reset_errors(command)?)
-    }),
-    ("train.abort_task", |site, command| {
-        site.control().abort_task(command)
-    }),
-    ("train.configure_job_log", |site, command| {
-        site.control().configure_log(&site.kit.name, command)
-    }),
-    ("sys.configure_site_log", |site, command| {
-        control::configure_site_log(&site.kit.name, &site.options, command)
-    }),
-    ("train.shutdown", |site, _| {
-        site.end(EndRequest::Shutdown, "shutting down")
-    }),
-    ("train.restart", |site, _| {
-        site.end(EndRequest::Restart, "restarting")
-    }),
+    ("train.abort_task", Engine::abort_task),
+    ("train.configure_job_log", Engine::configure_job_log),
+    ("sys.configure_site_log", Engine::configure_site_log),
+    ("train.shutdown", |it, _| it.end(EndRequest::Shutdown)),
+    ("train.restart", |it, _| it.end(EndRequest::Restart)),
 ];
 
-fn as_text(json: Json) -> Result<String> {
-    Ok(json.to_string())
-}
+/// Those whose reply is JSON.
+const QUERIES: [(&str, Processor<Json>); 8] = [
+    ("train.check_status", |it, _| Ok(it.status())),
+    ("train.get_scopes", |it, _| Ok(it.scopes())),
+    ("sys.info", |_, _| control::system()),
+    ("sys.report_env", |it, _| Ok(it.environment())),
+    ("sys.report_version", |_, _| Ok(control::version())),
+    ("info.show_stats", Engine::show_stats),
+    ("info.show_errors", Engine::show_errors),
+    ("info.reset_errors", Engine::reset_errors),
+];
 
-impl Commands {
-    fn control(&self) -> JobControl<'_> {
-        JobControl {
-            jobs: &self.jobs,
-            workers: &self.workers,
-        }
-    }
-
+impl Engine {
     fn shell(&self, command: &AdminMessage) -> Result<String> {
         ensure!(
-            !self.kit.federation.is_fedferry(),
+            !self.site.kit.federation.is_fedferry(),
             "shell commands are off in a fedferry federation"
         );
-        if let Some(key) = self.local.policy(&self.kit)?.confining_key() {
+        if let Some(key) = self.site.local.policy(&self.site.kit)?.confining_key() {
             bail!("shell commands are off at this site, since its policy has {key}");
         }
         // The dispatcher checks only the right that a command itself names.
         let user = command.user();
-        let check_right = |program: &str| Ok(self.local.rights.check(program, &user, &user)?);
+        let check_right =
+            |program: &str| Ok(self.site.local.rights.check(program, &user, &user)?);
         let line = command.body.as_str().unwrap_or_default();
-        shell::run(&self.workspace, line, check_right)
+        shell::run(&self.site.workspace, line, check_right)
     }
 
-    fn end(&self, request: EndRequest, doing: &str) -> Result<String> {
+    fn end(&self, request: EndRequest) -> Result<String> {
         self.end_requests.make(request)?;
-        Ok(format!("{} is {doing}", self.kit.name))
+        let doing = match request {
+            EndRequest::Shutdown => "shutting down",
+            EndRequest::Restart => "restarting",
+        };
+        Ok(format!("{} is {doing}", self.site.kit.name))
     }
 }
 
-pub(crate) fn serve(cell: &Cell, engine: Engine, commands: Commands) {
-    let commands = Arc::new(commands);
-    let jobs = commands.jobs.clone();
-    let gate = commands.deployer.gate.clone();
-    let audit = commands.deployer.audit.clone();
+/// Obeys the server's commands from now on.
+pub(crate) fn serve(supervisor: Supervisor, gate: Arc<Gate>, end_requests: EndRequests) {
+    let site = supervisor.site.clone();
+    let engine = Arc::new(Engine::new(supervisor, gate.clone(), end_requests));
     let mut dispatcher = Dispatcher::standard()
-        .with_policy(commands.local.rights.clone())
-        .before_check(move |_, _| jobs.check_open())
-        .before_check(move |_, check| gate.check_before_hold(check));
-    for (topic, processor) in PROCESSORS {
-        let commands = commands.clone();
-        dispatcher = dispatcher.with(topic, move |_, command| {
-            match processor(&commands, command) {
-                Ok(text) => command.outcome(Ok(text)),
-                Err(error) => command.refuse(&refusal_of(error)),
-            }
+        .with_policy(site.local.rights.clone())
+        .before_check(|engine: &Engine, _| engine.supervisor.jobs.check_open())
+        .before_check(move |_, check| gate.check_before_hold(check))
+        .with(SHELL, |engine, command| {
+            admin::shell_reply(command, engine.shell(command).map_err(refusal_of))
         });
+    for (topic, processor) in COMMANDS {
+        dispatcher = dispatcher.with(topic, replying(processor));
     }
-    let dispatcher = dispatcher.with(SHELL, move |_, command| {
-        admin::shell_reply(command, commands.shell(command).map_err(refusal_of))
-    });
+    for (topic, processor) in QUERIES {
+        dispatcher = dispatcher.with(topic, replying(processor));
+    }
     let dispatcher = Arc::new(dispatcher);
-    let engine = Arc::new(engine);
-    cell.handle(admin::CHANNEL, admin::CHANNEL, move |request| {
-        obey(dispatcher.clone(), engine.clone(), audit.clone(), request)
-    });
+    site.cell
+        .handle(admin::CHANNEL, admin::CHANNEL, move |request| {
+            obey(dispatcher.clone(), engine.clone(), request)
+        });
+}
+
+fn replying(
+    processor: Processor<impl ToString>,
+) -> impl Fn(&Engine, &AdminMessage) -> AdminMessage {
+    move |engine, command| match processor(engine, command) {
+        Ok(answer) => command.outcome(Ok(answer.to_string())),
+        Err(error) => command.refuse(&refusal_of(error)),
+    }
 }
 
 async fn obey(
     dispatcher: Arc<Dispatcher<Engine, Refusal>>,
     engine: Arc<Engine>,
-    audit: Audit,
     request: Request,
 ) -> Result<Message, Fault> {
     if request.origin != SERVER {
@@ -169,7 +130,7 @@ async fn obey(
             None => tracing::debug!("the server gives the command {}", command.topic),
         }
         let obey = || dispatcher.dispatch(&engine, &command);
-        Ok(around(&audit, &command, obey))
+        Ok(around(&engine.site.audit, &command, obey))
     })
     .await
     .map_err(Fault::new)?;
@@ -198,6 +159,7 @@ fn around(
         job: admin::job_id(command).ok().map(short),
         command_line: command.body.as_str().filter(|_| is_shell).map(short),
     };
+    let is_check = command.topic == topic::CHECK_RESOURCE;
     let is_always_answered = ALWAYS_ANSWERED.contains(&command.topic.as_str());
     let may_go_on = |written: Result<()>| {
         let written = written.inspect_err(|error| tracing::error!("{error:#}"));
@@ -205,15 +167,12 @@ fn around(
     };
     let obey_on_record = || {
         // A server that waits asks every few seconds, and at most gets a hold that lapses.
-        if command.topic != topic::CHECK_RESOURCE {
+        if !is_check {
             may_go_on(audit.record(&Entry::Asked(order.clone())))?;
         }
         let reply = obey();
         let refusal = reply.refusal().map(|refusal| refusal.message);
-        if let Some(reason) = refusal
-            .as_ref()
-            .filter(|_| command.topic != topic::CHECK_RESOURCE)
-        {
+        if !is_check && let Some(reason) = &refusal {
             tracing::warn!("refused {}: {reason}", command.topic);
         }
         may_go_on(audit.note(&Entry::Command {

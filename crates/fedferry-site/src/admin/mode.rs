@@ -1,14 +1,16 @@
 //! Which way a job runs at this site: natively, or in NVFlare's worker.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fedferry_job::app::{self, Native, Runs};
-use fedferry_job::kit::{Kit, LauncherSettings, Local, Scope, SitePolicy};
+use fedferry_job::kit::{LauncherSettings, Scope, SitePolicy};
+use fedferry_job::proto::admin::JobMeta;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
+use crate::site::Site;
 use crate::stock::{Lacks, probe_python};
 
 pub(super) struct ExecutionMode {
@@ -17,25 +19,32 @@ pub(super) struct ExecutionMode {
     pub(super) why: String,
 }
 
-pub(crate) struct Chooser {
-    pub(crate) kit: Arc<Kit>,
-    pub(crate) local: Arc<Local>,
-    pub(crate) python: PathBuf,
-    pub(crate) prefers_native: bool,
+pub(super) struct Chooser {
+    site: Arc<Site>,
     /// What that Python said last. It stands in for an answer that is late, so that a start goes the way of its deploy.
-    pub(crate) latest: Mutex<Lacks>,
+    latest: Mutex<Lacks>,
 }
 
 impl Chooser {
+    pub(super) fn new(site: Arc<Site>) -> Self {
+        let latest = Mutex::default();
+        Self { site, latest }
+    }
+
     /// Fails, naming the obstacles, if neither way is open. It blocks while it asks the site's Python what that has.
     /// `right` says whether the job's submitter may run code of their own here.
     pub(super) fn choose(
         &self,
         runs: Runs,
         policy: &SitePolicy,
-        scope: Option<&Scope>,
+        meta: &JobMeta,
         right: Result<()>,
     ) -> Result<ExecutionMode> {
+        let (kit, options) = (&self.site.kit, &self.site.options);
+        let scope = match &self.site.local.privacy {
+            Some(privacy) => privacy.scope(meta.scope())?,
+            None => None,
+        };
         let native = match runs {
             Runs::OnlyNatively(native) => {
                 self.check_native(scope, right)?;
@@ -55,8 +64,8 @@ impl Chooser {
             || (named.is_some() && !is_probed);
         let named = named.filter(|_| is_probed);
         let (site, named) = Handle::current().block_on(async {
-            let of_named = async { Some(probe_python(&self.kit, named?).await) };
-            tokio::join!(probe_python(&self.kit, &self.python), of_named)
+            let of_named = async { Some(probe_python(kit, named?).await) };
+            tokio::join!(probe_python(kit, &options.python), of_named)
         });
         let mut site = self.or_latest(site?);
         let confined = policy
@@ -68,7 +77,7 @@ impl Chooser {
             .map_or(site.for_client_api, |named| named.for_client_api);
         let lack = lack.filter(|_| !is_elsewhere);
         // An operator who has not asked for native jobs has no need of the package.
-        let lack = lack.filter(|_| self.prefers_native || site.for_worker.is_some());
+        let lack = lack.filter(|_| options.prefers_native || site.for_worker.is_some());
         let native = native.and_then(|native| lack.map_or(Ok(native), |lack| Err(anyhow!(lack))));
 
         let (native, why) = match (native, site.for_worker) {
@@ -76,7 +85,7 @@ impl Chooser {
                 Some(native),
                 confined.unwrap_or("the site has no NVFlare worker to run it".into()),
             ),
-            (Ok(native), None) if self.prefers_native => (
+            (Ok(native), None) if options.prefers_native => (
                 Some(native),
                 "the site was started with --prefer-native".into(),
             ),
@@ -88,7 +97,7 @@ impl Chooser {
             (Err(obstacle), Some(lack)) => {
                 bail!(
                     "{} cannot run the app natively: {obstacle:#}. Nor can it in NVFlare's worker: {lack}",
-                    self.kit.name
+                    kit.name
                 )
             }
         };
@@ -107,21 +116,18 @@ impl Chooser {
     fn check_native(&self, scope: Option<&Scope>, right: Result<()>) -> Result<()> {
         right?;
         if let Some(scope) = scope {
-            app::refuse_filters(
-                scope
-                    .task_data_filters
-                    .iter()
-                    .chain(&scope.task_result_filters),
-            )
-            .with_context(|| format!("this site's privacy scope {:?} has filters", scope.name))?;
+            let filters = scope.task_data_filters.iter();
+            app::refuse_filters(filters.chain(&scope.task_result_filters)).with_context(|| {
+                format!("this site's privacy scope {:?} has filters", scope.name)
+            })?;
         }
-        let components = self.local.job_components.join(", ");
+        let components = self.site.local.job_components.join(", ");
         ensure!(
             components.is_empty(),
             "a native app cannot run {components}, which this site adds to every job"
         );
         ensure!(
-            self.kit.is_top_leaf(),
+            self.site.kit.is_top_leaf(),
             "a native app cannot run on a site that is part of a hierarchy of sites"
         );
         Ok(())

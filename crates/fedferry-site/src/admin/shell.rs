@@ -37,13 +37,11 @@ pub(super) fn run(
 ) -> Result<String> {
     let (program, arguments) = check(workspace, line, check_right)?;
     let output = async {
-        let mut command = Command::new(program);
-        command
+        let mut child = Command::new(program)
             .args(arguments)
             .current_dir(workspace.kit())
             .stdin(Stdio::null())
-            .kill_on_drop(true);
-        let mut child = command
+            .kill_on_drop(true)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn()?;
@@ -62,18 +60,13 @@ pub(super) fn run(
 
 async fn read_some(pipe: Option<impl AsyncRead + Unpin>) -> Result<String> {
     let mut bytes = Vec::new();
-    let cut = pipe
-        .context("no output")?
-        .take(MAX_OUTPUT)
-        .read_to_end(&mut bytes)
-        .await? as u64
-        == MAX_OUTPUT;
-    Ok(String::from_utf8_lossy(&bytes).into_owned()
-        + if cut {
-            "\n[cut at 2 MiB; use head, tail or grep]\n"
-        } else {
-            ""
-        })
+    let mut pipe = pipe.context("no output")?.take(MAX_OUTPUT);
+    let len = pipe.read_to_end(&mut bytes).await?;
+    let mut text = String::from_utf8_lossy(&bytes).into_owned();
+    if len as u64 == MAX_OUTPUT {
+        text += "\n[cut at 2 MiB; use head, tail or grep]\n";
+    }
+    Ok(text)
 }
 
 /// The program and its arguments, if the line is allowed.
@@ -131,14 +124,9 @@ fn check(
             .iter()
             .try_for_each(|name| check_readable(name, &inside(workspace, name)?))?,
     }
-    Ok((
-        program,
-        arguments
-            .into_iter()
-            .chain(["--".into()])
-            .chain(operands)
-            .collect(),
-    ))
+    arguments.push("--".into());
+    arguments.extend(operands);
+    Ok((program, arguments))
 }
 
 /// Where `name` leads. What is missing and what is outside read the same, so that nothing is learnt of the outside.

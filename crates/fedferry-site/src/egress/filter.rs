@@ -26,20 +26,10 @@ const TRACKERS_TAG: &str = "metrics";
 /// The key by which a map in an outline stands for a tensor.
 const STAND_IN: &str = "fedferry_tensor";
 
-pub(super) struct Allowed {
-    /// `None` for any.
-    pub(super) names: Option<Patterns>,
-    pub(super) kinds: MetricKinds,
-}
-
-impl Allowed {
-    fn includes(&self, name: &str, kinds: &MetricKinds) -> bool {
-        self.kinds.covers(kinds) && self.names.as_ref().is_none_or(|names| names.matches(name))
-    }
-}
-
 pub(super) struct Filter {
-    allowed: Allowed,
+    /// Those that may leave, or `None` for any.
+    names: Option<Patterns>,
+    kinds: MetricKinds,
     file: PathBuf,
     /// Lines that have yet to be written there.
     lines: Vec<u8>,
@@ -59,10 +49,11 @@ struct Origin {
 
 impl Filter {
     /// `None` if there is nothing to withhold.
-    pub(super) fn new(allowed: Allowed, folder: &Path) -> Option<Self> {
-        let allows_all = allowed.names.is_none() && allowed.kinds == MetricKinds::all();
+    pub(super) fn new(names: Option<Patterns>, kinds: MetricKinds, folder: &Path) -> Option<Self> {
+        let allows_all = names.is_none() && kinds == MetricKinds::all();
         (!allows_all).then(|| Self {
-            allowed,
+            names,
+            kinds,
             file: folder.join(WITHHELD),
             lines: Vec::new(),
             count: 0,
@@ -126,7 +117,7 @@ impl Filter {
             (None, value) => self.value(tag, value, origin)?,
         };
         // Either could hold any text.
-        if !self.allowed.kinds.has(MetricKind::Text) {
+        if !self.kinds.has(MetricKind::Text) {
             metric.path = None;
             // An image cannot be drawn without the order of its axes.
             if metric.data_type != DataType::Image {
@@ -167,7 +158,8 @@ impl Filter {
         kinds: &MetricKinds,
         origin: Origin,
     ) -> Option<Value> {
-        if self.allowed.includes(name, kinds) {
+        let is_listed = self.names.as_ref().is_none_or(|names| names.matches(name));
+        if is_listed && self.kinds.covers(kinds) {
             return Some(value);
         }
         self.withhold(name, value, origin);
@@ -257,14 +249,7 @@ mod tests {
     #[test]
     fn a_map_under_a_very_long_name_is_withheld_in_one_line() {
         let folder = tempfile::tempdir().unwrap();
-        let mut filter = Filter::new(
-            Allowed {
-                names: None,
-                kinds: MetricKinds::default(),
-            },
-            folder.path(),
-        )
-        .unwrap();
+        let mut filter = Filter::new(None, MetricKinds::default(), folder.path()).unwrap();
         let values: Map = (0..1000).map(|key| (key.to_string(), 1)).collect();
         let mut outcome = Outcome::scores(Map::new().with(&"x".repeat(2000), values));
         filter.outcome(&mut outcome, 0).unwrap();

@@ -30,7 +30,7 @@ use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
 use crate::store::audit::{Audit, Entry, Kind, short};
-use filter::{Allowed, Filter};
+use filter::Filter;
 use record::Record;
 
 pub use filter::WITHHELD;
@@ -54,6 +54,7 @@ impl<T> Deref for Cleared<T> {
 }
 
 /// Why a task could not be done.
+#[derive(Clone)]
 pub(crate) struct TaskFailure {
     pub(crate) cause: String,
     /// Whether an exception in an in-process script was the cause, for which NVFlare has a code of its own.
@@ -106,14 +107,11 @@ impl Egress {
         let may_send_logs = policy.confining_key().is_none() && !hides_tensors;
         let is_strict = policy.metrics.is_some() || hides_tensors;
         let is_fedferry = policy.federation.is_fedferry();
-        let allowed = Allowed {
-            names: policy.metrics,
-            // Beside hidden tensors only single numbers leave, since all else could hold the update.
-            kinds: if hides_tensors {
-                MetricKinds::default()
-            } else {
-                policy.metric_kinds
-            },
+        // Beside hidden tensors only single numbers leave, since all else could hold the update.
+        let kinds = if hides_tensors {
+            MetricKinds::default()
+        } else {
+            policy.metric_kinds
         };
         Self(Arc::new(Rules {
             job: job.into(),
@@ -123,7 +121,7 @@ impl Egress {
             sends_cause: !is_strict,
             checks_tensors: is_fedferry,
             filters_results: is_fedferry || is_strict,
-            filter: Filter::new(allowed, folder_of_withheld).map(Mutex::new),
+            filter: Filter::new(policy.metrics, kinds, folder_of_withheld).map(Mutex::new),
             packing,
             record: Mutex::new(Record::new(audit, job)),
         }))

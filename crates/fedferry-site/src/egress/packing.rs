@@ -140,16 +140,13 @@ impl Packer {
         Ok(match self {
             Self::Exact => Packed::Tensors(tensors, None),
             Self::Quantized(feedback) => {
-                match feedback.quantize(&tensors.model, tensors.kind, file)? {
-                    Some((model, residual)) => Packed::Tensors(
-                        Tensors {
-                            kind: Params::Full,
-                            model,
-                        },
-                        Some(residual),
-                    ),
-                    None => Packed::Tensors(tensors, None),
-                }
+                let Some((model, residual)) =
+                    feedback.quantize(&tensors.model, tensors.kind, file)?
+                else {
+                    return Ok(Packed::Tensors(tensors, None));
+                };
+                let kind = Params::Full;
+                Packed::Tensors(Tensors { kind, model }, Some(residual))
             }
             Self::Masked(masker, round) => {
                 let round = round.context("this task cannot have tensors")?;

@@ -46,13 +46,8 @@ impl Record {
     }
 
     pub(super) fn before_result(&self, outgoing: &OutgoingResult) -> Result<()> {
-        let OutgoingResult {
-            result,
-            model,
-            roster,
-            ..
-        } = outgoing;
-        let layout = model.as_ref().map(Model::layout);
+        let result = &outgoing.result;
+        let layout = outgoing.model.as_ref().map(Model::layout);
         self.before(Sending {
             kind: outgoing.kind,
             round: result.round,
@@ -60,7 +55,7 @@ impl Record {
             bytes: layout.map_or(0, |layout| layout.data_len()),
             scores: names_in(&result.scores),
             meta: names_in(&result.meta),
-            roster: roster.iter().map(|name| short(name)).collect(),
+            roster: outgoing.roster.iter().map(|name| short(name)).collect(),
             ..Sending::default()
         })
     }

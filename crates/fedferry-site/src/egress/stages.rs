@@ -76,10 +76,8 @@ impl Trained {
         let mut lacks_local = false;
         if let Some(kind) = written.filter(|_| wants_tensors) {
             let model = Model::open(&self.task.result)?.aligned()?;
-            lacks_local = self
-                .parts
-                .as_ref()
-                .is_some_and(|parts| parts.lacks_local(&model));
+            let parts = self.parts.as_ref();
+            lacks_local = parts.is_some_and(|parts| parts.lacks_local(&model));
             tensors = Some(self.select_tensors(Tensors { kind, model }, only_the_model_s)?);
         }
         Ok(Selected {

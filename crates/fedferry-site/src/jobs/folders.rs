@@ -10,8 +10,8 @@ use anyhow::{Result, ensure};
 use fedferry_job::support::{files, names};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use super::supervisor::Background;
 use super::table::JobTable;
+use crate::site::Site;
 use crate::store::studies::Studies;
 use crate::store::workspace::Workspace;
 
@@ -78,9 +78,12 @@ impl JobFolders {
     /// Moves the site's own models out of the job folders that have one. Those have no list of what was deployed.
     pub(crate) fn move_models_out(&self) -> Result<()> {
         let studies = Studies::of_kit(self.workspace.kit());
-        let mut attempts: Vec<_> = self.names().filter_map(|job| Attempt::of(&job)).collect();
+        let mut attempts: Vec<_> = self
+            .names()
+            .filter_map(|job| Some((attempt_of(&job)?, job)))
+            .collect();
         attempts.sort();
-        for Attempt { study, job, .. } in attempts {
+        for ((study, _), job) in attempts {
             let folder = self.workspace.job(&job);
             let model = folder.join(names::MODEL);
             if folder.join(MARKER).exists() && !folder.join(DEPLOYED).exists() && model.is_file() {
@@ -109,36 +112,21 @@ impl JobFolders {
     }
 }
 
-/// A job of fedferry's coordinator.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Attempt {
-    study: String,
-    number: u32,
-    job: String,
-}
-
-impl Attempt {
-    fn of(job: &str) -> Option<Self> {
-        let (study, number) = job.rsplit_once('-')?;
-        Some(Self {
-            study: study.into(),
-            number: number.parse().ok()?,
-            job: job.into(),
-        })
-    }
+/// The study of a job of fedferry's coordinator, and the number of its attempt.
+fn attempt_of(job: &str) -> Option<(String, u32)> {
+    let (study, number) = job.rsplit_once('-')?;
+    Some((study.into(), number.parse().ok()?))
 }
 
 const EVERY: Duration = Duration::from_hours(1);
 
 /// Prunes now and then, for as long as it is polled.
-pub(crate) async fn keep_pruning(
-    folders: &JobFolders,
-    keep_for: Duration,
-    background: &Background,
-) -> Infallible {
+pub(crate) async fn keep_pruning(site: &Site, folders: &JobFolders) -> Infallible {
+    let keep_for = site.options.prune_after;
     loop {
         let folders = folders.clone();
-        background.spawn_blocking(move || prune(&folders, keep_for));
+        site.background
+            .spawn_blocking(move || prune(&folders, keep_for));
         tokio::time::sleep(EVERY).await;
     }
 }

@@ -8,10 +8,11 @@ use fedferry_job::proto::outcome::ExitReport;
 use fedferry_job::support::{self, Meters, job_span, span};
 use fedferry_launch::Queued;
 use parking_lot::Mutex;
-use prometheus_client::metrics::counter::Counter;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
+
+use crate::site::Counters;
 
 #[derive(Default)]
 pub(crate) struct RunningJob {
@@ -31,15 +32,6 @@ pub(crate) struct RunningJob {
     pub(crate) meters: Meters,
     abort_ending: OnceLock<ExitReport>,
     abort: CancellationToken,
-}
-
-/// What a site has done since its process started. Its clones count together.
-#[derive(Default, Clone)]
-pub(crate) struct Counters {
-    pub(crate) jobs_done: Counter,
-    pub(crate) jobs_failed: Counter,
-    pub(crate) tasks: Counter,
-    pub(crate) metrics_lost: Counter,
 }
 
 #[derive(Default, Clone, Copy)]

@@ -3,15 +3,14 @@
 mod folders;
 mod job;
 mod recovery;
-pub(crate) mod supervisor;
+mod supervisor;
 mod table;
 mod trainers_files;
 
 use fedferry_resource::Manager;
 
-pub(crate) use folders::keep_pruning;
-pub(crate) use folders::{JobFolders, MARKER, META, STAMP, is_to_be_kept};
-pub(crate) use job::{Counters, Direction, Meter, Progress, RunningJob, Stage};
+pub(crate) use folders::{JobFolders, MARKER, META, STAMP, is_to_be_kept, keep_pruning};
+pub(crate) use job::{Direction, Meter, RunningJob, Stage};
 pub(crate) use recovery::end_left_jobs;
 pub use recovery::end_orphans;
 pub(crate) use supervisor::{Started, Supervisor};

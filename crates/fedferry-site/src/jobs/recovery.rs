@@ -17,38 +17,25 @@ use crate::store::workspace::Workspace;
 
 const SITE_WAS_KILLED: &str = "the site was killed, and has ended the job on its restart";
 
-struct LeftLease {
-    job: String,
-    token: Token,
-}
-
 /// Returns once none of their processes is left. The server is told as soon as it can be reached.
 pub(crate) fn end_left_jobs(
     supervisor: &Supervisor,
     left: Vec<Allocation>,
 ) -> impl Future<Output = ()> {
     // Kept at once, so that they stay in the journal if the site is stopped meanwhile.
-    let keep = |lease: Allocation| LeftLease {
-        job: lease.job().into(),
-        token: lease.keep(),
-    };
+    let keep = |lease: Allocation| (lease.job().to_owned(), lease.keep());
     let leases: Vec<_> = left.into_iter().map(keep).collect();
     async move {
-        let mut unreported = supervisor.saved.jobs();
-        for lease in &leases {
-            tracing::warn!(
-                "job {} ran when this site was killed; ending what is left of it",
-                lease.job
-            );
-            unreported.entry(lease.job.clone()).or_default();
+        let mut unreported = supervisor.site.saved.jobs();
+        for (job, _) in &leases {
+            tracing::warn!("job {job} ran when this site was killed; ending what is left of it");
+            unreported.entry(job.clone()).or_default();
         }
-        join_all(leases.iter().map(|lease| end_orphans_of(&lease.token))).await;
+        join_all(leases.iter().map(|(_, token)| end_orphans_of(token))).await;
         for (id, saved) in unreported {
-            let tokens = leases
-                .iter()
-                .filter(|lease| lease.job == id)
-                .map(|lease| lease.token.clone());
-            report_left(supervisor.clone(), &id, saved, tokens.collect());
+            let its_leases = leases.iter().filter(|(job, _)| *job == id);
+            let tokens = its_leases.map(|(_, token)| token.clone()).collect();
+            report_left(supervisor.clone(), &id, saved, tokens);
         }
     }
 }
@@ -61,8 +48,8 @@ fn report_left(supervisor: Supervisor, id: &str, saved: SavedJob, leases: Vec<To
         .unwrap_or_else(|| ExitReport::failed(code::INFRASTRUCTURE, SITE_WAS_KILLED));
     let _job = job.span().entered();
     supervisor.jobs.add_ended(&job);
-    supervisor.background.clone().spawn(async move {
-        let outcome = egress::bare_outcome(&supervisor.audit, &job.id, ending);
+    supervisor.site.clone().background.spawn(async move {
+        let outcome = egress::bare_outcome(&supervisor.site.audit, &job.id, ending);
         supervisor.report(&job, outcome).await;
         for lease in &leases {
             supervisor.free(lease);
@@ -88,11 +75,7 @@ pub async fn end_orphans(kits: &[PathBuf]) {
 /// `None` for a site that is alive, since that has its journal locked.
 fn leases_of_dead_site(kit: &Path) -> Option<Vec<Allocation>> {
     let no_resources = GpuPool::on_cards(&[], 0, 0).ok()?;
-    let (_, leases) = Manager::recover(
-        no_resources,
-        Settings::default(),
-        &Workspace::new(kit).journal(),
-    )
-    .ok()?;
+    let journal = Workspace::new(kit).journal();
+    let (_, leases) = Manager::recover(no_resources, Settings::default(), &journal).ok()?;
     Some(leases)
 }

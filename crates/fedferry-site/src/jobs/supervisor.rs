@@ -8,20 +8,15 @@ use anyhow::Result;
 use fedferry_admin::Start;
 use fedferry_job::proto::outcome::{ExitReport, JobOutcome, code};
 use fedferry_launch::Processes;
-use fedferry_resource::{Manager, Token};
+use fedferry_resource::Token;
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
-use tracing::Instrument;
 
 use super::folders::JobFolders;
-use super::job::{Counters, RunningJob};
+use super::job::RunningJob;
 use super::table::JobTable;
 use crate::egress::{Cleared, Egress};
-use crate::server::Server;
-use crate::store::audit::{Audit, Entry, short};
-use crate::store::saved::{SavedJob, SavedState};
+use crate::site::Site;
+use crate::store::audit::{Entry, short};
 
 /// A job whose processes have been started.
 pub(crate) struct Started {
@@ -35,14 +30,9 @@ pub(crate) struct Started {
 
 #[derive(Clone)]
 pub(crate) struct Supervisor {
+    pub(crate) site: Arc<Site>,
     pub(crate) jobs: Arc<JobTable>,
     pub(crate) folders: JobFolders,
-    pub(crate) resources: Manager,
-    pub(crate) saved: Arc<SavedState>,
-    pub(crate) server: Server,
-    pub(crate) audit: Audit,
-    pub(crate) background: Background,
-    pub(crate) counters: Counters,
 }
 
 impl Supervisor {
@@ -55,68 +45,39 @@ impl Supervisor {
         egress: Egress,
         launch: impl FnOnce(&Start<'_>) -> Result<Started>,
     ) -> Result<()> {
-        self.audit.record(entry)?;
+        self.site.audit.record(entry)?;
         let started = self.jobs.add(job, || launch(&order));
         if let Err(error) = &started {
-            self.audit.note(&Entry::End {
+            self.site.audit.note(&Entry::End {
                 job: job.id.clone(),
                 error: Some(short(&error.to_string())),
             })?;
         }
-        let Started {
-            processes,
-            work,
-            log_to_send,
-        } = started?;
-        let shares: Vec<_> = order
-            .allocation
-            .shares()
-            .iter()
-            .map(ToString::to_string)
-            .collect();
+        let started = started?;
+        let shares = order.allocation.shares();
+        let shares: Vec<_> = shares.iter().map(ToString::to_string).collect();
         let lease = if shares.is_empty() {
             String::new()
         } else {
             format!(" with [{}]", shares.join(", "))
         };
         tracing::info!("started {job}{lease}");
-        // A task of its own, so that even after a panic the processes are ended and the server is told.
-        let work = self.background.spawn(work);
-        self.saved.set_job(
-            &job.id,
-            SavedJob {
-                name: job.name.clone(),
-                ending: None,
-            },
-        );
+        self.site.saved.set_job(&job.id, &job.name, None);
         // No guard from here on: if the site has to stop before the processes do, the journal must keep the lease.
         let lease = order.allocation.keep();
-        self.background.spawn(self.clone().supervise(
-            job.clone(),
-            processes,
-            lease,
-            work,
-            log_to_send,
-            egress,
-        ));
+        let supervised = self.clone().supervise(job.clone(), started, lease, egress);
+        self.site.background.spawn(supervised);
         Ok(())
     }
 
-    async fn supervise(
-        self,
-        job: Arc<RunningJob>,
-        processes: watch::Receiver<Processes>,
-        lease: Token,
-        work: JoinHandle<Option<ExitReport>>,
-        log_to_send: Option<PathBuf>,
-        egress: Egress,
-    ) {
-        let ending = match work.await {
+    async fn supervise(self, job: Arc<RunningJob>, started: Started, lease: Token, egress: Egress) {
+        // A task of its own, so that even after a panic the processes are ended and the server is told.
+        let ending = match self.site.background.spawn(started.work).await {
             Ok(Some(ending)) => ending,
             Ok(None) => return, // the site has stopped
             Err(panic) => ExitReport::failed(code::EXCEPTION, panic),
         };
-        let processes = processes.borrow().clone();
+        let processes = started.processes.borrow().clone();
         processes.terminate().await;
         self.free(&lease); // only now, with nothing left that could be using a GPU
         let printed = if job.is_aborted() {
@@ -125,8 +86,8 @@ impl Supervisor {
             processes.log_tail()
         };
         self.report(&job, egress.outcome(ending, printed)).await;
-        if let Some(log) = log_to_send.and_then(|path| egress.log_file(&path))
-            && let Err(error) = self.server.send_log(&job.id, &log).await
+        if let Some(log) = started.log_to_send.and_then(|path| egress.log_file(&path))
+            && let Err(error) = self.site.server.send_log(&job.id, &log).await
         {
             tracing::warn!(
                 "cannot send the {} of {job} to the server: {error:#}",
@@ -136,66 +97,30 @@ impl Supervisor {
     }
 
     pub(super) fn free(&self, lease: &Token) {
-        if let Err(error) = self.resources.free(lease) {
+        if let Err(error) = self.site.resources.free(lease) {
             tracing::warn!("cannot free a job's lease: {error}");
         }
     }
 
     /// Returns once the server has heard how the job ended, and the job has left the table.
     pub(super) async fn report(&self, job: &RunningJob, outcome: Cleared<JobOutcome>) {
-        self.saved.set_job(
-            &job.id,
-            SavedJob {
-                name: job.name.clone(),
-                ending: Some(outcome.ending.clone()),
-            },
-        );
-        if let Some(reason) = &outcome.ending.reason {
+        let ending = &outcome.ending;
+        self.site
+            .saved
+            .set_job(&job.id, &job.name, Some(ending.clone()));
+        if let Some(reason) = &ending.reason {
             tracing::warn!("{job} has ended: {reason}");
-            self.counters.jobs_failed.inc();
+            self.site.counters.jobs_failed.inc();
         } else {
             tracing::info!("{job} is done");
-            self.counters.jobs_done.inc();
+            self.site.counters.jobs_done.inc();
         }
         self.folders.stamp(&job.id);
-        self.jobs
-            .mark_stopped(job, outcome.ending.reason.as_deref());
+        self.jobs.mark_stopped(job, ending.reason.as_deref());
 
         // Before it leaves the heartbeat's list, or the server takes even a good job for lost.
-        self.server.report_outcome(&outcome).await;
-        self.saved.forget_job(&job.id);
+        self.site.server.report_outcome(&outcome).await;
+        self.site.saved.forget_job(&job.id);
         self.jobs.remove(&job.id);
-    }
-}
-
-/// A site's tasks, which end with it. One that outlived it would keep the lease journal locked against a restart.
-#[derive(Clone, Default)]
-pub(crate) struct Background {
-    tasks: TaskTracker,
-    stopped: CancellationToken,
-}
-
-impl Background {
-    /// The task's output is `None` if the site stops first.
-    pub(crate) fn spawn<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-    ) -> JoinHandle<Option<T>> {
-        self.tasks.spawn(
-            self.stopped
-                .clone()
-                .run_until_cancelled_owned(work.in_current_span()),
-        )
-    }
-
-    /// The site waits for this work before it stops.
-    pub(crate) fn spawn_blocking(&self, work: impl FnOnce() + Send + 'static) {
-        self.tasks.spawn_blocking(work);
-    }
-
-    pub(crate) async fn stop(&self) {
-        self.stopped.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
     }
 }

@@ -15,6 +15,8 @@ use fedferry_net::{Cell, Error, Fault, Message, Request};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::site::Site;
+
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 const GREETINGS_PER_WARNING: u32 = 20;
@@ -25,19 +27,20 @@ pub(super) struct JobCell {
     pub(super) peer: String,
     pub(super) context: JobContext,
     pub(super) limits: Limits,
-    ended: CancellationToken,
+    /// Cancelled once the server has said that the job is over.
+    pub(super) ended: CancellationToken,
 }
 
 impl JobCell {
-    pub(super) fn open(site_cell: &Cell, site: &str, job: &str, limits: Limits) -> Result<Self> {
+    pub(super) fn open(site: &Site, job: &str) -> Result<Self> {
         let opened = Self {
-            cell: site_cell.child(job)?,
+            cell: site.cell.child(job)?,
             peer: job_cell(SERVER, job),
             context: JobContext {
-                site: site.into(),
+                site: site.kit.name.clone(),
                 job: job.into(),
             },
-            limits,
+            limits: site.options.limits,
             ended: CancellationToken::new(),
         };
         let peer = opened.peer.clone();
@@ -46,11 +49,6 @@ impl JobCell {
             take_notice(request.origin == peer, request, ended.clone())
         });
         Ok(opened)
-    }
-
-    /// Cancelled once the server has said that the job is over.
-    pub(super) fn ended(&self) -> &CancellationToken {
-        &self.ended
     }
 
     /// Waits for the server's side of the job, and learns which kind it is. Until that is up, NVFlare refuses in
@@ -101,15 +99,12 @@ impl JobCell {
         loop {
             _ = timeout(HEARTBEAT_EVERY, changes.wait_for(|now| *now != said)).await; // either way one is due
             said = queued.borrow().clone();
-            let Call {
-                channel,
-                topic,
-                body,
-            } = Call::heartbeat(&self.context, said.as_deref());
-            _ = self
+            let call = Call::heartbeat(&self.context, said.as_deref());
+            let message = Message::new(call.body);
+            let sent = self
                 .cell
-                .notify(&self.peer, channel, topic, Message::new(body))
-                .await; // a lost link is logged already
+                .notify(&self.peer, call.channel, call.topic, message);
+            _ = sent.await; // a lost link is logged already
         }
     }
 
@@ -118,14 +113,10 @@ impl JobCell {
         let limit = self.limits.absence();
         loop {
             self.cell.disconnected(&self.peer).await;
-            if timeout(limit, self.cell.connected(&self.peer))
-                .await
-                .is_err()
-            {
-                return ExitReport::failed(
-                    code::INFRASTRUCTURE,
-                    format!("it had no link to its server for {limit:?}"),
-                );
+            let link = self.cell.connected(&self.peer);
+            if timeout(limit, link).await.is_err() {
+                let reason = format!("it had no link to its server for {limit:?}");
+                return ExitReport::failed(code::INFRASTRUCTURE, reason);
             }
         }
     }

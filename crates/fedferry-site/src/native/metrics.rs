@@ -77,9 +77,8 @@ impl MetricsQueue {
                 tracing::warn!("the script's metrics stay here, as under NVFlare, since the app has no ConvertToFedEvent for them");
             });
         }
-        let count = batch
-            .as_map()
-            .map_or(0, |batch| batch.list("metrics").len());
+        let fields = batch.as_map();
+        let count = fields.map_or(0, |fields| fields.list("metrics").len());
         let encoded = msgpack::encode(batch);
         let mut waiting = self.waiting.lock();
         match encoded {
@@ -94,14 +93,9 @@ impl MetricsQueue {
                 waiting.batches.push_back(Packed { count, bytes });
             }
             _ => {
-                let earlier = batch
-                    .as_map()
-                    .and_then(|batch| batch.u64("dropped"))
-                    .unwrap_or(0);
-                waiting.dropped = waiting
-                    .dropped
-                    .saturating_add(count as u64)
-                    .saturating_add(earlier);
+                let earlier = fields.and_then(|fields| fields.u64("dropped"));
+                let dropped = earlier.unwrap_or(0).saturating_add(count as u64);
+                waiting.dropped = waiting.dropped.saturating_add(dropped);
             }
         }
         drop(waiting);

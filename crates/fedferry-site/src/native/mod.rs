@@ -16,22 +16,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fedferry_admin::Start;
 use fedferry_job::app::{CUSTOM, Native, Variables};
-use fedferry_job::kit::LauncherSettings;
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::proto::job::Hello;
 use fedferry_job::proto::outcome::{ExitReport, code};
 use fedferry_job::support::{files, names};
-use fedferry_launch::{Launcher, Mark, Program, gpus_as_in_nvflare, job_path};
-use fedferry_net::Cell;
+use fedferry_launch::{Mark, Program, gpus_as_in_nvflare, job_path};
 use fedferry_resource::GPU;
 use tempfile::TempDir;
 use tokio::time::timeout;
 
-use crate::egress::Egress;
+use crate::egress::{Egress, TaskFailure};
 use crate::jobs::{RunningJob, Stage, Started};
-use crate::options::Options;
+use crate::site::Site;
 use crate::store::studies::{Studies, StudyFiles};
-use crate::store::workspace::Workspace;
 use config::TrainerConfig;
 use job_cell::JobCell;
 use metrics::MetricsQueue;
@@ -44,177 +41,144 @@ const LOG: &str = "log.txt";
 /// How long a job's last metrics may take to reach the server.
 const LAST_METRICS: Duration = Duration::from_secs(10);
 
-pub(crate) struct NativeRunner {
-    pub(crate) site: String,
-    pub(crate) kit: PathBuf,
-    pub(crate) has_gpus: bool,
-    pub(crate) launcher: Arc<dyn Launcher>,
-    pub(crate) launcher_settings: LauncherSettings,
-    pub(crate) cell: Cell,
-    pub(crate) workspace: Workspace,
-    pub(crate) options: Options,
+pub(crate) fn start(
+    site: &Arc<Site>,
+    job: &Arc<RunningJob>,
+    app: &Path,
+    native: Native,
+    order: &Start<'_>,
+    egress: Egress,
+) -> Result<Started> {
+    let scratch = tempfile::tempdir_in(site.workspace.scratch())
+        .context("cannot make the job's scratch folder")?;
+    let details = JobDetails::decode(order.job_meta);
+    let study = details.study.as_deref().unwrap_or(&job.id);
+    let study_files = study_files(site, study, job, &native)?;
+    let config = scratch.path().join("config.msgpack");
+    let trainer_config = config::write(&config, &details.sealed, &site.kit.folder)?;
+    let cell = JobCell::open(site, &job.id)?;
+    let api = native.client_api.as_ref();
+    let sends_metrics = api.is_none_or(|api| api.sends_metrics);
+    let lost = site.counters.metrics_lost.clone();
+    let metrics = Arc::new(MetricsQueue::new(egress.clone(), sends_metrics, lost));
+    let program = program(site, job, app, &native, order, scratch.path(), config)?;
+    files::create_folder(&program.results())?;
+    let setup = Setup {
+        launcher: site.launcher.clone(),
+        queued: job.queued.clone(),
+        silence: pipe::silence_limit(site),
+        may_tell_cause: egress.sends_cause(),
+        program,
+        scripts: if native.client_api.is_some() {
+            app.into()
+        } else {
+            app.join(CUSTOM)
+        },
+        client_api: native.client_api.clone(),
+        metrics: metrics.clone(),
+    };
+    let trainer = Trainer::spawn(Arc::new(setup), 0)?;
+    let processes = trainer.processes();
+    let run = NativeJob {
+        job: job.clone(),
+        native,
+        cell,
+        scratch,
+        study_files,
+        config: trainer_config,
+        metrics,
+        site: site.clone(),
+        egress,
+    };
+    Ok(Started {
+        processes,
+        work: Box::pin(run.run(trainer)),
+        log_to_send: None,
+    })
 }
 
-impl NativeRunner {
-    pub(crate) fn start(
-        &self,
-        job: &Arc<RunningJob>,
-        app: &Path,
-        native: Native,
-        order: &Start<'_>,
-        egress: Egress,
-    ) -> Result<Started> {
-        let scratch = tempfile::tempdir_in(self.workspace.scratch())
-            .context("cannot make the job's scratch folder")?;
-        let details = JobDetails::decode(order.job_meta);
-        let study = details.study.as_deref().unwrap_or(&job.id);
-        let study_files = self.study_files(study, job, &native)?;
-        let config = scratch.path().join("config.msgpack");
-        let trainer_config = config::write(&config, &details.sealed, &self.kit)?;
-        let cell = JobCell::open(&self.cell, &self.site, &job.id, self.options.limits)?;
-        let sends_metrics = native
-            .client_api
-            .as_ref()
-            .is_none_or(|api| api.sends_metrics);
-        let metrics = Arc::new(MetricsQueue::new(
-            egress.clone(),
-            sends_metrics,
-            job.counters.metrics_lost.clone(),
-        ));
-        let program = self.program(job, app, &native, order, scratch.path(), config)?;
-        files::create_folder(&program.results())?;
-        let trainer = Trainer::spawn(Arc::new(Setup {
-            launcher: self.launcher.clone(),
-            queued: job.queued.clone(),
-            silence: self.silence(),
-            may_tell_cause: egress.sends_cause(),
-            program,
-            scripts: if native.client_api.is_some() {
-                app.into()
-            } else {
-                app.join(CUSTOM)
-            },
-            client_api: native.client_api.clone(),
-            metrics: metrics.clone(),
-        }))?;
-        let processes = trainer.processes();
-        let run = NativeJob {
-            job: job.clone(),
-            native,
-            cell,
-            scratch,
-            study_files,
-            config: trainer_config,
-            metrics,
-            workspace: self.workspace.clone(),
-            egress,
-            is_trainer_here: !matches!(self.launcher_settings, LauncherSettings::Slurm(_)),
-        };
-        Ok(Started {
-            processes,
-            work: Box::pin(run.run(trainer)),
-            log_to_send: None,
-        })
+fn study_files(site: &Site, study: &str, job: &RunningJob, native: &Native) -> Result<StudyFiles> {
+    names::check_segment("a study's id", study)?;
+    let studies = Studies::of_kit(&site.kit.folder);
+    let output = site.options.run_output.as_deref();
+    if output.is_none() && (native.tensors.has_local() || native.needs_coordinator().is_some()) {
+        studies.note_name(study, &job.name)?;
+    }
+    Ok(studies.files(study, &site.kit.name, output))
+}
+
+fn program(
+    site: &Site,
+    job: &RunningJob,
+    app: &Path,
+    native: &Native,
+    order: &Start<'_>,
+    scratch: &Path,
+    config: PathBuf,
+) -> Result<Program> {
+    use fedferry_pipe::Trainer as Names;
+    let job_folder = site.workspace.job(&job.id);
+    let launcher = &site.local.first_policy.launcher;
+    let silence = pipe::silence_limit(site).as_secs().to_string();
+    let environment = [
+        (Names::CONFIG_VARIABLE, config.into()),
+        (Names::SITE_VARIABLE, site.kit.name.clone().into()),
+        (Names::JOB_VARIABLE, job.id.clone().into()),
+        (Names::FORMAT_VARIABLE, native.format.name().into()),
+        (Names::SILENCE_VARIABLE, silence.into()),
+        ("PYTHONUNBUFFERED", "1".into()), // or its log would lag, and lose its end in a crash
+    ];
+    let shares = order.allocation.shares().iter();
+    let gpus = shares.filter(|share| share.kind == GPU);
+    let trainer_log = site.options.trainer_log.clone();
+    let mut program = Program {
+        command: native.command.clone(),
+        folder: app.join(CUSTOM),
+        app: app.into(),
+        scratch: scratch.into(),
+        log: trainer_log.unwrap_or(job_folder.join(LOG)),
+        log_limit: site.options.limits.log,
+        job_folder,
+        path: Some(job_path(&site.options.python)?),
+        modules: None,
+        environment: environment.map(|(name, value)| (name.into(), value)).into(),
+        resources: order.environment.clone(),
+        gpus: gpus.map(|share| share.unit.clone()).collect(),
+        mark: Mark::of(order.allocation.token()),
+    };
+    if native.client_api.is_some() && launcher.is_plain() {
+        program.resources = gpus_as_in_nvflare(job, &site.kit.name, site.has_gpus, order);
+    } else if site.has_gpus && program.gpus.is_empty() {
+        tracing::warn!("{job} asks for no GPUs, so its trainer sees none of this site's");
+    }
+    if let Some(api) = &native.client_api {
+        script::adapt(&mut program, api, site)?;
+        return Ok(program);
     }
 
-    fn study_files(&self, study: &str, job: &RunningJob, native: &Native) -> Result<StudyFiles> {
-        names::check_segment("a study's id", study)?;
-        let studies = Studies::of_kit(&self.kit);
-        let output = self.options.run_output.as_deref();
-        if output.is_none() && (native.tensors.has_local() || native.needs_coordinator().is_some())
-        {
-            studies.note_name(study, &job.name)?;
+    // A folder with a colon in its name cannot be on PYTHONPATH, and most of these trainers do without the hook.
+    match script::hooked_modules(scratch, None) {
+        Ok(modules) => program.modules = Some(modules),
+        Err(error) => {
+            tracing::warn!("the trainer of {job} cannot import nvflare.client: {error:#}")
         }
-        Ok(studies.files(study, &self.site, output))
     }
-
-    fn silence(&self) -> Duration {
-        pipe::silence_limit(&*self.launcher, self.options.limits)
-    }
-
-    fn program(
-        &self,
-        job: &RunningJob,
-        app: &Path,
-        native: &Native,
-        order: &Start<'_>,
-        scratch: &Path,
-        config: PathBuf,
-    ) -> Result<Program> {
-        use fedferry_pipe::Trainer as Names;
-        let job_folder = self.workspace.job(&job.id);
-        let silence = self.silence().as_secs().to_string();
-        let environment = [
-            (Names::CONFIG_VARIABLE, config.into()),
-            (Names::SITE_VARIABLE, self.site.clone().into()),
-            (Names::JOB_VARIABLE, job.id.clone().into()),
-            (Names::FORMAT_VARIABLE, native.format.name().into()),
-            (Names::SILENCE_VARIABLE, silence.into()),
-            ("PYTHONUNBUFFERED", "1".into()), // or its log would lag, and lose its end in a crash
-        ];
-        let gpus = order
-            .allocation
-            .shares()
+    // The command of a job file is run as it is written.
+    if JobMeta::decode(order.job_meta).is_from_nvflare() {
+        let variables = Variables {
+            site: &site.kit.name,
+            job: &job.id,
+            kit: Some(&site.kit.folder),
+            app,
+            environment: &|name| launcher.variable(name),
+        };
+        program.command = native
+            .command
             .iter()
-            .filter(|share| share.kind == GPU);
-        let mut program = Program {
-            command: native.command.clone(),
-            folder: app.join(CUSTOM),
-            app: app.into(),
-            scratch: scratch.into(),
-            log: self
-                .options
-                .trainer_log
-                .clone()
-                .unwrap_or(job_folder.join(LOG)),
-            log_limit: self.options.limits.log,
-            job_folder,
-            path: Some(job_path(&self.options.python)?),
-            modules: None,
-            environment: environment.map(|(name, value)| (name.into(), value)).into(),
-            resources: order.environment.clone(),
-            gpus: gpus.map(|share| share.unit.clone()).collect(),
-            mark: Mark::of(order.allocation.token()),
-        };
-        if native.client_api.is_some() && self.launcher_settings.is_plain() {
-            program.resources = gpus_as_in_nvflare(job, &self.site, self.has_gpus, order);
-        } else if self.has_gpus && program.gpus.is_empty() {
-            tracing::warn!("{job} asks for no GPUs, so its trainer sees none of this site's");
-        }
-        if let Some(api) = &native.client_api {
-            let host = script::Host {
-                kit: &self.kit,
-                python: &self.options.python,
-                launcher: &self.launcher_settings,
-            };
-            script::adapt(&mut program, api, &host)?;
-            return Ok(program);
-        }
-
-        // A folder with a colon in its name cannot be on PYTHONPATH, and most of these trainers do without the hook.
-        match script::hooked_modules(scratch, None) {
-            Ok(modules) => program.modules = Some(modules),
-            Err(error) => {
-                tracing::warn!("the trainer of {job} cannot import nvflare.client: {error:#}")
-            }
-        }
-        // The command of a job file is run as it is written.
-        if JobMeta::decode(order.job_meta).is_from_nvflare() {
-            let variables = Variables {
-                site: &self.site,
-                job: &job.id,
-                kit: Some(&self.kit),
-                app,
-                environment: &|name| self.launcher_settings.variable(name),
-            };
-            program.command = native
-                .command
-                .iter()
-                .map(|word| variables.fill(word))
-                .collect::<Result<_>>()?;
-        }
-        Ok(program)
+            .map(|word| variables.fill(word))
+            .collect::<Result<_>>()?;
     }
+    Ok(program)
 }
 
 struct NativeJob {
@@ -226,16 +190,14 @@ struct NativeJob {
     study_files: StudyFiles,
     config: TrainerConfig,
     metrics: Arc<MetricsQueue>,
-    workspace: Workspace,
+    site: Arc<Site>,
     egress: Egress,
-    /// Whether it runs on this machine.
-    is_trainer_here: bool,
 }
 
 impl NativeJob {
     /// Learns which kind of server the job has, and runs it with the upstream for that kind.
     async fn run(self, mut trainer: Trainer) -> ExitReport {
-        self.workspace.remove_abandoned_partials();
+        self.site.workspace.remove_abandoned_partials();
         self.job.note_wait("the server's side of the job to start");
         let greeting = tokio::select! {
             biased;
@@ -246,13 +208,7 @@ impl NativeJob {
         let folder = self.scratch.path();
         let ending = match greeting {
             Ok(hello) if hello.is_fedferry => {
-                let upstream = Fedferry::new(
-                    &self.cell,
-                    &self.job,
-                    folder,
-                    &self.workspace.partials(),
-                    self.is_trainer_here,
-                );
+                let upstream = Fedferry::new(&self.cell, &self.job, folder, &self.site);
                 self.run_with(upstream, trainer).await
             }
             Ok(_) => {
@@ -278,7 +234,7 @@ impl NativeJob {
                 Some(setting) if !hello.is_fedferry => Err(ExitReport::failed(code::EXCEPTION, format!("{setting} needs fedferry's coordinator"))),
                 _ => Ok(hello),
             },
-            () = self.cell.ended().cancelled() => {}
+            () = self.cell.ended.cancelled() => {}
         }
         Err(trainer.finish().await)
     }
@@ -339,10 +295,14 @@ impl NativeJob {
             "job {} cannot go on here, and its tasks are answered with that: {cause}",
             self.job.id
         );
+        let told = TaskFailure {
+            cause: cause.into(),
+            has_raised,
+        };
         let code = tokio::select! {
             abort = self.job.aborted() => abort.code,
-            () = self.cell.ended().cancelled() => code::LATE_FAILURE,
-            declined = tasks.decline_all(cause, has_raised) => match declined {
+            () = self.cell.ended.cancelled() => code::LATE_FAILURE,
+            declined = tasks.decline_all(told) => match declined {
                 Ok(()) => code::LATE_FAILURE,
                 Err(error) => { tracing::warn!("cannot answer the server: {error:#}"); failure.code }
             },

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fedferry_core::{Map, Protocol};
-use fedferry_job::support::{Limits, blocking, spawn};
-use fedferry_launch::{Connections, Launcher, Processes};
+use fedferry_job::support::{blocking, spawn};
+use fedferry_launch::{Connections, Processes};
 use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Trainer};
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
@@ -15,14 +15,15 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::metrics::MetricsQueue;
+use crate::site::Site;
 
 const REMIND_EVERY: Duration = Duration::from_secs(60);
 /// Three of a trainer's heartbeats.
 const LEAST_SILENCE: Duration = Duration::from_secs(15);
 
 /// After how long a silence each end gives the other up.
-pub(super) fn silence_limit(launcher: &dyn Launcher, limits: Limits) -> Duration {
-    limits.idle().max(LEAST_SILENCE) + launcher.slack()
+pub(super) fn silence_limit(site: &Site) -> Duration {
+    site.options.limits.idle().max(LEAST_SILENCE) + site.launcher.slack()
 }
 
 pub(super) struct Pipe {

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use fedferry_job::app::{CUSTOM, ClientApi};
-use fedferry_job::kit::LauncherSettings;
 use fedferry_job::support::files;
 use fedferry_launch::{Modules, Program};
+
+use crate::site::Site;
 
 const HOOK: &str = include_str!("sitecustomize.py");
 /// Holds what `get_config()` says of the task exchange, as JSON.
@@ -27,42 +28,31 @@ pub(super) fn hooked_modules(scratch: &Path, last: Option<PathBuf>) -> Result<Mo
     Ok(Modules { first, last })
 }
 
-/// What an app's script may count on at a site.
-pub(super) struct Host<'a> {
-    pub(super) kit: &'a Path,
-    pub(super) python: &'a Path,
-    pub(super) launcher: &'a LauncherSettings,
-}
-
 /// Turns `program`, which has the app's command, into what runs that as NVFlare does.
-pub(super) fn adapt(program: &mut Program, api: &ClientApi, host: &Host<'_>) -> Result<()> {
+pub(super) fn adapt(program: &mut Program, api: &ClientApi, site: &Site) -> Result<()> {
     let command = program
         .command
         .iter()
-        .map(|word| with_secrets(word, host))
+        .map(|word| with_secrets(word, site))
         .collect::<Result<Vec<_>>>()?;
     let custom = [
         program.app.join(CUSTOM),
-        host.kit.join("local").join(CUSTOM),
+        site.kit.folder.join("local").join(CUSTOM),
     ];
     // In process they come after even the standard library, so the script's runner adds them.
     let on_path = (!api.is_in_process).then(|| program.app.join(CUSTOM));
     program.modules = Some(hooked_modules(&program.scratch, on_path)?);
-    program.environment.push((
-        EXCHANGE_VARIABLE.into(),
-        serde_json::to_string(&api.exchange)?.into(),
-    ));
+    let exchange = serde_json::to_string(&api.exchange)?;
+    program.set_variable(EXCHANGE_VARIABLE, exchange);
     if api.is_in_process {
         let script = serde_json::to_string(&(command, custom))?;
-        program
-            .environment
-            .push((SCRIPT_VARIABLE.into(), script.into()));
+        program.set_variable(SCRIPT_VARIABLE, script);
         program.command = vec![
-            host.python.display().to_string(),
+            site.options.python.display().to_string(),
             "-m".into(),
             "fedferry._nvflare".into(),
         ];
-        program.folder = host.kit.into();
+        program.folder = site.kit.folder.clone();
     } else {
         program.command = command;
         program.folder = program.app.clone();
@@ -71,20 +61,20 @@ pub(super) fn adapt(program: &mut Program, api: &ClientApi, host: &Host<'_>) -> 
 }
 
 /// Fills in each `${secret:VARIABLE}` and `${secret:file:PATH}`.
-fn with_secrets(word: &str, host: &Host<'_>) -> Result<String> {
+fn with_secrets(word: &str, site: &Site) -> Result<String> {
+    let launcher = &site.local.first_policy.launcher;
     let mut filled = String::new();
     let mut rest = word;
     while let Some((before, after)) = rest.split_once("${secret:")
         && let Some((name, after)) = after.split_once('}')
     {
         let secret = match name.strip_prefix("file:") {
-            Some(path) if !host.launcher.shows(path.as_ref(), host.kit) => {
+            Some(path) if !launcher.shows(path.as_ref(), &site.kit.folder) => {
                 Err(anyhow!("the site's sandbox has no such file"))
             }
             Some(path) => files::read_text(path.as_ref())
                 .map(|text| text.trim_end_matches(['\r', '\n']).into()),
-            None => host
-                .launcher
+            None => launcher
                 .variable(name)
                 .and_then(|value| value.into_string().ok())
                 .context("the site's environment does not have it, or not for its trainers"),

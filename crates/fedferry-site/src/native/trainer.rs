@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use fedferry_job::app::{ClientApi, Waits};
 use fedferry_job::proto::outcome::{ExitReport, MISSES_A_FILE, code, tells_of_missing_file};
 use fedferry_job::support::{files, span, spawn};
-use fedferry_launch::{Exception, Exit, Launched, Launcher, Processes, Program, Queued};
+use fedferry_launch::{Exception, Exit, Launcher, Processes, Program, Queued};
 use fedferry_pipe::{Event, Handler, Outcome, Task};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
@@ -59,21 +59,16 @@ pub(super) struct Trainer {
 }
 
 impl Trainer {
-    pub(super) fn spawn(setup: Arc<Setup>) -> Result<Self> {
-        Self::spawn_numbered(setup, 0)
-    }
-
-    fn spawn_numbered(setup: Arc<Setup>, number: u64) -> Result<Self> {
+    /// `number` counts those that were started before it.
+    pub(super) fn spawn(setup: Arc<Setup>, number: u64) -> Result<Self> {
         files::create_folder(&setup.program.folder)?;
-        let Launched {
-            processes,
-            connections,
-        } = setup
+        let launched = setup
             .launcher
             .start(&setup.program, number, &setup.queued)?;
+        let processes = launched.processes;
         let contested = CancellationToken::new();
         let opening = Pipe::open(
-            connections,
+            launched.connections,
             setup.silence,
             processes.clone(),
             setup.metrics.clone(),
@@ -115,8 +110,12 @@ impl Trainer {
         self.opening.is_some() && self.setup.queued.borrow().is_some()
     }
 
+    fn client_api(&self) -> Option<&ClientApi> {
+        self.setup.client_api.as_ref()
+    }
+
     fn waits(&self) -> Option<Waits> {
-        let waits = self.setup.client_api.as_ref()?.waits;
+        let waits = self.client_api()?.waits;
         let slack = self.setup.launcher.slack();
         Some(Waits {
             launch: waits.launch.map(|limit| limit.saturating_add(slack)),
@@ -126,9 +125,7 @@ impl Trainer {
     }
 
     pub(super) fn is_for_one_task(&self) -> bool {
-        self.setup
-            .client_api
-            .as_ref()
+        self.client_api()
             .is_some_and(|api| !api.exchange.launch_once)
     }
 
@@ -144,7 +141,7 @@ impl Trainer {
     /// Starts another in the place of one that has been retired.
     fn renew(&mut self) -> Result<()> {
         if self.is_retired {
-            let next = Self::spawn_numbered(self.setup.clone(), self.number + 1)?;
+            let next = Self::spawn(self.setup.clone(), self.number + 1)?;
             self.latest.send_replace(next.processes.clone());
             *self = Self {
                 latest: self.latest.clone(),
@@ -156,11 +153,7 @@ impl Trainer {
 
     /// Whether it is an in-process script that an exception has ended. It must have been stopped.
     pub(super) async fn has_raised(&self) -> bool {
-        let is_in_process = self
-            .setup
-            .client_api
-            .as_ref()
-            .is_some_and(|api| api.is_in_process);
+        let is_in_process = self.client_api().is_some_and(|api| api.is_in_process);
         is_in_process && self.processes.gone().await.code() == Some(RAISED)
     }
 
@@ -191,18 +184,12 @@ impl Trainer {
         // A traceback before any other end may be of an exception that was handled.
         let exception = Exception::last_in(&self.processes.printed_end(), &self.setup.scripts)
             .filter(|_| exit.code().is_some_and(|code| code != 0));
-        if let Some(cause) = self
-            .cause
-            .clone()
-            .or(exception.map(|exception| format!("its last traceback is of {exception}")))
-        {
+        let traceback = exception.map(|exception| format!("its last traceback is of {exception}"));
+        if let Some(cause) = self.cause.clone().or(traceback) {
             text += &format!(": {cause}");
         }
-        if self
-            .processes
-            .log_tail()
-            .is_some_and(|tail| tells_of_missing_file(&tail))
-        {
+        let tail = self.processes.log_tail();
+        if tail.is_some_and(|tail| tells_of_missing_file(&tail)) {
             text += &format!("; {MISSES_A_FILE}");
         }
         anyhow!(
@@ -215,23 +202,15 @@ impl Trainer {
     pub(super) async fn wait_until_connected(&mut self) -> Result<()> {
         self.renew()?;
         if self.is_queued() {
-            _ = self
-                .setup
-                .queued
-                .subscribe()
-                .wait_for(Option::is_none)
-                .await; // this holds the sender
+            let mut queued = self.setup.queued.subscribe();
+            _ = queued.wait_for(Option::is_none).await; // this holds the sender
             self.started = Instant::now();
         }
         let Some(limit) = self.waits().and_then(|waits| waits.launch) else {
             return self.connected().await.map(drop);
         };
-        match timeout(
-            limit.saturating_sub(self.started.elapsed()),
-            self.connected(),
-        )
-        .await
-        {
+        let left = limit.saturating_sub(self.started.elapsed());
+        match timeout(left, self.connected()).await {
             Ok(connected) => connected.map(drop),
             Err(_) => bail!(
                 "the trainer did not call init() within {}, the app's launch_timeout",
@@ -348,11 +327,8 @@ impl Trainer {
 
     /// Ends whatever is left of the trainer, and reads its last metrics.
     pub(super) async fn stop(&mut self, ending: &ExitReport) {
-        if self
-            .opening
-            .as_ref()
-            .is_some_and(AbortOnDropHandle::is_finished)
-        {
+        let opening = self.opening.as_ref();
+        if opening.is_some_and(AbortOnDropHandle::is_finished) {
             _ = self.connected().await; // a pipe that could not be opened has nothing to be read
         }
         if let Some(pipe) = &self.pipe {

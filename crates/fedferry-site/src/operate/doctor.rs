@@ -34,28 +34,24 @@ struct Findings(Vec<Finding>);
 struct Failed;
 
 impl Findings {
-    fn pass(&mut self, check: &'static str, detail: impl Into<String>) {
+    fn add(&mut self, name: &'static str, state: &'static str, detail: String) {
         self.0.push(Finding {
-            name: check,
-            state: "ok",
-            detail: detail.into(),
+            name,
+            state,
+            detail,
         });
+    }
+
+    fn pass(&mut self, check: &'static str, detail: String) {
+        self.add(check, "ok", detail);
     }
 
     fn skip(&mut self, check: &'static str, why: &str) {
-        self.0.push(Finding {
-            name: check,
-            state: "skipped",
-            detail: why.into(),
-        });
+        self.add(check, "skipped", why.into());
     }
 
     fn fail(&mut self, check: &'static str, error: anyhow::Error) -> Failed {
-        self.0.push(Finding {
-            name: check,
-            state: "failed",
-            detail: format!("{error:#}"),
-        });
+        self.add(check, "failed", format!("{error:#}"));
         Failed
     }
 
@@ -69,19 +65,14 @@ impl Findings {
 pub async fn examine(kit: &Path, python: Option<&Path>, limits: Limits) -> Summary {
     let mut found = Findings::default();
     let is_well = check_all(&mut found, kit, python, limits).await.is_ok();
-    let lines = found.0.iter().map(
-        |Finding {
-             name,
-             state,
-             detail,
-         }| format!("{state:8} {name:12} {}", printable(detail)),
-    );
+    let line = |it: &Finding| format!("{:8} {:12} {}", it.state, it.name, printable(&it.detail));
+    let lines: Vec<_> = found.0.iter().map(line).collect();
     let mut json = json!({"ok": is_well, "checks": found.0});
     if let Some(Finding { detail, .. }) = found.0.last().filter(|_| !is_well) {
         json["error"] = detail.as_str().into();
     }
     Summary {
-        text: lines.collect::<Vec<_>>().join("\n"),
+        text: lines.join("\n"),
         json,
     }
 }
@@ -96,35 +87,22 @@ async fn check_all(
         let is_untrusted = matches!(error.downcast_ref(), Some(Error::Untrusted(_)));
         found.fail(if is_untrusted { "certificate" } else { "files" }, error)
     })?;
-    let (
-        Local {
-            route,
-            first_policy,
-            ..
-        },
-        resources,
-    ) = Local::read(&kit).map_err(|error| found.fail("files", error))?;
+    let (local, resources) = Local::read(&kit).map_err(|error| found.fail("files", error))?;
     let in_use =
         handover::nvflare_on(&kit.folder).map_or("", |_| "; NVFlare is still running on it");
-    found.pass(
-        "files",
-        format!(
-            "the kit of {} in the project {}{in_use}",
-            kit.name, kit.project
-        ),
-    );
+    let (site, project) = (&kit.name, &kit.project);
+    let detail = format!("the kit of {site} in the project {project}{in_use}");
+    found.pass("files", detail);
     found.note("permissions", permissions(&kit))?;
     found.pass("certificate", validity(&kit));
-    if !first_policy.launcher.is_plain() {
+    let settings = &local.first_policy.launcher;
+    if !settings.is_plain() {
         let python = python.unwrap_or("python3".as_ref());
-        let launcher =
-            fedferry_launch::try_launcher(&first_policy.launcher, &kit.folder, python).await;
-        found.note(
-            "launcher",
-            launcher.map(|it| format!("trainers run {}", it.describe())),
-        )?;
+        let launcher = fedferry_launch::try_launcher(settings, &kit.folder, python).await;
+        let described = launcher.map(|it| format!("trainers run {}", it.describe()));
+        found.note("launcher", described)?;
     }
-    let is_nvflare = reach_server(found, &kit, &route, limits).await?;
+    let is_nvflare = reach_server(found, &kit, &local.route, limits).await?;
     found.note("gpus", gpus(resources))?;
     found.note("disk", disk(&kit))?;
     match python.or(is_nvflare.then_some("python3".as_ref())) {
@@ -184,11 +162,7 @@ async fn reach_server(
     route: &Route,
     limits: Limits,
 ) -> Result<bool, Failed> {
-    let Route {
-        url,
-        security,
-        peer,
-    } = route;
+    let (url, security) = (&route.url, &route.security);
     let proxy = match kit.federation {
         Federation::Fedferry => Proxy::required_by_env(url),
         Federation::Nvflare => Proxy::from_env_for(url),
@@ -200,7 +174,7 @@ async fn reach_server(
     let name = format!("{}.doctor~{}", route.cell_of(&kit.name), std::process::id());
     let cell = Cell::builder(&name).settings(settings).proxy(proxy).build();
     let cell = cell.map_err(|error| found.fail("identity", error.into()))?;
-    let failure = cell.connect(url, security, Some(peer)).await.err();
+    let failure = cell.connect(url, security, Some(&route.peer)).await.err();
 
     let through_proxy = (!is_direct).then_some("the proxy does that");
     let is_clear = matches!(security, Security::Clear);
@@ -261,21 +235,12 @@ async fn reach_server(
 }
 
 fn gpus(resources: Resources) -> Result<String> {
-    let shares: Vec<_> = resources
-        .inventory()?
-        .pool
-        .describe()
-        .iter()
-        .map(ToString::to_string)
-        .collect();
-    Ok(format!(
-        "the site offers {}",
-        if shares.is_empty() {
-            "none".into()
-        } else {
-            shares.join(", ")
-        }
-    ))
+    let shares = resources.inventory()?.pool.describe();
+    if shares.is_empty() {
+        return Ok("the site offers none".into());
+    }
+    let shares: Vec<_> = shares.iter().map(ToString::to_string).collect();
+    Ok(format!("the site offers {}", shares.join(", ")))
 }
 
 fn disk(kit: &Kit) -> Result<String> {

@@ -16,11 +16,8 @@ pub(crate) fn nvflare_on(kit: &Path) -> Option<u32> {
     ]
     .into_iter()
     .find_map(|(file, sign)| {
-        let pid = files::read_text(&kit.join(file))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()?;
+        let text = files::read_text(&kit.join(file)).ok()?;
+        let pid = text.trim().parse().ok()?;
         linux::command_line(pid).contains(sign).then_some(pid)
     })
 }

@@ -7,18 +7,15 @@ mod monitor;
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use fedferry_job::kit::Kit;
 use fedferry_job::support::socket::{self, Listener};
-use fedferry_net::Cell;
-use fedferry_resource::{Lease, Manager, Share};
+use fedferry_resource::{Lease, Share};
 use serde_json::{Value as Json, json};
 
 use crate::admin::gate::Gate;
-use crate::jobs::{Counters, JobTable, Progress, RunningJob};
-use crate::server::Server;
+use crate::jobs::{JobTable, RunningJob};
+use crate::site::Site;
 use crate::store::studies::Studies;
 use crate::store::workspace::Workspace;
 
@@ -26,14 +23,10 @@ pub use doctor::examine;
 pub(crate) use monitor::{listen as listen_for_monitor, serve as serve_monitor};
 
 /// What status and monitor read.
-pub(crate) struct Observer {
-    pub(crate) kit: Arc<Kit>,
-    pub(crate) cell: Cell,
-    pub(crate) counters: Counters,
-    pub(crate) gate: Arc<Gate>,
-    pub(crate) server: Server,
-    pub(crate) jobs: Arc<JobTable>,
-    pub(crate) resources: Manager,
+pub(crate) struct Observer<'a> {
+    pub(crate) site: &'a Site,
+    pub(crate) jobs: &'a JobTable,
+    pub(crate) gate: &'a Gate,
 }
 
 fn socket(workspace: &Workspace) -> PathBuf {
@@ -44,20 +37,21 @@ pub(crate) fn listen_for_status(workspace: &Workspace) -> Result<Listener> {
     Listener::bind(&socket(workspace))
 }
 
-pub(crate) async fn serve_status(site: &Observer, listener: Listener) -> Infallible {
+pub(crate) async fn serve_status(observer: &Observer<'_>, listener: Listener) -> Infallible {
     listener
-        .serve_status(|| std::future::ready(describe(site)))
+        .serve_status(|| std::future::ready(describe(observer)))
         .await
 }
 
 /// What the site is waiting for, as the end of a sentence.
-fn waiting(site: &Observer, leases: &[Lease]) -> Option<String> {
+fn waiting(observer: &Observer<'_>, leases: &[Lease]) -> Option<String> {
+    let site = observer.site;
     if !site.server.is_connected() {
         let cause = site.cell.dial_failure().map(|it| it.to_string());
         let cause = cause.or(site.server.refusal());
         return Some(cause.map_or("its server".into(), |cause| format!("its server: {cause}")));
     }
-    let jobs = site.jobs.list();
+    let jobs = observer.jobs.list();
     if !jobs.is_empty() {
         let waits: Vec<_> = jobs.iter().filter_map(|job| job.waiting()).collect();
         return (!waits.is_empty()).then(|| waits.join("; and for "));
@@ -67,14 +61,15 @@ fn waiting(site: &Observer, leases: &[Lease]) -> Option<String> {
             "the server to start the job {}, for which it holds resources",
             lease.job
         ),
-        None if site.gate.is_waiting() => {
+        None if observer.gate.is_waiting() => {
             "its operator's approval of an app; see `fedferry review`".into()
         }
         None => "the server to send a job".into(),
     })
 }
 
-fn describe(site: &Observer) -> Json {
+fn describe(observer: &Observer<'_>) -> Json {
+    let site = observer.site;
     let share =
         |share: &Share| json!({"kind": share.kind, "unit": share.unit, "bytes": share.bytes});
     let shares = |shares: &[Share]| shares.iter().map(share).collect::<Json>();
@@ -88,13 +83,8 @@ fn describe(site: &Observer) -> Json {
         json!({"job": lease.job, "state": state, "resources": shares(&lease.shares), "expires_in_seconds": seconds})
     };
     let job = |job: &RunningJob| {
-        let Progress {
-            stage,
-            round,
-            transfer,
-            ..
-        } = *job.progress.lock();
-        json!({"id": job.id, "name": job.name, "state": stage, "round": round, "transfer": transfer, "waiting": job.waiting(), "queued": *job.queued.borrow(), "way": job.way(), "why": job.why})
+        let progress = *job.progress.lock();
+        json!({"id": job.id, "name": job.name, "state": progress.stage, "round": progress.round, "transfer": progress.transfer, "waiting": job.waiting(), "queued": *job.queued.borrow(), "way": job.way(), "why": job.why})
     };
     let report = site.resources.report();
     json!({
@@ -103,9 +93,9 @@ fn describe(site: &Observer) -> Json {
         "site": site.kit.name,
         "server": site.kit.server_url.to_string(),
         "connected": site.server.is_connected(),
-        "waiting": waiting(site, &report.leases),
-        "jobs": site.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
-        "ended": site.jobs.ended(),
+        "waiting": waiting(observer, &report.leases),
+        "jobs": observer.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
+        "ended": observer.jobs.ended(),
         "leases": report.leases.iter().map(lease).collect::<Json>(),
         "free": shares(&report.free),
         "kept": Studies::of_kit(&site.kit.folder).list(),

@@ -1,7 +1,6 @@
 //! `--monitor`: Prometheus metrics and a health route. No label holds anyone's text, and no route changes anything.
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::time::UNIX_EPOCH;
 
 use anyhow::Result;
@@ -13,40 +12,40 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::Observer;
-use crate::store::workspace::Workspace;
+use crate::site::Site;
 
-pub(crate) async fn listen(
-    address: Option<SocketAddr>,
-    workspace: &Workspace,
-) -> Result<Option<Monitor>> {
-    let mut monitor = Monitor::listen(address, "/metrics and /health").await?;
+pub(crate) async fn listen(site: &Site) -> Result<Option<Monitor>> {
+    let mut monitor = Monitor::listen(site.options.monitor, "/metrics and /health").await?;
     if let Some(monitor) = &mut monitor {
-        monitor.keep_token_in(&workspace.state(), "/metrics")?;
+        monitor.keep_token_in(&site.workspace.state(), "/metrics")?;
     }
     Ok(monitor)
 }
 
 /// Answers for as long as it is polled.
-pub(crate) async fn serve(site: &Observer, monitor: Option<Monitor>) -> Infallible {
+pub(crate) async fn serve(observer: &Observer<'_>, monitor: Option<Monitor>) -> Infallible {
     let Some(monitor) = monitor else {
         return std::future::pending().await;
     };
     monitor
-        .serve(|request| std::future::ready(answer(site, &request)))
+        .serve(|request| std::future::ready(answer(observer, &request)))
         .await
 }
 
-fn answer(site: &Observer, request: &Request) -> Response {
+fn answer(observer: &Observer<'_>, request: &Request) -> Response {
     match request.path.as_str() {
         "/metrics" if request.access == Access::Denied => Response::denied(),
-        "/metrics" => Response::metrics(&metrics(site)),
-        "/health" if site.server.is_connected() => Response::plain(StatusCode::OK, "connected"),
+        "/metrics" => Response::metrics(&metrics(observer)),
+        "/health" if observer.site.server.is_connected() => {
+            Response::plain(StatusCode::OK, "connected")
+        }
         "/health" => Response::plain(StatusCode::SERVICE_UNAVAILABLE, "waiting for the server"),
         _ => Response::plain(StatusCode::NOT_FOUND, "there are only /metrics and /health"),
     }
 }
 
-fn metrics(site: &Observer) -> Registry {
+fn metrics(observer: &Observer<'_>) -> Registry {
+    let site = observer.site;
     let mut registry = Registry::with_prefix("fedferry");
     let report = site.resources.report();
     let streams = site.cell.stream_stats();
@@ -56,13 +55,8 @@ fn metrics(site: &Observer) -> Registry {
         .filter(|lease| lease.expires_in.is_some())
         .count();
     let has_room = |share: &&Share| share.kind == GPU && share.bytes != Some(0);
-    let expiry = site
-        .kit
-        .identity
-        .certificate()
-        .expires
-        .duration_since(UNIX_EPOCH)
-        .unwrap_or_default();
+    let expires = site.kit.identity.certificate().expires;
+    let expiry = expires.duration_since(UNIX_EPOCH).unwrap_or_default();
     for (name, help, value) in [
         (
             "connected",
@@ -72,7 +66,7 @@ fn metrics(site: &Observer) -> Registry {
         (
             "jobs",
             "Jobs that run, or whose end the server has yet to hear of",
-            site.jobs.list().len() as u64,
+            observer.jobs.list().len() as u64,
         ),
         (
             "leases_reserved",

@@ -10,7 +10,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fedferry_admin::Start;
 use fedferry_job::app::CUSTOM;
-use fedferry_job::kit::{Kit, Local};
 use fedferry_job::proto::outcome::{ExitReport, code};
 use fedferry_job::proto::worker::WorkerCommand;
 use fedferry_job::support::files;
@@ -23,8 +22,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::jobs::{RunningJob, Stage, Started};
-use crate::server::Server;
-use crate::store::workspace::Workspace;
+use crate::site::Site;
 
 pub(crate) use python::{Lacks, check_python, probe_python};
 pub(crate) use workers::{Workers, admit_workers};
@@ -41,117 +39,78 @@ const ERRORS_READ: u64 = 1 << 20;
 /// Between telling a worker to abort and signalling its group.
 const ABORT_WITHIN: Duration = Duration::from_secs(10);
 
-pub(crate) struct StockRunner {
-    pub(crate) kit: Arc<Kit>,
-    pub(crate) local: Arc<Local>,
-    pub(crate) workspace: Workspace,
-    pub(crate) workers: Workers,
-    pub(crate) server: Server,
-    pub(crate) python: PathBuf,
-    pub(crate) start_within: Duration,
-    pub(crate) log_limit: u64,
-    pub(crate) has_gpus: bool,
+/// Starts a worker, which is to dial its site at `parent`.
+pub(crate) fn start(
+    site: &Site,
+    workers: &Workers,
+    job: &Arc<RunningJob>,
+    app: &Path,
+    parent: &Url,
+    order: &Start<'_>,
+) -> Result<Started> {
+    let python = &site.options.python;
+    let folder = site.workspace.job(&job.id);
+    let scripts = app.join(CUSTOM);
+    let credentials = site.server.credentials();
+    let credentials = credentials.context("the site is not registered")?;
+    let modules = search_path(None, std::env::var_os("PYTHONPATH"), Some(&scripts));
+    let mut command = command(site, &job.id, parent);
+    command.envs(credentials.worker_variables());
+    command.env("PYTHONPATH", modules.context("cannot set PYTHONPATH")?);
+    // An external trainer is started as `python3`, and needs the same NVFlare.
+    command.env("PATH", job_path(python)?);
+    let gpus = gpus_as_in_nvflare(job, &site.kit.name, site.has_gpus, order);
+    command.envs(gpus);
+    files::discard(&folder.join(CODE_FILE)); // an earlier start's
+    let mark = Mark::of(order.allocation.token());
+    let console = folder.join(CONSOLE);
+    let processes = spawn_group(&mut command, &mark, &console, site.options.limits.log)
+        .with_context(|| format!("cannot start NVFlare's worker with {}", python.display()))?;
+    let log_name = site.local.streamed_log.as_ref();
+    let log_to_send = log_name.map(|name| folder.join(name));
+    let worker = Worker {
+        site: site.kit.name.clone(),
+        job: job.clone(),
+        folder,
+        scripts,
+        processes: processes.clone(),
+        workers: workers.clone(),
+    };
+    Ok(Started {
+        processes: watch::channel(processes).1,
+        work: Box::pin(worker.watch(site.options.start_within)),
+        log_to_send,
+    })
 }
 
-impl StockRunner {
-    /// Returns where a worker is to dial its site.
-    pub(crate) async fn listen(&self) -> Result<Url> {
-        self.workers.listen(&self.local.for_workers).await
-    }
-
-    pub(crate) fn start(
-        &self,
-        job: &Arc<RunningJob>,
-        app: &Path,
-        parent: &Url,
-        order: &Start<'_>,
-    ) -> Result<Started> {
-        let folder = self.workspace.job(&job.id);
-        let mut command = self.command(&job.id, parent);
-        let credentials = self
-            .server
-            .credentials()
-            .context("the site is not registered")?;
-        command.envs(credentials.worker_variables());
-        command.env(
-            "PYTHONPATH",
-            search_path(
-                None,
-                std::env::var_os("PYTHONPATH"),
-                Some(&app.join(CUSTOM)),
-            )
-            .context("cannot set PYTHONPATH")?,
-        );
-        // An external trainer is started as `python3`, and needs the same NVFlare.
-        command.env("PATH", job_path(&self.python)?);
-        command.envs(gpus_as_in_nvflare(
-            job,
-            &self.kit.name,
-            self.has_gpus,
-            order,
-        ));
-        files::discard(&folder.join(CODE_FILE)); // an earlier start's
-        let processes = spawn_group(
-            &mut command,
-            &Mark::of(order.allocation.token()),
-            &folder.join(CONSOLE),
-            self.log_limit,
-        )
-        .with_context(|| {
-            format!(
-                "cannot start NVFlare's worker with {}",
-                self.python.display()
-            )
-        })?;
-        let log_to_send = self
-            .local
-            .streamed_log
-            .as_ref()
-            .map(|name| folder.join(name));
-        let worker = Worker {
-            app: app.join(CUSTOM),
-            site: self.kit.name.clone(),
-            job: job.clone(),
-            folder,
-            processes: processes.clone(),
-            workers: self.workers.clone(),
-        };
-        Ok(Started {
-            processes: watch::channel(processes).1,
-            work: Box::pin(worker.watch(self.start_within)),
-            log_to_send,
-        })
-    }
-
-    fn command(&self, job: &str, parent: &Url) -> Command {
-        let kit = &self.kit;
-        let mut command = Command::new(&self.python);
-        command
-            .current_dir(&kit.folder)
-            .args(["-u", "-m", MODULE, "-m"])
-            .arg(&kit.folder)
-            .arg("-w")
-            .arg(kit.folder.join("startup"))
-            .args([
-                format!("--job_id={job}"),
-                format!("--client_name={}", kit.name),
-            ])
-            .args(["-p", &parent.to_string(), "--parent_conn_sec", "clear"])
-            .args(["-s", "fed_client.json"])
-            .args(["-g", &kit.server_url.target()])
-            .args(["-scheme", &kit.server_url.scheme.to_string()])
-            .args([
-                "--set",
-                "secure_train=true",
-                "config_folder=config",
-                "print_conf=True",
-            ])
-            .args([
-                format!("uid={}", kit.name),
-                format!("org={}", kit.identity.certificate().org),
-            ]);
-        command
-    }
+fn command(site: &Site, job: &str, parent: &Url) -> Command {
+    let kit = &site.kit;
+    let mut command = Command::new(&site.options.python);
+    command
+        .current_dir(&kit.folder)
+        .args(["-u", "-m", MODULE, "-m"])
+        .arg(&kit.folder)
+        .arg("-w")
+        .arg(kit.folder.join("startup"))
+        .args([
+            format!("--job_id={job}"),
+            format!("--client_name={}", kit.name),
+        ])
+        .args(["-p", &parent.to_string(), "--parent_conn_sec", "clear"])
+        .args(["-s", "fed_client.json"])
+        .args(["-g", &kit.server_url.target()])
+        .args(["-scheme", &kit.server_url.scheme.to_string()])
+        .args([
+            "--set",
+            "secure_train=true",
+            "config_folder=config",
+            "print_conf=True",
+        ])
+        .args([
+            format!("uid={}", kit.name),
+            format!("org={}", kit.identity.certificate().org),
+        ]);
+    command
 }
 
 /// A worker that has been started.
@@ -160,7 +119,7 @@ struct Worker {
     job: Arc<RunningJob>,
     folder: PathBuf,
     /// Where its scripts are.
-    app: PathBuf,
+    scripts: PathBuf,
     processes: Processes,
     workers: Workers,
 }
@@ -250,20 +209,16 @@ impl Worker {
         } else {
             String::new()
         };
-        let exception = Exception::last_in(&errors, &self.app)
-            .or_else(|| Exception::last_in(&printed, &self.app));
+        let exception = Exception::last_in(&errors, &self.scripts)
+            .or_else(|| Exception::last_in(&printed, &self.scripts));
         exception.map_or(ExitReport::DONE, |exception| {
             self.failure(code::DONE, &format!("ran a script that raised {exception}"))
         })
     }
 
     fn failure(&self, code: i64, cause: &str) -> ExitReport {
-        ExitReport::failed(
-            code,
-            format!(
-                "NVFlare's worker {cause}; see {}/{CONSOLE} at {}",
-                self.job.id, self.site
-            ),
-        )
+        let (job, site) = (&self.job.id, &self.site);
+        let reason = format!("NVFlare's worker {cause}; see {job}/{CONSOLE} at {site}");
+        ExitReport::failed(code, reason)
     }
 }

@@ -31,9 +31,8 @@ pub(crate) struct Lacks {
 
 pub(crate) async fn probe_python(kit: &Kit, program: &Path) -> Result<Lacks> {
     let python = program.display();
-    let mut probe = Command::new(program);
-    probe.env("PATH", job_path(program)?);
-    let probe = probe
+    let probe = Command::new(program)
+        .env("PATH", job_path(program)?)
         .args(["-c", PROBE])
         .current_dir(&kit.folder)
         .stdin(Stdio::null())

@@ -37,8 +37,8 @@ impl Workers {
         }
     }
 
-    /// Opens the listener unless it is open. It has no login, so it is on loopback.
-    pub(super) async fn listen(&self, settings: &WorkerListener) -> Result<Url> {
+    /// Returns where a worker is to dial, and opens that listener unless it is open. It has no login, so it is on loopback.
+    pub(crate) async fn listen(&self, settings: &WorkerListener) -> Result<Url> {
         let open = || async {
             let mut failure = anyhow!("local/comm_config.json lists no port");
             for port in settings.ports.iter().cloned().flatten() {

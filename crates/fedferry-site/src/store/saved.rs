@@ -70,9 +70,10 @@ impl SavedState {
         self.state.lock().jobs.clone()
     }
 
-    pub(crate) fn set_job(&self, id: &str, job: SavedJob) {
+    pub(crate) fn set_job(&self, id: &str, name: &str, ending: Option<ExitReport>) {
+        let name = name.into();
         self.change(|state| {
-            state.jobs.insert(id.into(), job);
+            state.jobs.insert(id.into(), SavedJob { name, ending });
         });
     }
 

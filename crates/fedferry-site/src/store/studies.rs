@@ -14,7 +14,7 @@ use fedferry_tensor::Model;
 use serde::Serialize;
 use serde_json::json;
 
-use super::tasks::{TaskFolders, TaskStore};
+use super::tasks::TaskStore;
 use super::workspace::Workspace;
 
 const FORMAT_VERSION: u32 = 1;
@@ -24,7 +24,7 @@ const UPDATE: &str = ".update-";
 
 /// Where one study's files are.
 pub(crate) struct StudyFiles {
-    pub(crate) tasks: TaskStore,
+    pub(crate) tasks: Arc<TaskStore>,
     /// For its final and best models with the site's local tensors.
     pub(crate) models: PathBuf,
 }
@@ -55,15 +55,13 @@ impl Studies {
             local_tensors = names::local_tensors_in(output, site);
             residuals = names::rounding_errors_in(output, site);
         }
-        let tasks = TaskStore {
-            folders: Arc::new(TaskFolders {
-                local_tensors,
-                residuals,
-                result,
-            }),
+        let tasks = Arc::new(TaskStore {
+            local_tensors,
+            residuals,
+            result,
             is_in_kit: output.is_none(),
-            made: Arc::default(),
-        };
+            made: Default::default(),
+        });
         StudyFiles { tasks, models }
     }
 

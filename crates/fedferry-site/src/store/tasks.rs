@@ -25,18 +25,13 @@ const RESULT_TENSORS: &str = "update.safetensors";
 const RESULT_RECORD: &str = "update.msgpack";
 
 /// That of one study, as one job uses it. All that it does blocks.
-#[derive(Clone)]
 pub(crate) struct TaskStore {
-    pub(super) folders: Arc<TaskFolders>,
-    /// Each copy of an output folder has its own files, so there no other study can need them.
-    pub(super) is_in_kit: bool,
-    pub(super) made: Arc<Mutex<BTreeSet<PathBuf>>>,
-}
-
-pub(super) struct TaskFolders {
     pub(super) local_tensors: PathBuf,
     pub(super) residuals: PathBuf,
     pub(super) result: PathBuf,
+    /// Each copy of an output folder has its own files, so there no other study can need them.
+    pub(super) is_in_kit: bool,
+    pub(super) made: Mutex<BTreeSet<PathBuf>>,
 }
 
 /// Tensors that one task leaves for the next.
@@ -63,7 +58,7 @@ impl Carried {
 /// One task's part of the store.
 #[derive(Clone)]
 pub(crate) struct Entry {
-    store: TaskStore,
+    store: Arc<TaskStore>,
     task: String,
     after: Option<String>,
     kept: Option<String>,
@@ -77,7 +72,7 @@ pub(crate) struct StoredResult {
 }
 
 impl TaskStore {
-    pub(crate) fn begin(&self, task: &Task) -> Entry {
+    pub(crate) fn begin(self: &Arc<Self>, task: &Task) -> Entry {
         Entry {
             store: self.clone(),
             task: task.id.clone(),
@@ -87,13 +82,13 @@ impl TaskStore {
     }
 
     pub(crate) fn discard_result(&self) {
-        files::discard_folder(&self.folders.result);
+        files::discard_folder(&self.result);
     }
 
     fn folder(&self, kind: Carried) -> &Path {
         match kind {
-            Carried::LocalTensors | Carried::LocalCopies => &self.folders.local_tensors,
-            Carried::Residual => &self.folders.residuals,
+            Carried::LocalTensors | Carried::LocalCopies => &self.local_tensors,
+            Carried::Residual => &self.residuals,
         }
     }
 
@@ -173,7 +168,7 @@ impl Entry {
         file: &Path,
         result: StoredResult,
     ) -> Result<()> {
-        let folder = &self.store.folders.result;
+        let folder = &self.store.result;
         self.store.discard_result();
         files::create_durable_folder(folder)?;
         let tensors = folder.join(RESULT_TENSORS);
@@ -206,7 +201,7 @@ impl Entry {
         let Some(record) = self.result_record()?.filter(is_wanted) else {
             return Ok(None);
         };
-        let tensors = self.store.folders.result.join(RESULT_TENSORS);
+        let tensors = self.store.result.join(RESULT_TENSORS);
         let hash = Model::open(&tensors)?.fingerprint()?;
         ensure!(
             record.str("hash") == Some(&hash),
@@ -239,7 +234,7 @@ impl Entry {
 
     /// `None` if there is none or it is damaged. One that cannot be read now may be whole, so that is an error.
     fn result_record(&self) -> Result<Option<Map>> {
-        let path = self.store.folders.result.join(RESULT_RECORD);
+        let path = self.store.result.join(RESULT_RECORD);
         if !files::is_there(&path)? {
             return Ok(None);
         }
@@ -254,16 +249,14 @@ impl Entry {
 mod tests {
     use super::*;
 
-    fn store_in(folder: &Path) -> TaskStore {
-        TaskStore {
-            folders: Arc::new(TaskFolders {
-                local_tensors: folder.into(),
-                residuals: folder.into(),
-                result: folder.into(),
-            }),
+    fn store_in(folder: &Path) -> Arc<TaskStore> {
+        Arc::new(TaskStore {
+            local_tensors: folder.into(),
+            residuals: folder.into(),
+            result: folder.into(),
             is_in_kit: true,
-            made: Arc::default(),
-        }
+            made: Mutex::default(),
+        })
     }
 
     #[test]

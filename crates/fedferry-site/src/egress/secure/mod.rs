@@ -158,21 +158,14 @@ impl Masker {
         };
         // A kept result is found by this, so its parts and their order must stay.
         let id_with = |app: &String| {
-            let RoundTerms {
-                round,
-                model,
-                told,
-                fixed,
-                ..
-            } = &terms;
             let sources = json!([
                 self.job.study,
                 app,
                 settings,
-                round,
-                model,
-                told,
-                fixed,
+                terms.round,
+                terms.model,
+                terms.told,
+                terms.fixed,
                 task.after
             ]);
             blake3::hash(sources.to_string().as_bytes()).to_string()

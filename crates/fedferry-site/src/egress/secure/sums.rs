@@ -110,10 +110,8 @@ impl SumRecords {
 
     pub fn read(&self, id: &str) -> Result<SumRecord> {
         let read = || {
-            anyhow::Ok(serde_json::from_value(files::read_versioned(
-                &self.file(id),
-                FORMAT_VERSION,
-            )?)?)
+            let json = files::read_versioned(&self.file(id), FORMAT_VERSION)?;
+            anyhow::Ok(serde_json::from_value(json)?)
         };
         read().with_context(|| format!("the site cannot read its record of the sum {id}; restore that, or give it up with `fedferry forget KIT {id}`"))
     }

@@ -31,14 +31,7 @@ impl Federation {
 
     fn kit(&self, name: &str) -> Arc<Kit> {
         let folder = self.0.path().join("kits").join(name);
-        Arc::new(
-            if name == "server" {
-                Kit::open_server(&folder)
-            } else {
-                Kit::open_site(&folder)
-            }
-            .unwrap(),
-        )
+        Arc::new(Kit::open_site(&folder).unwrap())
     }
 
     fn sites(&self, job: &str) -> [Masker; 4] {
@@ -62,24 +55,8 @@ impl Federation {
         writer.finish_unsynced().unwrap()
     }
 
-    fn round(&self, task: &str) -> RoundTerms {
-        RoundTerms {
-            round: 0,
-            task: task.into(),
-            model: "model".into(),
-            told: String::new(),
-            fixed: None,
-        }
-    }
-
     fn announce(&self, site: &Masker, task: &str, weight: f64) -> Announcement {
-        let announced = site.announce(
-            self.round(task),
-            self.model(0.0),
-            self.model(1.0),
-            false,
-            weight,
-        );
+        let announced = site.announce(round(task), self.model(0.0), self.model(1.0), false, weight);
         announced.unwrap().announcement
     }
 
@@ -95,6 +72,20 @@ fn of(announcements: &[Announcement]) -> Roster {
     Roster {
         announcements: announcements.into(),
         revoked: None,
+    }
+}
+
+fn is_first_update(site: &Masker) -> bool {
+    site.check_is_first_update(&round("task")).is_ok()
+}
+
+fn round(task: &str) -> RoundTerms {
+    RoundTerms {
+        round: 0,
+        task: task.into(),
+        model: "model".into(),
+        told: String::new(),
+        fixed: None,
     }
 }
 
@@ -114,7 +105,7 @@ fn signed_by(announcement: &Announcement, name: &str, identity: &Identity) -> An
 fn a_forged_replayed_or_shrunken_roster_is_refused() {
     let federation = Federation::new();
     let sites = federation.sites("job-1");
-    let server = federation.kit("server");
+    let server = Kit::open_server(&federation.0.path().join("kits/server")).unwrap();
     let submitter = server.submitter().unwrap();
     let stranger = Federation::new().kit("c");
     let earlier = federation.roster(&sites[..3]);
@@ -187,11 +178,7 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
         assert_eq!(mean.read("w").unwrap(), 1f32.to_le_bytes());
         assert!(refusal(&sites[0], &roster).contains("has announced no update"));
     }
-    assert!(
-        sites[0]
-            .check_is_first_update(&federation.round("task"))
-            .is_err()
-    );
+    assert!(!is_first_update(&sites[0]));
 
     let later = federation.sites("another-job");
     assert!(refusal(&later[0], &federation.roster(&later[..3])).contains("fedferry forget"));
@@ -201,11 +188,7 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
 
     // Another study with the same sites does not make the first one's round new again.
     later[0].mask(of(&federation.roster(&later))).unwrap();
-    assert!(
-        sites[0]
-            .check_is_first_update(&federation.round("task"))
-            .is_err()
-    );
+    assert!(!is_first_update(&sites[0]));
 
     // The same names with other keys are other sites.
     let invented = Federation::new();

@@ -40,11 +40,8 @@ impl<U: Upstream> TaskLoop<'_, U> {
             }
             self.job.progress.lock().round = Some(*round);
             self.job.note_wait("the task's model to arrive");
-            match self
-                .upstream
-                .receive_model(reply, &task, &self.model_file(&task))
-                .await
-            {
+            let file = self.model_file(&task);
+            match self.upstream.receive_model(reply, &task, &file).await {
                 Ok(Arrival::Whole) => return Ok(Some(task)),
                 Ok(Arrival::Outlined { outline, meta }) => {
                     return Ok(Some(Task {
@@ -90,22 +87,10 @@ impl<U: Upstream> TaskLoop<'_, U> {
     }
 
     /// Answers every task with a failure, until the server has no more. It gives the open task again.
-    pub(in crate::native) async fn decline_all(
-        &self,
-        cause: &str,
-        mut has_raised: bool,
-    ) -> Result<()> {
+    pub(in crate::native) async fn decline_all(&self, mut failure: TaskFailure) -> Result<()> {
         while let Some((task, reply)) = self.ask_for_task().await? {
-            self.decline(
-                task,
-                reply,
-                TaskFailure {
-                    cause: cause.into(),
-                    has_raised,
-                },
-            )
-            .await?;
-            has_raised = false;
+            self.decline(task, reply, failure.clone()).await?;
+            failure.has_raised = false;
         }
         Ok(())
     }

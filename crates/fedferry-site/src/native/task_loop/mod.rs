@@ -42,12 +42,8 @@ pub(super) struct TaskLoop<'a, U> {
 impl<U: Upstream> TaskLoop<'_, U> {
     /// Runs until the server has no more tasks, and then lets the trainer end.
     pub(super) async fn run(&self, trainer: &mut Trainer) -> ExitReport {
-        match self
-            .cell
-            .ended()
-            .run_until_cancelled(self.do_tasks(trainer))
-            .await
-        {
+        let tasks = self.do_tasks(trainer);
+        match self.cell.ended.run_until_cancelled(tasks).await {
             Some(Err(error)) => ExitReport::failed(code::EXCEPTION, error),
             Some(Ok(())) | None => {
                 self.job.note_wait("its trainer to end");

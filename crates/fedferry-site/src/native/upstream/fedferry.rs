@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use fedferry_core::Shareable;
+use fedferry_job::kit::LauncherSettings;
 use fedferry_job::proto::job::{Call, NumberedBatch};
 use fedferry_job::proto::outcome::ExitReport;
 use fedferry_job::proto::task::{Fingerprints, MODEL, Task, split_transfer_id, transfer_id};
@@ -23,6 +24,7 @@ use super::{Arrival, Held, Upstream};
 use crate::egress::{Cleared, OutgoingResult, Residual};
 use crate::jobs::{Direction, Meter, RunningJob};
 use crate::native::job_cell::JobCell;
+use crate::site::Site;
 use crate::store::workspace::file_for;
 
 /// Time for a transfer that was under way at a cut to end by itself, well or not.
@@ -32,7 +34,6 @@ const CHECK_EVERY: Duration = Duration::from_secs(2);
 
 pub(in crate::native) struct Fedferry<'a> {
     cell: &'a JobCell,
-    job: Arc<RunningJob>,
     receiver: TensorReceiver,
     sender: TensorSender,
     models: Arc<Models>,
@@ -40,6 +41,7 @@ pub(in crate::native) struct Fedferry<'a> {
 
 /// Where models go, and what need not be sent again.
 struct Models {
+    job: Arc<RunningJob>,
     folder: PathBuf,
     /// By the name that a task gives each.
     slots: BTreeMap<&'static str, Slot>,
@@ -94,7 +96,7 @@ impl Models {
         self.folder.join("offered")
     }
 
-    fn place(&self, offer: &Offer<'_>, job: &Arc<RunningJob>) -> anyhow::Result<Placement> {
+    fn place(&self, offer: &Offer<'_>) -> anyhow::Result<Placement> {
         files::create_folder(&self.offered())?;
         let slot = self.slot(split_transfer_id(offer.task).1)?;
         let mut placement = Placement::at(self.offered().join(Uuid::new_v4().to_string()));
@@ -106,7 +108,7 @@ impl Models {
                 placement = placement.recycle(spare);
             }
         }
-        let mut meter = Meter::new(job, Direction::Receiving);
+        let mut meter = Meter::new(&self.job, Direction::Receiving);
         Ok(placement
             .unsynced()
             .basis(slot.latest.lock().clone())
@@ -160,15 +162,17 @@ impl Slot {
 }
 
 impl<'a> Fedferry<'a> {
-    /// Models go into `folder`. What outlives a failure is kept in `partials`, under the job's name.
+    /// Models go into `folder`. What outlives a failure is kept among the site's partials, under the job's name.
     /// Files are used again only if the trainer is on this machine, where it shows whether that still reads them.
     pub(in crate::native) fn new(
         cell: &'a JobCell,
         job: &Arc<RunningJob>,
         folder: &Path,
-        partials: &Path,
-        is_trainer_here: bool,
+        site: &Site,
     ) -> Self {
+        let partials = &site.workspace.partials();
+        let is_trainer_here =
+            !matches!(site.local.first_policy.launcher, LauncherSettings::Slurm(_));
         let shared = Slot {
             spare_file: is_trainer_here.then(|| folder.join("spare")),
             ..Slot::open(partials, "", job)
@@ -179,18 +183,13 @@ impl<'a> Fedferry<'a> {
             (Role::Local.name(), Slot::open(partials, "local-", job)),
         ];
         let models = Arc::new(Models {
+            job: job.clone(),
             folder: folder.into(),
             slots: slots.into(),
         });
-        let place = {
-            let models = models.clone();
-            let job = job.clone();
-            move |offer: &Offer<'_>| {
-                models
-                    .place(offer, &job)
-                    .map_err(|error| format!("{error:#}"))
-            }
-        };
+        let placing = models.clone();
+        let place =
+            move |offer: &Offer<'_>| placing.place(offer).map_err(|error| format!("{error:#}"));
         let peer = cell.peer.clone();
         let receiver = TensorReceiver::builder(Topic::TaskData)
             .settings(cell.limits.of_receiver(folder, false))
@@ -200,7 +199,6 @@ impl<'a> Fedferry<'a> {
         let sender = TensorSender::new(&cell.cell, &cell.peer, Topic::TaskResult);
         Self {
             cell,
-            job: job.clone(),
             receiver,
             sender,
             models,
@@ -318,7 +316,7 @@ impl Upstream for Fedferry<'_> {
                 .sender
                 .clone()
                 .basis(self.held(MODEL).map(|held| held.model));
-            let mut meter = Meter::new(&self.job, Direction::Sending);
+            let mut meter = Meter::new(&self.models.job, Direction::Sending);
             let id = transfer_id(&outgoing.result.task_id, MODEL);
             let sending = sender.send(&id, model, |progress| meter.show(progress));
             let residual = outgoing.residual.clone();

@@ -14,7 +14,7 @@ use fedferry_job::proto::task::{EncodedResult, Task};
 use fedferry_job::spec::Format;
 use fedferry_pipe::{DataType, Metric};
 use fedferry_tensor::net::{
-    Flavor, Form, Incoming, NvflarePeer, Outlined, Params, Submission, TensorReceiver, Topic,
+    Flavor, Form, Incoming, NvflarePeer, Params, Submission, TensorReceiver, Topic,
 };
 use fedferry_tensor::{Error, Layout, Model, TensorInfo};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -118,32 +118,26 @@ impl<'a> Nvflare<'a> {
         file: &Path,
     ) -> Result<Arrival, Error> {
         let is_for_the_script = |key: &str| FOR_THE_SCRIPT.contains(&key);
-        let headers = reply
-            .shareable
-            .headers
-            .iter()
-            .filter(|(key, _)| key.as_str().is_some_and(is_for_the_script));
+        let headers = reply.shareable.headers.clone().into_iter();
         let headers: Map = headers
-            .map(|(key, value)| (key.clone(), value.clone()))
+            .filter(|(key, _)| key.as_str().is_some_and(is_for_the_script))
             .collect();
         let expected = self.streamed_layout(&task.name);
         let gathering = self.peer.outlined(reply, &task.id, expected.as_ref());
-        let Outlined {
-            data,
-            meta,
-            tensors,
-            params,
-            ..
-        } = self
-            .metered(Direction::Receiving, UNKNOWN_SIZE, gathering)
-            .await?;
-        self.remember(&task.name, params.model.layout(), params.form);
-        save(tensors, file).await?;
+        let outlined = self.receiving(gathering).await?;
+        let Params { model, form, .. } = outlined.params;
+        self.remember(&task.name, model.layout(), form);
+        save(outlined.tensors, file).await?;
         let outline = Map::new()
             .with("kind", task.kind.clone())
             .with("headers", headers)
-            .with("data", data);
+            .with("data", outlined.data);
+        let meta = outlined.meta;
         Ok(Arrival::Outlined { outline, meta })
+    }
+
+    async fn receiving<T>(&self, work: impl Future<Output = T>) -> T {
+        self.metered(Direction::Receiving, UNKNOWN_SIZE, work).await
     }
 
     /// Shows the bytes that move while `work` runs.
@@ -182,17 +176,9 @@ impl Upstream for Nvflare<'_> {
 
     /// A streamed model arrives ahead of the reply.
     async fn ask_for_task(&self) -> Result<Incoming, Error> {
-        let Call {
-            channel,
-            topic,
-            body,
-        } = Call::get_task(&self.cell.context, &BTreeMap::new());
-        self.metered(
-            Direction::Receiving,
-            UNKNOWN_SIZE,
-            self.peer.fetch(channel, topic, body),
-        )
-        .await
+        let call = Call::get_task(&self.cell.context, &BTreeMap::new());
+        let reply = self.peer.fetch(call.channel, call.topic, call.body);
+        self.receiving(reply).await
     }
 
     fn message(reply: &Incoming) -> &Shareable {
@@ -210,9 +196,7 @@ impl Upstream for Nvflare<'_> {
         }
         let expected = self.streamed_layout(&task.name);
         let gathering = self.peer.params(reply, &task.id, expected.as_ref());
-        let Params { model, form, .. } = self
-            .metered(Direction::Receiving, UNKNOWN_SIZE, gathering)
-            .await?;
+        let Params { model, form, .. } = self.receiving(gathering).await?;
         self.remember(&task.name, model.layout(), form);
         save(model, file).await?;
         Ok(Arrival::Whole)
@@ -253,12 +237,8 @@ impl Upstream for Nvflare<'_> {
             }
         }
         let size = model.as_ref().map_or(0, |model| model.layout().data_len());
-        self.metered(
-            Direction::Sending,
-            size,
-            self.peer.submit(TASK_CHANNEL, SUBMIT, submission),
-        )
-        .await
+        let sending = self.peer.submit(TASK_CHANNEL, SUBMIT, submission);
+        self.metered(Direction::Sending, size, sending).await
     }
 
     /// NVFlare takes one value a message, and reorders what is on its way together. So each tag waits for its answers.
@@ -268,11 +248,8 @@ impl Upstream for Nvflare<'_> {
     ) -> Result<(), fedferry_net::Error> {
         let mut by_tag = BTreeMap::<_, Vec<_>>::new();
         for (index, metric) in metrics.batch.metrics.iter().enumerate() {
-            let event = Call::metric_event(
-                &self.cell.context,
-                &format!("{}-{index}", metrics.number),
-                &for_nvflare(metric),
-            );
+            let id = format!("{}-{index}", metrics.number);
+            let event = Call::metric_event(&self.cell.context, &id, &for_nvflare(metric));
             by_tag.entry(metric.tag.clone()).or_default().push(event);
         }
         let sends = stream::iter(by_tag.into_values()).map(|events| self.send_in_order(events));
