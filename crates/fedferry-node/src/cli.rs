@@ -82,30 +82,7 @@ pub(crate) enum Command {
     #[command(
         after_help = "Example:\n  fedferry provision kits --server fl.example.org:8002 --sites site-1,site-2"
     )]
-    Provision {
-        /// Where the kits go
-        dir: PathBuf,
-        /// The address at which sites reach the coordinator
-        #[arg(long, value_name = "HOST:PORT", value_parser = target)]
-        server: String,
-        /// The names of the sites whose kits and keys are to be made here
-        #[arg(
-            long,
-            value_name = "A,B",
-            value_delimiter = ',',
-            required_unless_present = "authority"
-        )]
-        sites: Vec<String>,
-        /// Keep the root key in this folder, so that sites can join, renew and be revoked later
-        #[arg(long, value_name = "DIR")]
-        authority: Option<PathBuf>,
-        /// Let these sites run every app without approval, if all their machines are yours
-        #[arg(long, requires = "sites")]
-        no_approval: bool,
-        /// How frames are carried: tcp, http or grpc
-        #[arg(long, value_name = "S", default_value = "tcp")]
-        scheme: Scheme,
-    },
+    Provision(ProvisionArguments),
     /// Add a site with a key of its own, renew a kit, or revoke a site
     #[command(
         subcommand,
@@ -114,49 +91,10 @@ pub(crate) enum Command {
     Kit(KitCommand),
     /// Coordinate one job for sites that run elsewhere
     #[command(after_help = "Example:\n  fedferry serve kits/server my-job/job.toml --out results")]
-    Serve {
-        /// The server's kit
-        kit: PathBuf,
-        #[command(flatten)]
-        job: JobArguments,
-        /// The output folder; one that was used before goes on from its last round [default: runs/NAME.served]
-        #[arg(long, value_name = "DIR")]
-        out: Option<PathBuf>,
-        /// The address to listen on [default: the kit's port on every address, or on loopback for a loopback kit]
-        #[arg(long, value_name = "HOST:PORT", value_parser = target)]
-        listen: Option<String>,
-        /// Serve a live page, /status.json and /metrics on this port of loopback, or with a token on this address
-        #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
-        monitor: Option<SocketAddr>,
-    },
+    Serve(ServeArguments),
     /// Run a site until it is stopped
     #[command(after_help = "Example:\n  fedferry site kits/site-1 --monitor 9464")]
-    Site {
-        /// The site's kit, which also holds its state
-        kit: PathBuf,
-        /// The Python that runs NVFlare's jobs: one with NVFlare, or with the fedferry package
-        #[arg(long, value_name = "PATH", default_value = "python3")]
-        python: PathBuf,
-        /// Run NVFlare's Client API jobs natively even if that Python has NVFlare
-        #[arg(long)]
-        prefer_native: bool,
-        /// How long NVFlare's worker may take to start
-        #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
-        start_within: u32,
-        /// Serve /metrics and /health on this port of loopback, or with a token on this address
-        #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
-        monitor: Option<SocketAddr>,
-        /// Remove a job's folder this many days after its end, or "never"
-        #[arg(long, value_name = "DAYS", default_value = "30", value_parser = days)]
-        prune_after: Duration,
-        /// Use no proxy, and stop when standard input closes, as it does when `run` ends in any way.
-        /// Trainers print into this file
-        #[arg(long, hide = true)]
-        under_run: Option<PathBuf>,
-        /// The output folder of that `run`
-        #[arg(long, hide = true, requires = "under_run")]
-        run_output: Option<PathBuf>,
-    },
+    Site(SiteArguments),
     /// Show what the site or the coordinator that runs on a kit is doing
     #[command(after_help = "Example:\n  fedferry status kits/site-1")]
     Status {
@@ -261,23 +199,7 @@ pub(crate) enum Command {
     #[command(
         after_help = "Example:\n  fedferry average a.safetensors b.safetensors --weights 3,1 --out mean.safetensors"
     )]
-    Average {
-        /// The models
-        #[arg(value_name = "MODEL", required = true)]
-        models: Vec<PathBuf>,
-        /// One weight for each model [default: all 1]
-        #[arg(long, value_name = "3,1", value_delimiter = ',', allow_hyphen_values = true, value_parser = weight)]
-        weights: Vec<f64>,
-        /// How the models are combined
-        #[arg(long, value_name = "NAME", default_value = "fedavg")]
-        strategy: StatelessStrategy,
-        /// For trimmed_mean: the share of the values that is dropped at each end [default: 0.2]
-        #[arg(long, value_name = "SHARE")]
-        trim: Option<f64>,
-        /// The safetensors file to write
-        #[arg(long, value_name = "FILE")]
-        out: PathBuf,
-    },
+    Average(AverageArguments),
     /// Print the script that completes commands in a shell
     #[command(
         after_help = "Example:\n  fedferry completions bash > ~/.local/share/bash-completion/completions/fedferry"
@@ -350,6 +272,96 @@ pub(crate) enum KitCommand {
     },
 }
 
+#[derive(Args)]
+pub(crate) struct ProvisionArguments {
+    /// Where the kits go
+    pub(crate) dir: PathBuf,
+    /// The address at which sites reach the coordinator
+    #[arg(long, value_name = "HOST:PORT", value_parser = target)]
+    pub(crate) server: String,
+    /// The names of the sites whose kits and keys are to be made here
+    #[arg(
+        long,
+        value_name = "A,B",
+        value_delimiter = ',',
+        required_unless_present = "authority"
+    )]
+    pub(crate) sites: Vec<String>,
+    /// Keep the root key in this folder, so that sites can join, renew and be revoked later
+    #[arg(long, value_name = "DIR")]
+    pub(crate) authority: Option<PathBuf>,
+    /// Let these sites run every app without approval, if all their machines are yours
+    #[arg(long, requires = "sites")]
+    pub(crate) no_approval: bool,
+    /// How frames are carried: tcp, http or grpc
+    #[arg(long, value_name = "S", default_value = "tcp")]
+    pub(crate) scheme: Scheme,
+}
+
+#[derive(Args)]
+pub(crate) struct ServeArguments {
+    /// The server's kit
+    pub(crate) kit: PathBuf,
+    #[command(flatten)]
+    pub(crate) job: JobArguments,
+    /// The output folder; one that was used before goes on from its last round [default: runs/NAME.served]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) out: Option<PathBuf>,
+    /// The address to listen on [default: the kit's port on every address, or on loopback for a loopback kit]
+    #[arg(long, value_name = "HOST:PORT", value_parser = target)]
+    pub(crate) listen: Option<String>,
+    /// Serve a live page, /status.json and /metrics on this port of loopback, or with a token on this address
+    #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
+    pub(crate) monitor: Option<SocketAddr>,
+}
+
+#[derive(Args)]
+pub(crate) struct SiteArguments {
+    /// The site's kit, which also holds its state
+    pub(crate) kit: PathBuf,
+    /// The Python that runs NVFlare's jobs: one with NVFlare, or with the fedferry package
+    #[arg(long, value_name = "PATH", default_value = "python3")]
+    pub(crate) python: PathBuf,
+    /// Run NVFlare's Client API jobs natively even if that Python has NVFlare
+    #[arg(long)]
+    pub(crate) prefer_native: bool,
+    /// How long NVFlare's worker may take to start
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) start_within: u32,
+    /// Serve /metrics and /health on this port of loopback, or with a token on this address
+    #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
+    pub(crate) monitor: Option<SocketAddr>,
+    /// Remove a job's folder this many days after its end, or "never"
+    #[arg(long, value_name = "DAYS", default_value = "30", value_parser = days)]
+    pub(crate) prune_after: Duration,
+    /// Use no proxy, and stop when standard input closes, as it does when `run` ends in any way.
+    /// Trainers print into this file
+    #[arg(long, hide = true)]
+    pub(crate) under_run: Option<PathBuf>,
+    /// The output folder of that `run`
+    #[arg(long, hide = true, requires = "under_run")]
+    pub(crate) run_output: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct AverageArguments {
+    /// The models
+    #[arg(value_name = "MODEL", required = true)]
+    pub(crate) models: Vec<PathBuf>,
+    /// One weight for each model [default: all 1]
+    #[arg(long, value_name = "3,1", value_delimiter = ',', allow_hyphen_values = true, value_parser = weight)]
+    pub(crate) weights: Vec<f64>,
+    /// How the models are combined
+    #[arg(long, value_name = "NAME", default_value = "fedavg")]
+    pub(crate) strategy: StatelessStrategy,
+    /// For trimmed_mean: the share of the values that is dropped at each end [default: 0.2]
+    #[arg(long, value_name = "SHARE")]
+    pub(crate) trim: Option<f64>,
+    /// The safetensors file to write
+    #[arg(long, value_name = "FILE")]
+    pub(crate) out: PathBuf,
+}
+
 /// What `run` and `serve` are to run.
 #[derive(Args)]
 pub(crate) struct JobArguments {
@@ -377,7 +389,9 @@ impl Cli {
     /// Reads the command line, or exits with status 2.
     pub(crate) fn read() -> Self {
         let cli = Self::parse();
-        if let Some(message) = cli.command.conflict() {
+        if let Command::Average(average) = &cli.command
+            && let Some(message) = average.conflict()
+        {
             Self::command()
                 .error(ErrorKind::ArgumentConflict, message)
                 .exit();
@@ -386,32 +400,23 @@ impl Cli {
     }
 }
 
-impl Command {
+impl AverageArguments {
     /// Why its arguments do not go together, if they do not.
     fn conflict(&self) -> Option<String> {
-        let Self::Average {
-            models,
-            weights,
-            strategy,
-            trim,
-            ..
-        } = self
-        else {
-            return None;
-        };
-        if trim.is_some() && *strategy != StatelessStrategy::TrimmedMean {
+        let weights = &self.weights;
+        if self.trim.is_some() && self.strategy != StatelessStrategy::TrimmedMean {
             Some("--trim needs --strategy trimmed_mean".into())
         } else if weights.is_empty() {
             None
-        } else if *strategy != StatelessStrategy::Fedavg {
+        } else if self.strategy != StatelessStrategy::Fedavg {
             Some("this strategy ignores weights; leave out --weights".into())
         } else {
             let given = counted(weights.len(), "number");
             let message = format!(
                 "--weights has {given} for {}; give one for each",
-                counted(models.len(), "model")
+                counted(self.models.len(), "model")
             );
-            (weights.len() != models.len()).then_some(message)
+            (weights.len() != self.models.len()).then_some(message)
         }
     }
 }

@@ -27,27 +27,21 @@ const INTERRUPTED: u8 = 130;
 
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    let Cli {
-        command,
-        json,
-        limit,
-        log_format,
-        log_level,
-    } = Cli::read();
+    let cli = Cli::read();
     fedferry_job::support::linux::limit_heaps();
     let options = GlobalOptions {
-        limits: Limits::with(&limit),
-        log: Log::start(log_format, log_level),
+        limits: Limits::with(&cli.limit),
+        log: Log::start(cli.log_format, cli.log_level),
     };
     let ending = tokio::runtime::Runtime::new()
         .map_err(anyhow::Error::from)
         .and_then(|runtime| {
-            let ending = runtime.block_on(run(command, options));
+            let ending = runtime.block_on(run(cli.command, options));
             runtime.shutdown_timeout(Duration::from_secs(2));
             ending
         });
     let (message, status) = match ending {
-        Ok(summary) => return ui::print(summary, json),
+        Ok(summary) => return ui::print(summary, cli.json),
         Err(error) => (
             format!("{error:#}"),
             error.downcast_ref().map_or(1, Interrupted::status),
@@ -58,7 +52,7 @@ pub fn main() -> ExitCode {
         text: String::new(),
         json: json!({"ok": false, "error": message}),
     };
-    ui::print(failure, json);
+    ui::print(failure, cli.json);
     status.into()
 }
 
@@ -101,7 +95,7 @@ impl std::error::Error for Interrupted {}
 /// Runs the command to its end, or until a signal makes it wind down. Ctrl-C cuts that short.
 async fn run(command: Command, options: GlobalOptions) -> Result<Summary> {
     let mut signals = Signals::listen()?;
-    let is_service = matches!(command, Command::Site { .. });
+    let is_service = matches!(command, Command::Site(_));
     let stop = CancellationToken::new();
     let mut work = tokio::spawn(commands::run(command, options, stop.clone()));
     let by = tokio::select! {

@@ -66,17 +66,15 @@ impl Axis {
         let mut greatest = values.fold(least, f64::max);
         // Halves cannot overflow.
         if greatest / 2.0 - least / 2.0 <= least.abs() * 1e-9 + 1e-300 {
-            let margin = (least.abs() / 100.0).max(if least_step > 0.0 || least.abs() < 1e-290 {
-                1.0
-            } else {
-                0.0
-            });
+            let is_whole = least_step > 0.0;
+            let mut margin = least.abs() / 100.0;
+            if is_whole || least.abs() < 1e-290 {
+                margin = margin.max(1.0);
+            }
             greatest = (greatest + margin).min(f64::MAX);
-            least = if least_step > 0.0 {
-                least
-            } else {
-                (least - margin).max(f64::MIN)
-            };
+            if !is_whole {
+                least = (least - margin).max(f64::MIN);
+            }
         }
         let rough = greatest / TICKS - least / TICKS;
         let power = 10f64.powf(rough.log10().floor());
@@ -207,12 +205,10 @@ impl Line {
             _ = write!(path, "{}{place}", if path.is_empty() { 'M' } else { ' ' });
             _ = write!(dots, "M{place}h0");
         }
-        let has_dots = self.points.len()
-            <= if self.style == Style::Crowd {
-                1
-            } else {
-                FEW_POINTS
-            };
+        let has_dots = match self.style {
+            Style::Crowd => self.points.len() <= 1,
+            _ => self.points.len() <= FEW_POINTS,
+        };
         html! {
             path class=(self.style.class()) d=(path) { title { (text(&self.label)) } }
             @if has_dots { path class={ (self.style.class()) " dots" } d=(dots) {} }

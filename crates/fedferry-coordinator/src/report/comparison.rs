@@ -8,7 +8,7 @@ use fedferry_job::support::{counted, span};
 use maud::{Markup, html};
 
 use super::chart::{Chart, Line, Style};
-use super::curve::{Curve, CurveSet, MOST_STRETCHES, Point};
+use super::curve::{Curve, CurveSet, Point};
 use super::document::{self, some_of, table, text};
 use super::labels::Labels;
 use super::page::score;
@@ -94,11 +94,8 @@ impl Comparison<'_> {
     }
 
     fn score(&self, tag: &str, lines: &[EvaluationLine]) -> String {
-        match self
-            .common
-            .get(tag)
-            .and_then(|common| common.mean(tag, lines))
-        {
+        let common = self.common.get(tag);
+        match common.and_then(|common| common.mean(tag, lines)) {
             Some(mean) => rounded(mean),
             None => score(lines.last().and_then(|mean| mean.metrics.get(tag))),
         }
@@ -139,21 +136,15 @@ impl Comparison<'_> {
                     points: mean(index, tag)?,
                 })
             };
-            let has_gaps = |run: &&Run| {
-                set(run)
-                    .by_tag
-                    .get(tag)
-                    .is_some_and(|curves| curves.not_finite > 0)
-            };
-            let note = |run| {
-                format!(
-                    "{} has values that are NaN or infinite, and not drawn.",
-                    self.labels.name_of(run)
-                )
+            let note = |run: &Run| {
+                let has_gaps = set(run).by_tag.get(tag)?.not_finite > 0;
+                let name = self.labels.name_of(run);
+                has_gaps
+                    .then(|| format!("{name} has values that are NaN or infinite, and not drawn."))
             };
             Chart {
                 title: tag.clone(),
-                notes: self.runs.iter().filter(has_gaps).map(note).collect(),
+                notes: self.runs.iter().filter_map(note).collect(),
                 x_label,
                 lines: labels.iter().enumerate().filter_map(line).collect(),
                 best: None,
@@ -266,7 +257,7 @@ pub(super) fn curves_of(
     run: &Run,
     by_tag: &BTreeMap<String, CommonSites>,
 ) -> Result<BTreeMap<String, Curve>> {
-    let mut curves = BTreeMap::new();
+    let mut curves = BTreeMap::<_, Curve>::new();
     let mut lines = Vec::new();
     StoredRun::open(run.stored.files.folder())?.new_scores(|line| {
         let (round, is_last_of_round) = (line.round, line.site.is_none());
@@ -276,9 +267,7 @@ pub(super) fn curves_of(
         }
         for (tag, common) in by_tag {
             if let Some(mean) = common.mean(tag, &lines) {
-                let curve = curves
-                    .entry(tag.clone())
-                    .or_insert_with(|| Curve::new(MOST_STRETCHES));
+                let curve = curves.entry(tag.clone()).or_default();
                 curve.add(round, Some(round), mean);
             }
         }

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+
 /// The points of all of one chart's curves, and of all charts of a kind. A point takes 8 bytes of a page.
 const POINTS_IN_CHART: usize = 8_000;
 const POINTS_IN_CHARTS: usize = 160_000;
 const LEAST_STRETCHES: usize = 4;
-pub(super) const MOST_STRETCHES: usize = 300;
+const MOST_STRETCHES: usize = 300;
 const MAX_CHARTS: usize = 24;
 const MAX_SITES: usize = 4_100;
 const MAX_UNCHARTED: usize = 10_000;
@@ -63,8 +65,14 @@ impl Stretch {
     }
 }
 
+impl Default for Curve {
+    fn default() -> Self {
+        Self::new(MOST_STRETCHES)
+    }
+}
+
 impl Curve {
-    pub(super) fn new(most_stretches: usize) -> Self {
+    fn new(most_stretches: usize) -> Self {
         Self {
             most_stretches,
             shift: 0,
@@ -122,18 +130,14 @@ impl Curve {
     }
 
     pub(super) fn points(&self) -> Vec<Point> {
-        let extremes = |&Stretch {
-                            least, greatest, ..
-                        }: &Stretch| {
-            if least.x <= greatest.x {
-                [least, greatest]
+        let extremes = |it: &Stretch| {
+            if it.least.x <= it.greatest.x {
+                [it.least, it.greatest]
             } else {
-                [greatest, least]
+                [it.greatest, it.least]
             }
         };
-        let mut points: Vec<_> = self.stretches.iter().flat_map(extremes).collect();
-        points.dedup();
-        points
+        self.stretches.iter().flat_map(extremes).dedup().collect()
     }
 
     /// Its value at `x` and the round that this is in, if it reaches that far. It has none in rounds that the site
@@ -171,7 +175,7 @@ pub(super) struct Curves {
 impl Curves {
     /// At the points of all the curves, over the sites that reach each. They count alike unless all have a `weight`.
     pub(super) fn mean(&self, weight: impl Fn(&str, u64) -> Option<f64>) -> Vec<Point> {
-        let mean_at = |x: f64| {
+        let mean_at = |x: f64| -> f64 {
             let value_of = |(site, curve): (&String, &Curve)| {
                 let (y, round) = curve.at(x)?;
                 Some((y, round.and_then(|round| weight(site, round))))
@@ -182,16 +186,13 @@ impl Curves {
                 .iter()
                 .map(|(y, weight)| (y, weight.filter(|_| is_weighted).unwrap_or(1.0)));
             let total: f64 = weighted.clone().map(|(_, weight)| weight).sum();
-            Point {
-                x,
-                y: weighted.map(|(y, weight)| y * (weight / total)).sum(),
-            }
+            weighted.map(|(y, weight)| y * (weight / total)).sum()
         };
         let points = self.by_site.values().flat_map(Curve::points);
         let steps: BTreeSet<_> = points.map(|point| point.x as u64).collect();
-        let mut mean = Curve::new(MOST_STRETCHES);
+        let mut mean = Curve::default();
         for step in steps {
-            let Point { y, .. } = mean_at(step as f64);
+            let y = mean_at(step as f64);
             if y.is_finite() {
                 mean.add(step, None, y);
             }
@@ -272,6 +273,11 @@ impl CurveSet {
 mod tests {
     use super::*;
 
+    fn mean_loss(set: &CurveSet, weight: impl Fn(&str, u64) -> Option<f64>) -> Vec<f64> {
+        let mean = set.by_tag["loss"].mean(weight);
+        mean.iter().map(|point| point.y).collect()
+    }
+
     #[test]
     fn thinning_keeps_every_spike_where_it_was() {
         let mut curve = Curve::new(50);
@@ -285,15 +291,9 @@ mod tests {
         }
         let points = curve.points();
         assert!(points.len() <= 100 && points.is_sorted_by_key(|point| point.x));
-        assert!(
-            points.contains(&Point {
-                x: 31_337.0,
-                y: 9.0
-            }) && points.contains(&Point {
-                x: 31_338.0,
-                y: -9.0
-            })
-        );
+        for (x, y) in [(31_337.0, 9.0), (31_338.0, -9.0)] {
+            assert!(points.contains(&Point { x, y }));
+        }
     }
 
     #[test]
@@ -314,19 +314,12 @@ mod tests {
                 set.curve("loss", site).unwrap().add(step, Some(0), y);
             }
         }
-        let mean = |weight: &dyn Fn(&str, u64) -> Option<f64>| -> Vec<_> {
-            set.by_tag["loss"]
-                .mean(weight)
-                .iter()
-                .map(|it| it.y)
-                .collect()
-        };
         assert_eq!(
-            mean(&|site, _| Some(if site == "a" { 3.0 } else { 1.0 })),
+            mean_loss(&set, |site, _| Some(if site == "a" { 3.0 } else { 1.0 })),
             [2.0, 2.0, 2.0, 2.0, 1.0]
         );
         assert_eq!(
-            mean(&|site, _| (site == "a").then_some(3.0)),
+            mean_loss(&set, |site, _| (site == "a").then_some(3.0)),
             [3.0, 3.0, 3.0, 3.0, 1.0]
         );
     }
@@ -339,12 +332,7 @@ mod tests {
                 set.curve("loss", site).unwrap().add(round, Some(round), y);
             }
         }
-        let mean: Vec<_> = set.by_tag["loss"]
-            .mean(|_, _| None)
-            .iter()
-            .map(|it| it.y)
-            .collect();
-        assert_eq!(mean, [1.0, 3.0, 1.0, 3.0]);
+        assert_eq!(mean_loss(&set, |_, _| None), [1.0, 3.0, 1.0, 3.0]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The frame and the small parts that all pages share. maud escapes whatever is put into them.
 
 use fedferry_job::support::{first_line, printable};
+use itertools::Itertools;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 /// How every page of ours begins.
@@ -60,11 +61,7 @@ pub(super) fn table(headings: &[impl AsRef<str>], rows: Markup) -> Markup {
 pub(super) fn some_of<'a>(names: impl ExactSizeIterator<Item = &'a String>) -> String {
     const SHOWN: usize = 20;
     let rest = names.len().saturating_sub(SHOWN);
-    let shown = names
-        .take(SHOWN)
-        .map(|name| text(name))
-        .collect::<Vec<_>>()
-        .join(", ");
+    let shown = names.take(SHOWN).map(|name| text(name)).join(", ");
     if rest > 0 {
         format!("{shown}, and {rest} more")
     } else {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use fedferry_job::proto::outcome::before_quoted_log;
 use fedferry_job::support::{Summary, counted, files, hashes, printable, span};
+use itertools::Itertools;
 use maud::{Markup, html};
 use serde_json::json;
 use time::OffsetDateTime;
@@ -85,8 +86,8 @@ pub fn write_reports(
         }
         text += &format!("\nWrote {}, with {}", csv.display(), counted(rows, "row"));
     }
-    let json = json!({"ok": true, "report": path.to_string_lossy(), "csv": csv.as_ref().map(|csv| csv.to_string_lossy())});
-    Ok(Summary { text, json })
+    let json = json!({"report": path.to_string_lossy(), "csv": csv.as_ref().map(|csv| csv.to_string_lossy())});
+    Ok(Summary::ok(text, json))
 }
 
 fn report(run: &Run) -> Result<String> {
@@ -126,26 +127,23 @@ fn ending(run: &Run) -> Markup {
 
 fn table_of_hashes(run: &Run) -> Result<Markup> {
     let output = &run.stored.files;
-    let mut rows = vec![(
-        "The starting model".to_owned(),
+    let row = |what: &str, kind: &str, hash: &str| {
+        html! { tr { th scope="row" { (what) br; span.note { (kind) } } td.words { code { (text(hash)) } } } }
+    };
+    let initial = run.stored.initial_model();
+    let mut rows = vec![row(
+        "The starting model",
         "BLAKE3 of its tensor data",
-        run.stored.initial_model().to_owned(),
+        initial,
     )];
-    let mut periods: Vec<_> = run.stored.periods.iter().collect();
-    periods.dedup_by_key(|period| &period.app);
-    for period in &periods {
-        let from = if period.from_round > 0 {
-            format!(" from round {}", period.from_round)
-        } else {
-            String::new()
+    for period in run.stored.periods.iter().dedup_by(|a, b| a.app == b.app) {
+        let what = match period.from_round {
+            0 => "The app".into(),
+            round => format!("The app from round {round}"),
         };
-        rows.extend(period.app.clone().map(|hash| {
-            (
-                format!("The app{from}"),
-                "BLAKE3 of the list of its files' hashes",
-                hash,
-            )
-        }));
+        if let Some(hash) = &period.app {
+            rows.push(row(&what, "BLAKE3 of the list of its files' hashes", hash));
+        }
     }
     let models = [
         ("The final model", output.model()),
@@ -153,18 +151,16 @@ fn table_of_hashes(run: &Run) -> Result<Markup> {
         ("The latest model", output.latest_model()),
     ];
     for (what, path) in models.into_iter().filter(|(_, path)| path.is_file()) {
-        rows.push((what.into(), "SHA-256 of its file", hashes::of_file(&path)?));
+        rows.push(row(what, "SHA-256 of its file", &hashes::of_file(&path)?));
     }
-    let rows = html! {
-        @for (what, kind, hash) in rows { tr { th scope="row" { (what) br; span.note { (kind) } } td.words { code { (text(&hash)) } } } }
-    };
+    let rows = html! { @for row in rows { (row) } };
     Ok(html! { section #hashes { h2 { "Hashes" } (table(&["Of", "Hash"], rows)) } })
 }
 
 /// The endings of a job's models, scores and checkpoint.
 const OF_RECORDS: [&str; 3] = ["safetensors", "json", "jsonl"];
 
-pub(super) fn check_page_may_go(path: &Path) -> Result<()> {
+fn check_page_may_go(path: &Path) -> Result<()> {
     let is_page = |file: File| {
         let mut start = Vec::new();
         file.take(document::BEGINNING.len() as u64)
@@ -174,13 +170,9 @@ pub(super) fn check_page_may_go(path: &Path) -> Result<()> {
     check(path, is_page, "a page", "--out")
 }
 
-pub(super) fn check_table_may_go(path: &Path) -> Result<()> {
-    check(
-        path,
-        |file| Ok(scores_table::is_one(file)),
-        "a table",
-        "--csv",
-    )
+fn check_table_may_go(path: &Path) -> Result<()> {
+    let is_table = |file| Ok(scores_table::is_one(file));
+    check(path, is_table, "a table", "--csv")
 }
 
 fn check(
@@ -212,7 +204,7 @@ fn check(
 }
 
 /// The same for each spelling of a path, as far as that exists.
-pub(super) fn real_path(path: &Path) -> PathBuf {
+fn real_path(path: &Path) -> PathBuf {
     let within_real_folder = || Some(real_path(path.parent()?).join(path.file_name()?));
     path.canonicalize()
         .ok()

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+use itertools::Itertools;
+
 use super::run::Run;
 use crate::workflow::study::checkpoint::Period;
 
@@ -21,7 +23,7 @@ pub(super) fn shown<'a>(key: &str, value: Option<&'a String>) -> &'a str {
 }
 
 /// The values that one key has had in a run, each with its first round. `None` stands for a key that was not set.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq)]
 pub(super) struct Values(Vec<(u64, Option<String>)>);
 
 impl Values {
@@ -50,17 +52,9 @@ pub(super) type History = BTreeMap<String, Values>;
 /// Of the rounds up to `last`.
 fn history_of(run: &Run, last: u64) -> History {
     let short = |hash: &str| format!("{hash:.8}");
-    let periods = run
-        .stored
-        .periods
-        .iter()
-        .filter(|period| period.from_round <= last);
-    let periods: Vec<_> = periods.collect();
+    let periods = || run.stored.periods.iter().filter(|it| it.from_round <= last);
     let values_of = |value_in: &dyn Fn(&Period) -> Option<String>| {
-        let mut values: Vec<_> = periods
-            .iter()
-            .map(|it| (it.from_round, value_in(it)))
-            .collect();
+        let mut values: Vec<_> = periods().map(|it| (it.from_round, value_in(it))).collect();
         values.dedup_by(|later, earlier| later.1 == earlier.1);
         // Rounds before the first period have no record.
         values.iter_mut().take(1).for_each(|first| first.0 = 0);
@@ -68,29 +62,19 @@ fn history_of(run: &Run, last: u64) -> History {
     };
     let only = |value: String| Values(vec![(0, Some(value))]);
 
-    let keys: BTreeSet<_> = periods
-        .iter()
-        .flat_map(|period| period.settings.keys())
-        .collect();
+    let keys = periods().flat_map(|period| period.settings.keys()).unique();
     let mut history = History::new();
-    for key in keys
-        .into_iter()
-        .filter(|key| !OF_LENGTH.contains(&key.as_str()))
-    {
-        history.insert(
-            key.clone(),
-            values_of(&|period| period.settings.get(key).cloned()),
-        );
+    for key in keys.filter(|key| !OF_LENGTH.contains(&key.as_str())) {
+        let values = values_of(&|period| period.settings.get(key).cloned());
+        history.insert(key.clone(), values);
     }
     for key in OF_LENGTH {
         let latest = run.settings().and_then(|settings| settings.get(key));
         history.extend(latest.map(|value| (key.to_owned(), only(value.clone()))));
     }
-    if !periods.is_empty() {
-        history.insert(
-            "app".into(),
-            values_of(&|period| period.app.as_deref().map(short)),
-        );
+    if periods().next().is_some() {
+        let apps = values_of(&|period| period.app.as_deref().map(short));
+        history.insert("app".into(), apps);
     }
     history.insert("model".into(), only(short(run.stored.initial_model())));
     history
@@ -115,19 +99,12 @@ impl<'a> Labels<'a> {
             .map(|(_, it)| it)
             .collect();
         let keys: BTreeSet<_> = recorded.iter().flat_map(|history| history.keys()).collect();
-        let differs = |key: &&String| {
-            recorded
-                .windows(2)
-                .any(|pair| pair[0].get(*key) != pair[1].get(*key))
-        };
+        let differs = |key: &&String| !recorded.iter().map(|it| it.get(*key)).all_equal();
         let differing: Vec<_> = keys.into_iter().filter(differs).cloned().collect();
         // A number that differs only because other strategies lack it says no more than the strategy's name.
         let is_telling = |key: &&String| {
-            let values: BTreeSet<_> = recorded
-                .iter()
-                .filter_map(|history| history.get(*key))
-                .collect();
-            values.len() > 1 || !key.starts_with("strategy.")
+            let mut values = recorded.iter().filter_map(|history| history.get(*key));
+            !values.all_equal() || !key.starts_with("strategy.")
         };
         Self {
             runs,
@@ -150,8 +127,8 @@ impl<'a> Labels<'a> {
         let history = history_of(run, last);
         let setting =
             |key: &String| Some(format!("{key} = {}", history.get(key)?.describe(key, 30)));
-        let settings = self.telling.iter().filter_map(setting).take(KEYS_IN_LABEL);
-        match settings.collect::<Vec<_>>().join(", ") {
+        let settings = self.telling.iter().filter_map(setting);
+        match settings.take(KEYS_IN_LABEL).join(", ") {
             settings if settings.is_empty() => self.name_of(run),
             settings => format!("{}: {settings}", self.name_of(run)),
         }

@@ -40,12 +40,6 @@ pub(super) async fn serve(monitor: Option<Monitor>, inbox: &Inbox, folder: PathB
         .await
 }
 
-pub(super) fn as_json(snapshot: &Snapshot) -> serde_json::Value {
-    let mut json = json!(snapshot);
-    json["ok"] = true.into();
-    json
-}
-
 async fn answer(request: Request, inbox: &Inbox, history: &History) -> Response {
     // A browser asks for it without the page's token, and it says nothing of the job.
     if request.path == SCRIPT_PATH {
@@ -72,7 +66,11 @@ async fn answer(request: Request, inbox: &Inbox, history: &History) -> Response 
             "text/html; charset=utf-8",
             page(&snapshot, history.latest().await),
         ),
-        "/status.json" => Response::ok("application/json", as_json(&snapshot).to_string()),
+        "/status.json" => {
+            let mut json = json!(snapshot);
+            json["ok"] = true.into();
+            Response::ok("application/json", json.to_string())
+        }
         "/metrics" => Response::metrics(&registry(&snapshot)),
         _ => Response::plain(
             StatusCode::NOT_FOUND,
@@ -91,7 +89,7 @@ fn is_served(host: &str, bound: SocketAddr) -> bool {
 
 type BySite = Family<Vec<(&'static str, String)>, Gauge<u64, AtomicU64>>;
 
-pub(super) fn registry(snapshot: &Snapshot) -> Registry {
+fn registry(snapshot: &Snapshot) -> Registry {
     let mut registry = Registry::with_prefix("fedferry");
     let best = snapshot.best.as_ref();
     for (name, help, value) in [
@@ -162,8 +160,8 @@ pub(super) fn registry(snapshot: &Snapshot) -> Registry {
     registry
 }
 
-pub(super) const SCRIPT_PATH: &str = "/page.js";
-pub(super) const SCRIPT: &str = include_str!("page.js");
+const SCRIPT_PATH: &str = "/page.js";
+const SCRIPT: &str = include_str!("page.js");
 
 /// How long a request waits for fresh curves, before it takes the ones that there are.
 const FRESH_WITHIN: Duration = Duration::from_millis(500);
@@ -173,13 +171,13 @@ const LEAST_REST: Duration = Duration::from_millis(500);
 const LONGEST_REST: Duration = Duration::from_secs(15);
 
 /// The part of the page that is drawn from the output folder. A thread of the lowest priority draws it, and only on request.
-pub(super) struct History {
+struct History {
     requests: mpsc::SyncSender<()>,
     drawn: watch::Receiver<Markup>,
 }
 
 impl History {
-    pub(super) fn start(folder: PathBuf) -> Self {
+    fn start(folder: PathBuf) -> Self {
         let (requests, asked) = mpsc::sync_channel(1);
         let (show, drawn) =
             watch::channel(html! { section #drawing { p.note { "The curves are being drawn." } } });
@@ -200,7 +198,7 @@ impl History {
         Self { requests, drawn }
     }
 
-    pub(super) async fn latest(&self) -> Markup {
+    async fn latest(&self) -> Markup {
         let mut drawn = self.drawn.clone();
         drawn.mark_unchanged();
         _ = self.requests.try_send(()); // if it is full, a drawing has been asked for already
@@ -218,7 +216,7 @@ fn draw(kept: &mut Option<Run>, folder: &Path) -> Result<Markup> {
     Ok(page::history(kept.insert(run)))
 }
 
-pub(super) fn page(snapshot: &Snapshot, history: Markup) -> String {
+fn page(snapshot: &Snapshot, history: Markup) -> String {
     let body = html! {
         section #now {
             h1 { (document::text(&snapshot.job)) }
@@ -255,22 +253,18 @@ mod tests {
     #[test]
     fn only_the_address_that_is_served_counts_as_the_host() {
         let on_loopback = |host| is_served(host, "127.0.0.1:81".parse().unwrap());
-        assert!(
-            ["127.0.0.1:81", "LocalHost:81"]
-                .into_iter()
-                .all(on_loopback)
-        );
-        assert!(
-            ![
-                "127.0.0.1",
-                "localhost:82",
-                "localhost.example.org:81",
-                "example.org:81",
-                ""
-            ]
-            .into_iter()
-            .any(on_loopback)
-        );
+        for host in ["127.0.0.1:81", "LocalHost:81"] {
+            assert!(on_loopback(host), "{host}");
+        }
+        for host in [
+            "127.0.0.1",
+            "localhost:82",
+            "localhost.example.org:81",
+            "example.org:81",
+            "",
+        ] {
+            assert!(!on_loopback(host), "{host}");
+        }
         assert!(is_served("localhost", "127.0.0.1:80".parse().unwrap()));
     }
 }

@@ -204,11 +204,8 @@ fn chart_of_sites(
 ) -> Chart {
     let all_sites = &run.rounds.weights;
     // By its place among all sites, so that a site looks the same in every chart.
-    let style_of = |site: &String| match all_sites
-        .keys()
-        .take(STYLES)
-        .position(|other| other == site)
-    {
+    let place_of = |site: &String| all_sites.keys().take(STYLES).position(|it| it == site);
+    let style_of = |site: &String| match place_of(site) {
         Some(index) if all_sites.len() <= STYLES => Style::Own(index),
         _ => Style::Crowd,
     };
@@ -228,15 +225,12 @@ fn chart_of_sites(
         });
     }
     let mut notes = Vec::new();
-    if curves.not_finite > 0 {
-        notes.push(format!(
-            "{} NaN or infinite, and not drawn.",
-            if curves.not_finite == 1 {
-                "1 value was".into()
-            } else {
-                format!("{} values were", curves.not_finite)
-            }
-        ));
+    match curves.not_finite {
+        0 => {}
+        1 => notes.push("1 value was NaN or infinite, and not drawn.".into()),
+        count => notes.push(format!(
+            "{count} values were NaN or infinite, and not drawn."
+        )),
     }
     if curves.by_site.values().any(|curve| curve.is_thinned()) {
         notes.push("Thinned to the highs and lows.".into());

@@ -1,10 +1,13 @@
 //! The sections on rounds: where their time and bytes went, and who took part.
 
+use std::collections::BTreeSet;
+
 use fedferry_job::support::{size, span};
+use itertools::Itertools;
 use maud::{Markup, html};
 
 use super::chart::{Chart, Line, Style};
-use super::curve::{Curve, MOST_STRETCHES};
+use super::curve::Curve;
 use super::document::{table, text};
 use super::run::{Round, Rounds};
 
@@ -30,14 +33,14 @@ const RANGES: usize = 4_000;
 
 /// In the order of [`PARTS`].
 fn parts_of(round: &Round) -> Option<[f64; 6]> {
-    let it = round.spent?;
-    let waiting = round.seconds - it.down - it.training - it.up - it.aggregating - it.evaluating;
+    let it = round.timing.as_ref()?;
+    let waiting = round.seconds - it.down - it.training - it.up - it.aggregating - round.evaluating;
     Some([
         it.down,
         it.training,
         it.up,
         it.aggregating,
-        it.evaluating,
+        round.evaluating,
         waiting.max(0.0),
     ])
 }
@@ -49,13 +52,8 @@ pub(super) fn time_and_bytes(rounds: &Rounds) -> Markup {
     }
     let mut by_time: Vec<_> = (0..count).collect();
     by_time.sort_by(|a, b| rounds.list[*b].seconds.total_cmp(&rounds.list[*a].seconds));
-    let mut unfolded: Vec<_> = by_time
-        .into_iter()
-        .take(SLOWEST)
-        .chain(count.saturating_sub(UNFOLDED)..count)
-        .collect();
-    unfolded.sort_unstable();
-    unfolded.dedup();
+    let mut unfolded = BTreeSet::from_iter(count.saturating_sub(UNFOLDED)..count);
+    unfolded.extend(by_time.into_iter().take(SLOWEST));
     let traffic = rounds.tally.traffic;
     html! {
         section #time {
@@ -77,15 +75,8 @@ pub(super) fn time_and_bytes(rounds: &Rounds) -> Markup {
 }
 
 fn totals(rounds: &Rounds) -> Markup {
-    let total_of = |index: usize| {
-        rounds
-            .list
-            .iter()
-            .filter_map(parts_of)
-            .map(|parts| parts[index])
-            .sum::<f64>()
-    };
-    let totals: Vec<_> = (0..PARTS.len()).map(total_of).collect();
+    let parts = || rounds.list.iter().filter_map(parts_of);
+    let totals: [f64; PARTS.len()] = std::array::from_fn(|index| parts().map(|it| it[index]).sum());
     let all: f64 = totals.iter().sum();
     if all <= 0.0 {
         return html! {};
@@ -106,7 +97,7 @@ fn totals(rounds: &Rounds) -> Markup {
 
 fn chart(rounds: &Rounds) -> Chart {
     let line = |label: &str, style, seconds_of: &dyn Fn(&Round) -> Option<f64>| {
-        let mut curve = Curve::new(MOST_STRETCHES);
+        let mut curve = Curve::default();
         for (number, round) in (0..).zip(&rounds.list) {
             if let Some(seconds) = seconds_of(round) {
                 curve.add(number, None, seconds);
@@ -118,14 +109,11 @@ fn chart(rounds: &Rounds) -> Chart {
             points: curve.points(),
         }
     };
-    let parts = PARTS.iter().enumerate();
-    let mut lines: Vec<_> = parts
-        .map(|(index, (name, _))| {
-            line(name, Style::Own(index), &|round| {
-                Some(parts_of(round)?[index])
-            })
-        })
-        .collect();
+    let mut lines = Vec::new();
+    for (index, (name, _)) in PARTS.iter().enumerate() {
+        let seconds_of = |round: &Round| Some(parts_of(round)?[index]);
+        lines.push(line(name, Style::Own(index), &seconds_of));
+    }
     lines.retain(|line| line.points.iter().any(|point| point.y > 0.0));
     lines.push(line("whole round", Style::Mean, &|round| {
         Some(round.seconds)
@@ -159,7 +147,7 @@ fn table_of(rounds: &Rounds, numbers: impl Iterator<Item = usize>) -> Markup {
                     }
                     td { @if let Some(traffic) = round.traffic { (size(traffic.sent)) } }
                     td { @if let Some(traffic) = round.traffic { (size(traffic.received)) } }
-                    td { (text(round.slowest.as_deref().unwrap_or_default())) }
+                    td { (text(round.timing.as_ref().map_or("", |it| &it.slowest))) }
                 }
             }
         },
@@ -173,7 +161,7 @@ pub(super) fn attendance(rounds: &Rounds) -> Markup {
     }
     let sites = rounds.weights.len().max(1);
     // Earlier releases recorded neither this nor who was left out.
-    let is_recorded = rounds.list.iter().any(|round| round.spent.is_some());
+    let is_recorded = rounds.list.iter().any(|round| round.timing.is_some());
     let rows = html! {
         @for (site, weights) in &rounds.weights {
             @let attendance = rounds.tally.sites.get(site);
@@ -210,11 +198,7 @@ fn strip(weights: &[f32], rounds: usize, most_bars: usize) -> Markup {
 /// Such as `0–4, 7, 9–12`.
 fn ranges(weights: &[f32], most: usize) -> String {
     let mut ranges: Vec<(usize, usize)> = Vec::new();
-    for (round, _) in weights
-        .iter()
-        .enumerate()
-        .filter(|(_, weight)| !weight.is_nan())
-    {
+    for round in weights.iter().positions(|weight| !weight.is_nan()) {
         match ranges.last_mut() {
             Some((_, last)) if *last + 1 == round => *last = round,
             _ => ranges.push((round, round)),
@@ -227,12 +211,7 @@ fn ranges(weights: &[f32], most: usize) -> String {
             format!("{first}–{last}")
         }
     };
-    let shown = ranges
-        .iter()
-        .take(most)
-        .map(show)
-        .collect::<Vec<_>>()
-        .join(", ");
+    let shown = ranges.iter().take(most).map(show).join(", ");
     match ranges.len() {
         0 => "none".into(),
         len if len > most => format!("{shown}, and more in checkpoint/rounds.jsonl"),

@@ -6,10 +6,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use fedferry_job::spec::FlatSettings;
 
-use super::curve::{Curve, CurveSet, MOST_STRETCHES, Point};
+use super::curve::{Curve, CurveSet, Point};
 use super::logged::LoggedMetrics;
 use crate::job::metrics;
-use crate::job::step::Traffic;
+use crate::job::step::{Timing, Traffic};
 use crate::workflow::study::checkpoint::{
     EvaluationLine, EvaluationRecord, RoundRecord, StoredRun,
 };
@@ -35,17 +35,8 @@ pub(super) struct Round {
     pub(super) sites: usize,
     pub(super) seconds: f64,
     pub(super) traffic: Option<Traffic>,
-    pub(super) slowest: Option<String>,
-    pub(super) spent: Option<Spent>,
-}
-
-/// Where a round's seconds went.
-#[derive(Clone, Copy)]
-pub(super) struct Spent {
-    pub(super) down: f64,
-    pub(super) training: f64,
-    pub(super) up: f64,
-    pub(super) aggregating: f64,
+    /// Where its seconds went, apart from those of `evaluating`.
+    pub(super) timing: Option<Timing>,
     pub(super) evaluating: f64,
 }
 
@@ -129,11 +120,8 @@ impl Run {
     /// The mean over the sites of a logged tag.
     pub(super) fn logged_mean(&self, tag: &str) -> Option<Vec<Point>> {
         let weight = |site: &str, round: u64| {
-            let weight = *self
-                .rounds
-                .weights
-                .get(site)?
-                .get(usize::try_from(round).ok()?)?;
+            let weights = self.rounds.weights.get(site)?;
+            let weight = *weights.get(usize::try_from(round).ok()?)?;
             weight.is_finite().then_some(f64::from(weight))
         };
         Some(self.logged.curves.by_tag.get(tag)?.mean(weight))
@@ -146,26 +134,14 @@ impl Rounds {
         for site in &record.sites {
             let weights = self.weights.entry(site.clone()).or_default();
             weights.resize(self.list.len(), f32::NAN);
-            weights.push(
-                record
-                    .weights
-                    .get(site)
-                    .map_or(1.0, |weight| *weight as f32),
-            );
+            weights.push(record.weights.get(site).copied().unwrap_or(1.0) as f32);
         }
-        let timing = record.timing.as_ref();
         self.list.push(Round {
             sites: record.sites.len(),
             seconds: record.seconds,
             traffic: record.traffic,
-            slowest: timing.map(|timing| timing.slowest.clone()),
-            spent: timing.map(|it| Spent {
-                down: it.down,
-                training: it.training,
-                up: it.up,
-                aggregating: it.aggregating,
-                evaluating: 0.0,
-            }),
+            timing: record.timing.clone(),
+            evaluating: 0.0,
         });
     }
 
@@ -179,11 +155,11 @@ impl Rounds {
         };
         round.seconds += record.seconds;
         *round.traffic.get_or_insert_default() += record.traffic;
-        if let Some(spent) = &mut round.spent {
+        if let Some(timing) = &mut round.timing {
             // An evaluated model travels for its evaluation, and the next round finds it there.
             let down = record.timing.as_ref().map_or(0.0, |timing| timing.down);
-            spent.down += down;
-            spent.evaluating = record.seconds - down;
+            timing.down += down;
+            round.evaluating = record.seconds - down;
         }
     }
 }
@@ -197,21 +173,20 @@ impl Scores {
             .iter()
             .filter(|(tag, _)| Some(tag.as_str()) != deciding);
         for (tag, value) in first.into_iter().chain(others) {
+            if line.site.is_some() && value.is_null() {
+                self.of_sites.count_null(tag);
+            }
+            let Some(number) = value.as_f64() else {
+                continue;
+            };
             let curve = match &line.site {
-                Some(_) if value.is_null() => {
-                    self.of_sites.count_null(tag);
-                    None
-                }
-                _ if !value.is_number() => None,
                 Some(site) => self.of_sites.curve(tag, site),
-                None if self.of_sites.by_tag.contains_key(tag) => Some(
-                    self.means
-                        .entry(tag.clone())
-                        .or_insert_with(|| Curve::new(MOST_STRETCHES)),
-                ),
+                None if self.of_sites.by_tag.contains_key(tag) => {
+                    Some(self.means.entry(tag.clone()).or_default())
+                }
                 None => None,
             };
-            if let (Some(curve), Some(number)) = (curve, value.as_f64()) {
+            if let Some(curve) = curve {
                 curve.add(line.round, Some(line.round), number);
             }
         }

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use itertools::Itertools;
 use serde_json::Value as Json;
 
 use crate::workflow::study::checkpoint::{EvaluationLine, StoredRun};
@@ -33,13 +34,10 @@ pub(super) fn write(path: &Path, folders: &[PathBuf], labels: &[String]) -> Resu
             as_text(tag)
         }
     };
-    table.write_record(
-        COLUMNS
-            .map(String::from)
-            .into_iter()
-            .chain(tags.iter().map(heading))
-            .chain(has_partial.then(|| PARTIAL.into())),
-    )?;
+    let mut headings = COLUMNS.map(String::from).to_vec();
+    headings.extend(tags.iter().map(heading));
+    headings.extend(has_partial.then(|| PARTIAL.into()));
+    table.write_record(headings)?;
     let mut rows = 0;
     for (folder, label) in folders.iter().zip(labels) {
         let mut outcome = Ok(());
@@ -86,14 +84,11 @@ pub(super) fn is_one(file: impl Read) -> bool {
 }
 
 fn partial_means(line: &EvaluationLine) -> String {
-    let means = line.partial.iter().map(|(tag, partial)| {
-        format!(
-            "{tag} is of {} at weight {}",
-            partial.sites.join(" "),
-            partial.weight
-        )
+    let mut means = line.partial.iter().map(|(tag, partial)| {
+        let sites = partial.sites.join(" ");
+        format!("{tag} is of {sites} at weight {}", partial.weight)
     });
-    means.collect::<Vec<_>>().join(", ")
+    means.join(", ")
 }
 
 fn cell(value: Option<&Json>) -> String {

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use fedferry_job::support::names::BEST_MODEL;
+use fedferry_job::support::names::{BEST_MODEL, SITES};
 use fedferry_job::support::{Summary, a_few, counted, printable};
 use serde_json::json;
 
@@ -43,21 +43,18 @@ impl Finished {
         if study.selects_best() && output.best().is_none() {
             tracing::warn!("there is no best model, since the metric was never a finite number");
         }
-        if let Some(best) = output
-            .best()
-            .filter(|best| (1..study.job.sites.len()).contains(&best.by_site.len()))
+        let sites = &study.job.sites;
+        if let Some(best) = output.best()
+            && (1..sites.len()).contains(&best.by_site.len())
         {
+            let without = sites
+                .iter()
+                .filter(|site| !best.by_site.contains_key(*site));
             tracing::warn!(
                 "the best round's score is the mean of only {} of the {} sites, without {}",
                 best.by_site.len(),
-                study.job.sites.len(),
-                a_few(
-                    study
-                        .job
-                        .sites
-                        .iter()
-                        .filter(|site| !best.by_site.contains_key(*site))
-                )
+                sites.len(),
+                a_few(without)
             );
         }
         Ok(Self {
@@ -83,10 +80,7 @@ impl Finished {
         if let Some(report) = &self.report {
             write!(text, "\n  report:  {}", report.display())?;
         }
-        Ok(Summary {
-            text,
-            json: self.json(),
-        })
+        Ok(Summary::ok(text, self.json()))
     }
 
     /// The weighted mean of a metric in the latest evaluation.
@@ -135,7 +129,7 @@ impl Finished {
 
     /// With local tensors, the model that has earned the best score is in no file of the coordinator's.
     fn whereabouts_of(&self, best: &Best) -> String {
-        let of_sites = self.files.folder().join("sites");
+        let of_sites = self.files.folder().join(SITES);
         match (self.has_local, &best.local_from) {
             (false, _) => self.files.best_model().display().to_string(),
             (true, None) => {
@@ -156,11 +150,7 @@ impl Finished {
             ""
         };
         let mut text = format!("Scores of {}{with}:", self.model.display());
-        let sites: Vec<_> = self
-            .scores
-            .iter()
-            .filter_map(|line| line.site.clone())
-            .collect();
+        let sites = self.scores.iter().filter_map(|line| line.site.clone());
         for line in &self.scores {
             // JSON has no NaN, so that is stored as null.
             let numbers = line
@@ -172,10 +162,9 @@ impl Finished {
                     .map(|(tag, value)| (tag.clone(), value.as_f64().unwrap_or(f64::NAN)))
                     .collect(),
                 partial: line.partial.clone(),
-                sites: if line.site.is_none() {
-                    sites.clone()
-                } else {
-                    Vec::new()
+                sites: match line.site {
+                    None => sites.clone().collect(),
+                    Some(_) => Vec::new(),
                 },
             };
             let shown = numbers.shown(self.deciding_metric.as_deref()).join(", ");
@@ -200,7 +189,6 @@ impl Finished {
             best
         };
         json!({
-            "ok": true,
             "model": self.model.to_string_lossy(),
             "metrics": self.metrics().to_string_lossy(),
             "rounds": self.rounds.iter().map(round).collect::<Vec<_>>(),

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail};
 use fedferry_job::support::http::Monitor;
 use fedferry_job::support::socket::{self, Listener};
 use fedferry_job::support::{Summary, files};
+use itertools::Itertools;
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -31,7 +32,7 @@ pub struct Viewers {
 struct StatusSocket {
     listener: Listener,
     /// Removes the socket's file when it is dropped.
-    file: tempfile::TempPath,
+    _file: tempfile::TempPath,
 }
 
 /// In the server's kit. Several coordinators may share a kit, each with a port of its own.
@@ -68,7 +69,7 @@ impl Viewers {
             files::discard(&path); // it is that of a killed coordinator, since the port is ours
             anyhow::Ok(StatusSocket {
                 listener: Listener::bind(&path)?,
-                file: tempfile::TempPath::try_from_path(&path)?,
+                _file: tempfile::TempPath::try_from_path(&path)?,
             })
         };
         match bind() {
@@ -98,11 +99,7 @@ impl Viewers {
 }
 
 async fn serve_status(socket: Option<StatusSocket>, inbox: &Inbox) -> Infallible {
-    let Some(StatusSocket {
-        listener,
-        file: _file,
-    }) = socket
-    else {
+    let Some(StatusSocket { listener, _file }) = socket else {
         return std::future::pending().await;
     };
     listener
@@ -112,12 +109,9 @@ async fn serve_status(socket: Option<StatusSocket>, inbox: &Inbox) -> Infallible
 
 /// Asks the coordinator that runs on the server's kit in `kit`.
 pub fn ask_status(kit: &Path) -> Result<Summary> {
-    let mut sockets: Vec<_> = files::entries(&status_folder(kit))
-        .map(|entry| entry.path())
-        .collect();
-    sockets.sort();
+    let sockets = files::entries(&status_folder(kit)).map(|entry| entry.path());
     let mut snapshots: Vec<Snapshot> = Vec::new();
-    for path in sockets {
+    for path in sockets.sorted() {
         let status = socket::ask_status(&path)
             .with_context(|| format!("cannot ask the coordinator on {}", kit.display()))?;
         // One that is just ending answers null.
@@ -131,37 +125,26 @@ pub fn ask_status(kit: &Path) -> Result<Summary> {
             kit.display()
         );
     };
-    let mut json = monitor::as_json(first);
+    let mut json = json!(first);
     if !others.is_empty() {
         json["others"] = json!(others);
     }
-    let lines: Vec<_> = snapshots
-        .iter()
-        .flat_map(|snapshot| snapshot.lines(usize::MAX))
-        .collect();
-    Ok(Summary {
-        text: lines.join("\n"),
-        json,
-    })
+    let mut lines = snapshots.iter().flat_map(|it| it.lines(usize::MAX));
+    Ok(Summary::ok(lines.join("\n"), json))
 }
 
 async fn show_in_panel_or_log(mut panel: Option<Panel>, inbox: &Inbox) -> Infallible {
     let mut reminder = Reminder::default();
+    let pause = panel.as_ref().map_or(LOOK_EVERY, |_| REDRAW_EVERY);
     loop {
-        sleep(if panel.is_some() {
-            REDRAW_EVERY
-        } else {
-            LOOK_EVERY
-        })
-        .await;
-        match (inbox.snapshot().await, &mut panel) {
-            (Some(snapshot), Some(panel)) => panel(&snapshot),
-            (Some(snapshot), None) => {
-                if let Some(line) = reminder.due(&snapshot) {
-                    tracing::info!("{line}");
-                }
-            }
-            (None, _) => {}
+        sleep(pause).await;
+        let Some(snapshot) = inbox.snapshot().await else {
+            continue;
+        };
+        if let Some(panel) = &mut panel {
+            panel(&snapshot);
+        } else if let Some(line) = reminder.due(&snapshot) {
+            tracing::info!("{line}");
         }
     }
 }

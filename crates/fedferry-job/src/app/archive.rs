@@ -13,9 +13,9 @@ use fedferry_net::{Certificate, Roots};
 use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
+use super::native::{Native, native_config};
 use super::{
-    CONFIG_FILE, CONFIG_FOLDER, CUSTOM, Contents, MAX_DEPTH, MAX_ENTRIES, Native, SIGNATURES,
-    SIGNER, native_config,
+    CONFIG_FILE, CONFIG_FOLDER, CUSTOM, Contents, MAX_DEPTH, MAX_ENTRIES, SIGNATURES, SIGNER,
 };
 use crate::support::files;
 
@@ -42,11 +42,8 @@ pub fn pack(native: &Native, contents: &Contents) -> Result<Packed> {
     for file in &contents.files {
         let unreadable = || format!("cannot read the app's {}", file.path.display());
         let bytes = fs::read(&file.path).with_context(unreadable)?;
-        let mode = if file.is_executable { 0o755 } else { 0o644 };
-        zip.start_file(
-            format!("{CUSTOM}/{}", file.name),
-            options.unix_permissions(mode),
-        )?;
+        let options = options.unix_permissions(mode_of(file.is_executable));
+        zip.start_file(format!("{CUSTOM}/{}", file.name), options)?;
         zip.write_all(&bytes)?;
         files.insert(file.name.clone(), blake3::hash(&bytes).to_string());
     }
@@ -54,6 +51,10 @@ pub fn pack(native: &Native, contents: &Contents) -> Result<Packed> {
         zip: zip.finish()?.into_inner().into(),
         files,
     })
+}
+
+fn mode_of(is_executable: bool) -> u32 {
+    if is_executable { 0o755 } else { 0o644 }
 }
 
 /// Unzips into an empty folder. The caller removes that after a failure.
@@ -64,18 +65,10 @@ pub fn unpack(zip: &[u8], folder: &Path, limit: u64) -> Result<()> {
         "the app is past the limit of {MAX_ENTRIES} files"
     );
     let mut room = limit;
-    let too_large = || {
-        format!(
-            "the app unpacks past the limit of {} bytes, the site's --limit app",
-            limit
-        )
-    };
-    ensure!(
-        archive
-            .decompressed_size()
-            .is_none_or(|size| size <= room.into()),
-        too_large()
-    );
+    let too_large =
+        format!("the app unpacks past the limit of {limit} bytes, the site's --limit app");
+    let stated = archive.decompressed_size().unwrap_or(0);
+    ensure!(stated <= room.into(), too_large);
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index)?;
         let name = entry.name()?.into_owned();
@@ -99,24 +92,19 @@ pub fn unpack(zip: &[u8], folder: &Path, limit: u64) -> Result<()> {
                 return fs::create_dir_all(&path).map(|()| 0);
             }
             fs::create_dir_all(path.parent().unwrap_or(folder))?;
-            let mode = if entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0) {
-                0o755
-            } else {
-                0o644
-            };
+            let is_executable = entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0);
+            let mut options = OpenOptions::new();
+            options
+                .write(true)
+                .create_new(true)
+                .mode(mode_of(is_executable));
             // Counted as it comes, since the sizes that a zip states may be false.
-            io::copy(
-                &mut (&mut entry).take(room + 1),
-                &mut OpenOptions::new()
-                    .write(true)
-                    .create_new(true)
-                    .mode(mode)
-                    .open(&path)?,
-            )
+            io::copy(&mut (&mut entry).take(room + 1), &mut options.open(&path)?)
         };
         let written =
             extract().with_context(|| format!("cannot unpack the app's entry {name:?}"))?;
-        room = room.checked_sub(written).with_context(too_large)?;
+        ensure!(written <= room, too_large);
+        room -= written;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
@@ -61,9 +62,9 @@ enum Command {
 
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
+#[allow(dead_code, reason = "the ignored fields are there to be accepted")]
 struct Arguments {
-    #[serde(rename = "execution_mode")]
-    _execution_mode: IgnoredAny,
+    execution_mode: IgnoredAny,
     command: Option<Command>,
     task_script_path: Option<PathBuf>,
     task_script_args: Option<String>,
@@ -80,22 +81,17 @@ struct Arguments {
     shutdown_timeout: Option<f64>,
     stop_grace_period: f64,
     // These tune NVFlare's own pipe and memory, and change no result.
-    #[serde(rename = "heartbeat_interval")]
-    _heartbeat_interval: IgnoredAny,
-    #[serde(rename = "heartbeat_timeout")]
-    _heartbeat_timeout: IgnoredAny,
-    #[serde(rename = "task_wait_timeout")]
-    _task_wait_timeout: IgnoredAny,
-    #[serde(rename = "memory_gc_rounds")]
-    _memory_gc_rounds: IgnoredAny,
-    #[serde(rename = "cuda_empty_cache")]
-    _cuda_empty_cache: IgnoredAny,
+    heartbeat_interval: IgnoredAny,
+    heartbeat_timeout: IgnoredAny,
+    task_wait_timeout: IgnoredAny,
+    memory_gc_rounds: IgnoredAny,
+    cuda_empty_cache: IgnoredAny,
 }
 
 impl Default for Arguments {
     fn default() -> Self {
         Self {
-            _execution_mode: IgnoredAny,
+            execution_mode: IgnoredAny,
             command: None,
             task_script_path: None,
             task_script_args: None,
@@ -111,11 +107,11 @@ impl Default for Arguments {
             result_wait_timeout: None,
             shutdown_timeout: None,
             stop_grace_period: 30.0,
-            _heartbeat_interval: IgnoredAny,
-            _heartbeat_timeout: IgnoredAny,
-            _task_wait_timeout: IgnoredAny,
-            _memory_gc_rounds: IgnoredAny,
-            _cuda_empty_cache: IgnoredAny,
+            heartbeat_interval: IgnoredAny,
+            heartbeat_timeout: IgnoredAny,
+            task_wait_timeout: IgnoredAny,
+            memory_gc_rounds: IgnoredAny,
+            cuda_empty_cache: IgnoredAny,
         }
     }
 }
@@ -167,11 +163,9 @@ impl Arguments {
             !(line.contains("${secret:") && line.contains(['"', '\''])),
             "a native app cannot have both quotes and a secret in task_script_args"
         );
-        let arguments = line.split_whitespace();
-        Ok([script.display().to_string()]
-            .into_iter()
-            .chain(arguments.map(String::from))
-            .collect())
+        let mut words = vec![script.display().to_string()];
+        words.extend(line.split_whitespace().map(String::from));
+        Ok(words)
     }
 
     fn external_command(&self) -> Result<Vec<String>> {
@@ -186,20 +180,13 @@ impl Arguments {
     }
 
     fn waits(&self, is_in_process: bool) -> Result<Waits> {
+        let limit = |name, value: Option<f64>| value.map(|value| seconds(name, value)).transpose();
         let launch = self.launch_timeout.filter(|_| !is_in_process);
-        let shutdown = seconds(
-            "shutdown_timeout",
-            self.shutdown_timeout.unwrap_or(USUAL_SHUTDOWN),
-        )?;
+        let shutdown = self.shutdown_timeout.unwrap_or(USUAL_SHUTDOWN);
         Ok(Waits {
-            launch: launch
-                .map(|limit| seconds("launch_timeout", limit))
-                .transpose()?,
-            result: self
-                .result_wait_timeout
-                .map(|limit| seconds("result_wait_timeout", limit))
-                .transpose()?,
-            shutdown: shutdown.max(LEAST_SHUTDOWN),
+            shutdown: seconds("shutdown_timeout", shutdown)?.max(LEAST_SHUTDOWN),
+            launch: limit("launch_timeout", launch)?,
+            result: limit("result_wait_timeout", self.result_wait_timeout)?,
             stop: seconds("stop_grace_period", self.stop_grace_period)?,
         })
     }
@@ -241,12 +228,9 @@ fn find(folder: &Path, named: &Path) -> Option<PathBuf> {
         return Some(here);
     }
     let is_folder = |entry: &std::fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
-    let mut subfolders: Vec<_> = files::entries(folder)
+    files::entries(folder)
         .filter(is_folder)
         .map(|entry| entry.path())
-        .collect();
-    subfolders.sort();
-    subfolders
-        .iter()
-        .find_map(|subfolder| find(subfolder, named))
+        .sorted()
+        .find_map(|subfolder| find(&subfolder, named))
 }

@@ -8,10 +8,9 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::client_api::{CLIENT_API_EXECUTOR, ClientApi};
-use super::native::{NATIVE_EXECUTOR, Native, TransferType};
+use super::native::{NATIVE_EXECUTOR, Native};
 use super::variables::Variables;
 use super::{CONFIG_FILE, CONFIG_FOLDER};
-use crate::spec::{Format, TensorRules};
 use crate::support::files;
 
 const TO_FED_EVENT: &str = "nvflare.app_common.widgets.convert_to_fed_event.ConvertToFedEvent";
@@ -32,17 +31,13 @@ pub enum Runs {
     OnlyInWorker(String),
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Config {
-    #[serde(default)]
     executors: Vec<Json>,
-    #[serde(default)]
     components: Vec<Json>,
-    #[serde(default)]
     handlers: Vec<Json>,
-    #[serde(default)]
     task_data_filters: Vec<Json>,
-    #[serde(default)]
     task_result_filters: Vec<Json>,
 }
 
@@ -160,22 +155,18 @@ impl Config {
         let is_dropped = |name: &&str| {
             name.starts_with("nvflare.") && DROPPED.iter().any(|ending| name.ends_with(ending))
         };
-        match self.executors().map(class_name).find(is_dropped) {
-            Some(name) => bail!(
+        if let Some(name) = self.executors().map(class_name).find(is_dropped) {
+            bail!(
                 "the app was exported by NVFlare 2.8 or older, and 2.9 has dropped its executor {name}; export the job again with NVFlare 2.9"
-            ),
-            None => Ok(()),
+            );
         }
+        Ok(())
     }
 
     /// The error is what keeps it from running natively. `top` is the whole config, whose keys are variables too.
     fn client_api(&self, top: &Json, variables: &Variables<'_>) -> Result<Native> {
-        let is_client_api = |name: &str| [CLIENT_API_EXECUTOR, "ClientAPIExecutor"].contains(&name);
-        if let Some(other) = self
-            .executors()
-            .map(class_name)
-            .find(|name| !is_client_api(name))
-        {
+        let is_foreign = |name: &&str| ![CLIENT_API_EXECUTOR, "ClientAPIExecutor"].contains(name);
+        if let Some(other) = self.executors().map(class_name).find(is_foreign) {
             bail!("a native app cannot run the executor {other}");
         }
         let [entry] = &self.executors[..] else {
@@ -197,12 +188,8 @@ impl Config {
             variables.app,
             self.converts_metrics()?,
         )?;
-        for streamer in self
-            .components
-            .iter()
-            .filter(|component| class_name(component) == STREAMER)
-        {
-            let format = streamer["args"]["format"].as_str().unwrap_or("pytorch");
+        for args in self.args_of(STREAMER) {
+            let format = args["format"].as_str().unwrap_or("pytorch");
             ensure!(
                 format == client_api.exchange.server_expected_format,
                 "its TensorClientStreamer has the format {format:?}, which is not the executor's server_expected_format"
@@ -210,25 +197,17 @@ impl Config {
         }
         Ok(Native {
             command,
-            // The trainer's package sees to formats and differences, since only it knows each value's type.
-            format: Format::default(),
-            params_transfer_type: TransferType::Full,
-            tensors: TensorRules::default(),
-            secure_aggregation: None,
-            transfer: Default::default(),
             tasks: task_names([&entry["tasks"]]),
             client_api: Some(client_api),
+            // The trainer's package sees to formats and differences, since only it knows each value's type.
+            ..Native::default()
         })
     }
 
     /// Whether it has NVFlare send on the metrics that are logged within the worker.
     fn converts_metrics(&self) -> Result<bool> {
-        let converters = self
-            .components
-            .iter()
-            .filter(|component| class_name(component) == TO_FED_EVENT);
         let mut converts = false;
-        for args in converters.map(|component| &component["args"]) {
+        for args in self.args_of(TO_FED_EVENT) {
             let prefix = args["fed_event_prefix"].as_str().unwrap_or("fed.");
             ensure!(
                 prefix == "fed.",
@@ -241,15 +220,22 @@ impl Config {
         Ok(converts)
     }
 
+    /// Of each component of this class.
+    fn args_of(&self, class: &str) -> impl Iterator<Item = &Json> {
+        self.components
+            .iter()
+            .filter(move |component| class_name(component) == class)
+            .map(|component| &component["args"])
+    }
+
     fn filters(&self) -> impl Iterator<Item = &Json> {
         let chains = self
             .task_data_filters
             .iter()
             .chain(&self.task_result_filters);
-        chains.flat_map(|chain| {
-            chain["filters"]
-                .as_array()
-                .map_or(std::slice::from_ref(chain), Vec::as_slice)
+        chains.flat_map(|chain| match &chain["filters"] {
+            Json::Array(filters) => &filters[..],
+            _ => std::slice::from_ref(chain),
         })
     }
 

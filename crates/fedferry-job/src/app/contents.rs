@@ -113,9 +113,12 @@ impl Lister<'_> {
     fn add_entry(&mut self, within: &Path, scope: &Scope<'_>) -> Result<()> {
         let path = self.app.join(within);
         let is_folder = path.is_dir();
-        let mut standing = self.standing_of(within, is_folder, scope)?;
-        let mut patterns = scope.patterns.clone();
-        if let Standing::Stays(why) = standing {
+        let mut inner = Scope {
+            folder: self.standing_of(within, is_folder, scope)?,
+            patterns: scope.patterns.clone(),
+        };
+        let patterns = &mut inner.patterns;
+        if let Standing::Stays(why) = inner.folder {
             patterns.retain(|pattern| pattern.spells_out(within));
             if !is_folder || patterns.is_empty() || !why.can_be_overruled() {
                 let name = within.to_string_lossy().into_owned();
@@ -137,11 +140,8 @@ impl Lister<'_> {
                 "{name} is a link to {}, which is outside it. To send that to every site, put {name:?} into app_include; to leave it out, put it into a .gitignore",
                 path.canonicalize()?.display()
             );
-            if !patterns
-                .iter()
-                .any(|pattern| pattern.matches(within, is_folder))
-            {
-                standing = Standing::Stays(Why::Outside);
+            if !patterns.iter().any(|it| it.matches(within, is_folder)) {
+                inner.folder = Standing::Stays(Why::Outside);
             }
         }
         self.bytes += about.len();
@@ -153,13 +153,7 @@ impl Lister<'_> {
         );
         if is_folder {
             self.contents.folders.push(name.into());
-            return self.add_folder(
-                within,
-                &Scope {
-                    patterns,
-                    folder: standing,
-                },
-            );
+            return self.add_folder(within, &inner);
         }
         ensure!(about.is_file(), "{shown} is neither a file nor a folder");
         self.contents.files.push(AppFile {
@@ -181,13 +175,11 @@ impl Lister<'_> {
             return Ok(Standing::Stays(why));
         }
         let mut is_matched = false;
-        for pattern in scope
-            .patterns
-            .iter()
-            .filter(|it| it.matches(within, is_folder))
-        {
-            self.used_patterns.insert(pattern.text.clone());
-            is_matched = true;
+        for pattern in &scope.patterns {
+            if pattern.matches(within, is_folder) {
+                self.used_patterns.insert(pattern.text.clone());
+                is_matched = true;
+            }
         }
         Ok(match (scope.folder, why) {
             _ if is_matched => Standing::IsIncluded,

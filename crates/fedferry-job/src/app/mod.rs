@@ -8,12 +8,10 @@ mod native;
 mod rules;
 mod variables;
 
-pub use archive::{FileHashes, Packed, pack};
-pub use archive::{signers, unpack};
+pub use archive::{FileHashes, Packed, pack, signers, unpack};
 pub use client_api::{ClientApi, Waits};
 pub use config::{Runs, config_in, refuse_filters};
 pub use contents::{Contents, Omitted};
-pub(crate) use native::native_config;
 pub use native::{Native, TransferType};
 pub use variables::Variables;
 

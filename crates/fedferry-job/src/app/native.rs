@@ -15,7 +15,7 @@ pub(super) const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
 ///
 /// Its JSON is a file of the app, and so part of the hash that approvals and sums are stored by. A field must therefore
 /// be left out while it is unset.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Native {
     pub command: Vec<String>,
@@ -54,7 +54,7 @@ impl TransferType {
     }
 }
 
-pub(crate) fn native_config(native: &Native) -> Json {
+pub(super) fn native_config(native: &Native) -> Json {
     let executor = json!({"path": NATIVE_EXECUTOR, "args": native});
     json!({"format_version": 2, "executors": [{"tasks": native.tasks, "executor": executor}]})
 }

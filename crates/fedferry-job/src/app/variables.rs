@@ -1,6 +1,5 @@
 //! The variables that NVFlare fills in wherever an app's config has them in braces.
 
-use std::cell::Cell;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -56,10 +55,10 @@ impl Variables<'_> {
 
     /// A part of the config `top` as NVFlare would read it, with the site's variables, its environment and `top`'s keys.
     pub(super) fn expand(&self, part: &Json, top: &Json) -> Result<Json> {
-        let expansion = Expansion {
+        let mut expansion = Expansion {
             variables: self,
             top,
-            bytes: Cell::new(0),
+            bytes: 0,
         };
         expansion.value(part, 0)
     }
@@ -68,15 +67,14 @@ impl Variables<'_> {
 struct Expansion<'a> {
     variables: &'a Variables<'a>,
     top: &'a Json,
-    bytes: Cell<usize>,
+    bytes: usize,
 }
 
 impl Expansion<'_> {
-    fn value(&self, value: &Json, depth: usize) -> Result<Json> {
-        self.bytes
-            .set(self.bytes.get() + size_of::<Json>() + value.as_str().map_or(0, str::len));
+    fn value(&mut self, value: &Json, depth: usize) -> Result<Json> {
+        self.bytes += size_of::<Json>() + value.as_str().map_or(0, str::len);
         ensure!(
-            depth <= MAX_DEPTH && self.bytes.get() <= MAX_BYTES,
+            depth <= MAX_DEPTH && self.bytes <= MAX_BYTES,
             "the config's variables refer to each other without end"
         );
         Ok(match value {
@@ -95,7 +93,7 @@ impl Expansion<'_> {
     }
 
     /// A variable that stands alone keeps its type.
-    fn text(&self, text: &str, depth: usize) -> Result<Json> {
+    fn text(&mut self, text: &str, depth: usize) -> Result<Json> {
         let within = text
             .trim()
             .strip_prefix('{')
@@ -109,7 +107,7 @@ impl Expansion<'_> {
     }
 
     /// As Python's `str.format`. Where that fails, as it does on JSON, NVFlare leaves the whole text alone.
-    fn format(&self, text: &str, depth: usize) -> Result<Option<String>> {
+    fn format(&mut self, text: &str, depth: usize) -> Result<Option<String>> {
         let mut filled = String::new();
         let mut rest = text;
         while let Some(at) = rest.find(['{', '}']) {
@@ -144,13 +142,9 @@ impl Expansion<'_> {
         Ok(Some(filled + rest))
     }
 
-    fn lookup(&self, name: &str, depth: usize) -> Result<Option<Json>> {
-        if let Some((_, value)) = self
-            .variables
-            .of_site()
-            .into_iter()
-            .find(|(known, _)| *known == name)
-        {
+    fn lookup(&mut self, name: &str, depth: usize) -> Result<Option<Json>> {
+        let of_site = self.variables.of_site();
+        if let Some((_, value)) = of_site.into_iter().find(|(known, _)| *known == name) {
             return Ok(Some(value.into()));
         }
         ensure!(
@@ -165,11 +159,10 @@ impl Expansion<'_> {
                     .map(Json::from))
             }
             (Some(name), None) => Ok(Some(name.into())),
-            (None, _) => self
-                .top
-                .get(name)
-                .map(|value| self.value(value, depth + 1))
-                .transpose(),
+            (None, _) => match self.top.get(name) {
+                Some(value) => self.value(value, depth + 1).map(Some),
+                None => Ok(None),
+            },
         }
     }
 }

@@ -180,13 +180,10 @@ fn submitter() -> Result<CertificateParams> {
 
 fn subject(common_name: &str, host: Option<&str>) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(Vec::from_iter(host.map(String::from)))?;
-    params.distinguished_name = DistinguishedName::new();
-    params
-        .distinguished_name
-        .push(DnType::CommonName, common_name);
-    params
-        .distinguished_name
-        .push(DnType::OrganizationName, PROJECT);
+    let mut name = DistinguishedName::new();
+    name.push(DnType::CommonName, common_name);
+    name.push(DnType::OrganizationName, PROJECT);
+    params.distinguished_name = name;
     params.use_authority_key_identifier_extension = true;
     params.not_before = yesterday();
     params.not_after = (SystemTime::now() + VALID_DAYS * DAY).into();
@@ -206,16 +203,16 @@ impl Federation {
     /// `roots` is a kit's file of root certificates.
     pub(super) fn of_roots(roots: &Path) -> Result<Self> {
         let text = files::read_text(roots)?;
-        let judge = || {
-            for der in keys::blocks(&text, CERTIFICATE)? {
-                // A root of another maker need not have a common name.
-                if keys::name_in_der(&der).is_ok_and(|name| name.starts_with(ROOT_PREFIX)) {
-                    return Ok(Self::Fedferry);
-                }
-            }
-            anyhow::Ok(Self::Nvflare)
-        };
-        judge().with_context(|| roots.display().to_string())
+        let certificates =
+            keys::blocks(&text, CERTIFICATE).with_context(|| roots.display().to_string())?;
+        // A root of another maker need not have a common name.
+        let mut names = certificates.iter().flat_map(|der| keys::name_in_der(der));
+        let is_ours = names.any(|name| name.starts_with(ROOT_PREFIX));
+        Ok(if is_ours {
+            Self::Fedferry
+        } else {
+            Self::Nvflare
+        })
     }
 
     pub fn is_fedferry(self) -> bool {

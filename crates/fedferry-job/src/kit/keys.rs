@@ -32,7 +32,7 @@ pub(super) fn parse(pem: &str) -> Result<KeyPair> {
 }
 
 /// Of a public key in DER form, or of a root's certificate.
-pub(crate) fn fingerprint(der: &[u8]) -> String {
+pub(super) fn fingerprint(der: &[u8]) -> String {
     hashes::of_bytes(der)
 }
 

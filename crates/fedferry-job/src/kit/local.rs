@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::Policy;
 use fedferry_net::{Scheme, Url};
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Value as Json;
 use toml::Table;
@@ -89,26 +90,11 @@ impl Local {
         read_own_config(&kit.folder)?;
         let site_policy = SitePolicy::read(&kit.folder, kit.federation)?;
         site_policy.warn_of_idle_keys();
-        let paths = find(kit, "resources.json")?
-            .into_iter()
-            .chain(ending_in(kit, &["__resources.json", "__p_resources.json"])?);
-        let paths: Vec<_> = paths.collect();
-        let ResourcesFile {
-            components,
-            relay_config,
-            allow_log_streaming,
-            ..
-        } = merged(&paths)?;
-        let all = || {
-            format!(
-                "cannot use {}",
-                paths
-                    .iter()
-                    .map(|path| path.to_string_lossy())
-                    .collect::<Vec<_>>()
-                    .join(" and ")
-            )
-        };
+        let mut paths = Vec::from_iter(find(kit, "resources.json")?);
+        paths.extend(ending_in(kit, &["__resources.json", "__p_resources.json"])?);
+        let file = merged(&paths)?;
+        let shown = paths.iter().map(|path| path.display()).join(" and ");
+        let all = || format!("cannot use {shown}");
         let rights = find(kit, "authorization.json")?.map(|path| {
             Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org)
                 .with_context(|| context(&path))
@@ -120,7 +106,7 @@ impl Local {
             None => WorkerListener::read(&Json::Null)?,
         };
         let job_components = merged(&ending_in(kit, &["__j_resources.json"])?)?.components;
-        resources::refuse_slurm_launcher(&components).with_context(all)?;
+        resources::refuse_slurm_launcher(&file.components).with_context(all)?;
         let has_slurm = matches!(site_policy.launcher, LauncherSettings::Slurm(_));
         let local = Self {
             rights: rights.transpose()?.unwrap_or_else(Policy::allow_all),
@@ -128,25 +114,20 @@ impl Local {
             privacy: find(kit, "privacy.json")?
                 .map(|path| files::read_json(&path))
                 .transpose()?,
-            route: route(kit, relay_config)
+            route: route(kit, file.relay_config)
                 .context("in relay_config")
                 .with_context(all)?,
-            allow_log_streaming,
-            streamed_log: resources::streamed_log(&components).with_context(all)?,
-            job_components: job_components
-                .into_iter()
-                .map(|component| component.path)
-                .collect(),
+            allow_log_streaming: file.allow_log_streaming,
+            streamed_log: resources::streamed_log(&file.components).with_context(all)?,
+            job_components: job_components.into_iter().map(|it| it.path).collect(),
             for_workers,
         };
-        Ok((
-            local,
-            Resources {
-                components,
-                context: all(),
-                has_slurm,
-            },
-        ))
+        let resources = Resources {
+            components: file.components,
+            context: all(),
+            has_slurm,
+        };
+        Ok((local, resources))
     }
 }
 
@@ -189,31 +170,20 @@ fn merged(paths: &[PathBuf]) -> Result<ResourcesFile> {
 }
 
 fn route(kit: &Kit, relay: Option<Relay>) -> Result<Route> {
-    let Some(Relay {
-        scheme,
-        address,
-        fqcn,
-        identity,
-        auth_identity,
-        connection_security,
-    }) = relay
-    else {
+    let Some(relay) = relay else {
         return Ok(Route {
             url: kit.server_url.clone(),
             security: kit.security.clone(),
             peer: SERVER.into(),
         });
     };
-    fedferry_net::check_name(&fqcn)?;
-    let trust = kit
-        .trust
-        .clone()
-        .with_common_name(&fqcn, &auth_identity.unwrap_or(identity));
-    let security = super::security(connection_security.as_deref(), trust, &kit.folder)?;
+    fedferry_net::check_name(&relay.fqcn)?;
+    let identity = relay.auth_identity.unwrap_or(relay.identity);
+    let trust = kit.trust.clone().with_common_name(&relay.fqcn, &identity);
     Ok(Route {
-        url: Url::new(scheme.parse()?, &address)?,
-        security,
-        peer: fqcn,
+        security: super::security(relay.connection_security.as_deref(), trust, &kit.folder)?,
+        url: Url::new(relay.scheme.parse()?, &relay.address)?,
+        peer: relay.fqcn,
     })
 }
 
@@ -224,33 +194,20 @@ impl WorkerListener {
         let host = settings["host"].as_str().unwrap_or("localhost");
         let is_local =
             Url::new(Scheme::Tcp, &format!("{host}:0")).is_ok_and(|url| url.is_loopback());
+        let security = settings["connection_security"].as_str().unwrap_or("clear");
         ensure!(
-            is_local
-                && settings["connection_security"]
-                    .as_str()
-                    .is_none_or(|security| security == "clear"),
+            is_local && security == "clear",
             "fedferry serves only its own workers, on loopback and in clear; remove the host and connection_security under internal"
         );
-        let listed = [&settings["port"], &settings["ports"]]
+        let listed = ["port", "ports"]
             .into_iter()
-            .filter(|value| !value.is_null());
-        let listed = listed.flat_map(|value| {
-            value
-                .as_array()
-                .map_or(std::slice::from_ref(value), Vec::as_slice)
-        });
-        let range = |item: &Json| {
-            let text = item.as_str().map_or_else(|| item.to_string(), String::from);
-            let (low, high) = text.split_once('-').unwrap_or((&text, &text));
-            let range = low
-                .trim()
-                .parse()
-                .and_then(|low| Ok(low..=high.trim().parse()?));
-            range
-                .ok()
-                .filter(|range| !range.is_empty())
-                .with_context(|| format!("{item} is neither a port nor LOW-HIGH"))
-        };
+            .flat_map(|key| match &settings[key] {
+                Json::Null => &[],
+                Json::Array(items) => &items[..],
+                item => std::slice::from_ref(item),
+            });
+        let range =
+            |item| ports_in(item).with_context(|| format!("{item} is neither a port nor LOW-HIGH"));
         let ports = listed.map(range).collect::<Result<Vec<_>>>()?;
         let scheme = internal["scheme"].as_str().unwrap_or("tcp").parse()?;
         Ok(Self {
@@ -258,6 +215,13 @@ impl WorkerListener {
             ports: if ports.is_empty() { vec![0..=0] } else { ports },
         })
     }
+}
+
+fn ports_in(item: &Json) -> Option<RangeInclusive<u16>> {
+    let text = item.as_str().map_or_else(|| item.to_string(), String::from);
+    let (low, high) = text.split_once('-').unwrap_or((&text, &text));
+    let (low, high) = (low.trim().parse().ok()?, high.trim().parse().ok()?);
+    (low <= high).then_some(low..=high)
 }
 
 pub const OWN_CONFIG: &str = "local/config.toml";
@@ -311,12 +275,12 @@ impl Privacy {
             asked
         };
         let found = self.scopes.iter().find(|scope| scope.name == name);
-        found.map(Some).with_context(|| {
-            format!(
-                "the privacy scope {asked:?} is not allowed; this site has {:?}",
-                self.names()
-            )
-        })
+        let names = self.names();
+        ensure!(
+            found.is_some(),
+            "the privacy scope {asked:?} is not allowed; this site has {names:?}"
+        );
+        Ok(found)
     }
 
     pub fn names(&self) -> Vec<&str> {

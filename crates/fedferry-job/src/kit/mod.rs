@@ -23,23 +23,20 @@ use fedferry_net::{Identity, Roots, Security, Trust, Url};
 use serde::Deserialize;
 
 use crate::support::files;
-use crate::support::names::SERVER;
+use crate::support::names::{self, SERVER};
+use resources::Component;
 
-pub use authority::Federation;
-pub use authority::{Authority, Issued};
+pub use authority::{Authority, Federation, Issued};
 pub use keys::Fingerprint;
 pub use launcher::{LauncherSettings, SandboxSettings, SlurmSettings};
-pub use local::Scope;
-pub use local::{Local, Resources, WorkerListener};
-pub use local::{OWN_CONFIG, read_own_config};
+pub use local::{Local, OWN_CONFIG, Resources, Scope, WorkerListener, read_own_config};
 pub use metric_kinds::{MetricKind, MetricKinds};
 pub use policy::{POLICY, SitePolicy};
 pub use provision::{Approval, provision};
 pub(crate) use register::REGISTER;
 pub use register::{Register, Signing};
 pub use request::{accept, request};
-pub use revoked::Renewals;
-pub use revoked::{KnownRevocations, RevocationFile, SignedList};
+pub use revoked::{KnownRevocations, Renewals, RevocationFile, SignedList};
 
 const FORMAT_VERSION: u32 = 2;
 const SITE_CONFIG: &str = "fed_client.json";
@@ -99,7 +96,7 @@ struct Config {
     client: Option<Credentials>,
     require_signed_jobs: Option<bool>,
     #[serde(default)]
-    components: Vec<resources::Component>,
+    components: Vec<Component>,
     #[serde(default)]
     overseer_agent: serde_json::Value,
 }
@@ -161,46 +158,37 @@ impl Kit {
 
     fn read(folder: &Path) -> Result<Self> {
         let (folder, path) = find_config(folder)?;
+        let shown = path.display();
         let config: Config = files::read_json(&path)?;
         files::check_version(config.format_version.into(), FORMAT_VERSION)
-            .with_context(|| path.display().to_string())?;
-        if let Some(component) = config.components.first() {
+            .with_context(|| shown.to_string())?;
+        if let Some(Component { path: class, .. }) = config.components.first() {
             bail!(
-                "fedferry cannot run the component {} of {}; run this site with NVFlare",
-                component.path,
-                path.display()
+                "fedferry cannot run the component {class} of {shown}; run this site with NVFlare"
             );
         }
-        let server = config
-            .servers
-            .into_iter()
-            .next()
-            .with_context(|| format!("{} lists no server", path.display()))?;
+        let server = config.servers.into_iter().next();
+        let server = server.with_context(|| format!("{shown} lists no server"))?;
         let is_site = path.ends_with(SITE_CONFIG);
         let credentials = if is_site {
             config.client
         } else {
             server.credentials
         };
-        let credentials = credentials.with_context(|| {
-            format!("{} does not name its certificates and key", path.display())
-        })?;
+        let credentials = credentials
+            .with_context(|| format!("{shown} does not name its certificates and key"))?;
 
         // Up to NVFlare 2.7 it stands elsewhere, as HOST:PORT:ADMIN_PORT.
-        let older = config.overseer_agent["args"]["sp_end_point"]
-            .as_str()
-            .and_then(|text| text.rsplit_once(':'));
+        let end_point = config.overseer_agent["args"]["sp_end_point"].as_str();
+        let older = end_point.and_then(|text| Some(text.rsplit_once(':')?.0));
         let target = server
             .service
             .target
             .as_deref()
-            .or(older.map(|(target, _)| target));
-        let target = target.with_context(|| {
-            format!(
-                "{} names no server address; overseers are not supported",
-                path.display()
-            )
-        })?;
+            .or(older)
+            .with_context(|| {
+                format!("{shown} names no server address; overseers are not supported")
+            })?;
 
         let startup = folder.join("startup");
         let roots_file = startup.join(&credentials.ssl_root_cert);
@@ -213,13 +201,9 @@ impl Kit {
         )?;
         let own_name = identity.certificate().name.clone();
         let (name, server_identity) = if is_site {
-            crate::support::names::check_sites(std::slice::from_ref(&own_name))?;
-            (
-                own_name,
-                server
-                    .identity
-                    .with_context(|| format!("{} lacks the server's identity", path.display()))?,
-            )
+            names::check_sites(std::slice::from_ref(&own_name))?;
+            let lacking = || format!("{shown} lacks the server's identity");
+            (own_name, server.identity.with_context(lacking)?)
         } else {
             (SERVER.into(), own_name)
         };
@@ -366,10 +350,8 @@ fn check_signatures(startup: &Path, roots: &Roots) -> Result<()> {
         let name = files::name_of(&file);
         if is_guarded(&name) && name != "customRootCA.pem" {
             let content = std::fs::read(&file)?;
-            let signature = signatures.get(&name);
-            let signature = signature
-                .and_then(|signature| BASE64_STANDARD.decode(signature).ok())
-                .unwrap_or_default();
+            let signature = signatures.get(&name).map_or("", String::as_str);
+            let signature = BASE64_STANDARD.decode(signature).unwrap_or_default();
             ensure!(
                 roots.have_signed(&content, &signature),
                 "startup/{name} is not what signature.json says; restore it"

@@ -47,17 +47,14 @@ impl SitePolicy {
     /// An error may quote the file, so it must stay at the site.
     pub fn read(kit: &Path, federation: Federation) -> Result<Self> {
         let path = kit.join(POLICY);
-        let policy = if files::is_there(&path)? {
+        let mut policy = Self::default();
+        if files::is_there(&path)? {
             let text = files::read_toml_text(&path)?;
-            Self::parse(text).with_context(|| format!("cannot use {}", path.display()))?
-        } else {
-            Self::default()
-        };
+            policy = Self::parse(text).with_context(|| format!("cannot use {}", path.display()))?;
+        }
         check_not_misplaced(kit)?;
-        Ok(Self {
-            federation,
-            ..policy
-        })
+        policy.federation = federation;
+        Ok(policy)
     }
 
     /// As [`read`](Self::read), with an error that the server may hear.
@@ -74,11 +71,8 @@ impl SitePolicy {
             let near = nearest(key, KEYS).0;
             bail!("{key:?} is not a key of a policy; the nearest is {near}");
         }
-        let mut in_launcher = table
-            .get("launcher")
-            .and_then(|it| it.as_table())
-            .into_iter()
-            .flat_map(Table::keys);
+        let launcher = table.get("launcher").and_then(toml::Value::as_table);
+        let mut in_launcher = launcher.into_iter().flat_map(Table::keys);
         if let Some(key) = in_launcher.find(|key| KEYS.contains(&key.as_str())) {
             bail!(
                 "{key} is below [launcher], and so within that table; move it to the top of the file"

@@ -89,10 +89,8 @@ impl Authority {
         let mut server = credentials(SERVER);
         server["name"] = json!(PROJECT);
         server["service"] = service(url);
-        write_json(
-            &kit.join("startup").join(SERVER_CONFIG),
-            &json!({"format_version": FORMAT_VERSION, "servers": [server]}),
-        )?;
+        let config = json!({"format_version": FORMAT_VERSION, "servers": [server]});
+        write_json(&kit.join("startup").join(SERVER_CONFIG), &config)?;
         Ok(issued)
     }
 

@@ -33,21 +33,15 @@ pub(super) struct Component {
 
 /// The file in a stock job's folder that the kit's `SiteLogStreamer` sends to the server, if it has one.
 pub(super) fn streamed_log(components: &[Component]) -> Result<Option<String>> {
-    let Some(streamer) = components
-        .iter()
-        .find(|component| component.path == LOG_STREAMER)
-    else {
+    let Some(streamer) = components.iter().find(|it| it.path == LOG_STREAMER) else {
         return Ok(None);
     };
-    let name = streamer
-        .args
-        .get("log_file_name")
-        .map_or(Some("log.txt"), Json::as_str);
-    let name = name.filter(|name| Path::new(name).file_name() == Some(name.as_ref()));
-    Ok(Some(
-        name.context("the log_file_name of SiteLogStreamer must be a file's name, with no folder")?
-            .into(),
-    ))
+    let name = streamer.args.get("log_file_name");
+    let name = name
+        .map_or(Some("log.txt"), Json::as_str)
+        .filter(|name| Path::new(name).file_name() == Some(name.as_ref()))
+        .context("the log_file_name of SiteLogStreamer must be a file's name, with no folder")?;
+    Ok(Some(name.into()))
 }
 
 #[derive(Deserialize)]
@@ -123,11 +117,10 @@ pub(super) fn inventory(components: Vec<Component>, has_slurm: bool) -> Result<I
             let ListArguments { resources } =
                 serde_json::from_value(args.into()).context("in the ListResourceManager's args")?;
             let name = |unit: Json| unit.as_str().map_or_else(|| unit.to_string(), String::from);
-            Box::new(ListPool::new(
-                resources
-                    .into_iter()
-                    .map(|(kind, units)| (kind, units.into_iter().map(name))),
-            )?)
+            let kinds = resources
+                .into_iter()
+                .map(|(kind, units)| (kind, units.into_iter().map(name)));
+            Box::new(ListPool::new(kinds)?)
         }
         _ => bail!(
             "fedferry cannot run the component {path}; remove it, or run this site with NVFlare"
@@ -142,19 +135,14 @@ pub(super) fn inventory(components: Vec<Component>, has_slurm: bool) -> Result<I
 }
 
 /// The first GPUs among those that this process may use.
-fn gpu_pool(
-    GpuArguments {
-        num_of_gpus: count,
-        gib,
-        ignore_host,
-    }: GpuArguments,
-) -> Result<GpuPool> {
+fn gpu_pool(args: GpuArguments) -> Result<GpuPool> {
+    let count = args.num_of_gpus;
     ensure!(
         count <= MAX_UNITS,
         "num_of_gpus is past the limit of {MAX_UNITS}"
     );
-    let bytes = GpuPool::bytes_of_gib(gib).context("mem_per_gpu_in_GiB must be 0 or more")?;
-    if count > 0 && !ignore_host {
+    let bytes = GpuPool::bytes_of_gib(args.gib).context("mem_per_gpu_in_GiB must be 0 or more")?;
+    if count > 0 && !args.ignore_host {
         let checked = Card::discover().and_then(|cards| GpuPool::on_cards(&cards, count, bytes));
         return checked.map_err(|error| {
             anyhow!(r#"{error}; list less, or set "ignore_host": true to skip this check"#)
@@ -191,23 +179,16 @@ pub(super) fn resources_for(wanted: &Requirement) -> Result<Json> {
     let (path, mut args) = if wanted.iter().next().is_none() || wanted.iter().any(is_gpu_key) {
         let gpus = count(GpuPool::COUNT)?;
         let gib = wanted.get(GpuPool::MEMORY).unwrap_or(0.0);
-        (
-            GPU_MANAGER,
-            json!({GpuPool::COUNT: gpus, GpuPool::MEMORY: gib, "ignore_host": gpus > 0}),
-        )
+        let args = json!({GpuPool::COUNT: gpus, GpuPool::MEMORY: gib, "ignore_host": gpus > 0});
+        (GPU_MANAGER, args)
     } else {
-        let units = wanted
-            .iter()
-            .map(|(kind, _)| Ok((kind, (0..count(kind)?).collect::<Json>())));
-        (
-            LIST_MANAGER,
-            json!({"resources": units.collect::<Result<Json>>()?}),
-        )
+        let units = |(kind, _)| Ok((kind, (0..count(kind)?).collect::<Json>()));
+        let resources = wanted.iter().map(units).collect::<Result<Json>>()?;
+        (LIST_MANAGER, json!({"resources": resources}))
     };
     args["expiration_period"] = json!(300);
-    Ok(
-        json!({"format_version": 2, "components": [{"id": "resource_manager", "path": path, "args": args}]}),
-    )
+    let manager = json!({"id": "resource_manager", "path": path, "args": args});
+    Ok(json!({"format_version": 2, "components": [manager]}))
 }
 
 /// More than any node has.

@@ -148,13 +148,10 @@ struct Issue {
 impl Issue {
     fn of(certificate: &Certificate) -> Self {
         let since = certificate.begins.duration_since(UNIX_EPOCH);
-        let digits = certificate
-            .serial()
-            .iter()
-            .map(|byte| format!("{byte:02X}"));
+        let digits = hex::encode_upper(certificate.serial());
         Self {
             valid_from: since.unwrap_or_default().as_secs(),
-            serial: format!("{:0>40}", digits.collect::<String>()),
+            serial: format!("{digits:0>40}"),
         }
     }
 }

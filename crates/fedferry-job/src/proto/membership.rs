@@ -198,12 +198,6 @@ fn protocol_of(fields: &Map) -> Option<Protocol> {
     fields.get(FEDFERRY_VERSION).map(|_| Protocol::of(fields))
 }
 
-/// Fails if the server is fedferry's coordinator, and of another release.
-fn check_server(fields: &Map) -> Result<()> {
-    let check = |protocol: Protocol| protocol.check("the coordinator", "this site");
-    Ok(protocol_of(fields).map_or(Ok(()), check)?)
-}
-
 pub struct HeartbeatReply {
     /// Jobs that the site is to abort, and whose holds it is to give up.
     pub abort_jobs: Vec<String>,
@@ -279,7 +273,10 @@ impl Admission {
 
     pub async fn decode(reply: Message, site: &str) -> Result<Self> {
         let fields = reply.body.value().await?.into_map().unwrap_or_default();
-        check_server(&fields)?;
+        let protocol = protocol_of(&fields);
+        if let Some(protocol) = protocol {
+            protocol.check("the coordinator", "this site")?;
+        }
         let release = fields
             .str("nvflare_version")
             .unwrap_or("an unknown version");
@@ -296,10 +293,9 @@ impl Admission {
                 .context("the server did not accept this site's certificate")?;
             headers.insert(key.into(), text.into());
         }
-        let is_nvflare = fields.get(FEDFERRY_VERSION).is_none();
         Ok(Self {
             credentials: Credentials(headers),
-            nvflare_version: is_nvflare.then(|| release.into()),
+            nvflare_version: protocol.is_none().then(|| release.into()),
         })
     }
 }

@@ -18,7 +18,7 @@ pub mod worker;
 pub const NVFLARE_RELEASE: &str = "2.9";
 
 /// The items of a list that are text.
-fn texts(list: &[fedferry_core::Value]) -> Vec<String> {
+fn texts(list: &[Value]) -> Vec<String> {
     let texts = list.iter().filter_map(|item| item.as_str());
     texts.map(String::from).collect()
 }

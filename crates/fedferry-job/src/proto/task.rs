@@ -222,7 +222,7 @@ impl Task {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct TaskResult {
     pub task_id: String,
     pub task_name: String,
@@ -270,16 +270,7 @@ impl TaskResult {
             task_name: task.name,
             round: Some(task.round),
             cookies: task.cookies,
-            params: None,
-            has_withheld_params: false,
-            lacks_local: false,
-            for_coordinator: Map::new(),
-            scores: Map::new(),
-            meta: Map::new(),
-            withheld: Withheld::default(),
-            overridden: Vec::new(),
-            failure: None,
-            is_aborted: false,
+            ..Self::default()
         }
     }
 
@@ -339,51 +330,39 @@ impl TaskResult {
 
     /// One with no DXO that can be read counts as one with no tensors.
     pub(super) fn decode(body: &Shareable) -> Self {
-        let cookies = body.headers.map(COOKIES);
-        let Dxo {
-            kind,
-            data,
-            mut meta,
-        } = body
+        let headers = &body.headers;
+        let cookies = headers.map(COOKIES);
+        let mut dxo = body
             .dxo()
             .unwrap_or_else(|_| Dxo::new(Dxo::METRICS, Map::new()));
-        let params = match kind.as_str() {
+        let params = match dxo.kind.as_str() {
             Dxo::WEIGHTS => Some(Params::Full),
             Dxo::WEIGHT_DIFF => Some(Params::Difference),
             _ => None,
         };
         let scores = match params {
-            Some(_) => meta
-                .remove(SCORES)
-                .and_then(Value::into_map)
-                .unwrap_or_default(),
-            None => data,
+            Some(_) => dxo.meta.remove(SCORES).and_then(Value::into_map),
+            None => Some(dxo.data),
         };
+        let task_id = cookies.and_then(|jar| jar.str(ID));
         Self {
-            task_id: cookies
-                .and_then(|jar| jar.str(ID))
-                .unwrap_or_default()
-                .into(),
-            task_name: body.headers.str(NAME).unwrap_or_default().into(),
-            round: body.headers.u64(ROUND),
+            task_id: task_id.unwrap_or_default().into(),
+            task_name: headers.str(NAME).unwrap_or_default().into(),
+            round: headers.u64(ROUND),
             cookies: cookies.cloned().map(Value::from),
             params,
-            has_withheld_params: body.headers.is_set(WITHHELD),
-            lacks_local: body.headers.is_set(LACKS_LOCAL),
-            for_coordinator: body
-                .headers
-                .map(FOR_COORDINATOR)
-                .cloned()
-                .unwrap_or_default(),
-            scores,
-            meta,
+            has_withheld_params: headers.is_set(WITHHELD),
+            lacks_local: headers.is_set(LACKS_LOCAL),
+            for_coordinator: headers.map(FOR_COORDINATOR).cloned().unwrap_or_default(),
+            scores: scores.unwrap_or_default(),
+            meta: dxo.meta,
             withheld: Withheld {
-                scores: body.headers.u64(WITHHELD_SCORES).unwrap_or(0),
-                values: body.headers.u64(WITHHELD_VALUES).unwrap_or(0),
+                scores: headers.u64(WITHHELD_SCORES).unwrap_or(0),
+                values: headers.u64(WITHHELD_VALUES).unwrap_or(0),
             },
-            overridden: texts(body.headers.list(OVERRIDDEN)),
-            failure: body.headers.str(FAILURE).map(Into::into),
-            is_aborted: body.headers.str(CODE) == Some(ABORTED),
+            overridden: texts(headers.list(OVERRIDDEN)),
+            failure: headers.str(FAILURE).map(Into::into),
+            is_aborted: headers.str(CODE) == Some(ABORTED),
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use fedferry_tensor::Layout;
+use itertools::Itertools;
 
 use super::diagnostics::nearest;
 use super::keys::check_size;
 use super::source::{Mistake, require};
-use super::{FORMAT_VERSION, JobSpec, Role};
+use super::{Evaluate, FORMAT_VERSION, JobSpec, Patterns, Role, tensors};
 use crate::support::{files, names};
 
 /// Over thirty years. Longer spans than this are written as `inf`.
@@ -60,17 +61,12 @@ impl JobSpec {
         }
         self.check_sites(sites_in_file)?;
         self.check_times()?;
-        self.evaluate
-            .iter()
-            .try_for_each(|evaluate| evaluate.check())?;
+        self.evaluate.iter().try_for_each(Evaluate::check)?;
         self.strategy.check()?;
         self.check_secure_aggregation()?;
         self.check_transfer()?;
         require(
-            self.tensors
-                .train
-                .as_ref()
-                .is_none_or(|train| !train.is_empty()),
+            !self.tensors.train.as_ref().is_some_and(Patterns::is_empty),
             "tensors.train",
             "train is empty; name some tensors, or leave it out to train all",
         )?;
@@ -143,11 +139,7 @@ impl JobSpec {
 
     /// Checks that each pattern matches a tensor of the starting model, and that some tensor is left to be trained.
     pub fn check_patterns(&self, model: &Layout) -> Result<()> {
-        let names: Vec<_> = model
-            .tensors()
-            .iter()
-            .map(|tensor| tensor.name.as_str())
-            .collect();
+        let names: Vec<_> = tensors::names_in(model).collect();
         for (key, patterns) in self.patterns() {
             if let Some(pattern) = patterns.first_without_match(&names) {
                 bail!(
@@ -157,11 +149,9 @@ impl JobSpec {
                 );
             }
         }
+        let is_shared = |name: &&str| self.tensors.role(name) == Role::Shared;
         ensure!(
-            self.tensors.is_whole_model()
-                || names
-                    .iter()
-                    .any(|name| self.tensors.role(name) == Role::Shared),
+            self.tensors.is_whole_model() || names.iter().any(is_shared),
             "[tensors] leaves no tensor for the sites to train together; narrow frozen or local, or widen train"
         );
         Ok(())
@@ -185,8 +175,5 @@ fn some_of(names: &[&str], pattern: &str) -> String {
     let spread = chosen
         .iter()
         .step_by(chosen.len().div_ceil(NAMES_SHOWN).max(1));
-    spread
-        .map(|name| format!("{name:?}"))
-        .collect::<Vec<_>>()
-        .join(", ")
+    spread.map(|name| format!("{name:?}")).join(", ")
 }

@@ -55,14 +55,8 @@ fn table_of(key: &str) -> Option<&'static str> {
 pub(super) fn check_keys(source: &Source<'_>, top: &DeTable<'_>) -> Result<()> {
     for (key, value) in top {
         let name: &str = key.get_ref();
-        let inner = || {
-            value
-                .get_ref()
-                .as_table()
-                .into_iter()
-                .flatten()
-                .map(|(key, _)| key)
-        };
+        let table = value.get_ref().as_table();
+        let inner = || table.into_iter().flat_map(DeTable::keys);
         if find(JobSpec::KEYS, name).is_none() {
             let place = source.place(key.span().start);
             let of_tables = keys_of_tables().map(|key| key.name);
@@ -82,7 +76,7 @@ pub(super) fn check_keys(source: &Source<'_>, top: &DeTable<'_>) -> Result<()> {
                 bail!("{}: {cause}", source.place(key.span().start));
             }
         }
-        match (name, value.get_ref().as_table()) {
+        match (name, table) {
             (CONFIG, Some(settings)) => check_settings(source, CONFIG, settings)?,
             (SITE_CONFIG, Some(sites)) => {
                 for (site, settings) in sites {
@@ -166,24 +160,17 @@ pub(super) fn explain(source: &Source<'_>, error: &toml::de::Error) -> Error {
     let Some(line) = source.line(span.start) else {
         return anyhow!("{place}: {message}");
     };
+    let is_of_escape = message.contains("escape") || message.contains("unicode");
+    let wants_list =
+        message.contains("expected a sequence") || line.split([' ', '=']).next() == Some("sites");
     let remedy = match line {
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
         _ if line.contains('\u{a0}') => "; replace its non-breaking spaces",
-        _ if line.contains('\\')
-            && ["escape", "unicode"]
-                .iter()
-                .any(|word| message.contains(word)) =>
-        {
-            "; write paths with /"
-        }
+        _ if line.contains('\\') && is_of_escape => "; write paths with /",
         _ if line.starts_with("trainer") => {
             r#"; write one word an item, as in ["python3", "train.py"]"#
         }
-        _ if !message.contains("expected a sequence")
-            && line.split([' ', '=']).next() != Some("sites") =>
-        {
-            ""
-        }
+        _ if !wants_list => "",
         _ if line.starts_with("sites") => r#"; write a list, as in ["site-1", "site-2"]"#,
         _ => r#"; write a list, as in ["*.bias"]"#,
     };

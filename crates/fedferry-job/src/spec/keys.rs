@@ -201,16 +201,28 @@ impl Setting for BTreeMap<String, Table> {
     }
 }
 
+/// Each value within it, under its dotted key.
 impl Setting for Table {
-    fn store(&self, key: &str, into: &mut FlatSettings) {
-        add_table(into, key, self);
+    fn store(&self, prefix: &str, into: &mut FlatSettings) {
+        for (key, value) in self {
+            // In quotes if it could pass for two keys.
+            let key = if key.contains(['.', '"']) {
+                format!("{prefix}.{key:?}")
+            } else {
+                format!("{prefix}.{key}")
+            };
+            match value {
+                Value::Table(inner) if !inner.is_empty() => inner.store(&key, into),
+                _ => drop(into.insert(key, value.to_string())),
+            }
+        }
     }
 }
 
 /// A trainer's settings, each under a key such as `config.lr`.
 pub fn of_config(config: &Table) -> FlatSettings {
     let mut settings = FlatSettings::new();
-    add_table(&mut settings, "config", config);
+    config.store("config", &mut settings);
     settings
 }
 
@@ -236,20 +248,4 @@ pub fn check_size<'a>(tables: impl IntoIterator<Item = &'a Table>) -> Result<()>
         "the job is past the limit of {MAX_SETTINGS} settings; put large tables into a file of the app"
     );
     Ok(())
-}
-
-/// Adds each value within `table`, under its dotted key.
-fn add_table(settings: &mut FlatSettings, prefix: &str, table: &Table) {
-    for (key, value) in table {
-        // In quotes if it could pass for two keys.
-        let key = if key.contains(['.', '"']) {
-            format!("{prefix}.{key:?}")
-        } else {
-            format!("{prefix}.{key}")
-        };
-        match value {
-            Value::Table(inner) if !inner.is_empty() => add_table(settings, &key, inner),
-            _ => drop(settings.insert(key, value.to_string())),
-        }
-    }
 }

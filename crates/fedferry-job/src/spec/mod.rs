@@ -14,7 +14,7 @@ mod tensors;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use fedferry_core::Map;
 use fedferry_resource::Requirement;
 use serde::{Deserialize, Serialize};
@@ -36,8 +36,7 @@ pub use patterns::Patterns;
 pub use secure::SecureAggregation;
 pub use source::Override;
 pub use strategy::{DEFAULT_TRIM, LEAST_TO_TRIM};
-pub use tensors::Transfer;
-pub use tensors::{Role, TensorRules};
+pub use tensors::{Role, TensorRules, Transfer};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -115,10 +114,9 @@ pub enum Format {
 
 impl Format {
     pub fn name(self) -> &'static str {
-        if self == Self::Numpy {
-            "numpy"
-        } else {
-            "pytorch"
+        match self {
+            Self::Numpy => "numpy",
+            Self::Pytorch => "pytorch",
         }
     }
 }
@@ -153,10 +151,7 @@ impl JobSpec {
     pub fn read(path: &Path, overrides: &[Override]) -> Result<Self> {
         let text = files::read_toml_text(path)?;
         let read = || {
-            let mut job = Self::parse(
-                &Source::new(&text, overrides),
-                &diagnostics::sites_in_file(&text),
-            )?;
+            let mut job = Self::parse(&text, overrides)?;
             job.resolve_paths(path.parent().unwrap_or(Path::new("")), overrides)?;
             job.file = path.into();
             anyhow::Ok(job)
@@ -167,13 +162,14 @@ impl JobSpec {
         Ok(job)
     }
 
-    fn parse(source: &Source<'_>, sites_in_file: &[String]) -> Result<Self> {
+    fn parse(text: &str, overrides: &[Override]) -> Result<Self> {
+        let source = &Source::new(text, overrides);
         let explain = |error| diagnostics::explain(source, &error);
         let table = source.parse().map_err(explain)?;
         let top = table.get_ref();
         diagnostics::check_keys(source, top)?;
         let mut job = Self::deserialize(Deserializer::from(table.clone())).map_err(explain)?;
-        job.check(sites_in_file)
+        job.check(&diagnostics::sites_in_file(text))
             .map_err(|mistake| source.explain(top, mistake))?;
         let places = job
             .patterns()
@@ -198,13 +194,10 @@ impl JobSpec {
             Ok(written.to_owned())
         };
         self.model = resolve_key("model", &self.model)?;
-        self.app = self
-            .app
-            .as_deref()
-            .map(|app| resolve_key("app", app))
-            .transpose()?;
-        if let Some(app) = self.app.as_ref().filter(|app| !app.is_dir()) {
-            bail!(
+        if let Some(app) = &mut self.app {
+            *app = resolve_key("app", app)?;
+            ensure!(
+                app.is_dir(),
                 "app must name a folder, and {} is none; paths are relative to the job file",
                 app.display()
             );
@@ -214,15 +207,10 @@ impl JobSpec {
 
     /// Each list of patterns that says anything, by its key.
     fn patterns(&self) -> impl Iterator<Item = (&'static str, &Patterns)> {
-        let TensorRules {
-            train,
-            frozen,
-            local,
-        } = &self.tensors;
         let lists = [
-            ("tensors.train", train.as_ref()),
-            ("tensors.frozen", frozen.unless_empty()),
-            ("tensors.local", local.unless_empty()),
+            ("tensors.train", self.tensors.train.as_ref()),
+            ("tensors.frozen", self.tensors.frozen.unless_empty()),
+            ("tensors.local", self.tensors.local.unless_empty()),
             ("strategy.plain", self.strategy.plain.as_ref()),
         ];
         lists
@@ -289,19 +277,14 @@ impl JobSpec {
 
     /// Where the job's output goes unless the user says.
     pub fn default_folder(&self) -> PathBuf {
-        let safe = self.name.trim().chars().map(|char| {
-            if char.is_alphanumeric() || char == '_' {
-                char
-            } else {
-                '-'
-            }
-        });
+        let is_unsafe = |char: char| !char.is_alphanumeric() && char != '_';
+        let safe = self.name.trim().replace(is_unsafe, "-");
         let ending = if self.only_evaluates() {
             "-evaluation"
         } else {
             ""
         };
-        Path::new("runs").join(safe.take(48).collect::<String>() + ending)
+        Path::new("runs").join(format!("{safe:.48}{ending}"))
     }
 }
 

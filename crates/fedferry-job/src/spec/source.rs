@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use itertools::Itertools;
 use toml::de::{DeTable, DeValue};
 use toml::{Spanned, Table, Value};
 
@@ -71,12 +72,8 @@ impl<'a> Source<'a> {
     }
 
     fn override_at(&self, position: usize) -> Option<&Override> {
-        Some(
-            self.overrides
-                .iter()
-                .rfind(|line| line.start <= position)?
-                .of,
-        )
+        let line = self.overrides.iter().rfind(|line| line.start <= position);
+        line.map(|line| line.of)
     }
 
     fn line_number(&self, position: usize) -> usize {
@@ -98,12 +95,9 @@ impl<'a> Source<'a> {
 
     /// The file's line at `position`, unless that is in an override.
     pub(super) fn line(&self, position: usize) -> Option<&str> {
-        let line = self
-            .text
-            .lines()
-            .nth(self.line_number(position) - 1)
-            .unwrap_or_default();
-        self.override_at(position).is_none().then_some(line.trim())
+        let line = self.text.lines().nth(self.line_number(position) - 1);
+        let is_in_file = self.override_at(position).is_none();
+        is_in_file.then(|| line.unwrap_or_default().trim())
     }
 
     /// Where a dotted `key` is written, or else the innermost of its tables that is.
@@ -159,11 +153,7 @@ pub struct Override {
 impl Override {
     /// As a line of TOML.
     pub(super) fn to_line(&self) -> String {
-        let keys: Vec<_> = self
-            .path
-            .iter()
-            .map(|key| format!("{}", serde_json::json!(key)))
-            .collect();
+        let mut keys = self.path.iter().map(|key| serde_json::json!(key));
         format!("{} = {}", keys.join("."), self.value)
     }
 }
@@ -195,7 +185,7 @@ fn read_path(key: &str) -> Option<Vec<String>> {
     let mut value = Value::Table(format!("{key} = 0").parse::<Table>().ok()?);
     let mut path = Vec::new();
     while let Value::Table(table) = value {
-        let [(name, inner)] = <[_; 1]>::try_from(Vec::from_iter(table)).ok()?;
+        let (name, inner) = table.into_iter().exactly_one().ok()?;
         path.push(name);
         value = inner;
     }

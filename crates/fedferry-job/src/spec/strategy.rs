@@ -84,27 +84,12 @@ impl Strategy {
             .filter_map(|(key, value)| Some((key, value.as_float()?)))
     }
 
-    /// Every number that the strategy takes, as it is written or else by default.
-    pub(super) fn numbers(&self) -> Vec<(&'static str, f64)> {
-        let strategy = STRATEGIES.iter().filter(|(name, _)| *name == self.name());
-        let defaults = strategy.flat_map(|(_, defaults)| defaults.iter());
-        defaults
-            .map(|&(key, default)| {
-                let written = self.written().find(|(name, _)| name == key);
-                (key, written.map_or(default, |(_, number)| number))
-            })
-            .collect()
-    }
-
+    /// One of its numbers, as it is written or else by default. `None` if the strategy takes no such number.
     fn number(&self, wanted: &str) -> Option<f64> {
-        self.numbers()
-            .into_iter()
-            .find(|(key, _)| *key == wanted)
-            .map(|(_, value)| value)
-    }
-
-    pub(crate) fn has_optimizer(&self) -> bool {
-        self.number(LEARNING_RATE).is_some()
+        let (_, defaults) = STRATEGIES.iter().find(|(name, _)| *name == self.name())?;
+        let (_, default) = defaults.iter().find(|(key, _)| *key == wanted)?;
+        let written = self.written().find(|(key, _)| key == wanted);
+        Some(written.map_or(*default, |(_, number)| number))
     }
 
     pub fn reducer(&self) -> Reducer {
@@ -177,7 +162,7 @@ impl Strategy {
             )?;
         }
         require(
-            self.plain.is_none() || self.has_optimizer(),
+            self.plain.is_none() || self.rule().is_some(),
             "strategy.plain",
             not_taken("plain"),
         )

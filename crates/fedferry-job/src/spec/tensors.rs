@@ -43,6 +43,10 @@ impl Role {
     }
 }
 
+pub(super) fn names_in(model: &Layout) -> impl Iterator<Item = &str> {
+    model.tensors().iter().map(|tensor| tensor.name.as_str())
+}
+
 impl TensorRules {
     /// Those that an output folder has recorded.
     pub fn from_settings(settings: &FlatSettings) -> Option<Self> {
@@ -54,8 +58,7 @@ impl TensorRules {
 
     /// Whether both give each tensor of `model` the same role.
     pub fn agrees_with(&self, other: &Self, model: &Layout) -> bool {
-        let mut names = model.tensors().iter().map(|tensor| &tensor.name);
-        names.all(|name| self.role(name) == other.role(name))
+        names_in(model).all(|name| self.role(name) == other.role(name))
     }
 
     pub fn is_whole_model(&self) -> bool {
@@ -71,17 +74,13 @@ impl TensorRules {
     }
 
     pub fn role(&self, name: &str) -> Role {
+        let is_trained = self.train.as_ref().is_none_or(|train| train.matches(name));
         if self.local.matches(name) {
             Role::Local
-        } else if self.frozen.matches(name)
-            || self
-                .train
-                .as_ref()
-                .is_some_and(|train| !train.matches(name))
-        {
-            Role::Frozen
-        } else {
+        } else if is_trained && !self.frozen.matches(name) {
             Role::Shared
+        } else {
+            Role::Frozen
         }
     }
 
@@ -92,8 +91,8 @@ impl TensorRules {
 
     /// The lines of a job file that would each give a role to the tensors of `model` that are named in `changed`.
     pub fn lines_for(&self, changed: &BTreeSet<String>, model: &Layout) -> String {
-        let names = model.tensors().iter().map(|tensor| tensor.name.as_str());
-        let (wanted, others): (Vec<_>, Vec<_>) = names.partition(|name| changed.contains(*name));
+        let (wanted, others): (Vec<_>, Vec<_>) =
+            names_in(model).partition(|name| changed.contains(*name));
         let train = self.train.clone().unwrap_or_default();
         let choices = [
             ("train", &train, "to average them over the sites"),
@@ -114,9 +113,8 @@ impl TensorRules {
 
     /// The line of a job file that freezes what `result` lacks of `expected`, if it lacks some tensors but not all.
     pub fn line_to_freeze(&self, expected: &Layout, result: &Layout) -> Option<String> {
-        let names = expected.tensors().iter().map(|tensor| tensor.name.as_str());
         let (sent, lacking): (Vec<_>, Vec<_>) =
-            names.partition(|name| result.tensor(name).is_some());
+            names_in(expected).partition(|name| result.tensor(name).is_some());
         if sent.is_empty() || lacking.is_empty() || result.looks_renamed_from(expected) {
             return None;
         }
@@ -164,13 +162,10 @@ impl Transfer {
     }
 
     pub fn bits(self) -> Option<Bits> {
-        self.bits.map(|count| {
-            if count.0 == 4 {
-                Bits::Four
-            } else {
-                Bits::Eight
-            }
-        })
+        match self.bits? {
+            BitCount(4) => Some(Bits::Four),
+            BitCount(_) => Some(Bits::Eight),
+        }
     }
 }
 

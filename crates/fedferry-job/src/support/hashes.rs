@@ -5,16 +5,14 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
-use aws_lc_rs::digest::{Context, SHA256};
+use aws_lc_rs::digest::{Context, SHA256, digest};
 
 pub fn in_hexadecimal(hasher: Context) -> String {
     hex::encode(hasher.finish())
 }
 
 pub fn of_bytes(bytes: &[u8]) -> String {
-    let mut hasher = Context::new(&SHA256);
-    hasher.update(bytes);
-    in_hexadecimal(hasher)
+    hex::encode(digest(&SHA256, bytes))
 }
 
 pub fn of_file(path: &Path) -> Result<String> {

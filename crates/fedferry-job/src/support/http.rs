@@ -46,27 +46,28 @@ pub enum Access {
     Denied,
 }
 
-pub struct Response {
-    status: StatusCode,
-    kind: &'static str,
-    body: String,
-}
+pub struct Response(hyper::Response<String>);
 
 impl Response {
     pub fn ok(kind: &'static str, body: String) -> Self {
-        Self {
-            status: StatusCode::OK,
-            kind,
-            body,
+        let mut response = hyper::Response::new(body);
+        for (name, value) in [
+            (CONTENT_TYPE, kind),
+            (CACHE_CONTROL, "no-store"),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (CONTENT_SECURITY_POLICY, ONLY_OURS),
+        ] {
+            response
+                .headers_mut()
+                .insert(name, HeaderValue::from_static(value));
         }
+        Self(response)
     }
 
     pub fn plain(status: StatusCode, line: &str) -> Self {
-        Self {
-            status,
-            kind: "text/plain",
-            body: format!("{line}\n"),
-        }
+        let mut response = Self::ok("text/plain", format!("{line}\n"));
+        *response.0.status_mut() = status;
+        response
     }
 
     pub fn denied() -> Self {
@@ -80,22 +81,6 @@ impl Response {
         let mut text = String::new();
         _ = encode(&mut text, registry); // writing to a string cannot fail
         Self::ok(OPEN_METRICS, text)
-    }
-
-    fn into_response(self) -> hyper::Response<String> {
-        let mut response = hyper::Response::new(self.body);
-        *response.status_mut() = self.status;
-        for (name, value) in [
-            (CONTENT_TYPE, self.kind),
-            (CACHE_CONTROL, "no-store"),
-            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            (CONTENT_SECURITY_POLICY, ONLY_OURS),
-        ] {
-            response
-                .headers_mut()
-                .insert(name, HeaderValue::from_static(value));
-        }
-        response
     }
 }
 
@@ -191,7 +176,7 @@ impl Monitor {
                 host: header(HOST).map(String::from),
                 access: self.access(header(AUTHORIZATION), request.uri().query()),
             });
-            async move { Ok::<_, Infallible>(reply.await.into_response()) }
+            async move { Ok::<_, Infallible>(reply.await.0) }
         });
         let conversation = http1::Builder::new()
             .keep_alive(false)

@@ -6,6 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::process::Pid;
 
+use super::files;
+
 /// Where the kernel shows its processes.
 pub const PROCESSES: &str = "/proc";
 
@@ -84,17 +86,11 @@ pub struct Memory {
 }
 
 pub fn memory() -> Result<Memory> {
-    let text = super::files::read_text("/proc/meminfo".as_ref())?;
+    let text = files::read_text("/proc/meminfo".as_ref())?;
     let bytes = |name: &str| {
-        let kib = text.lines().find_map(|line| {
-            line.strip_prefix(name)?
-                .split_whitespace()
-                .next()?
-                .parse::<u64>()
-                .ok()
-        });
-        kib.map(|kib| kib * 1024)
-            .with_context(|| format!("/proc/meminfo lacks {name}"))
+        let line = text.lines().find_map(|line| line.strip_prefix(name));
+        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+        anyhow::Ok(1024 * kib.with_context(|| format!("/proc/meminfo lacks {name}"))?)
     };
     Ok(Memory {
         total: bytes("MemTotal:")?,
@@ -148,10 +144,7 @@ fn parse_id(text: &str) -> Option<Pid> {
 }
 
 pub fn processes() -> impl Iterator<Item = Process> {
-    fs::read_dir(PROCESSES)
-        .into_iter()
-        .flatten()
-        .flatten()
+    files::entries(PROCESSES.as_ref())
         .filter_map(|entry| parse_id(entry.file_name().to_str()?))
         .filter_map(Process::with_id)
 }

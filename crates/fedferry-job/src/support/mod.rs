@@ -12,7 +12,7 @@ mod words;
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use fedferry_tensor::Model;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -41,10 +41,8 @@ pub async fn unless_stopped<T>(
     stop: &CancellationToken,
     work: impl Future<Output = Result<T>>,
 ) -> Result<T> {
-    match stop.run_until_cancelled(work).await {
-        Some(outcome) => outcome,
-        None => bail!("interrupted"),
-    }
+    let outcome = stop.run_until_cancelled(work).await;
+    outcome.context("interrupted")?
 }
 
 /// Opens a model that the user has named, and warns of any weights in its folder that are not part of it.

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
+use itertools::Itertools;
 use tracing::Span;
 use unit_prefix::NumberPrefix;
 
@@ -13,12 +14,15 @@ pub struct Summary {
 }
 
 impl Summary {
+    /// Of a command that has ended well. `json` is an object, which gets `"ok": true`.
+    pub fn ok(text: String, mut json: serde_json::Value) -> Self {
+        json["ok"] = true.into();
+        Self { text, json }
+    }
+
     /// For a command that has nothing to say but that it has ended well.
     pub fn done() -> Self {
-        Self {
-            text: String::new(),
-            json: serde_json::json!({"ok": true}),
-        }
+        Self::ok(String::new(), serde_json::json!({}))
     }
 }
 
@@ -81,8 +85,7 @@ pub fn size(bytes: u64) -> String {
 pub fn a_few(names: impl IntoIterator<Item = impl Display>) -> String {
     const SHOWN: usize = 5;
     let mut names = names.into_iter();
-    let shown = names.by_ref().take(SHOWN).map(|name| name.to_string());
-    let shown = shown.collect::<Vec<_>>().join(", ");
+    let shown = names.by_ref().take(SHOWN).join(", ");
     match names.count() {
         0 => shown,
         rest => format!("{shown} and {rest} more"),

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use fedferry_admin::{Decision, Submission};
 use fedferry_job::app::{Runs, Variables};
 use fedferry_job::kit::{self, POLICY};
 use fedferry_job::support::{Limits, Summary, printable};
 use fedferry_site::{Audit, Entry, approvals_of};
+use itertools::Itertools;
 use serde_json::{Value as Json, json};
 
 const LEAST_DIGITS: usize = 8;
@@ -40,12 +41,8 @@ pub(super) fn review(folder: &Path) -> Result<Summary> {
             "Decide with `fedferry approve {shown} HASH` or `fedferry reject {shown} HASH`."
         ));
     }
-    for approved in with(Decision::Approved) {
-        lines.push(format!(
-            "Approved: {} ({})",
-            approved.app.hash(),
-            approved.app.name
-        ));
+    for Submission { app, .. } in with(Decision::Approved) {
+        lines.push(format!("Approved: {} ({})", app.hash(), app.name));
     }
     if !policy.needs_approval() {
         lines.push(format!(
@@ -57,11 +54,9 @@ pub(super) fn review(folder: &Path) -> Result<Summary> {
     let approved: Json = with(Decision::Approved)
         .map(|it| as_json(it, None))
         .collect();
-    let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
-    Ok(Summary {
-        text: lines.join("\n"),
-        json: json!({"ok": true, "waiting": waiting, "approved": approved, "warnings": [TENSORS_WARNING, TRAINER_WARNING]}),
-    })
+    let text = lines.iter().map(|line| printable(line)).join("\n");
+    let json = json!({"waiting": waiting, "approved": approved, "warnings": [TENSORS_WARNING, TRAINER_WARNING]});
+    Ok(Summary::ok(text, json))
 }
 
 fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String> {
@@ -159,12 +154,11 @@ pub(super) fn approve(folder: &Path, typed: &str, limits: Limits) -> Result<Summ
     // The record first, so that no app is approved without a line.
     Audit::of_kit(&kit, limits).record(&decided(&hash, true, None))?;
     approvals_of(&kit).approve(&hash)?;
-    Ok(Summary {
-        text: format!(
-            "Approved {hash}. A waiting coordinator goes on by itself; an NVFlare job must be submitted again."
-        ),
-        json: json!({"ok": true, "hash": hash}),
-    })
+    let text = format!(
+        "Approved {hash}. A waiting coordinator goes on by itself; an NVFlare job must be submitted again."
+    );
+    let json = json!({"hash": hash});
+    Ok(Summary::ok(text, json))
 }
 
 pub(super) fn reject(
@@ -188,10 +182,9 @@ pub(super) fn reject(
     } else {
         format!("That holds only once {POLICY} has approve = true")
     };
-    Ok(Summary {
-        text: format!("Rejected {hash}. {effect}."),
-        json: json!({"ok": true, "hash": hash}),
-    })
+    let text = format!("Rejected {hash}. {effect}.");
+    let json = json!({"hash": hash});
+    Ok(Summary::ok(text, json))
 }
 
 fn decided(hash: &str, approved: bool, reason: Option<String>) -> Entry {
@@ -213,23 +206,27 @@ pub(super) fn operator() -> String {
 
 /// The whole hash that begins with `typed`.
 fn find(kit: &Path, typed: &str) -> Result<String> {
+    let start = id_start(typed, "the app's hash, which `fedferry review` shows")?;
+    let all = approvals_of(kit).list()?;
+    let mut hashes: Vec<_> = all.iter().map(|it| it.app.hash()).collect();
+    hashes.retain(|hash| hash.starts_with(&start));
+    ensure!(
+        hashes.len() <= 1,
+        "several apps have a hash that begins with {start}; give all of it"
+    );
+    hashes.pop().with_context(|| {
+        format!(
+            "this site has been sent no app with the hash {typed:?}; `fedferry review` lists them"
+        )
+    })
+}
+
+/// The start of an id or a hash, as the operator has `typed` it.
+pub(super) fn id_start(typed: &str, what: &str) -> Result<String> {
     let start = typed.trim().to_lowercase();
     ensure!(
         start.len() >= LEAST_DIGITS,
-        "give at least the first {LEAST_DIGITS} digits of the app's hash, which `fedferry review` shows"
+        "give at least the first {LEAST_DIGITS} digits of {what}"
     );
-    let hashes = approvals_of(kit)
-        .list()?
-        .into_iter()
-        .map(|it| it.app.hash());
-    let mut found: Vec<_> = hashes.filter(|hash| hash.starts_with(&start)).collect();
-    match (found.pop(), found.is_empty()) {
-        (Some(hash), true) => Ok(hash),
-        (Some(_), false) => {
-            bail!("several apps have a hash that begins with {start}; give all of it")
-        }
-        (None, _) => bail!(
-            "this site has been sent no app with the hash {typed:?}; `fedferry review` lists them"
-        ),
-    }
+    Ok(start)
 }

@@ -7,6 +7,7 @@ use fedferry_job::kit;
 use fedferry_job::support::{Summary, counted, printable};
 use fedferry_site::{AuditSummary, JobSummary};
 use indicatif::DecimalBytes;
+use itertools::Itertools;
 use serde_json::json;
 
 const NAMES_SHOWN: usize = 50;
@@ -37,13 +38,8 @@ pub(super) fn run(folder: &Path, job: Option<&str>) -> Result<Summary> {
     lines.extend(describe_commands(&summary));
     lines.extend([String::new(), LIMITS.into()]);
 
-    let mut json = json!(summary);
-    json["ok"] = true.into();
-    let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
-    Ok(Summary {
-        text: lines.join("\n"),
-        json,
-    })
+    let text = lines.iter().map(|line| printable(line)).join("\n");
+    Ok(Summary::ok(text, json!(summary)))
 }
 
 fn describe_job(job: &JobSummary) -> Vec<String> {
@@ -99,7 +95,7 @@ fn describe_sendings(job: &JobSummary) -> [String; 5] {
 
 fn listed(names: impl ExactSizeIterator<Item = String>) -> String {
     let more = names.len().saturating_sub(NAMES_SHOWN);
-    let shown = names.take(NAMES_SHOWN).collect::<Vec<_>>().join(", ");
+    let shown = names.take(NAMES_SHOWN).join(", ");
     match more {
         0 if shown.is_empty() => "none".into(),
         0 => shown,

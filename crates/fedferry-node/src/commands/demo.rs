@@ -69,10 +69,7 @@ pub(super) async fn run(
         100.0 * together
     )?;
     json["accuracy"] = json!(together);
-    json["alone"] = SITES
-        .iter()
-        .zip(alone)
-        .map(|((site, _), accuracy)| (*site, accuracy))
-        .collect();
+    let sites = SITES.map(|(site, _)| site);
+    json["alone"] = sites.into_iter().zip(alone).collect();
     Ok(Summary { text, json })
 }

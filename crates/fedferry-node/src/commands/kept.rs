@@ -7,11 +7,10 @@ use fedferry_job::kit;
 use fedferry_job::support::{Limits, Summary, counted, printable};
 use fedferry_site::{Audit, Entry, KeptStudy, Studies, SumRecord, SumRecords};
 use indicatif::DecimalBytes;
+use itertools::Itertools;
 use serde_json::{Value as Json, json};
 
-use super::approval::operator;
-
-const LEAST_DIGITS: usize = 8;
+use super::approval::{id_start, operator};
 
 pub(super) fn discard(folder: &Path, typed: Option<&str>) -> Result<Summary> {
     let kit = kit::site_folder(folder)?;
@@ -20,11 +19,7 @@ pub(super) fn discard(folder: &Path, typed: Option<&str>) -> Result<Summary> {
     let Some(typed) = typed else {
         return Ok(list(&kept));
     };
-    let start = typed.trim().to_lowercase();
-    ensure!(
-        start.len() >= LEAST_DIGITS,
-        "give at least the first {LEAST_DIGITS} digits of the study's id"
-    );
+    let start = id_start(typed, "the study's id")?;
     kept.retain(|it| it.study.starts_with(&start));
     let [chosen] = &kept[..] else {
         bail!(
@@ -34,10 +29,9 @@ pub(super) fn discard(folder: &Path, typed: Option<&str>) -> Result<Summary> {
     };
     check_is_not_running(&kit, &chosen.study)?;
     studies.remove(&chosen.study)?;
-    Ok(Summary {
-        text: format!("Removed {}.", describe(&json!(chosen))),
-        json: json!({"ok": true, "study": chosen.study, "bytes": chosen.bytes}),
-    })
+    let text = format!("Removed {}.", describe(&json!(chosen)));
+    let json = json!({"study": chosen.study, "bytes": chosen.bytes});
+    Ok(Summary::ok(text, json))
 }
 
 fn check_is_not_running(kit: &Path, study: &str) -> Result<()> {
@@ -59,10 +53,8 @@ fn list(kept: &[KeptStudy]) -> Summary {
     } else {
         "`fedferry discard KIT STUDY` removes one for good. The study then cannot go on.".into()
     });
-    Summary {
-        text: lines.join("\n"),
-        json: json!({"ok": true, "kept": kept}),
-    }
+    let json = json!({"kept": kept});
+    Summary::ok(lines.join("\n"), json)
 }
 
 /// One of `kept` in a site's status.
@@ -85,11 +77,7 @@ pub(super) fn forget(folder: &Path, typed: Option<&str>, limits: Limits) -> Resu
     let Some(typed) = typed else {
         return list_sums(&sums);
     };
-    let start = typed.trim().to_lowercase();
-    ensure!(
-        start.len() >= LEAST_DIGITS,
-        "give at least the first {LEAST_DIGITS} digits of the sum's id"
-    );
+    let start = id_start(typed, "the sum's id")?;
     let mut ids = sums.ids()?;
     ids.retain(|id| id.starts_with(&start));
     let [id] = &ids[..] else {
@@ -103,28 +91,20 @@ pub(super) fn forget(folder: &Path, typed: Option<&str>, limits: Limits) -> Resu
         by: operator(),
     })?;
     sums.lift(id)?;
-    Ok(Summary {
-        text: format!("The site has forgotten the sum {id}. {WARNING}"),
-        json: json!({"ok": true, "id": id}),
-    })
+    let text = format!("The site has forgotten the sum {id}. {WARNING}");
+    let json = json!({"id": id});
+    Ok(Summary::ok(text, json))
 }
 
 fn list_sums(sums: &SumRecords) -> Result<Summary> {
-    let mut all = sums
-        .ids()?
-        .iter()
-        .map(|id| sums.read(id))
-        .collect::<Result<Vec<_>>>()?;
+    let mut all: Vec<_> = sums.ids()?.iter().map(|id| sums.read(id)).try_collect()?;
     all.sort_by(|a, b| (&a.job, a.round).cmp(&(&b.job, b.round)));
     let line = |it: &SumRecord| {
+        let (id, sites) = (it.id(), it.sites().join(", "));
         printable(&format!(
-            "{}  job {}, round {}: {}",
-            it.id(),
-            it.job,
-            it.round,
-            it.sites().join(", ")
+            "{id}  job {}, round {}: {sites}",
+            it.job, it.round
         ))
-        .to_string()
     };
     let mut lines: Vec<_> = all.iter().map(line).collect();
     lines.push(if all.is_empty() {
@@ -135,8 +115,6 @@ fn list_sums(sums: &SumRecords) -> Result<Summary> {
         )
     });
     let as_json = |it: &SumRecord| json!({"id": it.id(), "job": it.job, "round": it.round, "sites": it.sites()});
-    Ok(Summary {
-        text: lines.join("\n"),
-        json: json!({"ok": true, "sums": all.iter().map(as_json).collect::<Json>()}),
-    })
+    let json = json!({"sums": all.iter().map(as_json).collect::<Json>()});
+    Ok(Summary::ok(lines.join("\n"), json))
 }

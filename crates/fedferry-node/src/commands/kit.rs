@@ -9,11 +9,11 @@ use fedferry_job::kit::{self, Approval, Fingerprint, Issued, Register, Signing};
 use fedferry_job::support::names::{self, SERVER};
 use fedferry_job::support::{Summary, printable};
 use fedferry_net::Url;
-use serde_json::{Value as Json, json};
+use serde_json::json;
 use time::OffsetDateTime;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::KitCommand;
+use crate::cli::{KitCommand, ProvisionArguments};
 
 pub(super) fn run(command: KitCommand) -> Result<Summary> {
     match command {
@@ -52,12 +52,11 @@ fn request(folder: &Path, name: Option<&str>) -> Result<Summary> {
         request.fingerprint
     );
     let json = json!({
-        "ok": true,
         "name": request.name,
         "request": request.file.to_string_lossy(),
         "fingerprint": request.fingerprint,
     });
-    Ok(Summary { text, json })
+    Ok(Summary::ok(text, json))
 }
 
 fn sign(authority: &Path, request: &Path, signing: Signing, out: &Path) -> Result<Summary> {
@@ -71,13 +70,12 @@ fn sign(authority: &Path, request: &Path, signing: Signing, out: &Path) -> Resul
         signed.root_fingerprint
     );
     let json = json!({
-        "ok": true,
         "name": signed.name,
         "answer": out.to_string_lossy(),
         "fingerprint": signed.fingerprint,
         "root_fingerprint": signed.root_fingerprint,
     });
-    Ok(Summary { text, json })
+    Ok(Summary::ok(text, json))
 }
 
 fn accept(folder: &Path, answer: &Path, root: Option<&Fingerprint>) -> Result<Summary> {
@@ -94,12 +92,11 @@ fn accept(folder: &Path, answer: &Path, root: Option<&Fingerprint>) -> Result<Su
         accepted.root_fingerprint
     );
     let json = json!({
-        "ok": true,
         "name": accepted.name,
         "server": accepted.server,
         "root_fingerprint": accepted.root_fingerprint,
     });
-    Ok(Summary { text, json })
+    Ok(Summary::ok(text, json))
 }
 
 fn ask_at_terminal(root: &Fingerprint) -> Result<()> {
@@ -146,10 +143,8 @@ fn list(authority: &Path) -> Result<Summary> {
     }
     let root = register.root_fingerprint()?;
     lines.push(format!("The root's fingerprint is {root}"));
-    Ok(Summary {
-        text: lines.join("\n"),
-        json: json!({"ok": true, "certificates": Json::from(listed), "root_fingerprint": root}),
-    })
+    let json = json!({"certificates": listed, "root_fingerprint": root});
+    Ok(Summary::ok(lines.join("\n"), json))
 }
 
 fn state(issued: &Issued) -> &'static str {
@@ -170,30 +165,30 @@ fn revoke(authority: &Path, site: &str) -> Result<Summary> {
         "Revoked {site}. That takes effect once you copy {} into the startup folder of the server's kit.",
         list.display()
     );
-    Ok(Summary {
-        text,
-        json: json!({"ok": true, "name": site, "list": list.to_string_lossy()}),
-    })
+    let json = json!({"name": site, "list": list.to_string_lossy()});
+    Ok(Summary::ok(text, json))
 }
 
-pub(super) fn write(
-    folder: &Path,
-    server: &Url,
-    sites: &[String],
-    authority: Option<&Path>,
-    approval: Approval,
-    stop: &CancellationToken,
-) -> Result<Summary> {
-    let sites: Vec<_> = sites.iter().map(|site| site.trim().to_owned()).collect();
-    kit::provision(folder, server, &sites, authority, approval, stop)?;
+pub(super) fn write(arguments: ProvisionArguments, stop: &CancellationToken) -> Result<Summary> {
+    let (folder, authority) = (&arguments.dir, arguments.authority.as_deref());
+    let server = Url::new(arguments.scheme, &arguments.server)?;
+    let sites: Vec<String> = arguments.sites.iter().map(|it| it.trim().into()).collect();
+    let approval = if arguments.no_approval {
+        Approval::Waived
+    } else {
+        Approval::Needed
+    };
+    kit::provision(folder, &server, &sites, authority, approval, stop)?;
     let kit = |name: &str| folder.join(name).to_string_lossy().into_owned();
     let mut text = format!(
         "Wrote the kits for {server}. Each holds a private key: give it only to its owner.\n"
     );
     write!(text, "  fedferry serve {} JOB.toml", kit(SERVER))?;
-    sites
-        .iter()
-        .try_for_each(|site| write!(text, "\n  fedferry site {}", kit(site)))?;
+    let mut kits = json!({SERVER: kit(SERVER)});
+    for site in &sites {
+        write!(text, "\n  fedferry site {}", kit(site))?;
+        kits[site] = kit(site).into();
+    }
     if approval == Approval::Needed && !sites.is_empty() {
         text += "\nA site runs an app only once its operator has approved it. `serve` prints the command for that.";
     }
@@ -207,14 +202,7 @@ pub(super) fn write(
             authority.display()
         )?;
     }
-    let kits: Json = sites
-        .iter()
-        .map(String::as_str)
-        .chain([SERVER])
-        .map(|name| (name, kit(name)))
-        .collect();
-    Ok(Summary {
-        text,
-        json: json!({"ok": true, "kits": kits, "root_fingerprint": root}),
-    })
+
+    let json = json!({"kits": kits, "root_fingerprint": root});
+    Ok(Summary::ok(text, json))
 }

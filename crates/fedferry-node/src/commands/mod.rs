@@ -20,16 +20,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::CommandFactory;
-use fedferry_job::kit::{Approval, Kit};
-use fedferry_job::spec::{DEFAULT_TRIM, JobSpec};
+use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary, blocking, unless_stopped};
-use fedferry_net::Url;
-use fedferry_tensor::Reducer;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{Cli, Command, JobArguments, KitCommand, StatelessStrategy};
+use crate::cli::{Cli, Command, JobArguments, KitCommand, SiteArguments};
 use crate::ui;
 use crate::ui::logs::Log;
 
@@ -61,25 +58,7 @@ pub(crate) async fn run(
             )
             .await
         }
-        Command::Provision {
-            dir,
-            server,
-            sites,
-            authority,
-            no_approval,
-            scheme,
-        } => {
-            let server = Url::new(scheme, &server)?;
-            let approval = if no_approval {
-                Approval::Waived
-            } else {
-                Approval::Needed
-            };
-            blocking(move || {
-                kit::write(&dir, &server, &sites, authority.as_deref(), approval, &stop)
-            })
-            .await
-        }
+        Command::Provision(arguments) => blocking(move || kit::write(arguments, &stop)).await,
         // It may wait for an answer at the terminal.
         Command::Kit(command @ KitCommand::Accept { .. }) => {
             unless_stopped(&stop, blocking(move || kit::run(command))).await
@@ -101,53 +80,8 @@ pub(crate) async fn run(
         Command::Audit { kit, job } => {
             unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
         }
-        Command::Serve {
-            kit,
-            job,
-            out,
-            listen,
-            monitor,
-        } => {
-            serve::run(
-                Kit::open_server(&kit)?,
-                read_job(job)?,
-                out,
-                listen,
-                monitor,
-                limits,
-                &stop,
-            )
-            .await
-        }
-        Command::Site {
-            kit,
-            python,
-            prefer_native,
-            start_within,
-            monitor,
-            prune_after,
-            under_run,
-            run_output,
-        } => {
-            if under_run.is_some() {
-                tokio::spawn(stop_when_stdin_closes(stop.clone()));
-            }
-            let options = fedferry_site::Options {
-                python: program(python)?,
-                prefers_native: prefer_native,
-                start_within: Duration::from_secs(start_within.into()),
-                monitor,
-                prune_after,
-                use_proxy: under_run.is_none(),
-                trainer_log: under_run,
-                run_output,
-                limits,
-                meters: ui::meters(),
-                set_log_level: Arc::new(move |level| options.log.set_level(level)),
-            };
-            fedferry_site::run(&kit, options, stop).await?;
-            Ok(Summary::done())
-        }
+        Command::Serve(arguments) => serve::run(arguments, limits, &stop).await,
+        Command::Site(arguments) => run_site(arguments, options, stop).await,
         Command::Doctor { kit, python } => {
             let python = python.map(program).transpose()?;
             unless_stopped(&stop, async {
@@ -159,10 +93,8 @@ pub(crate) async fn run(
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "fedferry", &mut script);
             let text = String::from_utf8(script)?;
-            Ok(Summary {
-                json: json!({"ok": true, "script": text}),
-                text,
-            })
+            let json = json!({"script": text});
+            Ok(Summary::ok(text, json))
         }
         Command::Status { kit } => blocking(move || status::ask(&kit)).await,
         Command::Receive { url, out, kit } => {
@@ -181,22 +113,7 @@ pub(crate) async fn run(
             })
             .await
         }
-        Command::Average {
-            models,
-            weights,
-            strategy,
-            trim,
-            out,
-        } => {
-            let reducer = match strategy {
-                StatelessStrategy::Fedavg => Reducer::Mean,
-                StatelessStrategy::Median => Reducer::Median,
-                StatelessStrategy::TrimmedMean => {
-                    Reducer::TrimmedMean(trim.unwrap_or(DEFAULT_TRIM))
-                }
-            };
-            blocking(move || models::average(&models, &weights, reducer, &out, &stop)).await
-        }
+        Command::Average(arguments) => blocking(move || models::average(arguments, &stop)).await,
         Command::SlurmRelay { folder } => {
             std::process::exit(fedferry_launch::relay(&folder, &stop).await?)
         }
@@ -205,6 +122,31 @@ pub(crate) async fn run(
             Ok(Summary::done())
         }
     }
+}
+
+async fn run_site(
+    arguments: SiteArguments,
+    options: GlobalOptions,
+    stop: CancellationToken,
+) -> Result<Summary> {
+    if arguments.under_run.is_some() {
+        tokio::spawn(stop_when_stdin_closes(stop.clone()));
+    }
+    let options = fedferry_site::Options {
+        python: program(arguments.python)?,
+        prefers_native: arguments.prefer_native,
+        start_within: Duration::from_secs(arguments.start_within.into()),
+        monitor: arguments.monitor,
+        prune_after: arguments.prune_after,
+        use_proxy: arguments.under_run.is_none(),
+        trainer_log: arguments.under_run,
+        run_output: arguments.run_output,
+        limits: options.limits,
+        meters: ui::meters(),
+        set_log_level: Arc::new(move |level| options.log.set_level(level)),
+    };
+    fedferry_site::run(&arguments.kit, options, stop).await?;
+    Ok(Summary::done())
 }
 
 fn read_job(arguments: JobArguments) -> Result<JobSpec> {

@@ -1,17 +1,18 @@
 //! `inspect` and `average`.
 
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{Context, SHA256};
-use fedferry_job::spec::LEAST_TO_TRIM;
+use fedferry_job::spec::{DEFAULT_TRIM, LEAST_TO_TRIM};
 use fedferry_job::support::{Summary, counted, files, hashes, open_model, printable};
 use fedferry_tensor::{Average, Reducer};
 use indicatif::DecimalBytes;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use crate::cli::{AverageArguments, StatelessStrategy};
 use crate::ui::Meter;
 
 pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> {
@@ -61,21 +62,16 @@ pub(super) fn inspect(path: &Path, stop: &CancellationToken) -> Result<Summary> 
         counted(listed.len(), "tensor"),
         DecimalBytes(layout.data_len())
     )?;
-    Ok(Summary {
-        text,
-        json: json!({"ok": true, "metadata": layout.metadata(), "tensors": listed}),
-    })
+    let json = json!({"metadata": layout.metadata(), "tensors": listed});
+    Ok(Summary::ok(text, json))
 }
 
 /// Checks the name of a model that is to be written, and clears away what killed runs left beside it.
 pub(super) fn prepare(out: &Path) -> Result<()> {
     files::remove_abandoned(&out.with_file_name("."), files::is_draft);
     // Whoever opens the file later will go by its name.
-    let misleads = out.extension().is_some_and(|ending| {
-        ["npz", "npy", "pt", "pth"]
-            .iter()
-            .any(|other| ending == *other)
-    });
+    let ending = out.extension().and_then(|ending| ending.to_str());
+    let misleads = matches!(ending, Some("npz" | "npy" | "pt" | "pth"));
     ensure!(
         !misleads,
         "models are written as safetensors; name the file {}",
@@ -84,13 +80,15 @@ pub(super) fn prepare(out: &Path) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn average(
-    paths: &[PathBuf],
-    weights: &[f64],
-    reducer: Reducer,
-    out: &Path,
-    stop: &CancellationToken,
-) -> Result<Summary> {
+pub(super) fn average(arguments: AverageArguments, stop: &CancellationToken) -> Result<Summary> {
+    let (paths, out) = (&arguments.models, &arguments.out);
+    let reducer = match arguments.strategy {
+        StatelessStrategy::Fedavg => Reducer::Mean,
+        StatelessStrategy::Median => Reducer::Median,
+        StatelessStrategy::TrimmedMean => {
+            Reducer::TrimmedMean(arguments.trim.unwrap_or(DEFAULT_TRIM))
+        }
+    };
     let trims = matches!(reducer, Reducer::TrimmedMean(trim) if trim > 0.0 && trim < 0.5);
     ensure!(
         !trims || paths.len() >= LEAST_TO_TRIM,
@@ -100,11 +98,8 @@ pub(super) fn average(
     let mut average = Average::new();
     average.set_reducer(reducer);
     for (index, path) in paths.iter().enumerate() {
-        average.add(
-            &path.to_string_lossy(),
-            open_model(path)?,
-            weights.get(index).copied().unwrap_or(1.0),
-        );
+        let weight = arguments.weights.get(index).copied().unwrap_or(1.0);
+        average.add(&path.to_string_lossy(), open_model(path)?, weight);
     }
     let mut meter = Meter::new("averaging");
     let mean = average.write(out, |progress| {
@@ -120,8 +115,6 @@ pub(super) fn average(
         counted(tensors, "tensor"),
         DecimalBytes(bytes)
     );
-    Ok(Summary {
-        text,
-        json: json!({"ok": true, "model": out.to_string_lossy(), "bytes": bytes}),
-    })
+    let json = json!({"model": out.to_string_lossy(), "bytes": bytes});
+    Ok(Summary::ok(text, json))
 }

@@ -14,12 +14,8 @@ const TEXTS: [(&str, &str); 2] = [
 const MODEL: &str = "model.safetensors";
 
 pub(super) fn write(folder: &Path) -> Result<Summary> {
-    for path in TEXTS
-        .iter()
-        .map(|(name, _)| *name)
-        .chain([MODEL])
-        .map(|name| folder.join(name))
-    {
+    for name in TEXTS.iter().map(|(name, _)| *name).chain([MODEL]) {
+        let path = folder.join(name);
         ensure!(
             path.symlink_metadata().is_err(),
             "{} exists already; choose another folder",
@@ -43,8 +39,6 @@ pub(super) fn write(folder: &Path) -> Result<Summary> {
         folder.display(),
         shlex::try_quote(&job)?
     );
-    Ok(Summary {
-        text,
-        json: json!({"ok": true, "job": job}),
-    })
+    let json = json!({"job": job});
+    Ok(Summary::ok(text, json))
 }

@@ -1,28 +1,25 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use fedferry_coordinator::{PreparedStudy, Server, ServerOptions, Viewers};
 use fedferry_job::kit::Kit;
-use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary};
 use fedferry_net::Url;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 
+use crate::cli::ServeArguments;
 use crate::ui::{self, Panel};
 
 const SITES_IN_PANEL: usize = 12;
 
 pub(super) async fn run(
-    kit: Kit,
-    job: JobSpec,
-    out: Option<PathBuf>,
-    listen: Option<String>,
-    monitor: Option<SocketAddr>,
+    arguments: ServeArguments,
     limits: Limits,
     stop: &CancellationToken,
 ) -> Result<Summary> {
+    let kit = Kit::open_server(&arguments.kit)?;
+    let job = super::read_job(arguments.job)?;
     let public = &kit.server_url;
     // A cloud machine does not own the address that its public name leads to.
     let usual = match public.host.parse::<IpAddr>() {
@@ -32,9 +29,9 @@ pub(super) async fn run(
         Err(_) if has_ipv6() => format!("[::]:{}", public.port),
         _ => format!("0.0.0.0:{}", public.port),
     };
-    let listen = Url::new(public.scheme, &listen.unwrap_or(usual))?;
+    let listen = Url::new(public.scheme, &arguments.listen.unwrap_or(usual))?;
     // Not the folder of `run`, or a rehearsal's rounds would count as the federation's.
-    let out = out.unwrap_or_else(|| {
+    let out = arguments.out.unwrap_or_else(|| {
         if job.only_evaluates() {
             super::run::unused(&job.default_folder())
         } else {
@@ -42,19 +39,14 @@ pub(super) async fn run(
         }
     });
     // Each site takes a socket and a file, and the usual soft limit is 1,024.
-    let most = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: most,
-            maximum: most,
-        },
-    ) {
+    let mut open_files = getrlimit(Resource::Nofile);
+    open_files.current = open_files.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, open_files) {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }
     let sites = job.sites.clone();
     let kit_folder = kit.folder.clone();
-    let mut viewers = viewers(monitor).await?;
+    let mut viewers = viewers(arguments.monitor).await?;
     viewers.keep_token_in(&kit_folder.join(".fedferry"))?;
     let prepared = PreparedStudy::new(job, &out).await?;
     // The port comes first, so that a second `serve` on it leaves the output folder alone.

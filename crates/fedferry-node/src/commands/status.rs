@@ -7,6 +7,7 @@ use fedferry_job::kit;
 use fedferry_job::support::{Summary, printable};
 use fedferry_resource::Share;
 use indicatif::DecimalBytes;
+use itertools::Itertools;
 use serde_json::Value as Json;
 
 use super::kept;
@@ -56,21 +57,18 @@ fn text(value: &Json) -> String {
 }
 
 fn each(list: &Json, show: fn(&Json) -> String, between: &str) -> String {
-    let items: Vec<_> = list.as_array().into_iter().flatten().map(show).collect();
-    if items.is_empty() {
-        "none".into()
-    } else {
-        items.join(between)
+    match list.as_array() {
+        Some(items) if !items.is_empty() => items.iter().map(show).join(between),
+        _ => "none".into(),
     }
 }
 
+fn title(job: &Json) -> String {
+    format!("{} ({})", text(&job["name"]), text(&job["id"]))
+}
+
 fn job(job: &Json) -> String {
-    let mut parts = vec![format!(
-        "{} ({}): {}",
-        text(&job["name"]),
-        text(&job["id"]),
-        text(&job["state"])
-    )];
+    let mut parts = vec![format!("{}: {}", title(job), text(&job["state"]))];
     parts.extend(job["round"].as_u64().map(|round| format!("round {round}")));
     let transfer = &job["transfer"];
     parts.extend(transfer["done"].as_u64().map(|done| {
@@ -102,12 +100,7 @@ fn ended(job: &Json) -> String {
     } else {
         text(&job["error"])
     };
-    format!(
-        "{} ({}): {how}{}",
-        text(&job["name"]),
-        text(&job["id"]),
-        way(job)
-    )
+    format!("{}: {how}{}", title(job), way(job))
 }
 
 fn lease(lease: &Json) -> String {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use fedferry_job::kit::Kit;
 use fedferry_job::proto::membership::check_not_revoked;
 use fedferry_job::support::{Limits, Summary, Unfinished, open_model, unless_stopped};
@@ -82,10 +82,8 @@ pub(super) async fn send(
         pace(bytes, took),
         owner(&peer)
     );
-    Ok(Summary {
-        text,
-        json: json!({"ok": true, "bytes": bytes, "bytes_sent": bytes_sent, "seconds": took.as_secs_f64()}),
-    })
+    let json = json!({"bytes": bytes, "bytes_sent": bytes_sent, "seconds": took.as_secs_f64()});
+    Ok(Summary::ok(text, json))
 }
 
 /// Sends the model, and after a cut goes on until the idle limit passes with no progress. Returns who took it, and
@@ -190,10 +188,9 @@ pub(super) async fn receive(
         owner(&peer),
         out.display()
     );
-    Ok(Summary {
-        text,
-        json: json!({"ok": true, "model": out.to_string_lossy(), "bytes": bytes, "seconds": took.as_secs_f64()}),
-    })
+    let json =
+        json!({"model": out.to_string_lossy(), "bytes": bytes, "seconds": took.as_secs_f64()});
+    Ok(Summary::ok(text, json))
 }
 
 /// Waits for a whole model, and after a cut for some sender to go on. Returns its bytes, its sender and its time.
@@ -222,12 +219,10 @@ async fn pull(
             cell.settings().idle
         );
         *sender.lock() = None;
-        let next = timeout(cell.settings().idle, offers.recv())
-            .await
-            .ok()
-            .flatten();
-        Arrival { peer, task, .. } =
-            next.ok_or_else(|| anyhow!("{error}; run it again to go on from what has arrived"))?;
+        let Ok(Some(next)) = timeout(cell.settings().idle, offers.recv()).await else {
+            bail!("{error}; run it again to go on from what has arrived");
+        };
+        Arrival { peer, task, .. } = next;
     }
 }
 

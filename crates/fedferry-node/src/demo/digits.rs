@@ -14,51 +14,32 @@ pub(crate) struct Image {
     /// From -1 to 1.
     pub(crate) pixels: [f32; PIXELS],
     pub(crate) digit: usize,
+    /// Whether it is kept for testing.
+    is_held_out: bool,
 }
 
-/// Every image, and whether it is one of those held out for testing.
-fn all() -> impl Iterator<Item = (Image, bool)> {
-    include_str!("digits.csv")
-        .lines()
-        .enumerate()
-        .map(|(index, line)| {
-            let mut numbers = line
-                .split(',')
-                .map(|number| number.parse::<u8>().unwrap_or(0));
-            let pixels =
-                std::array::from_fn(|_| f32::from(numbers.next().unwrap_or(0)) / 8.0 - 1.0);
-            (
-                Image {
-                    pixels,
-                    digit: numbers.next().unwrap_or(0).into(),
-                },
-                index % 5 == 0,
-            )
-        })
+fn all() -> impl Iterator<Item = Image> {
+    let lines = include_str!("digits.csv").lines().enumerate();
+    lines.map(|(index, line)| {
+        let mut numbers = line.split(',').map(|it| it.parse::<u8>().unwrap_or(0));
+        Image {
+            pixels: std::array::from_fn(|_| f32::from(numbers.next().unwrap_or(0)) / 8.0 - 1.0),
+            digit: numbers.next().unwrap_or(0).into(),
+            is_held_out: index % 5 == 0,
+        }
+    })
 }
 
 pub(crate) fn held_out() -> Vec<Image> {
-    all()
-        .filter_map(|(image, held_out)| held_out.then_some(image))
-        .collect()
+    all().filter(|image| image.is_held_out).collect()
 }
 
-pub(crate) fn of_site(site: &str) -> Vec<Image> {
-    at_site(site, false)
-}
-
-pub(crate) fn held_out_at(site: &str) -> Vec<Image> {
-    at_site(site, true)
-}
-
-fn at_site(site: &str, is_for_testing: bool) -> Vec<Image> {
-    let has = |digit| {
-        SITES
-            .iter()
-            .any(|(name, digits)| *name == site && digits.contains(&digit))
+/// Its images for training, and those that it holds out.
+pub(crate) fn of_site(site: &str) -> (Vec<Image>, Vec<Image>) {
+    let own = SITES.into_iter().find(|(name, _)| *name == site);
+    let has = |image: &Image| {
+        own.as_ref()
+            .is_some_and(|(_, digits)| digits.contains(&image.digit))
     };
-    all()
-        .filter(|(image, held_out)| *held_out == is_for_testing && has(image.digit))
-        .map(|(image, _)| image)
-        .collect()
+    all().filter(has).partition(|image| !image.is_held_out)
 }

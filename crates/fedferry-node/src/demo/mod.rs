@@ -16,7 +16,7 @@ pub(crate) const ACCURACY: &str = "accuracy";
 /// The same training, with no averaging in between.
 pub(crate) fn train_alone(site: &str, rounds: u64, stop: &CancellationToken) -> Softmax {
     let mut model = Softmax::untrained();
-    let images = digits::of_site(site);
+    let (images, _) = digits::of_site(site);
     for _ in (0..rounds).take_while(|_| !stop.is_cancelled()) {
         model.train(&images);
     }
@@ -26,8 +26,7 @@ pub(crate) fn train_alone(site: &str, rounds: u64, stop: &CancellationToken) -> 
 /// The trainer that each site starts. It uses only what the pipe and tensor crates offer anyone.
 pub(crate) fn train() -> Result<()> {
     let trainer = Trainer::connect()?;
-    let images = digits::of_site(trainer.site());
-    let held_out = digits::held_out_at(trainer.site());
+    let (images, held_out) = digits::of_site(trainer.site());
     while let Some(task) = trainer.next_task()? {
         #[allow(
             unsafe_code,

@@ -44,19 +44,11 @@ impl Softmax {
             ("bias", vec![DIGITS as u64]),
             ("weight", vec![DIGITS as u64, PIXELS as u64]),
         ];
-        let mut writer = ModelWriter::create(
-            path,
-            Layout::new(
-                shapes.map(|(name, shape)| (name.into(), Dtype::F32, shape)),
-                None,
-            )?,
-        )?;
+        let tensors = shapes.map(|(name, shape)| (name.into(), Dtype::F32, shape));
+        let mut writer = ModelWriter::create(path, Layout::new(tensors, None)?)?;
         let values = self.bias.iter().chain(self.weight.as_flattened());
-        writer.write(
-            &values
-                .flat_map(|value| value.to_le_bytes())
-                .collect::<Vec<_>>(),
-        )?;
+        let bytes: Vec<_> = values.flat_map(|value| value.to_le_bytes()).collect();
+        writer.write(&bytes)?;
         Ok(writer.finish_unsynced().map(drop)?)
     }
 

@@ -8,9 +8,7 @@ use std::process::ExitCode;
 
 use fedferry_job::support::Summary;
 
-pub(crate) use terminal::LogFormat;
-pub(crate) use terminal::Panel;
-pub(crate) use terminal::{Meter, meters, meters_for_log_files};
+pub(crate) use terminal::{LogFormat, Meter, Panel, meters, meters_for_log_files};
 
 pub(crate) fn print(summary: Summary, json: bool) -> ExitCode {
     let is_failure = summary.json["ok"] == false;
@@ -19,17 +17,17 @@ pub(crate) fn print(summary: Summary, json: bool) -> ExitCode {
     } else {
         summary.text
     };
-    match if text.is_empty() {
-        Ok(())
+    // A reader such as `head` may stop early.
+    if !text.is_empty()
+        && let Err(error) = writeln!(io::stdout(), "{text}")
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        tracing::error!("cannot write the result: {error}");
+        return ExitCode::FAILURE;
+    }
+    if is_failure {
+        ExitCode::FAILURE
     } else {
-        writeln!(io::stdout(), "{text}")
-    } {
-        // A reader such as `head` may stop early.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            tracing::error!("cannot write the result: {error}");
-            ExitCode::FAILURE
-        }
-        _ if is_failure => ExitCode::FAILURE,
-        _ => ExitCode::SUCCESS,
+        ExitCode::SUCCESS
     }
 }

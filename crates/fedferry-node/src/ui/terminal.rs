@@ -8,7 +8,7 @@ use fedferry_job::support::{Meters, printable};
 use fedferry_tensor::Progress;
 use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressStyle};
 
-pub(super) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -26,7 +26,7 @@ pub(super) fn format() -> LogFormat {
     FORMAT.get().copied().unwrap_or_default()
 }
 
-pub(super) fn shows_bars() -> bool {
+fn shows_bars() -> bool {
     io::stderr().is_terminal() && format() == LogFormat::Text
 }
 
@@ -36,8 +36,27 @@ pub(super) fn write(line: &str) {
     _ = BARS.suspend(|| io::stderr().write_all(line.as_bytes()));
 }
 
+/// A bar that is shown until it is dropped.
+struct Bar(ProgressBar);
+
+impl Bar {
+    fn new(template: &str, message: String) -> Self {
+        let style =
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::no_length().with_style(style);
+        Self(BARS.add(bar.with_message(message)))
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        self.0.finish_and_clear();
+        BARS.remove(&self.0);
+    }
+}
+
 /// Lines at the foot of a terminal that are redrawn in place, below the log.
-pub(crate) struct Panel(Vec<ProgressBar>);
+pub(crate) struct Panel(Vec<Bar>);
 
 impl Panel {
     /// `None` unless the log goes to a terminal.
@@ -46,33 +65,15 @@ impl Panel {
     }
 
     pub(crate) fn show(&mut self, lines: Vec<String>) {
-        self.shorten(lines.len());
-        while self.0.len() < lines.len() {
-            let cut_to_width = ProgressStyle::with_template("{wide_msg}")
-                .unwrap_or_else(|_| ProgressStyle::default_spinner());
-            self.0
-                .push(BARS.add(ProgressBar::no_length().with_style(cut_to_width)));
-        }
-        for (bar, line) in self.0.iter().zip(lines) {
+        let cut_to_width = || Bar::new("{wide_msg}", String::new());
+        self.0.resize_with(lines.len(), cut_to_width);
+        for (Bar(bar), line) in self.0.iter().zip(lines) {
             bar.set_message(line);
         }
         // Bars are drawn at a limited rate, which the first lines may have used up.
-        if let Some(bar) = self.0.last() {
+        if let Some(Bar(bar)) = self.0.last() {
             bar.force_draw();
         }
-    }
-
-    fn shorten(&mut self, len: usize) {
-        for bar in self.0.drain(len.min(self.0.len())..) {
-            bar.finish_and_clear();
-            BARS.remove(&bar);
-        }
-    }
-}
-
-impl Drop for Panel {
-    fn drop(&mut self) {
-        self.shorten(0);
     }
 }
 
@@ -98,7 +99,7 @@ pub(crate) struct Meter {
     label: String,
     on_terminal: bool,
     due: Instant,
-    bar: Option<ProgressBar>,
+    bar: Option<Bar>,
 }
 
 impl Meter {
@@ -137,31 +138,16 @@ impl Meter {
             };
             return tracing::info!("{}: {} {of}", self.label, DecimalBytes(done));
         }
-        let bar = self.bar.get_or_insert_with(|| {
+        let Bar(bar) = self.bar.get_or_insert_with(|| {
             let template = match total {
                 0 => "{msg} {decimal_bytes} {decimal_bytes_per_sec}",
                 _ => {
                     "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec}"
                 }
             };
-            let style = ProgressStyle::with_template(template)
-                .unwrap_or_else(|_| ProgressStyle::default_bar());
-            BARS.add(
-                ProgressBar::no_length()
-                    .with_style(style)
-                    .with_message(self.label.clone()),
-            )
+            Bar::new(template, self.label.clone())
         });
         bar.set_length(total);
         bar.set_position(done);
-    }
-}
-
-impl Drop for Meter {
-    fn drop(&mut self) {
-        if let Some(bar) = &self.bar {
-            bar.finish_and_clear();
-            BARS.remove(bar);
-        }
     }
 }
