@@ -10,10 +10,11 @@ use fedferry_job::proto::NVFLARE_RELEASE;
 use fedferry_job::proto::membership::Heartbeat;
 use fedferry_job::support::names::SERVER;
 use fedferry_net::Error;
+use tokio::sync::OnceCell;
 use tokio::time::{sleep, timeout};
 
 use crate::jobs::{self, JobTable};
-use crate::server::RETRY_AFTER;
+use crate::server::{self, RETRY_AFTER};
 use crate::site::Site;
 use crate::stock;
 
@@ -42,10 +43,15 @@ impl<'a> Membership<'a> {
 
     /// Registers and sends heartbeats, for as long as it is polled. A restarted server knows the site by its token.
     pub(crate) async fn keep(&self) -> Infallible {
+        let checked = OnceCell::new();
         loop {
             self.site.cell.connected(SERVER).await;
             let pause = if self.site.server.credentials().is_some() {
-                match self.beat().await {
+                let beat = async {
+                    checked.get_or_try_init(|| self.check_protocol()).await?;
+                    self.beat().await
+                };
+                match beat.await {
                     Ok(()) => HEARTBEAT_EVERY,
                     Err(error) => self.after_failure("the heartbeat", &error),
                 }
@@ -119,6 +125,17 @@ impl<'a> Membership<'a> {
                 tracing::warn!("{error}");
             }
         });
+    }
+
+    /// A site that was upgraded has kept its token, and so would not learn from registering that its coordinator was not.
+    async fn check_protocol(&self) -> Result<()> {
+        let Site { kit, cell, .. } = &**self.site;
+        if kit.federation.is_fedferry()
+            && let Some(protocol) = server::challenge(cell, kit).await?.protocol
+        {
+            protocol.check("the coordinator", "this site")?;
+        }
+        Ok(())
     }
 
     async fn beat(&self) -> Result<()> {

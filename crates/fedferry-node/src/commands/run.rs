@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::GlobalOptions;
 use super::local_sites::LocalSites;
-use super::serve::{server_options, viewers};
+use crate::ui::{server_options, viewers};
 
 pub(super) async fn run(
     job: JobSpec,

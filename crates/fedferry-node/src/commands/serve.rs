@@ -1,7 +1,7 @@
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv6Addr, TcpListener};
 
 use anyhow::Result;
-use fedferry_coordinator::{PreparedStudy, Server, ServerOptions, Viewers};
+use fedferry_coordinator::{PreparedStudy, Server};
 use fedferry_job::kit::Kit;
 use fedferry_job::support::{Limits, Summary};
 use fedferry_net::Url;
@@ -9,9 +9,7 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 
 use crate::cli::ServeArguments;
-use crate::ui::{self, Panel};
-
-const SITES_IN_PANEL: usize = 12;
+use crate::ui::{server_options, viewers};
 
 pub(super) async fn run(
     arguments: ServeArguments,
@@ -57,23 +55,6 @@ pub(super) async fn run(
     let finished = study.run(viewers, stop).await;
     server.shut_down().await;
     finished?.summary()
-}
-
-pub(super) fn server_options(limits: Limits) -> ServerOptions {
-    ServerOptions {
-        limits,
-        transfer_meters: ui::meters_for_log_files(),
-        work_meters: ui::meters(),
-    }
-}
-
-/// With a panel, if the log goes to a terminal.
-pub(super) async fn viewers(monitor: Option<SocketAddr>) -> Result<Viewers> {
-    let mut viewers = Viewers::listen(monitor).await?;
-    if let Some(mut panel) = Panel::open() {
-        viewers.show_with(move |snapshot| panel.show(snapshot.lines(SITES_IN_PANEL)));
-    }
-    Ok(viewers)
 }
 
 fn has_ipv6() -> bool {

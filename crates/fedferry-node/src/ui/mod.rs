@@ -4,11 +4,33 @@ pub(crate) mod logs;
 mod terminal;
 
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::process::ExitCode;
 
-use fedferry_job::support::Summary;
+use anyhow::Result;
+use fedferry_coordinator::{ServerOptions, Viewers};
+use fedferry_job::support::{Limits, Summary};
 
-pub(crate) use terminal::{LogFormat, Meter, Panel, meters, meters_for_log_files};
+pub(crate) use terminal::{LogFormat, Meter, meters};
+
+const SITES_IN_PANEL: usize = 12;
+
+pub(crate) fn server_options(limits: Limits) -> ServerOptions {
+    ServerOptions {
+        limits,
+        transfer_meters: terminal::meters_for_log_files(),
+        work_meters: meters(),
+    }
+}
+
+/// With a panel, if the log goes to a terminal.
+pub(crate) async fn viewers(monitor: Option<SocketAddr>) -> Result<Viewers> {
+    let mut viewers = Viewers::listen(monitor).await?;
+    if let Some(mut panel) = terminal::Panel::open() {
+        viewers.show_with(move |snapshot| panel.show(snapshot.lines(SITES_IN_PANEL)));
+    }
+    Ok(viewers)
+}
 
 pub(crate) fn print(summary: Summary, json: bool) -> ExitCode {
     let is_failure = summary.json["ok"] == false;
