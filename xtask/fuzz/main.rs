@@ -218,9 +218,8 @@ fn membership(data: &[u8]) {
         kit::provision(
             &FOLDER.join("kits"),
             &url,
-            &[],
+            &kit::NewMembers::default(),
             Some(&FOLDER.join("authority")),
-            kit::Approval::Needed,
             &Default::default(),
         )
         .unwrap();

@@ -82,17 +82,22 @@ impl Approvals {
         }
     }
 
+    /// Whether so many apps wait that no new one is taken.
+    pub fn is_full(&self) -> Result<bool, StoreError> {
+        let mut waiting = 0;
+        for hash in self.hashes()? {
+            waiting += usize::from(self.decision(&hash)? == Some(Decision::Waiting));
+        }
+        Ok(waiting >= MAX_WAITING)
+    }
+
     /// Says how `app` stands. If it is new, it is copied from `folder` and waits. At most 32 apps wait at a time.
     pub fn submit(&self, app: &App, folder: &Path) -> Result<Decision, StoreError> {
         let hash = app.hash();
         if let Some(decision) = self.decision(&hash)? {
             return Ok(decision);
         }
-        let mut waiting = 0;
-        for hash in self.hashes()? {
-            waiting += usize::from(self.decision(&hash)? == Some(Decision::Waiting));
-        }
-        if waiting >= MAX_WAITING {
+        if self.is_full()? {
             let cause = format!(
                 "{MAX_WAITING} apps wait already, which is the limit; the site's operator must decide on some"
             );

@@ -9,6 +9,7 @@ use fedferry_job::proto::outcome::tells_of_missing_file;
 use fedferry_job::proto::task::{TRAIN, VALIDATE};
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{a_few, counted, printable};
+use serde::{Deserialize, Serialize};
 
 use crate::workflow::study::checkpoint;
 
@@ -17,42 +18,43 @@ pub fn contents_of(job: &JobSpec) -> Result<Contents> {
     Contents::of(job, &checkpoint::is_output)
 }
 
-pub(crate) struct JobApp {
-    pub(crate) zip: Bytes,
+/// What a site is to make of the job.
+pub(crate) fn native_of(job: &JobSpec) -> Native {
+    Native {
+        command: job.trainer.clone(),
+        format: job.format,
+        params_transfer_type: TransferType::Full,
+        tensors: job.tensors.clone(),
+        secure_aggregation: job.secure_aggregation,
+        transfer: job.transfer,
+        tasks: vec![TRAIN.into(), VALIDATE.into()],
+        client_api: None,
+    }
+}
+
+/// What an app carries, and what it leaves out.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct AppListing {
     pub(crate) files: FileHashes,
     pub(crate) left_out: Vec<Omitted>,
 }
 
-impl JobApp {
-    pub(crate) fn pack(job: &JobSpec, out: &Path) -> Result<Self> {
-        let native = Native {
-            command: job.trainer.clone(),
-            format: job.format,
-            params_transfer_type: TransferType::Full,
-            tensors: job.tensors.clone(),
-            secure_aggregation: job.secure_aggregation,
-            transfer: job.transfer,
-            tasks: vec![TRAIN.into(), VALIDATE.into()],
-            client_api: None,
-        };
-        let out = out.canonicalize().ok();
-        let is_output = |path: &Path| checkpoint::is_output(path) || out.as_deref() == Some(path);
-        let contents = Contents::of(job, &is_output)?;
-        let Packed { zip, files } = app::pack(&native, &contents)?;
-        if !contents.left_out.is_empty() {
-            tracing::info!(
-                "the app has {}, and leaves out {}; `fedferry inspect {}` lists them",
-                counted(files.len(), "file"),
-                contents.left_out.len(),
-                job.file.display()
-            );
-        }
-        Ok(Self {
-            zip,
-            files,
-            left_out: contents.left_out,
-        })
+/// Returns the app's zip. `out` is the folder that the job's results will go to.
+pub(crate) fn pack(job: &JobSpec, out: Option<&Path>) -> Result<(Bytes, AppListing)> {
+    let out = out.and_then(|out| out.canonicalize().ok());
+    let is_output = |path: &Path| checkpoint::is_output(path) || out.as_deref() == Some(path);
+    let contents = Contents::of(job, &is_output)?;
+    let Packed { zip, files } = app::pack(&native_of(job), &contents)?;
+    let left_out = contents.left_out;
+    if !left_out.is_empty() {
+        tracing::info!(
+            "the app has {}, and leaves out {}; `fedferry inspect {}` lists them",
+            counted(files.len(), "file"),
+            left_out.len(),
+            job.file.display()
+        );
     }
+    Ok((zip, AppListing { files, left_out }))
 }
 
 /// The `cause` of a job's failure, with a hint if a trainer may miss something that was `left_out`.

@@ -11,14 +11,20 @@
 
 mod app;
 mod job;
+mod remote;
 mod report;
 mod server;
+mod standing;
 mod study_job;
+mod wire;
 mod workflow;
 
 pub use app::contents_of;
 pub use job::snapshot::Snapshot;
+pub use remote::{Ended, Remote, check_can_fetch_into};
 pub use report::{Finished, Viewers, ask_status, write_reports};
 pub use server::{Server, ServerOptions};
+pub use standing::{JobLogs, StandingServer, describe_server_audit};
 pub use study_job::{PreparedStudy, SiteSupervisor, StudyJob};
+pub use wire::{JobId, JobRow};
 pub use workflow::study::scored::evaluating;

@@ -3,23 +3,23 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use fedferry_core::Map;
+use anyhow::{Context, Result, ensure};
 use fedferry_job::app::Omitted;
 use fedferry_job::proto::admin::JobCommands;
-use fedferry_job::proto::seal::{Sealed, hash_of_app};
-use fedferry_job::spec::{JobSpec, SecureAggregation};
-use fedferry_job::support::{Meters, blocking, job_span};
+use fedferry_job::proto::seal::{Seals, hash_of_app};
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{Meters, a_few, blocking, job_span};
 use tokio_util::sync::CancellationToken;
 use tracing::{Instrument, Span};
 
-use crate::app::{self, JobApp};
+use crate::app::{self, AppListing};
 use crate::job::inbox::Inbox;
 use crate::job::machine::SiteEvent;
 use crate::job::metrics::MetricsLog;
-use crate::job::{Job, Storage};
-use crate::report::{self, Finished, Viewers};
+use crate::job::{AppZip, Job, Storage, Ticket};
+use crate::report::{self, Finished, LocalJob, Viewers};
 use crate::server::Server;
+use crate::wire::Submission;
 use crate::workflow::study::StudyWorkflow;
 use crate::workflow::study::checkpoint::{Checkpoint, OutputFolder, RunOutcome};
 use crate::workflow::study::recorder::Recorder;
@@ -28,60 +28,85 @@ use crate::workflow::study::setup::Study;
 /// A study of which all has been checked that can be without touching its output folder.
 pub struct PreparedStudy {
     study: Arc<Study>,
-    app: JobApp,
+    zip: AppZip,
+    listing: AppListing,
+    seals: Seals,
     out: PathBuf,
 }
 
 impl PreparedStudy {
-    pub async fn new(spec: JobSpec, out: &Path) -> Result<Self> {
-        let out = out.to_owned();
+    /// For a job of this machine, which the `server` signs itself.
+    pub async fn new(spec: JobSpec, out: &Path, server: &Server) -> Result<Self> {
+        let (out, signer) = (out.to_owned(), server.submitter.clone());
         blocking(move || {
             let study = Arc::new(Study::open(spec)?);
-            let app = JobApp::pack(&study.job, &out)?;
-            Ok(Self { study, app, out })
+            let (zip, listing) = app::pack(&study.job, Some(&out))?;
+            Ok(Self {
+                seals: Seals::new(&study.job, hash_of_app(&zip), &signer)?,
+                zip: AppZip::Packed(zip),
+                study,
+                listing,
+                out,
+            })
         })
         .await
     }
 
+    /// For a job that was packed and signed elsewhere, and whose app is in the file `zip`. It blocks.
+    pub(crate) fn submitted(
+        spec: JobSpec,
+        submission: Submission,
+        zip: PathBuf,
+        out: PathBuf,
+    ) -> Result<Self> {
+        let study = Arc::new(Study::open(spec)?);
+        ensure!(
+            study.initial.fingerprint()? == submission.model.fingerprint,
+            "the server's copy of the starting model is not the one that was submitted"
+        );
+        Ok(Self {
+            study,
+            zip: AppZip::stored(zip),
+            listing: submission.app,
+            seals: submission.seals,
+            out,
+        })
+    }
+
     /// Begins a new attempt in its output folder, as a job of `server`.
     pub async fn open(self, server: &Server) -> Result<StudyJob> {
-        let Self { study, app, out } = self;
-        let JobApp {
+        let ticket = server.take_on(&self.study.job.name, &self.study.job);
+        self.open_with(ticket, server).await
+    }
+
+    pub(crate) async fn open_with(self, ticket: Ticket, server: &Server) -> Result<StudyJob> {
+        let Self {
+            study,
             zip,
-            files,
-            left_out,
-        } = app;
+            listing,
+            seals,
+            out,
+        } = self;
+        let signer = seals.signer(&server.kit.roots)?;
+        let left_out = listing.left_out.clone();
         let (output, start) = {
-            let (study, left_out, kit) =
-                (study.clone(), left_out.clone(), server.kit.folder.clone());
-            blocking(move || OutputFolder::open(&out, study, files, &left_out, &kit)).await?
+            let (study, kit) = (study.clone(), server.kit.folder.clone());
+            blocking(move || {
+                OutputFolder::open(&out, study, listing.files, &listing.left_out, &kit)
+            })
+            .await?
         };
-        let spec = &study.job;
         let commands = JobCommands {
             id: output.run_id(),
             study: output.study_id(),
-            resources: spec
-                .resources
-                .iter()
-                .map(|(key, amount)| (key, *amount))
-                .collect(),
-            sealed: Sealed {
-                app: hash_of_app(&zip),
-                name: spec.name.clone(),
-                config: Map::new(),
-                site_keys: Vec::new(),
-                is_range_unset: spec
-                    .secure_aggregation
-                    .is_some_and(SecureAggregation::is_range_unset),
-                metric: study.metric().map(String::from),
-            },
-            signer: server.submitter.clone(),
-            app: zip,
+            job: study.job.clone(),
+            seals,
+            signer,
             has_lost_files: output.has_app_lost_files(),
         };
         Ok(StudyJob {
-            span: job_span(&commands.id, &spec.name),
-            job: server.add_job(spec.clone(), commands),
+            span: job_span(&commands.id, &study.job.name),
+            job: server.add_job(ticket, commands, zip),
             meters: server.options.work_meters.clone(),
             output: Arc::new(output),
             study,
@@ -115,7 +140,7 @@ impl SiteSupervisor {
 
 impl StudyJob {
     pub fn supervisor(&self) -> SiteSupervisor {
-        SiteSupervisor(self.job.inbox.clone())
+        SiteSupervisor(self.job.ticket.inbox.clone())
     }
 
     /// Whether an earlier run in the same folder did all that there is to do.
@@ -134,24 +159,27 @@ impl StudyJob {
     }
 
     /// Runs the rounds that are left, and writes the report.
-    pub async fn run(mut self, viewers: Viewers, stop: &CancellationToken) -> Result<Finished> {
+    pub async fn run(self, viewers: Viewers, stop: &CancellationToken) -> Result<Finished> {
         let span = self.span.clone();
-        let (study, output) = (self.study.clone(), self.output.clone());
-        let left_out = std::mem::take(&mut self.left_out);
-        let watching = viewers.show(&self.job.inbox, output.files().folder());
+        let shown = LocalJob::new(self.job.ticket.inbox.clone(), self.output.files().folder());
         let work = async move {
-            let outcome = tokio::select! {
+            let unrecorded = tokio::select! {
                 biased;
-                outcome = self.run_steps(stop) => outcome,
-                never = watching => match never {},
+                unrecorded = self.run_to_end(stop) => unrecorded,
+                never = viewers.show(&shown) => match never {},
             };
-            blocking(move || match outcome {
-                Ok(()) => finish(&study, &output),
-                Err(error) => Err(fail(&output, app::with_hint(error, &study.job, &left_out))),
-            })
-            .await
+            blocking(move || unrecorded.record()).await
         };
         work.instrument(span).await
+    }
+
+    pub(crate) async fn run_to_end(mut self, stop: &CancellationToken) -> Unrecorded {
+        Unrecorded {
+            study: self.study.clone(),
+            output: self.output.clone(),
+            left_out: std::mem::take(&mut self.left_out),
+            outcome: self.run_steps(stop).await,
+        }
     }
 
     async fn run_steps(self, stop: &CancellationToken) -> Result<()> {
@@ -197,6 +225,32 @@ impl StudyJob {
     }
 }
 
+/// An attempt that has ended. Until that is recorded, its output folder is like that of a killed one.
+pub(crate) struct Unrecorded {
+    study: Arc<Study>,
+    output: Arc<OutputFolder>,
+    left_out: Vec<Omitted>,
+    outcome: Result<()>,
+}
+
+impl Unrecorded {
+    pub(crate) fn is_finished(&self) -> bool {
+        self.outcome.is_ok()
+    }
+
+    /// Also writes the report. It blocks.
+    pub(crate) fn record(self) -> Result<Finished> {
+        let (study, output) = (&self.study, &self.output);
+        match self.outcome {
+            Ok(()) => finish(study, output),
+            Err(error) => Err(fail(
+                output,
+                app::with_hint(error, &study.job, &self.left_out),
+            )),
+        }
+    }
+}
+
 fn finish(study: &Study, output: &OutputFolder) -> Result<Finished> {
     output.clean_up_finished();
     let is_early = study.plan().stops_early(output.progress());
@@ -205,7 +259,33 @@ fn finish(study: &Study, output: &OutputFolder) -> Result<Finished> {
     } else {
         RunOutcome::Finished
     })?;
-    Finished::of(study, output, report::leave(output.files()))
+    warn_of_best(study, output);
+    let scored = study.job.only_evaluates().then_some(&study.job.model);
+    let scored = scored.map(std::path::absolute).transpose()?;
+    Finished::read(
+        output.files().folder(),
+        scored,
+        report::leave(output.files()),
+    )
+}
+
+fn warn_of_best(study: &Study, output: &OutputFolder) {
+    let sites = &study.job.sites;
+    match output.best() {
+        None if study.selects_best() => {
+            tracing::warn!("there is no best model, since the metric was never a finite number");
+        }
+        Some(best) if (1..sites.len()).contains(&best.by_site.len()) => {
+            let without = sites.iter().filter(|it| !best.by_site.contains_key(*it));
+            tracing::warn!(
+                "the best round's score is the mean of only {} of the {} sites, without {}",
+                best.by_site.len(),
+                sites.len(),
+                a_few(without)
+            );
+        }
+        _ => {}
+    }
 }
 
 /// Returns `cause`, with how to go on.

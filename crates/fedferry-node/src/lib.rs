@@ -95,7 +95,7 @@ impl std::error::Error for Interrupted {}
 /// Runs the command to its end, or until a signal makes it wind down. Ctrl-C cuts that short.
 async fn run(command: Command, options: GlobalOptions) -> Result<Summary> {
     let mut signals = Signals::listen()?;
-    let is_service = matches!(command, Command::Site(_));
+    let is_service = command.is_service();
     let stop = CancellationToken::new();
     let mut work = tokio::spawn(commands::run(command, options, stop.clone()));
     let by = tokio::select! {
@@ -107,7 +107,7 @@ async fn run(command: Command, options: GlobalOptions) -> Result<Summary> {
         finished = work => finished?,
         () = signals.interrupt() => bail!(Interrupted { by: Stop::INTERRUPT, advice: None }),
     };
-    // A site runs until it is stopped, so for a service manager's signal that is success.
+    // A service runs until it is stopped, so for a service manager's signal that is success.
     if is_service && by == Stop::TERMINATE {
         return finished;
     }

@@ -78,6 +78,10 @@ impl Ledger {
         self.entries.get(token).ok_or(LeaseError::Unknown)
     }
 
+    pub(crate) fn fits(&self, wanted: &Requirement) -> Result<(), Misfit> {
+        self.pool.fits(wanted).map(drop)
+    }
+
     pub(crate) fn hold(&mut self, job: &str, wanted: &Requirement) -> Result<Token, Misfit> {
         if self.entries.len() >= MAX_LEASES {
             return Err(Misfit::Busy);

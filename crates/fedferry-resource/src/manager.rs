@@ -52,6 +52,16 @@ impl Manager {
         })
     }
 
+    /// Says whether a [`check`](Self::check) would succeed now, and holds nothing.
+    pub fn fits(&self, wanted: &Requirement) -> Result<(), Refusal> {
+        let ledger = self.ledger();
+        ledger.fits(wanted).map_err(|cause| Refusal {
+            cause,
+            asked: wanted.clone(),
+            report: ledger.report(),
+        })
+    }
+
     /// Gives up a hold.
     pub fn cancel(&self, token: &Token) -> Result<(), LeaseError> {
         let mut ledger = self.ledger();

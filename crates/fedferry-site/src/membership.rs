@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fedferry_core::Protocol;
 use fedferry_job::proto::NVFLARE_RELEASE;
-use fedferry_job::proto::membership::Heartbeat;
+use fedferry_job::proto::membership::{Heartbeat, OUR_VERSION};
 use fedferry_job::support::names::SERVER;
 use fedferry_net::Error;
 use tokio::sync::OnceCell;
@@ -147,6 +147,7 @@ impl<'a> Membership<'a> {
             held_for: held_for.filter(|job| job.len() <= MAX_JOB_ID).collect(),
             instance: self.instance.clone(),
             protocol: Protocol::OURS,
+            version: OUR_VERSION.into(),
         };
         for job in self.site.server.heartbeat(heartbeat).await?.abort_jobs {
             self.jobs.abort(&job, "the server no longer runs it");

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use fedferry_job::kit::{Kit, Local};
 use fedferry_launch::Launcher;
 use fedferry_net::Cell;
-use fedferry_resource::Manager;
+use fedferry_resource::{Manager, Share};
 use prometheus_client::metrics::counter::Counter;
+use serde_json::{Value as Json, json};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -33,6 +34,13 @@ pub(crate) struct Site {
     pub(crate) server: Server,
     pub(crate) background: Background,
     pub(crate) counters: Counters,
+}
+
+/// As the site shows them to its operator and to its server.
+pub(crate) fn describe_shares(shares: &[Share]) -> Json {
+    let describe =
+        |share: &Share| json!({"kind": share.kind, "unit": share.unit, "bytes": share.bytes});
+    shares.iter().map(describe).collect()
 }
 
 /// What a site has done since its process started. Its clones count together.

@@ -22,6 +22,7 @@ pub use average::masks;
 pub use average::{Average, Bits, Optimizer, Quantized, Reducer, Stepped};
 pub use dtype::Dtype;
 pub use error::Error;
+pub use folder::FolderFiles;
 pub use layout::{Layout, Metadata, TensorInfo};
 pub use mapped::MappedModel;
 pub use model::Model;

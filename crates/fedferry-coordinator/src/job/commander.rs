@@ -1,15 +1,18 @@
 //! Gives a site one of the machine's commands, and turns whatever happens into a reply.
 
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
+use std::{fs, io};
 
+use bytes::Bytes;
 use fedferry_admin::{AdminMessage, Code, Refusal};
 use fedferry_core::Value;
 use fedferry_job::kit::SignedList;
-use fedferry_job::proto::admin::{AbortReply, CHANNEL, JobCommands, SiteSettings, hold_token};
-use fedferry_job::spec::JobSpec;
+use fedferry_job::proto::admin::{AbortReply, CHANNEL, JobCommands, hold_token};
 use fedferry_net::{Cell, Error, Message};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
+use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
 
 use super::machine::{Command, CommandOutcome};
@@ -17,33 +20,79 @@ use super::machine::{Command, CommandOutcome};
 /// Time for a site whose link is back to send its heartbeat, which says whether it was restarted.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
+/// The zip of a job's app.
+pub(crate) enum AppZip {
+    Packed(Bytes),
+    /// It is in memory only while it is being sent, since many jobs may be waiting.
+    Stored {
+        file: PathBuf,
+        read: Mutex<Weak<Vec<u8>>>,
+    },
+}
+
+struct SharedZip(Arc<Vec<u8>>);
+
+impl AsRef<[u8]> for SharedZip {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AppZip {
+    pub(crate) fn stored(file: PathBuf) -> Self {
+        let read = Mutex::default();
+        Self::Stored { file, read }
+    }
+
+    async fn bytes(&self) -> io::Result<Bytes> {
+        match self {
+            Self::Packed(zip) => Ok(zip.clone()),
+            Self::Stored { file, read } => {
+                let mut read = read.lock().await;
+                let zip = match read.upgrade() {
+                    Some(zip) => zip,
+                    None => block_in_place(|| fs::read(file))?.into(),
+                };
+                *read = Arc::downgrade(&zip);
+                Ok(Bytes::from_owner(SharedZip(zip)))
+            }
+        }
+    }
+}
+
 pub(super) struct Commander {
     /// The server's own.
     pub(super) cell: Cell,
     pub(super) commands: JobCommands,
-    pub(super) spec: Arc<JobSpec>,
+    pub(super) app: AppZip,
     pub(super) revoked: watch::Receiver<Option<SignedList>>,
 }
 
 impl Commander {
-    pub(crate) async fn give(&self, site: &str, command: Command) -> CommandOutcome {
-        self.carry_out(site, command)
+    /// Unless it `is_turn` of the job, a site holds nothing for it.
+    pub(crate) async fn give(&self, site: &str, command: Command, is_turn: bool) -> CommandOutcome {
+        self.carry_out(site, command, is_turn)
             .await
             .unwrap_or_else(CommandOutcome::Refused)
     }
 
-    async fn carry_out(&self, site: &str, command: Command) -> Result<CommandOutcome, Refusal> {
+    async fn carry_out(
+        &self,
+        site: &str,
+        command: Command,
+        is_turn: bool,
+    ) -> Result<CommandOutcome, Refusal> {
         match command {
-            Command::Reserve => self.reserve(site).await,
+            Command::Reserve => self.reserve(site, is_turn).await,
             Command::Deploy => {
                 self.deploy(site).await?;
                 // While the hold lives, asking again gives the same token.
-                self.reserve(site).await
+                self.reserve(site, is_turn).await
             }
             Command::Start { token } => {
                 let revoked = self.revoked.borrow().as_ref().map(|list| list.pem.clone());
-                let start = self.commands.start(&token, self.settings(site), revoked);
-                self.ask(site, start.map_err(unsigned)?).await?;
+                self.ask(site, self.commands.start(site, &token, revoked))
+                    .await?;
                 Ok(CommandOutcome::Done)
             }
             Command::Release { token } => {
@@ -62,31 +111,22 @@ impl Commander {
     }
 
     async fn deploy(&self, site: &str) -> Result<(), Refusal> {
-        let deploy = self.commands.deploy(self.settings(site));
-        self.ask(site, deploy.map_err(unsigned)?).await.map(drop)
-    }
-
-    fn settings<'a>(&self, site: &'a str) -> SiteSettings<'a> {
-        SiteSettings {
-            site,
-            config: self.spec.config_for(site),
-            site_keys: self.spec.keys_only_for(site),
-        }
+        let app = self.app.bytes().await;
+        let app = app.map_err(|error| format!("the server cannot read the job's app: {error}"))?;
+        self.ask(site, self.commands.deploy(site, app))
+            .await
+            .map(drop)
     }
 
     /// A site whose operator approves each app wants to see it before it holds anything.
-    async fn reserve(&self, site: &str) -> Result<CommandOutcome, Refusal> {
-        match self.check_resources(site).await {
-            Err(refusal) if refusal.code == Code::NeedsApp => {
-                self.deploy(site).await?;
-                self.check_resources(site).await
-            }
-            outcome => outcome,
+    async fn reserve(&self, site: &str, is_turn: bool) -> Result<CommandOutcome, Refusal> {
+        let check = || self.ask(site, self.commands.check_resources(is_turn));
+        let mut reply = check().await;
+        if matches!(&reply, Err(refusal) if refusal.code == Code::NeedsApp) {
+            self.deploy(site).await?;
+            reply = check().await;
         }
-    }
-
-    async fn check_resources(&self, site: &str) -> Result<CommandOutcome, Refusal> {
-        let token = hold_token(self.ask(site, self.commands.check_resources()).await?);
+        let token = hold_token(reply?);
         Ok(CommandOutcome::Held { token })
     }
 
@@ -119,8 +159,4 @@ impl Commander {
             sleep(REPEAT_AFTER).await;
         }
     }
-}
-
-fn unsigned(error: anyhow::Error) -> Refusal {
-    format!("the coordinator cannot sign the job: {error:#}").into()
 }

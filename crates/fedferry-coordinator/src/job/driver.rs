@@ -14,7 +14,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::commander::Commander;
 use super::inbox::{Event, Inbox, Input, reply};
-use super::machine::{Action, Command, JobError, Machine, Notice, Report, SiteEvent, Usable};
+use super::line::Place;
+use super::machine::{
+    Action, Claim, Command, JobError, Machine, Notice, Report, SiteEvent, Usable,
+};
 use super::metrics::MetricsLog;
 use super::request::Request;
 use super::snapshot::Snapshot;
@@ -36,6 +39,11 @@ pub(super) struct Driver {
     pub(super) asking: HashMap<String, (oneshot::Sender<NextTask>, Fingerprints)>,
     /// Cancelled when the machine has ended, which ends the work in the background.
     pub(super) ended: CancellationToken,
+    pub(super) place: Place,
+    /// What the job's turn waits for.
+    pub(super) behind: Option<String>,
+    /// Whether it has shown the sites its app out of turn.
+    pub(super) has_asked_ahead: bool,
 }
 
 impl Driver {
@@ -48,7 +56,9 @@ impl Driver {
         let _ends = self.ended.clone().drop_guard();
         let mut is_stopping = false;
         loop {
+            self.stand_in_line();
             if let Some(outcome) = self.carry_out_actions().await {
+                self.inbox.leave_last(self.snapshot());
                 return outcome;
             }
             let deadline = self.machine.next_deadline();
@@ -60,8 +70,28 @@ impl Driver {
                 }
                 Some(()) = wait_until(deadline) => self.handle(Event::Tick),
                 Some(input) = inputs.recv() => self.take(input).await,
+                () = self.place.changed(), if self.machine.awaits_turn() => {}
             }
         }
+    }
+
+    fn stand_in_line(&mut self) {
+        let claim = self.machine.claim();
+        self.behind.take_if(|_| claim != Claim::Resources);
+        self.place.claim(claim);
+        if !self.machine.awaits_turn() {
+            return;
+        }
+        self.behind = self.place.take_turn().err();
+        if let Some(behind) = &self.behind {
+            if std::mem::replace(&mut self.has_asked_ahead, true) {
+                return;
+            }
+            // The sites hold nothing for it then. But their operators can approve it meanwhile, and a job that
+            // could never start fails now.
+            tracing::info!("waiting for {behind}");
+        }
+        self.handle(Event::Turn);
     }
 
     fn handle(&mut self, event: Event) {
@@ -148,6 +178,7 @@ impl Driver {
                 exchange.request.seconds_before + since.elapsed().as_secs_f64()
             }),
             sites,
+            behind: self.behind.clone(),
             ..Snapshot::default()
         };
         self.observer
@@ -180,6 +211,7 @@ impl Driver {
 
     fn say(&self, notice: &Notice) {
         match notice {
+            Notice::WaitingForResources { .. } if !self.place.may_reserve() => {}
             Notice::Started { .. } if self.spec.requirement().iter().next().is_some() => {
                 tracing::info!("{notice}, with a lease on {}", self.spec.requirement())
             }
@@ -191,8 +223,9 @@ impl Driver {
     fn command(&self, site: String, command: Command) {
         let commander = self.commander.clone();
         let inbox = self.inbox.clone();
+        let is_turn = self.place.may_reserve();
         let work = async move {
-            let outcome = commander.give(&site, command).await;
+            let outcome = commander.give(&site, command, is_turn).await;
             inbox.tell_of(&site, SiteEvent::Replied(outcome));
         };
         spawn(self.ended.clone().run_until_cancelled_owned(work));

@@ -1,6 +1,6 @@
 //! How handlers and background work reach the driver, which alone owns the machine.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fedferry_job::proto::task::{Fingerprints, NextTask};
 use fedferry_net::Fault;
@@ -45,16 +45,20 @@ pub(crate) enum Input {
 
 /// The queue has no bound of its own. A peer can add to it only by requests, which its link limits.
 #[derive(Clone)]
-pub(crate) struct Inbox(mpsc::UnboundedSender<Input>);
+pub(crate) struct Inbox {
+    inputs: mpsc::UnboundedSender<Input>,
+    last: Arc<OnceLock<Snapshot>>,
+}
 
 pub(crate) fn channel() -> (Inbox, mpsc::UnboundedReceiver<Input>) {
-    let (sender, receiver) = mpsc::unbounded_channel();
-    (Inbox(sender), receiver)
+    let (inputs, receiver) = mpsc::unbounded_channel();
+    let last = Arc::default();
+    (Inbox { inputs, last }, receiver)
 }
 
 impl Inbox {
     pub(crate) fn send(&self, input: Input) {
-        _ = self.0.send(input); // once the job has ended, nothing more matters
+        _ = self.inputs.send(input); // once the job has ended, nothing more matters
     }
 
     pub(crate) fn tell(&self, event: Event) {
@@ -69,7 +73,7 @@ impl Inbox {
     }
 
     pub(crate) fn has_ended(&self) -> bool {
-        self.0.is_closed()
+        self.inputs.is_closed()
     }
 
     /// Stops the job for a cause of the coordinator's own, for which no site is blamed.
@@ -92,6 +96,15 @@ impl Inbox {
     /// `None` once the job has ended.
     pub(crate) async fn snapshot(&self) -> Option<Snapshot> {
         self.request(Input::Snapshot).await.ok()
+    }
+
+    pub(super) fn leave_last(&self, snapshot: Snapshot) {
+        self.last.get_or_init(|| snapshot);
+    }
+
+    /// How the job stood at its end, once it has ended.
+    pub(crate) fn last_snapshot(&self) -> Option<Snapshot> {
+        self.last.get().cloned()
     }
 
     pub(crate) async fn ask<T>(

@@ -7,6 +7,7 @@ mod activity;
 mod commander;
 mod driver;
 pub(crate) mod inbox;
+pub(crate) mod line;
 pub(crate) mod machine;
 pub(crate) mod metrics;
 mod request;
@@ -25,7 +26,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use fedferry_job::kit::SignedList;
 use fedferry_job::proto::admin::JobCommands;
-use fedferry_job::spec::JobSpec;
+use fedferry_job::support::names::job_cell;
 use fedferry_job::support::{Limits, Meters};
 use fedferry_net::Cell;
 use tokio::sync::{mpsc, watch};
@@ -36,11 +37,14 @@ use activity::Activity;
 use commander::Commander;
 use driver::Driver;
 use inbox::{Inbox, Input};
+use line::Place;
 use machine::{Event, Machine, MachineConfig};
 use metrics::MetricsLog;
 use steps::{Steps, Workflow};
 use tasks::{Rehearsal, TaskHandler};
 use transfers::{ResultReceiver, Transfers};
+
+pub(crate) use commander::AppZip;
 
 /// What a job has of its server.
 #[derive(Clone)]
@@ -54,13 +58,30 @@ pub(crate) struct Host {
     pub(crate) is_rehearsal: bool,
 }
 
-pub(crate) struct Job {
-    pub(crate) host: Host,
-    pub(crate) spec: Arc<JobSpec>,
-    pub(crate) commands: JobCommands,
+/// What a job has from when the server takes it on. It can be told things at once, and acts on them when it runs.
+pub(crate) struct Ticket {
     /// The server takes the job for ended once the other end of this is gone.
     pub(crate) inbox: Inbox,
-    pub(crate) inputs: mpsc::UnboundedReceiver<Input>,
+    inputs: mpsc::UnboundedReceiver<Input>,
+    pub(crate) place: Place,
+}
+
+impl Ticket {
+    pub(crate) fn new(place: Place) -> Self {
+        let (inbox, inputs) = inbox::channel();
+        Self {
+            inbox,
+            inputs,
+            place,
+        }
+    }
+}
+
+pub(crate) struct Job {
+    pub(crate) host: Host,
+    pub(crate) ticket: Ticket,
+    pub(crate) commands: JobCommands,
+    pub(crate) app: AppZip,
 }
 
 /// What a job has of its output folder.
@@ -82,11 +103,16 @@ impl Job {
     ) -> Result<()> {
         let Self {
             host,
-            spec,
+            ticket,
             commands,
+            app,
+        } = self;
+        let Ticket {
             inbox,
             inputs,
-        } = self;
+            place,
+        } = ticket;
+        let spec = commands.job.clone();
         let id = commands.id.clone();
         let cell = host.cell.child(&id)?;
         let activity = Activity::new(host.transfer_meters, Span::current());
@@ -98,6 +124,7 @@ impl Job {
         }
         .register(&cell, host.limits.of_receiver(&storage.results, false));
         TaskHandler {
+            cells: spec.sites.iter().map(|site| job_cell(site, &id)).collect(),
             inbox: inbox.clone(),
             metrics: storage.metrics.clone(),
             observer: workflow.observer(),
@@ -132,7 +159,7 @@ impl Job {
             commander: Arc::new(Commander {
                 cell: host.cell,
                 commands,
-                spec: spec.clone(),
+                app,
                 revoked: host.revoked,
             }),
             metrics: storage.metrics,
@@ -140,6 +167,9 @@ impl Job {
             ended: steps.ended.clone(),
             spec,
             inbox,
+            place,
+            behind: None,
+            has_asked_ahead: false,
         };
         // Both to their ends, since the workflow's work on the output folder must be over before that is cleaned up.
         let (outcome, ()) = tokio::join!(driver.run(inputs, stop), run_workflow(workflow, steps));

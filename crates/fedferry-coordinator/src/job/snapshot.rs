@@ -76,6 +76,9 @@ pub struct Snapshot {
     pub(crate) usual_seconds: Option<f64>,
     pub(crate) seconds_left: Option<f64>,
     pub(crate) sites: Vec<SiteStatus>,
+    /// What its turn for resources waits for, if other jobs come first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) behind: Option<String>,
     pub(crate) best: Option<BestRound>,
     /// Of the models of finished steps.
     pub(crate) sent_bytes: u64,
@@ -179,6 +182,9 @@ impl SiteStatus {
 impl Snapshot {
     /// Such as `round 3 (4 of 10): training for 42 s, about 5 min left`.
     pub(crate) fn headline(&self) -> String {
+        if let Some(behind) = &self.behind {
+            return format!("waiting for {}", printable(behind));
+        }
         let doing = match self.phase {
             Phase::Starting => "waiting for the sites to start",
             Phase::Training => "training",
@@ -223,16 +229,23 @@ impl Snapshot {
 
     /// The sites that it waits for, each with what it is doing.
     pub(crate) fn awaited(&self) -> Option<String> {
-        let awaited: Vec<_> = self.sites.iter().filter(|site| site.awaited).collect();
-        let mut named: Vec<_> = awaited
-            .iter()
-            .take(NAMED)
-            .map(|site| format!("{} ({})", site.name, site.describe()))
-            .collect();
-        if awaited.len() > NAMED {
-            named.push(format!("and {} more", awaited.len() - NAMED));
+        named(self.sites.iter().filter(|site| site.awaited))
+    }
+
+    /// What it waits for, other than its sites' work. A site's cause may quote the job's settings.
+    pub(crate) fn waiting(&self, with_causes: bool) -> Option<String> {
+        let is_in_the_way = |site: &&SiteStatus| match site.state {
+            SiteActivity::Away | SiteActivity::WaitingForApproval | SiteActivity::Queued => {
+                site.awaited
+            }
+            SiteActivity::WaitingForResources => site.awaited && self.behind.is_none(),
+            _ => false,
+        };
+        let mut sites: Vec<_> = self.sites.iter().filter(is_in_the_way).cloned().collect();
+        for site in &mut sites {
+            site.cause.take_if(|_| !with_causes);
         }
-        (!named.is_empty()).then(|| named.join(", "))
+        named(sites.iter()).or(self.behind.clone())
     }
 
     /// For a terminal. If there are more than `most_sites`, those that it waits for come first.
@@ -266,4 +279,15 @@ impl Snapshot {
         }
         lines
     }
+}
+
+/// The first few of `sites`, each with what it is doing.
+fn named<'a>(mut sites: impl Iterator<Item = &'a SiteStatus>) -> Option<String> {
+    let describe = |site: &SiteStatus| format!("{} ({})", site.name, site.describe());
+    let mut named: Vec<_> = sites.by_ref().take(NAMED).map(describe).collect();
+    let rest = sites.count();
+    if rest > 0 {
+        named.push(format!("and {rest} more"));
+    }
+    (!named.is_empty()).then(|| named.join(", "))
 }

@@ -31,6 +31,8 @@ use super::steps::Observer;
 const HOLD: Duration = Duration::from_secs(30);
 
 pub(super) struct TaskHandler {
+    /// The job's cells at its sites. The server lets in other sites too.
+    pub(super) cells: BTreeSet<String>,
     pub(super) inbox: Inbox,
     pub(super) metrics: Arc<MetricsLog>,
     pub(super) observer: Arc<dyn Observer>,
@@ -53,6 +55,9 @@ impl TaskHandler {
 
     async fn answer(self: Arc<Self>, request: fedferry_net::Request) -> Result<Message, Fault> {
         let origin = request.origin.clone();
+        if !self.cells.contains(&origin) {
+            return Err(Fault::unauthenticated("only the job's sites may ask this"));
+        }
         let site = site_of(&origin);
         let reply = match JobRequest::decode(request).await? {
             JobRequest::Hello => {

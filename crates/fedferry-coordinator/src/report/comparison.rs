@@ -178,7 +178,7 @@ impl Comparison<'_> {
                 h2 { "Settings that differ" }
                 @if self.labels.differing.is_empty() { p { "None of the recorded settings differ." } } @else { (table(&headings, rows)) }
                 @if self.labels.differing.len() > MAX_DIFFERENCES { p.note { (self.labels.differing.len() - MAX_DIFFERENCES) " more differ." } }
-                @for run in self.runs.iter().filter(|run| run.settings().is_none()) {
+                @for run in self.runs.iter().filter(|run| run.stored.settings().is_none()) {
                     p.note { (text(&self.labels.name_of(run))) " is from a release of fedferry that recorded no settings." }
                 }
             }

@@ -92,7 +92,11 @@ pub fn write_reports(
 
 fn report(run: &Run) -> Result<String> {
     let sections = html! {
-        section #ending { h1 { (text(run.stored.name())) } (ending(run)) }
+        section #ending {
+            h1 { (text(run.stored.name())) }
+            (ending(run))
+            @if let names @ [_, ..] = run.stored.submitters() { p { "Submitted by " (text(&names.join(", and later by "))) "." } }
+        }
         (page::history(run))
         (table_of_hashes(run)?)
         section { p.note { "Written by fedferry " (env!("CARGO_PKG_VERSION")) " on " (OffsetDateTime::now_utc().date()) "." } }

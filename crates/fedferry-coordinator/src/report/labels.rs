@@ -69,7 +69,7 @@ fn history_of(run: &Run, last: u64) -> History {
         history.insert(key.clone(), values);
     }
     for key in OF_LENGTH {
-        let latest = run.settings().and_then(|settings| settings.get(key));
+        let latest = run.stored.settings().and_then(|settings| settings.get(key));
         history.extend(latest.map(|value| (key.to_owned(), only(value.clone()))));
     }
     if periods().next().is_some() {
@@ -95,7 +95,7 @@ impl<'a> Labels<'a> {
         // A run that recorded no settings would differ in every one.
         let both = runs.iter().zip(&histories);
         let recorded: Vec<_> = both
-            .filter(|(run, _)| run.settings().is_some())
+            .filter(|(run, _)| run.stored.settings().is_some())
             .map(|(_, it)| it)
             .collect();
         let keys: BTreeSet<_> = recorded.iter().flat_map(|history| history.keys()).collect();

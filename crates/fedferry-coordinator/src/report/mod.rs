@@ -17,5 +17,7 @@ mod viewers;
 
 pub use files::write_reports;
 pub(crate) use files::{leave, withdraw};
+pub(crate) use monitor::{LocalJob, Shown};
 pub use summary::Finished;
+pub(crate) use viewers::StatusSocket;
 pub use viewers::{Viewers, ask_status};

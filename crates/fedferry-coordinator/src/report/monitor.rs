@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -29,18 +29,52 @@ use super::run::Run;
 use crate::job::inbox::Inbox;
 use crate::job::snapshot::Snapshot;
 
-/// Answers for as long as it is polled. The job's output is in `folder`.
-pub(super) async fn serve(monitor: Option<Monitor>, inbox: &Inbox, folder: PathBuf) -> Infallible {
+/// A job that can be shown, wherever it runs.
+pub(crate) trait Shown: Sync {
+    /// `None` once it has ended.
+    fn snapshot(&self) -> impl Future<Output = Option<Snapshot>> + Send;
+
+    /// The part of its page that is drawn from its output folder.
+    fn history(&self) -> impl Future<Output = Markup> + Send;
+}
+
+/// One that runs in this process.
+pub(crate) struct LocalJob {
+    inbox: Inbox,
+    folder: PathBuf,
+    history: OnceLock<History>,
+}
+
+impl LocalJob {
+    pub(crate) fn new(inbox: Inbox, output: &Path) -> Self {
+        Self {
+            inbox,
+            folder: output.into(),
+            history: OnceLock::new(),
+        }
+    }
+}
+
+impl Shown for LocalJob {
+    async fn snapshot(&self) -> Option<Snapshot> {
+        self.inbox.snapshot().await
+    }
+
+    async fn history(&self) -> Markup {
+        let start = || History::start(self.folder.clone());
+        self.history.get_or_init(start).latest().await
+    }
+}
+
+/// Answers for as long as it is polled.
+pub(super) async fn serve(monitor: Option<Monitor>, job: &impl Shown) -> Infallible {
     let Some(monitor) = monitor else {
         return std::future::pending().await;
     };
-    let history = History::start(folder);
-    monitor
-        .serve(|request| answer(request, inbox, &history))
-        .await
+    monitor.serve(|request| answer(request, job)).await
 }
 
-async fn answer(request: Request, inbox: &Inbox, history: &History) -> Response {
+async fn answer(request: Request, job: &impl Shown) -> Response {
     // A browser asks for it without the page's token, and it says nothing of the job.
     if request.path == SCRIPT_PATH {
         return Response::ok("text/javascript; charset=utf-8", SCRIPT.into());
@@ -58,13 +92,13 @@ async fn answer(request: Request, inbox: &Inbox, history: &History) -> Response 
     if ![Method::GET, Method::HEAD].contains(&request.method) {
         return Response::plain(StatusCode::METHOD_NOT_ALLOWED, "this page can only be read");
     }
-    let Some(snapshot) = inbox.snapshot().await else {
+    let Some(snapshot) = job.snapshot().await else {
         return Response::plain(StatusCode::SERVICE_UNAVAILABLE, "the job has ended");
     };
     match request.path.as_str() {
         "/" => Response::ok(
             "text/html; charset=utf-8",
-            page(&snapshot, history.latest().await),
+            page(&snapshot, job.history().await),
         ),
         "/status.json" => {
             let mut json = json!(snapshot);

@@ -56,7 +56,7 @@ fn scores(run: &Run) -> Markup {
                     "It is the model after round " (best.round) ", counting from 0. Its " strong { (text(&best.metric)) " is " (rounded(best.value)) } ", and "
                     (if best.mode == "min" { "lower" } else { "higher" }) " is better."
                 }
-                @if run.has_local_tensors() {
+                @if run.stored.has_local_tensors() {
                     p.note {
                         "Each site has scored it with its own local tensors, which the output folder's best_model.safetensors lacks. "
                         @if best.local_from.is_some() { "When the job ends, each site saves its own best model." } @else { "Those were not kept." }
@@ -73,7 +73,7 @@ fn scores(run: &Run) -> Markup {
 }
 
 fn scores_by_site(run: &Run, lines: &[EvaluationLine]) -> Markup {
-    let deciding = run.deciding_metric();
+    let deciding = run.stored.deciding_metric();
     let mut tags: Vec<_> = lines
         .last()
         .into_iter()
@@ -144,7 +144,7 @@ fn evaluation(run: &Run) -> Markup {
     if run.scores.means.is_empty() || run.rounds.list.is_empty() {
         return html! {};
     }
-    let deciding = run.deciding_metric();
+    let deciding = run.stored.deciding_metric();
     let mut tags: Vec<_> = run.scores.of_sites.by_tag.iter().collect();
     tags.sort_by_key(|(tag, _)| Some(*tag) != deciding.as_ref());
     html! {

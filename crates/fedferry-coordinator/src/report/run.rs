@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use fedferry_job::spec::FlatSettings;
 
 use super::curve::{Curve, CurveSet, Point};
 use super::logged::LoggedMetrics;
@@ -86,7 +85,7 @@ impl Run {
 
     fn read_new_records(&mut self) -> Result<()> {
         let best_round = self.stored.best().map(|best| best.round);
-        let deciding = self.deciding_metric();
+        let deciding = self.stored.deciding_metric();
         self.stored.new_rounds(|record| self.rounds.add(&record))?;
         self.stored
             .new_evaluations(|record| self.rounds.add_evaluation(&record))?;
@@ -96,21 +95,6 @@ impl Run {
         self.logged
             .catch_up(&path)
             .with_context(|| format!("cannot read {}", path.display()))
-    }
-
-    /// Those of its latest rounds.
-    pub(super) fn settings(&self) -> Option<&FlatSettings> {
-        self.stored.periods.last().map(|period| &period.settings)
-    }
-
-    pub(super) fn deciding_metric(&self) -> Option<String> {
-        let written: toml::Value = self.settings()?.get("evaluate.metric")?.parse().ok()?;
-        written.as_str().map(String::from)
-    }
-
-    pub(super) fn has_local_tensors(&self) -> bool {
-        self.settings()
-            .is_some_and(|it| it.contains_key("tensors.local"))
     }
 
     pub(super) fn seconds(&self) -> f64 {
@@ -207,7 +191,7 @@ impl Scores {
 }
 
 /// `lines` then holds only those of that line's round.
-fn add_to_its_round(lines: &mut Vec<EvaluationLine>, line: EvaluationLine) {
+pub(super) fn add_to_its_round(lines: &mut Vec<EvaluationLine>, line: EvaluationLine) {
     if lines.last().is_some_and(|last| last.round != line.round) {
         lines.clear();
     }

@@ -1,23 +1,24 @@
 //! What a finished job tells the user.
 
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fedferry_job::support::names::{BEST_MODEL, SITES};
-use fedferry_job::support::{Summary, a_few, counted, printable};
+use fedferry_job::support::{Summary, counted, printable};
 use serde_json::json;
 
+use super::run::add_to_its_round;
 use crate::job::metrics;
 use crate::job::scores::{self, Means};
 use crate::workflow::study::checkpoint::{
-    Best, EvaluationLine, OutputFiles, OutputFolder, RoundRecord,
+    Best, EvaluationLine, OutputFiles, RoundRecord, RunOutcome, StoredRun,
 };
-use crate::workflow::study::setup::Study;
 
+/// Of a job that has not finished, it tells what there is so far.
 pub struct Finished {
-    /// The final model, or the one that was only evaluated.
-    model: PathBuf,
+    /// The final model, the latest, or the one that was only evaluated.
+    model: Option<PathBuf>,
     files: OutputFiles,
     report: Option<PathBuf>,
     rounds: Vec<RoundRecord>,
@@ -25,53 +26,38 @@ pub struct Finished {
     best: Option<Best>,
     /// Whether its scores are of models that have each site's local tensors.
     has_local: bool,
-    is_stopped_early: bool,
+    outcome: Option<RunOutcome>,
     /// Of the latest evaluation.
     scores: Vec<EvaluationLine>,
     deciding_metric: Option<String>,
 }
 
 impl Finished {
-    pub(crate) fn of(
-        study: &Study,
-        output: &OutputFolder,
+    /// `scored` is the model of a job that only evaluates.
+    pub(crate) fn read(
+        folder: &Path,
+        scored: Option<PathBuf>,
         report: Option<PathBuf>,
     ) -> Result<Self> {
-        let rounds = output.rounds()?;
-        let training: f64 = rounds.iter().map(|round| round.seconds).sum();
-        let evaluating: f64 = output.evaluations()?.iter().map(|it| it.seconds).sum();
-        if study.selects_best() && output.best().is_none() {
-            tracing::warn!("there is no best model, since the metric was never a finite number");
-        }
-        let sites = &study.job.sites;
-        if let Some(best) = output.best()
-            && (1..sites.len()).contains(&best.by_site.len())
-        {
-            let without = sites
-                .iter()
-                .filter(|site| !best.by_site.contains_key(*site));
-            tracing::warn!(
-                "the best round's score is the mean of only {} of the {} sites, without {}",
-                best.by_site.len(),
-                sites.len(),
-                a_few(without)
-            );
-        }
+        let mut run = StoredRun::open(folder)?;
+        let mut rounds = Vec::new();
+        run.new_rounds(|record| rounds.push(record))?;
+        let mut seconds: f64 = rounds.iter().map(|round| round.seconds).sum();
+        run.new_evaluations(|record| seconds += record.seconds)?;
+        let mut scores = Vec::new();
+        run.new_scores(|line| add_to_its_round(&mut scores, line))?;
+        let made = [run.files.model(), run.files.latest_model()];
         Ok(Self {
-            model: if study.job.only_evaluates() {
-                std::path::absolute(&study.job.model)?
-            } else {
-                output.files().model()
-            },
-            files: output.files().clone(),
+            model: scored.or(made.into_iter().find(|path| path.exists())),
             report,
             rounds,
-            seconds: training + evaluating,
-            best: output.best(),
-            has_local: study.job.tensors.has_local(),
-            is_stopped_early: study.plan().stops_early(output.progress()),
-            scores: output.latest_scores()?,
-            deciding_metric: study.metric().map(String::from),
+            seconds,
+            best: run.best().cloned(),
+            has_local: run.has_local_tensors(),
+            outcome: run.outcome(),
+            scores,
+            deciding_metric: run.deciding_metric(),
+            files: run.files,
         })
     }
 
@@ -93,18 +79,25 @@ impl Finished {
     }
 
     fn text(&self) -> Result<String> {
+        let Some(model) = &self.model else {
+            return Ok("It has no finished round.".into());
+        };
         if self.rounds.is_empty() {
-            return self.text_of_scores();
+            return self.text_of_scores(model);
         }
-        let mut text = format!(
-            "Finished {} in {:.1} s",
+        let work = format!(
+            "{} in {:.1} s",
             counted(self.rounds.len(), "round"),
             self.seconds
         );
-        if self.is_stopped_early {
-            text += ", and stopped early as the model no longer improved";
-        }
-        write!(text, ".\n  model:   {}", self.model.display())?;
+        let mut text = match self.outcome {
+            Some(RunOutcome::Finished) => format!("Finished {work}"),
+            Some(RunOutcome::StoppedEarly) => {
+                format!("Finished {work}, and stopped early as the model no longer improved")
+            }
+            _ => format!("It has not finished, and has run {work}"),
+        };
+        write!(text, ".\n  model:   {}", model.display())?;
         if let Some(best) = &self.best {
             write!(
                 text,
@@ -143,13 +136,13 @@ impl Finished {
         }
     }
 
-    fn text_of_scores(&self) -> Result<String> {
+    fn text_of_scores(&self, model: &Path) -> Result<String> {
         let with = if self.has_local {
             ", with each site's local tensors"
         } else {
             ""
         };
-        let mut text = format!("Scores of {}{with}:", self.model.display());
+        let mut text = format!("Scores of {}{with}:", model.display());
         let sites = self.scores.iter().filter_map(|line| line.site.clone());
         for line in &self.scores {
             // JSON has no NaN, so that is stored as null.
@@ -189,11 +182,11 @@ impl Finished {
             best
         };
         json!({
-            "model": self.model.to_string_lossy(),
+            "model": self.model.as_ref().map(|path| path.to_string_lossy()),
             "metrics": self.metrics().to_string_lossy(),
             "rounds": self.rounds.iter().map(round).collect::<Vec<_>>(),
             "best": self.best.as_ref().map(best),
-            "stopped_early": self.is_stopped_early,
+            "stopped_early": matches!(self.outcome, Some(RunOutcome::StoppedEarly)),
             "evaluation": (!self.scores.is_empty()).then(|| self.files.evaluation().to_string_lossy().into_owned()),
             "scores": self.scores,
             "report": self.report.as_ref().map(|path| path.to_string_lossy()),

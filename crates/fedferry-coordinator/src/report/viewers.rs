@@ -10,12 +10,12 @@ use fedferry_job::support::http::Monitor;
 use fedferry_job::support::socket::{self, Listener};
 use fedferry_job::support::{Summary, files};
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 use tokio::time::sleep;
 
-use super::monitor;
-use crate::job::inbox::Inbox;
+use super::monitor::{self, Shown};
 use crate::job::snapshot::{Phase, Snapshot};
+use crate::wire::Overview;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
@@ -29,10 +29,40 @@ pub struct Viewers {
     panel: Option<Panel>,
 }
 
-struct StatusSocket {
+pub(crate) struct StatusSocket {
     listener: Listener,
     /// Removes the socket's file when it is dropped.
     _file: tempfile::TempPath,
+}
+
+impl StatusSocket {
+    /// A kit that cannot be written costs only `status`, and no job.
+    pub(crate) fn bind(kit: &Path, port: u16) -> Option<Self> {
+        let path = status_folder(kit).join(format!("{port}.sock"));
+        let bind = || {
+            files::create_private_folder(&status_folder(kit))?;
+            files::discard(&path); // it is that of a killed coordinator, since the port is ours
+            anyhow::Ok(Self {
+                listener: Listener::bind(&path)?,
+                _file: tempfile::TempPath::try_from_path(&path)?,
+            })
+        };
+        bind()
+            .inspect_err(|error| {
+                tracing::warn!("`fedferry status` cannot ask this coordinator: {error:#}")
+            })
+            .ok()
+    }
+
+    pub(crate) async fn serve<F: Future<Output = Json>>(
+        socket: Option<Self>,
+        describe: impl Fn() -> F,
+    ) -> Infallible {
+        let Some(Self { listener, _file }) = socket else {
+            return std::future::pending().await;
+        };
+        listener.serve_status(describe).await
+    }
 }
 
 /// In the server's kit. Several coordinators may share a kit, each with a port of its own.
@@ -61,50 +91,19 @@ impl Viewers {
             .try_for_each(|monitor| monitor.keep_token_in(folder, "/"))
     }
 
-    /// A kit that cannot be written costs only `status`, and not the job.
     pub fn answer_status(&mut self, kit: &Path, port: u16) {
-        let path = status_folder(kit).join(format!("{port}.sock"));
-        let bind = || {
-            files::create_private_folder(&status_folder(kit))?;
-            files::discard(&path); // it is that of a killed coordinator, since the port is ours
-            anyhow::Ok(StatusSocket {
-                listener: Listener::bind(&path)?,
-                _file: tempfile::TempPath::try_from_path(&path)?,
-            })
-        };
-        match bind() {
-            Ok(socket) => self.status = Some(socket),
-            Err(error) => {
-                tracing::warn!("`fedferry status` cannot ask this coordinator: {error:#}")
-            }
-        }
+        self.status = StatusSocket::bind(kit, port);
     }
 
-    /// Shows the job whose output is in `folder`, for as long as the result is polled.
-    pub(crate) fn show(
-        self,
-        inbox: &Inbox,
-        folder: &Path,
-    ) -> impl Future<Output = Infallible> + use<> {
-        let inbox = inbox.clone();
-        let folder = folder.to_owned();
-        async move {
-            tokio::select! {
-                never = show_in_panel_or_log(self.panel, &inbox) => never,
-                never = serve_status(self.status, &inbox) => never,
-                never = monitor::serve(self.monitor, &inbox, folder) => never,
-            }
+    /// Shows `job` for as long as it is polled.
+    pub(crate) async fn show(self, job: &impl Shown) -> Infallible {
+        let status = || async { json!(job.snapshot().await) };
+        tokio::select! {
+            never = show_in_panel_or_log(self.panel, job) => never,
+            never = StatusSocket::serve(self.status, status) => never,
+            never = monitor::serve(self.monitor, job) => never,
         }
     }
-}
-
-async fn serve_status(socket: Option<StatusSocket>, inbox: &Inbox) -> Infallible {
-    let Some(StatusSocket { listener, _file }) = socket else {
-        return std::future::pending().await;
-    };
-    listener
-        .serve_status(|| async { json!(inbox.snapshot().await) })
-        .await
 }
 
 /// Asks the coordinator that runs on the server's kit in `kit`.
@@ -114,10 +113,12 @@ pub fn ask_status(kit: &Path) -> Result<Summary> {
     for path in sockets.sorted() {
         let status = socket::ask_status(&path)
             .with_context(|| format!("cannot ask the coordinator on {}", kit.display()))?;
+        let status = status.unwrap_or_default();
+        if status["jobs"].is_array() {
+            return Ok(serde_json::from_value::<Overview>(status)?.summary());
+        }
         // One that is just ending answers null.
-        snapshots.extend(serde_json::from_value::<Option<Snapshot>>(
-            status.unwrap_or_default(),
-        )?);
+        snapshots.extend(serde_json::from_value::<Option<Snapshot>>(status)?);
     }
     let Some((first, others)) = snapshots.split_first() else {
         bail!(
@@ -133,12 +134,12 @@ pub fn ask_status(kit: &Path) -> Result<Summary> {
     Ok(Summary::ok(lines.join("\n"), json))
 }
 
-async fn show_in_panel_or_log(mut panel: Option<Panel>, inbox: &Inbox) -> Infallible {
+async fn show_in_panel_or_log(mut panel: Option<Panel>, job: &impl Shown) -> Infallible {
     let mut reminder = Reminder::default();
     let pause = panel.as_ref().map_or(LOOK_EVERY, |_| REDRAW_EVERY);
     loop {
         sleep(pause).await;
-        let Some(snapshot) = inbox.snapshot().await else {
+        let Some(snapshot) = job.snapshot().await else {
             continue;
         };
         if let Some(panel) = &mut panel {

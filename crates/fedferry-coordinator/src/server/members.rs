@@ -1,23 +1,36 @@
 //! Who may join, and the proof that each message must carry.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use fedferry_core::Protocol;
-use fedferry_job::kit::{Kit, expiry};
-use fedferry_job::proto::membership::{Admission, ChallengeReply, Proof, Registration, ShownToken};
+use fedferry_job::kit::{Kind, Kit, expiry};
+use fedferry_job::proto::membership::{self, ChallengeReply, Proof, Registration, ShownToken};
 use fedferry_job::support::names::site_of;
 use fedferry_net::{Arrival, Builder, Identity, Message, Roots};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
+use super::admission::Admission;
+use crate::wire::is_cell_of_person;
+
+/// Whom a server lets in.
+pub(crate) enum Guests {
+    /// The sites of its one job.
+    Only(BTreeSet<String>),
+    /// Every site and researcher of its federation.
+    All,
+}
+
 pub(crate) struct Members {
     project: String,
     identity: Identity,
     roots: Roots,
+    guests: Guests,
+    admission: Arc<Admission>,
     sites: Mutex<BTreeMap<String, Member>>,
 }
 
@@ -28,30 +41,48 @@ struct Member {
 }
 
 impl Members {
-    pub(crate) fn new(kit: &Kit, sites: &[String]) -> Self {
-        let sites = sites
-            .iter()
-            .map(|site| (site.clone(), Member::default()))
-            .collect();
+    pub(crate) fn new(kit: &Kit, guests: Guests, admission: Arc<Admission>) -> Self {
         Self {
             project: kit.project.clone(),
             identity: kit.identity.clone(),
             roots: kit.roots.clone(),
-            sites: Mutex::new(sites),
+            guests,
+            admission,
+            sites: Mutex::default(),
         }
     }
 
-    /// Lets in only the job's sites, and from them only what carries their token.
-    pub(crate) fn protect(self: &Arc<Self>, builder: Builder) -> Builder {
-        let members = self.clone();
-        let builder = builder.exclusive_names().admit(move |peer| {
-            let is_listed = members.sites.lock().contains_key(site_of(peer));
-            if is_listed {
-                Ok(())
-            } else {
+    fn admit(&self, peer: &str) -> Result<(), String> {
+        let site = site_of(peer);
+        match (self.admission.kind_of(peer), &self.guests) {
+            (Some(Kind::Site), Guests::Only(sites)) if !sites.contains(site) => {
                 Err(format!("{peer} is not among this job's sites"))
             }
-        });
+            (Some(Kind::Site), _) => {
+                self.sites.lock().entry(site.into()).or_default();
+                Ok(())
+            }
+            _ if !is_cell_of_person(peer) => Err(format!(
+                "the certificate of {site} is not a site's; a site needs a kit of its own"
+            )),
+            (_, Guests::Only(_)) => Err(
+                "this server runs one job and takes no others; its operator starts a standing one with `fedferry serve KIT`".into(),
+            ),
+            (None, Guests::All) => Err(format!("the certificate of {site} has no role here")),
+            (Some(_), Guests::All) => Ok(()),
+        }
+    }
+
+    pub(super) fn is_site(&self, name: &str) -> bool {
+        self.sites.lock().contains_key(name)
+    }
+
+    /// Lets in only its guests, and from sites only what carries their token.
+    pub(crate) fn protect(self: &Arc<Self>, builder: Builder) -> Builder {
+        let members = self.clone();
+        let builder = builder
+            .exclusive_names()
+            .admit(move |peer| members.admit(peer));
         let members = self.clone();
         builder.guard(move |arrival| {
             if members.is_authentic(arrival) {
@@ -68,7 +99,10 @@ impl Members {
         }
         let site = site_of(arrival.origin);
         let mut sites = self.sites.lock();
-        let (Some(member), Some(shown)) = (sites.get_mut(site), ShownToken::decode(arrival)) else {
+        let Some(member) = sites.get_mut(site) else {
+            return true; // it is a person, whom each handler knows by the link's certificate
+        };
+        let Some(shown) = ShownToken::decode(arrival) else {
             return false;
         };
         // A token from before the coordinator's restart is as good as new, since our own key signed it.
@@ -140,7 +174,7 @@ impl Members {
         let has_signed =
             certificate.has_signed(format!("{site}{nonce}").as_bytes(), &proof.signature);
         ensure!(
-            certificate.name == site && has_signed,
+            certificate.name == site && Kind::of(&certificate) == Some(Kind::Site) && has_signed,
             "it did not prove that it is {site}"
         );
 
@@ -148,7 +182,10 @@ impl Members {
 
         let token = member.token.insert(Uuid::new_v4().to_string());
         let signature = self.identity.sign(format!("{site}{token}").as_bytes())?;
-        Ok(Admission::encode(token, &BASE64_STANDARD.encode(signature)))
+        Ok(membership::Admission::encode(
+            token,
+            &BASE64_STANDARD.encode(signature),
+        ))
     }
 }
 
@@ -171,7 +208,8 @@ mod tests {
             .unwrap()
             .write_server_kit(folder.path(), &url)
             .unwrap();
-        let members = Members::new(&Kit::open(folder.path()).unwrap(), &[]);
+        let kit = Kit::open(folder.path()).unwrap();
+        let members = Members::new(&kit, Guests::All, Admission::open(&kit).unwrap());
         let token = Uuid::new_v4().to_string();
         let signature = BASE64_STANDARD.encode(
             members

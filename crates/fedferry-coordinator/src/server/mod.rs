@@ -1,27 +1,29 @@
 //! The server: it listens, lets its sites in, and holds any number of jobs.
 
+mod admission;
 mod members;
-mod revocation;
 mod sites;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use fedferry_job::kit::{Kit, expiry};
+use anyhow::{Result, bail};
+use fedferry_job::kit::{Kit, SUBMITTER_NAME, expiry};
 use fedferry_job::proto::admin::JobCommands;
 use fedferry_job::proto::membership::{self, MemberRequest};
 use fedferry_job::proto::outcome::{ExitReport, code};
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::names::{SERVER, site_of};
 use fedferry_job::support::{Limits, Meters, blocking};
-use fedferry_net::{Cell, Fault, Identity, Message, Request, Url};
+use fedferry_net::{Cell, Fault, Identity, Message, Request, Security, Url};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::job::line::Line;
 use crate::job::machine::SiteEvent;
-use crate::job::{Host, Job, inbox};
-use members::Members;
-use revocation::Revoker;
+use crate::job::{AppZip, Host, Job, Ticket};
+use crate::wire::SUBMITTER_CELL;
+use admission::Admission;
+use members::{Guests, Members};
 use sites::Sites;
 
 const SHUTDOWN_WITHIN: Duration = Duration::from_secs(2);
@@ -40,29 +42,40 @@ pub struct Server {
     /// It signs the jobs' apps.
     pub(crate) submitter: Identity,
     pub(crate) options: ServerOptions,
-    cell: Cell,
-    url: Url,
-    revoker: Arc<Revoker>,
-    sites: Arc<Sites>,
+    pub(crate) cell: Cell,
+    pub(crate) admission: Arc<Admission>,
+    pub(crate) sites: Arc<Sites>,
+    line: Arc<Line>,
     _watching: AbortOnDropHandle<()>,
 }
 
 impl Server {
-    /// It lets in only the sites with these `names`.
-    pub async fn listen(
-        kit: Kit,
-        names: &[String],
-        listen: &Url,
-        options: ServerOptions,
-    ) -> Result<Self> {
+    /// One for a single job. It lets in only the sites with these `names`.
+    pub fn for_sites(kit: Kit, names: &[String], options: ServerOptions) -> Result<Self> {
+        Self::new(kit, Guests::Only(names.iter().cloned().collect()), options)
+    }
+
+    /// One that lets in every site and researcher of its federation.
+    pub(crate) fn for_all(mut kit: Kit, options: ServerOptions) -> Result<Self> {
+        let Security::Mutual(trust) = kit.security else {
+            bail!(
+                "a standing server knows researchers by their certificates, so its kit's connection_security must be mtls"
+            );
+        };
+        kit.security = Security::Mutual(trust.with_common_name(SUBMITTER_CELL, SUBMITTER_NAME));
+        Self::new(kit, Guests::All, options)
+    }
+
+    fn new(kit: Kit, guests: Guests, options: ServerOptions) -> Result<Self> {
         let submitter = kit.submitter()?;
-        let revoker = Revoker::open(&kit, names)?;
-        let members = Arc::new(Members::new(&kit, names));
-        let sites = Arc::new(Sites::default());
+        let admission = Admission::open(&kit)?;
+        let members = Arc::new(Members::new(&kit, guests, admission.clone()));
+        let line = Line::new(options.limits.running);
+        let sites = Arc::new(Sites::new(line.clone()));
         let builder = Cell::builder(SERVER)
             .settings(options.limits.of_cell())
             .secure_messages(kit.trust.clone());
-        let cell = revoker.protect(members.protect(builder)).build()?;
+        let cell = admission.protect(members.protect(builder)).build()?;
         let handler = Arc::new(MembershipHandler {
             cell: cell.clone(),
             members,
@@ -71,10 +84,9 @@ impl Server {
         cell.handle(membership::CHANNEL, "*", move |request| {
             handler.clone().answer(request)
         });
-        let url = cell.listen(listen, &kit.security).await?;
 
         let certificates = [&kit.identity, &submitter].map(|it| it.certificate().clone());
-        let (watched, watcher, told) = (cell.clone(), revoker.clone(), sites.clone());
+        let (watched, watcher, told) = (cell.clone(), admission.clone(), sites.clone());
         let watching = tokio::spawn(async move {
             tokio::select! {
                 never = expiry::keep_warning(&certificates) => match never {},
@@ -86,42 +98,46 @@ impl Server {
             submitter,
             options,
             cell,
-            url,
-            revoker,
+            admission,
             sites,
+            line,
             _watching: AbortOnDropHandle::new(watching),
         })
     }
 
-    /// Where it listens.
-    pub fn url(&self) -> &Url {
-        &self.url
+    /// Returns `url` with the port that it has bound.
+    pub async fn listen(&self, url: &Url) -> Result<Url> {
+        Ok(self.cell.listen(url, &self.kit.security).await?)
+    }
+
+    /// Gives a job the last place in the line for resources. Later jobs are told of it by `name`.
+    pub(crate) fn take_on(&self, name: &str, job: &JobSpec) -> Ticket {
+        Ticket::new(self.line.join(name, job))
     }
 
     /// The job hears of its sites from now on, and acts on that once it runs.
-    pub(crate) fn add_job(&self, spec: Arc<JobSpec>, commands: JobCommands) -> Job {
-        let (inbox, inputs) = inbox::channel();
-        self.sites.add_job(&commands.id, inbox.clone());
+    pub(crate) fn add_job(&self, ticket: Ticket, commands: JobCommands, app: AppZip) -> Job {
+        self.sites.add_job(&commands.id, ticket.inbox.clone());
         let host = Host {
             cell: self.cell.clone(),
             limits: self.options.limits,
             transfer_meters: self.options.transfer_meters.clone(),
-            revoked: self.revoker.list(),
+            revoked: self.admission.list(),
             is_rehearsal: self.kit.is_throwaway,
         };
         Job {
             host,
-            spec,
+            ticket,
             commands,
-            inbox,
-            inputs,
+            app,
         }
     }
 
     /// Says goodbye to the sites.
-    pub async fn shut_down(self) {
+    pub async fn shut_down(&self) {
         self.cell.shutdown(SHUTDOWN_WITHIN).await;
-        if let Err(error) = blocking(move || self.revoker.save_renewals()).await {
+        let admission = self.admission.clone();
+        if let Err(error) = blocking(move || admission.save_renewals()).await {
             tracing::error!("{error:#}");
         }
     }
@@ -141,6 +157,9 @@ impl MembershipHandler {
         match MemberRequest::decode(request).await? {
             MemberRequest::Challenge { nonce } => {
                 self.members.challenge(&origin, &nonce).map_err(Fault::new)
+            }
+            _ if !self.members.is_site(site) => {
+                Err(Fault::unauthenticated("only a site may ask this"))
             }
             MemberRequest::Register(registration) => {
                 let admission = self.members.register(site, &registration);

@@ -3,31 +3,35 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use fedferry_job::kit::KnownSites;
 use fedferry_job::proto::membership::{Heartbeat, HeartbeatReply};
 use fedferry_net::Cell;
 use parking_lot::Mutex;
 
 use crate::job::inbox::{Inbox, Input};
+use crate::job::line::Line;
 use crate::job::machine::SiteEvent;
 
 /// One lock orders all that the jobs are told, so that none hears of a link's end after the next link's heartbeat.
-#[derive(Default)]
-pub(super) struct Sites(Mutex<State>);
+pub(crate) struct Sites(Mutex<State>);
 
-#[derive(Default)]
 struct State {
+    line: Arc<Line>,
     /// By id.
     jobs: BTreeMap<String, Inbox>,
     /// Each site that has sent a heartbeat on its present link, with its instance.
     present: BTreeMap<String, String>,
     /// The sites whose link is being watched.
     watched: BTreeSet<String>,
+    /// By site: its version of fedferry as of its latest heartbeat, or `None` once it is barred.
+    versions: BTreeMap<String, Option<String>>,
 }
 
 impl State {
     /// A job ignores sites that are not its own.
     fn tell(&mut self, site: &str, event: &SiteEvent) {
         self.present.remove(site);
+        self.line.note_presence(site, false);
         for inbox in self.jobs.values() {
             inbox.tell_of(site, event.clone());
         }
@@ -35,6 +39,37 @@ impl State {
 }
 
 impl Sites {
+    pub(super) fn new(line: Arc<Line>) -> Self {
+        Self(Mutex::new(State {
+            line,
+            jobs: BTreeMap::new(),
+            present: BTreeMap::new(),
+            watched: BTreeSet::new(),
+            versions: BTreeMap::new(),
+        }))
+    }
+
+    pub(crate) fn present(&self) -> BTreeSet<String> {
+        self.0.lock().present.keys().cloned().collect()
+    }
+
+    /// Adds the sites that have been heard from, and takes out those that have been barred since.
+    pub(crate) fn update(&self, known: &mut KnownSites) {
+        for (site, version) in &self.0.lock().versions {
+            match version {
+                Some(_) => known.sites.insert(site.clone(), version.clone()),
+                None => known.sites.remove(site),
+            };
+        }
+    }
+
+    pub(super) fn bar(&self, site: &str, cause: &str) {
+        let mut state = self.0.lock();
+        state.versions.insert(site.into(), None);
+        let cause = cause.into();
+        state.tell(site, &SiteEvent::Barred { cause });
+    }
+
     /// From now on the job hears of the sites, first of those that are there already.
     pub(super) fn add_job(&self, id: &str, inbox: Inbox) {
         let mut state = self.0.lock();
@@ -73,7 +108,15 @@ impl Sites {
             if state.watched.insert(site.into()) {
                 tokio::spawn(self.clone().watch_link(cell.clone(), site.into()));
             }
+            state.line.note_presence(site, true);
+            state.versions.insert(site.into(), Some(heartbeat.version));
             for (id, inbox) in &state.jobs {
+                // Only those that the site has named are waited for, so that no other can hold up the reply.
+                if !heartbeat.jobs.contains(id) && !heartbeat.held_for.contains(id) {
+                    let instance = heartbeat.instance.clone();
+                    inbox.tell_of(site, SiteEvent::Heartbeat { instance });
+                    continue;
+                }
                 let question = |reply| Input::Heartbeat {
                     site: site.into(),
                     instance: heartbeat.instance.clone(),

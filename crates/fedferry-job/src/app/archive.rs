@@ -29,10 +29,8 @@ pub struct Packed {
 
 /// The zip of an app that runs `native` in a folder with these `contents`.
 pub fn pack(native: &Native, contents: &Contents) -> Result<Packed> {
-    let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+    let mut zip = begin_zip(native)?;
     let options = SimpleFileOptions::default().compression_level(Some(1));
-    zip.start_file(format!("{CONFIG_FOLDER}/{CONFIG_FILE}"), options)?;
-    zip.write_all(native_config(native).to_string().as_bytes())?;
     // An empty folder is part of an approval's hash too.
     zip.add_directory(CUSTOM, SimpleFileOptions::default())?;
     for folder in &contents.folders {
@@ -55,6 +53,25 @@ pub fn pack(native: &Native, contents: &Contents) -> Result<Packed> {
 
 fn mode_of(is_executable: bool) -> u32 {
     if is_executable { 0o755 } else { 0o644 }
+}
+
+/// The `zip` from [`pack`], changed so that it runs `native`.
+pub fn repack(zip: &[u8], native: &Native) -> Result<Bytes> {
+    let mut earlier = ZipArchive::new(Cursor::new(zip))?;
+    let mut zip = begin_zip(native)?;
+    for index in 1..earlier.len() {
+        zip.raw_copy_file(earlier.by_index_raw(index)?)?;
+    }
+    Ok(zip.finish()?.into_inner().into())
+}
+
+/// A zip whose first entry is the app's settings.
+fn begin_zip(native: &Native) -> Result<ZipWriter<Cursor<Vec<u8>>>> {
+    let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
+    let options = SimpleFileOptions::default().compression_level(Some(1));
+    zip.start_file(format!("{CONFIG_FOLDER}/{CONFIG_FILE}"), options)?;
+    zip.write_all(native_config(native).to_string().as_bytes())?;
+    Ok(zip)
 }
 
 /// Unzips into an empty folder. The caller removes that after a failure.

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
 use super::rules::{Rules, Why};
 use super::{MAX_DEPTH, MAX_ENTRIES};
@@ -33,7 +34,7 @@ pub struct AppFile {
 }
 
 /// A file, or a folder with all that it holds.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Omitted {
     pub name: String,
     pub why: Why,

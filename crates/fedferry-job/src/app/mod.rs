@@ -8,7 +8,7 @@ mod native;
 mod rules;
 mod variables;
 
-pub use archive::{FileHashes, Packed, pack, signers, unpack};
+pub use archive::{FileHashes, Packed, pack, repack, signers, unpack};
 pub use client_api::{ClientApi, Waits};
 pub use config::{Runs, config_in, refuse_filters};
 pub use contents::{Contents, Omitted};

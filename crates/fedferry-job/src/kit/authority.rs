@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use fedferry_net::{Identity, Proxy, Url};
+use fedferry_net::{Certificate, Identity, Proxy, Url};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, DistinguishedName,
     DnType, IsCa, Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData, RevokedCertParams,
@@ -26,6 +26,11 @@ const DAY: Duration = Duration::from_hours(24);
 const VALID_DAYS: u32 = 730;
 /// Long enough for many renewals.
 const ROOT_VALID_DAYS: u32 = 7305;
+/// The roles in certificates.
+pub(super) const LEAD: &str = "lead";
+pub(super) const RESEARCHER: &str = "researcher";
+/// The name with which the server's own kit signs jobs.
+pub const SUBMITTER_NAME: &str = "submitter@fedferry";
 /// NVFlare keeps a person's role in this field of the subject.
 const UNSTRUCTURED_NAME: [u64; 7] = [1, 2, 840, 113_549, 1, 9, 2];
 
@@ -33,6 +38,7 @@ const UNSTRUCTURED_NAME: [u64; 7] = [1, 2, 840, 113_549, 1, 9, 2];
 #[derive(Clone, Copy)]
 pub(super) enum Holder<'a> {
     Site(&'a str),
+    Researcher(&'a str),
     Server { host: &'a str },
     Submitter,
 }
@@ -41,8 +47,31 @@ pub(super) enum Holder<'a> {
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Site,
+    Researcher,
     Server,
+    /// The server's own kit, where it signs or submits jobs.
     Submitter,
+}
+
+impl Kind {
+    /// By its role, if that is one of ours. A server's certificate has none, and so passes for a site's.
+    pub fn of(certificate: &Certificate) -> Option<Self> {
+        match certificate.role.as_str() {
+            // NVFlare's kits give a site the second.
+            "" | "client" => Some(Self::Site),
+            RESEARCHER => Some(Self::Researcher),
+            LEAD => Some(Self::Submitter),
+            _ => None,
+        }
+    }
+
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Site => "site",
+            Self::Researcher => "researcher",
+            Self::Server | Self::Submitter => "server",
+        }
+    }
 }
 
 /// What an authority remembers of a certificate. Times are in seconds since 1970.
@@ -97,8 +126,9 @@ impl Authority {
     ) -> Result<NewCertificate> {
         let (name, kind, mut params) = match holder {
             Holder::Site(name) => (name, Kind::Site, subject(name, Some(name))?),
+            Holder::Researcher(name) => (name, Kind::Researcher, person(name, RESEARCHER)?),
             Holder::Server { host } => (SERVER, Kind::Server, subject(host, Some(host))?),
-            Holder::Submitter => ("submitter", Kind::Submitter, submitter()?),
+            Holder::Submitter => ("submitter", Kind::Submitter, person(SUBMITTER_NAME, LEAD)?),
         };
         // It begins with the time, and so tells the newer of two certificates from the same second.
         let serial = Uuid::now_v7().as_u128();
@@ -171,10 +201,10 @@ fn root_named(name: &str) -> Result<CertificateParams> {
     Ok(root)
 }
 
-fn submitter() -> Result<CertificateParams> {
-    let mut params = subject(&format!("submitter@{PROJECT}"), None)?;
-    let role = DnType::from_oid(&UNSTRUCTURED_NAME);
-    params.distinguished_name.push(role, "lead");
+fn person(name: &str, role: &str) -> Result<CertificateParams> {
+    let mut params = subject(name, None)?;
+    let field = DnType::from_oid(&UNSTRUCTURED_NAME);
+    params.distinguished_name.push(field, role);
     Ok(params)
 }
 

@@ -4,19 +4,20 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use fedferry_admin::Policy;
+use fedferry_admin::{Code, Person, Policy, Refusal};
 use fedferry_net::{Scheme, Url};
 use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::Value as Json;
 use toml::Table;
 
+use super::authority::RESEARCHER;
 use super::launcher::LauncherSettings;
 use super::policy::{POLICY, SitePolicy};
+use super::provision::rights_to_run_jobs;
 use super::resources::{self, Component, Inventory};
 use super::{Kit, Route};
 use crate::support::files;
-use crate::support::names::SERVER;
 
 pub struct Local {
     /// From `authorization.json`.
@@ -74,6 +75,21 @@ struct Relay {
 }
 
 impl Local {
+    /// Checks that `person` has a `right` over their own job.
+    pub fn check_right(&self, right: &str, person: &Person) -> Result<(), Refusal> {
+        let Err(denied) = self.rights.check(right, person, person) else {
+            return Ok(());
+        };
+        let mut message = denied.to_string();
+        if person.role == RESEARCHER {
+            message += &format!(
+                r#". To let researchers in, its operator adds "{RESEARCHER}": {} under "permissions" in local/authorization.json, and restarts the site"#,
+                rights_to_run_jobs()
+            );
+        }
+        Err(Refusal::new(Code::Policy, message))
+    }
+
     /// The policy as it is now. An error is fit for the server.
     pub fn policy(&self, kit: &Kit) -> Result<SitePolicy> {
         let policy = SitePolicy::read_for_command(kit)?;
@@ -171,11 +187,7 @@ fn merged(paths: &[PathBuf]) -> Result<ResourcesFile> {
 
 fn route(kit: &Kit, relay: Option<Relay>) -> Result<Route> {
     let Some(relay) = relay else {
-        return Ok(Route {
-            url: kit.server_url.clone(),
-            security: kit.security.clone(),
-            peer: SERVER.into(),
-        });
+        return Ok(Route::direct(kit));
     };
     fedferry_net::check_name(&relay.fqcn)?;
     let identity = relay.auth_identity.unwrap_or(relay.identity);

@@ -4,6 +4,7 @@ mod answer;
 mod authority;
 pub mod expiry;
 mod keys;
+mod known_sites;
 mod launcher;
 mod local;
 mod metric_kinds;
@@ -13,6 +14,7 @@ mod register;
 mod request;
 mod resources;
 mod revoked;
+mod server_policy;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -26,32 +28,36 @@ use crate::support::files;
 use crate::support::names::{self, SERVER};
 use resources::Component;
 
-pub use authority::{Authority, Federation, Issued};
+pub use authority::{Authority, Federation, Issued, Kind, SUBMITTER_NAME};
 pub use keys::Fingerprint;
+pub use known_sites::KnownSites;
 pub use launcher::{LauncherSettings, SandboxSettings, SlurmSettings};
 pub use local::{Local, OWN_CONFIG, Resources, Scope, WorkerListener, read_own_config};
 pub use metric_kinds::{MetricKind, MetricKinds};
 pub use policy::{POLICY, SitePolicy};
-pub use provision::{Approval, provision};
+pub use provision::{Approval, NewMembers, provision};
 pub(crate) use register::REGISTER;
 pub use register::{Register, Signing};
 pub use request::{accept, request};
 pub use revoked::{KnownRevocations, Renewals, RevocationFile, SignedList};
+pub use server_policy::ServerPolicy;
 
 const FORMAT_VERSION: u32 = 2;
 const SITE_CONFIG: &str = "fed_client.json";
 const SERVER_CONFIG: &str = "fed_server.json";
+const RESEARCHER_CONFIG: &str = "fed_researcher.json";
 const ROOT: &str = "rootCA.pem";
 const REQUEST: &str = "request.pem";
 /// How the names of the files with a kit's certificates and keys begin.
 const CLIENT: &str = "client";
 const SUBMITTER: &str = "submitter";
 
-/// What a site or a server needs to take part.
+/// What a site, a researcher or a server needs to take part.
 pub struct Kit {
     /// Absolute, since jobs run in other folders.
     pub folder: PathBuf,
-    /// The site's name, or `server`.
+    pub kind: Kind,
+    /// The site's or the researcher's name, or `server`.
     pub name: String,
     pub project: String,
     pub federation: Federation,
@@ -79,6 +85,15 @@ pub struct Route {
 }
 
 impl Route {
+    /// To the server itself.
+    pub fn direct(kit: &Kit) -> Self {
+        Self {
+            url: kit.server_url.clone(),
+            security: kit.security.clone(),
+            peer: SERVER.into(),
+        }
+    }
+
     /// The name of a site's own cell. Behind a relay it lies below the relay's.
     pub fn cell_of(&self, site: &str) -> String {
         if self.peer == SERVER {
@@ -130,7 +145,7 @@ struct Credentials {
 }
 
 impl Kit {
-    /// Opens a site's kit or a server's.
+    /// Opens a kit of any kind.
     pub fn open(folder: &Path) -> Result<Self> {
         Self::read(folder).with_context(|| format!("cannot use the kit {}", folder.display()))
     }
@@ -138,9 +153,10 @@ impl Kit {
     pub fn open_site(folder: &Path) -> Result<Self> {
         let kit = Self::open(folder)?;
         ensure!(
-            kit.name != SERVER,
-            "{} is a server's kit; a site needs the kit that has its own name",
-            folder.display()
+            kit.kind == Kind::Site,
+            "{} is a {}'s kit; a site needs the kit that has its own name",
+            folder.display(),
+            kit.kind.noun()
         );
         Ok(kit)
     }
@@ -148,9 +164,10 @@ impl Kit {
     pub fn open_server(folder: &Path) -> Result<Self> {
         let kit = Self::open(folder)?;
         ensure!(
-            kit.name == SERVER,
-            "{} is the kit of the site {}; the coordinator needs the server's",
+            kit.kind == Kind::Server,
+            "{} is the kit of the {} {}; the coordinator needs the server's",
             folder.display(),
+            kit.kind.noun(),
             kit.name
         );
         Ok(kit)
@@ -169,8 +186,9 @@ impl Kit {
         }
         let server = config.servers.into_iter().next();
         let server = server.with_context(|| format!("{shown} lists no server"))?;
-        let is_site = path.ends_with(SITE_CONFIG);
-        let credentials = if is_site {
+        let kind = kind_of(&path);
+        let dials = kind != Kind::Server;
+        let credentials = if dials {
             config.client
         } else {
             server.credentials
@@ -200,8 +218,8 @@ impl Kit {
             &roots,
         )?;
         let own_name = identity.certificate().name.clone();
-        let (name, server_identity) = if is_site {
-            names::check_sites(std::slice::from_ref(&own_name))?;
+        let (name, server_identity) = if dials {
+            names::check_members(kind.noun(), std::slice::from_ref(&own_name))?;
             let lacking = || format!("{shown} lacks the server's identity");
             (own_name, server.identity.with_context(lacking)?)
         } else {
@@ -228,6 +246,7 @@ impl Kit {
             full_name: credentials.fqsn.unwrap_or_else(|| name.clone()),
             is_leaf: credentials.is_leaf.unwrap_or(true),
             folder,
+            kind,
             name,
             server_identity,
             identity,
@@ -278,7 +297,7 @@ fn look_for_config(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>> {
     if folder.ends_with("startup") && !files::is_there(&folder.join("startup"))? {
         folder.pop();
     }
-    for name in [SITE_CONFIG, SERVER_CONFIG] {
+    for name in [SITE_CONFIG, SERVER_CONFIG, RESEARCHER_CONFIG] {
         let config = folder.join("startup").join(name);
         if files::is_there(&config)? {
             return Ok(Some((folder, config)));
@@ -301,16 +320,22 @@ pub fn site_folder(folder: &Path) -> Result<PathBuf> {
     let shown = folder.display();
     let (found, config) =
         find_config(folder).with_context(|| format!("cannot use the kit {shown}"))?;
+    let kind = kind_of(&config);
     ensure!(
-        !is_of_server(&config),
-        "{shown} is a server's kit; name a site's"
+        kind == Kind::Site,
+        "{shown} is a {}'s kit; name a site's",
+        kind.noun()
     );
     Ok(found)
 }
 
-/// Whether `config`, as [`find_config`] gives it, is that of a server's kit.
-pub fn is_of_server(config: &Path) -> bool {
-    config.ends_with(SERVER_CONFIG)
+/// That of the kit whose `config` [`find_config`] has found.
+pub fn kind_of(config: &Path) -> Kind {
+    match files::name_of(config).as_str() {
+        SERVER_CONFIG => Kind::Server,
+        RESEARCHER_CONFIG => Kind::Researcher,
+        _ => Kind::Site,
+    }
 }
 
 /// What a `connection_security` means for a cell whose kit is in `folder`.

@@ -12,13 +12,14 @@ use crate::spec::{Patterns, nearest};
 use crate::support::files;
 
 pub const POLICY: &str = "local/policy.toml";
-const KEYS: [&str; 7] = [
+const KEYS: [&str; 8] = [
     "approve",
     "may_vary",
     "metrics",
     "metric_kinds",
     "secure_aggregation",
     "peers",
+    "researchers",
     "launcher",
 ];
 
@@ -34,6 +35,8 @@ pub struct SitePolicy {
     secure_aggregation: Option<bool>,
     /// The only keys that the site masks with.
     pub peers: Option<Vec<Fingerprint>>,
+    /// The only people whose jobs the site takes.
+    pub researchers: Option<NameList>,
     pub launcher: LauncherSettings,
     /// As the file has it.
     #[serde(skip)]
@@ -41,6 +44,36 @@ pub struct SitePolicy {
     /// Some defaults depend on it.
     #[serde(skip)]
     pub federation: Federation,
+}
+
+/// Names in a policy. No two members' names differ only in case, so that does not count.
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct NameList(Vec<String>);
+
+impl TryFrom<Vec<String>> for NameList {
+    type Error = String;
+
+    fn try_from(names: Vec<String>) -> Result<Self, String> {
+        let names: Vec<String> = names.iter().map(|name| name.trim().into()).collect();
+        let is_no_name = |name: &&String| name.is_empty() || name.contains([',', ';', '*', ' ']);
+        match names.iter().find(is_no_name) {
+            Some(name) => Err(format!(
+                r#"{name:?} is not one whole name; list each by itself, as in ["ana", "ben"]"#
+            )),
+            None => Ok(Self(names)),
+        }
+    }
+}
+
+impl NameList {
+    pub fn has(&self, name: &str) -> bool {
+        self.iter().any(|listed| listed.eq_ignore_ascii_case(name))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(String::as_str)
+    }
 }
 
 impl SitePolicy {
@@ -146,7 +179,7 @@ impl SitePolicy {
 }
 
 /// A policy that is not where it is looked for would be a protection dropped in silence.
-fn check_not_misplaced(kit: &Path) -> Result<()> {
+pub(super) fn check_not_misplaced(kit: &Path) -> Result<()> {
     let right = kit.join(POLICY);
     for folder in ["", "startup", "local"] {
         for path in files::list(&kit.join(folder))? {

@@ -9,45 +9,71 @@ use fedferry_resource::Requirement;
 use serde_json::{Value as Json, json};
 use tokio_util::sync::CancellationToken;
 
-use super::authority::{Authority, Holder, Issued, PROJECT};
+use super::authority::{Authority, Holder, Issued, LEAD, PROJECT, RESEARCHER};
 use super::register::{Register, check_not_host};
 use super::resources::resources_for;
 use super::{
-    CLIENT, FORMAT_VERSION, MetricKinds, POLICY, ROOT, SERVER_CONFIG, SITE_CONFIG, SUBMITTER, keys,
+    CLIENT, FORMAT_VERSION, KnownSites, MetricKinds, POLICY, RESEARCHER_CONFIG, ROOT,
+    SERVER_CONFIG, SITE_CONFIG, SUBMITTER, keys,
 };
 use crate::support::files;
 use crate::support::names::{self, SERVER};
 
 /// Whether the sites of new kits wait for their operators to approve each app.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Approval {
+    #[default]
     Needed,
     Waived,
 }
 
 const NO_APPROVAL: &str = "approve = false\n";
 
-/// Writes `folder/server` and a kit for each site: all of them, or none. The root key is kept only if `authority`
+/// Those whose kits and keys are made together with the server's.
+#[derive(Default)]
+pub struct NewMembers {
+    pub sites: Vec<String>,
+    pub researchers: Vec<String>,
+    pub approval: Approval,
+}
+
+impl NewMembers {
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let names = self.sites.iter().chain(&self.researchers);
+        names.map(String::as_str)
+    }
+
+    fn check(&self, server: &Url) -> Result<()> {
+        if !self.sites.is_empty() {
+            names::check_sites(&self.sites)?;
+        }
+        names::check_members("researcher", &self.researchers)?;
+        for name in &self.researchers {
+            ensure!(
+                !self.sites.iter().any(|it| it.eq_ignore_ascii_case(name)),
+                "{name} is the name of a site and of a researcher; give each a name of its own"
+            );
+        }
+        self.names()
+            .try_for_each(|name| check_not_host(name, server))
+    }
+}
+
+/// Writes `folder/server` and a kit for each member: all of them, or none. The root key is kept only if `authority`
 /// names a folder for it.
 pub fn provision(
     folder: &Path,
     server: &Url,
-    sites: &[String],
+    members: &NewMembers,
     authority: Option<&Path>,
-    approval: Approval,
     stop: &CancellationToken,
 ) -> Result<()> {
-    if !sites.is_empty() {
-        names::check_sites(sites)?;
-    }
+    members.check(server)?;
     ensure!(
         server.port > 0,
         "sites cannot dial port 0; name the port that the coordinator will listen on"
     );
-    for site in sites {
-        check_not_host(site, server)?;
-    }
-    let names = || sites.iter().map(String::as_str).chain([SERVER]);
+    let names = || members.names().chain([SERVER]);
     let kits: Vec<_> = names().map(|name| folder.join(name)).collect();
     for kit in &kits {
         ensure!(
@@ -65,14 +91,21 @@ pub fn provision(
         .with_context(|| format!("cannot write in {}", folder.display()))?;
     let root = Authority::new()?;
     let mut issued = root.write_server_kit(&staging.path().join(SERVER), server)?;
-    for site in sites {
+    KnownSites::new(&members.sites).save(&staging.path().join(SERVER))?;
+    for site in &members.sites {
         ensure!(!stop.is_cancelled(), "interrupted");
         let kit = staging.path().join(site);
         issued.push(root.write_credentials(&kit, CLIENT, Holder::Site(site))?);
         write_site_settings(&kit, site, server, None)?;
-        if approval == Approval::Waived {
+        if members.approval == Approval::Waived {
             files::write(&kit.join(POLICY), NO_APPROVAL)?;
         }
+    }
+    for name in &members.researchers {
+        ensure!(!stop.is_cancelled(), "interrupted");
+        let kit = staging.path().join(name);
+        issued.push(root.write_credentials(&kit, CLIENT, Holder::Researcher(name))?);
+        write_researcher_settings(&kit, server)?;
     }
     if let Some(authority) = authority {
         Register::create(authority, root, server, issued)?;
@@ -133,9 +166,8 @@ pub(super) fn write_site_settings(
 ) -> Result<()> {
     let mut resources = resources_for(&local.cloned().unwrap_or_default())?;
     resources["allow_log_streaming"] = local.is_some().into();
-    let lead =
-        json!({"submit_job": "any", "byoc": "any", "manage_job": "n:submitter", "view": "any"});
-    let rights = json!({"format_version": "1.0", "permissions": {"lead": lead}});
+    let permissions = json!({LEAD: rights_to_run_jobs(), RESEARCHER: rights_to_run_jobs()});
+    let rights = json!({"format_version": "1.0", "permissions": permissions});
     for (name, content) in [
         ("resources.json", resources),
         ("authorization.json", rights),
@@ -149,10 +181,23 @@ pub(super) fn write_site_settings(
     let mut client = credentials(CLIENT);
     client["fqsn"] = json!(site);
     client["is_leaf"] = json!(true);
+    // Last, since it is what makes a folder a kit.
+    write_dialer_config(&kit.join("startup").join(SITE_CONFIG), client, server)
+}
+
+pub(super) fn rights_to_run_jobs() -> Json {
+    json!({"submit_job": "any", "byoc": "any", "manage_job": "n:submitter", "view": "any"})
+}
+
+pub(super) fn write_researcher_settings(kit: &Path, server: &Url) -> Result<()> {
+    let path = kit.join("startup").join(RESEARCHER_CONFIG);
+    write_dialer_config(&path, credentials(CLIENT), server)
+}
+
+fn write_dialer_config(path: &Path, client: Json, server: &Url) -> Result<()> {
     let server = json!({"name": PROJECT, "service": service(server), "identity": server.host});
     let config = json!({"format_version": FORMAT_VERSION, "servers": [server], "client": client});
-    // Last, since it is what makes a folder a kit.
-    write_json(&kit.join("startup").join(SITE_CONFIG), &config)
+    write_json(path, &config)
 }
 
 /// The settings that name a certificate, its key and the root.

@@ -17,7 +17,7 @@ use super::{ROOT, SUBMITTER, find_config};
 use crate::support::files;
 use crate::support::names::{self, SERVER};
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 pub(crate) const REGISTER: &str = "authority.json";
 const ROOT_KEY: &str = "root.key";
 /// With more, the register could grow past the size of file that is read, and no site could be revoked.
@@ -46,7 +46,10 @@ pub struct Register {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signing {
     NewSite,
-    KnownSite,
+    NewResearcher,
+    /// As whatever its name has been before.
+    Renewal,
+    ResearcherRenewal,
     Server,
 }
 
@@ -202,40 +205,50 @@ impl Register {
                     "it asks for the server's certificates; if it comes from your own server, add --server"
                 )
             }
-            ([name], _) => {
-                self.check_name(name, signing)?;
-                Ok(vec![Holder::Site(name)])
-            }
+            ([name], _) => Ok(vec![match self.kind_for(name, signing)? {
+                Kind::Researcher => Holder::Researcher(name),
+                _ => Holder::Site(name),
+            }]),
             _ => bail!("it holds {} requests; sign one at a time", names.len()),
         }
     }
 
-    fn check_name(&self, name: &str, signing: Signing) -> Result<()> {
-        names::check_sites(&[name.into()])?;
+    fn kind_for(&self, name: &str, signing: Signing) -> Result<Kind> {
+        let is_renewal = matches!(signing, Signing::Renewal | Signing::ResearcherRenewal);
+        let asked = match signing {
+            Signing::NewResearcher | Signing::ResearcherRenewal => Kind::Researcher,
+            _ => Kind::Site,
+        };
+        let noun = asked.noun();
+        names::check_members(noun, &[name.into()])?;
         check_not_host(name, &self.server)?;
-        let latest = self
-            .of_sites()
-            .rfind(|issued| issued.name.eq_ignore_ascii_case(name));
-        match (latest, signing) {
-            (Some(known), _) if known.name != name => {
-                bail!(
-                    "the name {name} differs from {} only in case; ask for another",
-                    known.name
-                )
-            }
-            (Some(known), Signing::NewSite) if known.revoked.is_some() => {
-                bail!("the site {name} has been revoked; to let it in again, add --renew")
-            }
-            (Some(_), Signing::NewSite) => {
-                bail!(
-                    "the name {name} is in use; if this request comes from that site, add --renew"
-                )
-            }
-            (None, Signing::KnownSite) => {
-                bail!("there is no site {name} to renew; for a new site, leave out --renew")
-            }
-            _ => Ok(()),
-        }
+        let mut members = self.of_members();
+        let Some(known) = members.rfind(|issued| issued.name.eq_ignore_ascii_case(name)) else {
+            ensure!(
+                !is_renewal,
+                "there is no {noun} {name} to renew; for a new {noun}, leave out --renew"
+            );
+            return Ok(asked);
+        };
+        ensure!(
+            known.name == name,
+            "the name {name} differs from {} only in case; ask for another",
+            known.name
+        );
+        ensure!(
+            known.kind == asked || signing == Signing::Renewal,
+            "the name {name} is that of a {}; ask for another",
+            known.kind.noun()
+        );
+        ensure!(
+            is_renewal || known.revoked.is_none(),
+            "the {noun} {name} has been revoked; to let it in again, add --renew"
+        );
+        ensure!(
+            is_renewal,
+            "the name {name} is in use; if this request comes from that {noun}, add --renew"
+        );
+        Ok(known.kind)
     }
 
     fn check_key(&self, new: &Issued) -> Result<()> {
@@ -254,20 +267,19 @@ impl Register {
         Ok(())
     }
 
-    fn of_sites(&self) -> impl DoubleEndedIterator<Item = &Issued> {
-        let all = self.certificates().iter();
-        all.filter(|issued| issued.kind == Kind::Site)
+    fn of_members(&self) -> impl DoubleEndedIterator<Item = &Issued> {
+        self.certificates().iter().filter(|it| is_of_member(it))
     }
 
-    /// Revokes every certificate that the site has been given, and writes a new list.
-    pub fn revoke(&mut self, site: &str) -> Result<()> {
+    /// Revokes every certificate that a site or a researcher has been given, and writes a new list.
+    pub fn revoke(&mut self, name: &str) -> Result<()> {
         ensure!(
-            self.of_sites().any(|issued| issued.name == site),
-            "there is no site {site:?}, and only sites can be revoked; `fedferry kit list` shows their names"
+            self.of_members().any(|issued| issued.name == name),
+            "there is no site or researcher {name:?}, and only those can be revoked; `fedferry kit list` shows their names"
         );
         let now = OffsetDateTime::now_utc().unix_timestamp();
         for issued in &mut self.stored.certificates {
-            if issued.kind == Kind::Site && issued.name == site {
+            if is_of_member(issued) && issued.name == name {
                 issued.revoked.get_or_insert(now);
             }
         }
@@ -285,10 +297,15 @@ impl Register {
         files::write_public(&self.revocation_list(), list.as_bytes())
     }
 
-    fn save(&self) -> Result<()> {
+    fn save(&mut self) -> Result<()> {
+        self.stored.format_version = FORMAT_VERSION;
         let json = serde_json::to_vec_pretty(&self.stored)?;
         files::write_durably(&self.folder.join(REGISTER), &json)
     }
+}
+
+fn is_of_member(issued: &Issued) -> bool {
+    [Kind::Site, Kind::Researcher].contains(&issued.kind)
 }
 
 fn lock(folder: &Path) -> Result<File> {
@@ -298,7 +315,7 @@ fn lock(folder: &Path) -> Result<File> {
 pub(super) fn check_not_host(site: &str, server: &Url) -> Result<()> {
     ensure!(
         !site.eq_ignore_ascii_case(&server.host),
-        "a site named {} could pose as the server; choose another name",
+        "a member named {} could pose as the server; choose another name",
         server.host
     );
     Ok(())

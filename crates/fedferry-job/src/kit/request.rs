@@ -8,8 +8,8 @@ use fedferry_net::{Identity, Roots};
 
 use super::answer::SignedCertificates;
 use super::keys::{self, CERTIFICATE, Request};
-use super::provision::write_site_settings;
-use super::{CLIENT, Fingerprint, REQUEST, ROOT, SUBMITTER, is_of_server, look_for_config};
+use super::provision::{write_researcher_settings, write_site_settings};
+use super::{CLIENT, Fingerprint, Kind, REQUEST, ROOT, SUBMITTER, kind_of, look_for_config};
 use crate::support::files;
 use crate::support::names::{self, SERVER};
 
@@ -27,7 +27,7 @@ pub struct Accepted {
     pub is_renewal: bool,
 }
 
-/// A kit, or a folder that is to become a site's.
+/// A kit, or a folder that is to become a site's or a researcher's.
 struct Applicant {
     folder: PathBuf,
     is_complete: bool,
@@ -49,7 +49,7 @@ impl Applicant {
             Some((folder, config)) => Self {
                 folder,
                 is_complete: true,
-                is_server: is_of_server(&config),
+                is_server: kind_of(&config) == Kind::Server,
             },
             None => Self {
                 folder: folder.into(),
@@ -87,7 +87,8 @@ impl Applicant {
     /// The name to ask for. A complete kit keeps its own.
     fn name_to_ask(&self, wanted: Option<&str>) -> Result<String> {
         if !self.is_complete {
-            let name = wanted.context("a new kit needs the site's name; add --name NAME")?;
+            let name = wanted
+                .context("a new kit needs the site's name, or the researcher's; add --name NAME")?;
             names::check_sites(&[name.into()])?;
             return Ok(name.into());
         }
@@ -198,8 +199,9 @@ fn install(kit: &Applicant, answer: &SignedCertificates) -> Result<Accepted> {
             && credentials.iter().zip(&certificates).all(is_ours),
         "it answers no request of this kit; send its {REQUEST} from `fedferry kit request`"
     );
+    let mut is_researcher = false;
     for certificate in &certificates {
-        roots.verify(certificate.as_bytes())?;
+        is_researcher = Kind::of(&roots.verify(certificate.as_bytes())?) == Some(Kind::Researcher);
     }
     let name = keys::name_in(&certificates[0])?;
     ensure!(
@@ -216,7 +218,11 @@ fn install(kit: &Applicant, answer: &SignedCertificates) -> Result<Accepted> {
     }
     if !kit.is_complete {
         files::write_public(&kit.startup(ROOT), root.as_bytes())?;
-        write_site_settings(&kit.folder, &name, &answer.server, None)?;
+        if is_researcher {
+            write_researcher_settings(&kit.folder, &answer.server)?;
+        } else {
+            write_site_settings(&kit.folder, &name, &answer.server, None)?;
+        }
     }
     Ok(Accepted {
         name: if kit.is_server { SERVER.into() } else { name },

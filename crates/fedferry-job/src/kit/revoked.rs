@@ -188,10 +188,16 @@ impl Renewals {
         let mut newest = self.newest.lock();
         if newest.get(name).is_some_and(|known| *known > issue) {
             return Err(format!(
-                "{name} has renewed its kit, so this older certificate no longer counts; start the site again on the renewed kit"
+                "{name} has renewed its kit, so this older certificate no longer counts; use the renewed kit, and start a site on it again"
             ));
         }
         Ok(newest.insert(name.clone(), issue.clone()) != Some(issue))
+    }
+
+    /// Whether a certificate with this name has ever been shown.
+    pub fn knows(&self, name: &str) -> bool {
+        let newest = self.newest.lock();
+        newest.keys().any(|known| known.eq_ignore_ascii_case(name))
     }
 
     /// Puts what is news on disk, and takes what other coordinators on the kit have put there. It blocks.

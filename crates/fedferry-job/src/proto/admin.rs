@@ -1,19 +1,24 @@
 //! The admin commands with which a server starts and ends a job at a site. `fedferry-admin` has their envelope, and
 //! serves those about resources itself.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use fedferry_admin::{AdminMessage, Person, Refusal, header, topic};
 use fedferry_core::{Map, Shareable, Value};
-use fedferry_net::Identity;
+use fedferry_net::Certificate;
 use serde_json::{Value as Json, json};
 
-use super::seal::{Seal, Sealed, hash_of_app};
+use super::seal::{Seal, Sealed, Seals, hash_of_app};
 use super::texts;
+use crate::spec::JobSpec;
 
 /// Both the channel and the cell topic of every admin command.
 pub const CHANNEL: &str = "admin";
 pub const SHELL: &str = "sys.shell";
+/// The reply is a JSON list of the shares that the site has free.
+pub const FREE_RESOURCES: &str = "fedferry.free_resources";
 
 const APP_NAME: &str = "app_name";
 const APP: &str = "fedferry_app";
@@ -26,6 +31,7 @@ const SITE_KEYS: &str = "fedferry_site_keys";
 const RANGE_UNSET: &str = "fedferry_range_unset";
 const STUDY: &str = "fedferry_study";
 const METRIC: &str = "fedferry_metric";
+const ONLY_ASKS: &str = "fedferry_only_asks";
 const WAITS_FOR_APPROVAL: &str = "fedferry_waits_for_approval";
 
 /// Makes the commands for one job.
@@ -33,28 +39,21 @@ pub struct JobCommands {
     pub id: String,
     /// What the ids of all the job's attempts begin with.
     pub study: String,
-    pub resources: Map,
-    /// Without the settings, which each site has its own of.
-    pub sealed: Sealed,
-    pub signer: Identity,
-    /// A zip.
-    pub app: Bytes,
+    pub job: Arc<JobSpec>,
+    pub seals: Seals,
+    /// Who has made those.
+    pub signer: Certificate,
     /// Whether the app is the study's earlier one, less some of its files.
     pub has_lost_files: bool,
 }
 
-/// What one site's trainer gets from the job file.
-pub struct SiteSettings<'a> {
-    pub site: &'a str,
-    pub config: Map,
-    /// The keys that are from `[site_config]`.
-    pub site_keys: Vec<String>,
-}
-
 impl JobCommands {
-    /// [`hold_token`] reads its reply.
-    pub fn check_resources(&self) -> AdminMessage {
+    /// [`hold_token`] reads its reply. Unless it `is_turn`, the site holds nothing, and refuses with whatever else
+    /// stands in the job's way.
+    pub fn check_resources(&self, is_turn: bool) -> AdminMessage {
+        let meta = self.meta().with(ONLY_ASKS, !is_turn);
         self.about_resources(topic::CHECK_RESOURCE)
+            .with_header(header::JOB_META, meta)
     }
 
     pub fn cancel_hold(&self, token: &str) -> AdminMessage {
@@ -62,31 +61,25 @@ impl JobCommands {
             .with_header(header::TOKEN, token)
     }
 
-    /// [`Deploy`] reads it.
-    pub fn deploy(&self, settings: SiteSettings<'_>) -> Result<AdminMessage> {
-        let command = AdminMessage::new(topic::DEPLOY, self.app.clone())
-            .with_header(APP_NAME, &self.sealed.name)
+    /// [`Deploy`] reads it. `app` is a zip.
+    pub fn deploy(&self, site: &str, app: Bytes) -> AdminMessage {
+        let command = AdminMessage::new(topic::DEPLOY, app)
+            .with_header(APP_NAME, &self.job.name)
             .authorized_as("submit_job", &self.submitter());
-        let meta = self.sealed_meta(settings)?;
-        Ok(self.about_job(command).with_header(header::JOB_META, meta))
+        self.about_job(command)
+            .with_header(header::JOB_META, self.sealed_meta(site))
     }
 
     /// `revoked` is the root's revocation list in PEM form.
-    pub fn start(
-        &self,
-        token: &str,
-        settings: SiteSettings<'_>,
-        revoked: Option<String>,
-    ) -> Result<AdminMessage> {
+    pub fn start(&self, site: &str, token: &str, revoked: Option<String>) -> AdminMessage {
         let meta = self
-            .sealed_meta(settings)?
+            .sealed_meta(site)
             .with(STUDY, &self.study)
             .with(LOST_FILES, self.has_lost_files)
             .with(REVOKED, revoked);
-        Ok(self
-            .about_resources(topic::START_JOB)
+        self.about_resources(topic::START_JOB)
             .with_header(header::JOB_META, meta)
-            .with_header(header::TOKEN, token))
+            .with_header(header::TOKEN, token)
     }
 
     /// [`AbortReply`] reads its reply.
@@ -97,7 +90,9 @@ impl JobCommands {
     }
 
     fn about_resources(&self, topic: &str) -> AdminMessage {
-        self.about_job(AdminMessage::new(topic, self.resources.clone()))
+        let amounts = self.job.resources.iter();
+        let resources: Map = amounts.map(|(key, amount)| (key, *amount)).collect();
+        self.about_job(AdminMessage::new(topic, resources))
     }
 
     fn about_job(&self, command: AdminMessage) -> AdminMessage {
@@ -107,33 +102,26 @@ impl JobCommands {
     }
 
     fn submitter(&self) -> Person {
-        let certificate = self.signer.certificate();
-        Person::new(&certificate.name, &certificate.org, &certificate.role)
+        Person::new(&self.signer.name, &self.signer.org, &self.signer.role)
     }
 
     fn meta(&self) -> Map {
         Map::new()
-            .with("name", &self.sealed.name)
+            .with("name", &self.job.name)
             .with("job_id", &self.id)
             .with(WAITS_FOR_APPROVAL, true)
     }
 
     /// [`JobDetails`] reads it.
-    fn sealed_meta(&self, settings: SiteSettings<'_>) -> Result<Map> {
-        let sealed = Sealed {
-            config: settings.config,
-            site_keys: settings.site_keys,
-            ..self.sealed.clone()
-        };
-        let seal = Seal::new(&sealed, settings.site, &self.signer)?;
-        Ok(self
-            .meta()
+    fn sealed_meta(&self, site: &str) -> Map {
+        let sealed = Sealed::of(&self.job, &self.seals.app, site);
+        self.meta()
             .with(APP, sealed.app)
             .with(CONFIG, sealed.config)
             .with(SITE_KEYS, Value::from_iter(sealed.site_keys))
             .with(RANGE_UNSET, sealed.is_range_unset)
             .with(METRIC, sealed.metric)
-            .with(SEAL, seal.encode()))
+            .with(SEAL, self.seals.of_site(site).encode())
     }
 }
 
@@ -143,6 +131,8 @@ pub struct JobDetails {
     pub seal: Option<Seal>,
     /// Whether the server sends the app when asked, and asks again until that is approved.
     pub waits_for_approval: bool,
+    /// Whether earlier jobs have the first claim on resources, so that none are to be held.
+    pub only_asks: bool,
     /// Only a start has this and the rest.
     pub study: Option<String>,
     pub has_lost_files: bool,
@@ -163,6 +153,7 @@ impl JobDetails {
             },
             seal: meta.map(SEAL).map(Seal::decode),
             waits_for_approval: meta.is_set(WAITS_FOR_APPROVAL),
+            only_asks: meta.is_set(ONLY_ASKS),
             study: text(STUDY),
             has_lost_files: meta.is_set(LOST_FILES),
             revoked: text(REVOKED),
@@ -367,24 +358,21 @@ mod tests {
         let authority = Authority::new().unwrap();
         authority.write_server_kit(folder.path(), &url).unwrap();
         let kit = Kit::open(folder.path()).unwrap();
+        let job = JobSpec {
+            sites: vec!["a".into()],
+            config: "data = 'heart'".parse().unwrap(),
+            ..JobSpec::default()
+        };
+        let signer = kit.submitter().unwrap();
         let commands = JobCommands {
             id: "study-1".into(),
             study: "study".into(),
-            resources: Map::new(),
-            sealed: Sealed {
-                app: hash_of_app(b"zip"),
-                ..JobDetails::decode(&Map::new().with("name", "job")).sealed
-            },
-            signer: kit.submitter().unwrap(),
-            app: Bytes::from_static(b"zip"),
+            seals: Seals::new(&job, hash_of_app(b"zip"), &signer).unwrap(),
+            job: Arc::new(job),
+            signer: signer.certificate().clone(),
             has_lost_files: false,
         };
-        let settings = SiteSettings {
-            site: "a",
-            config: Map::new().with("data", "heart"),
-            site_keys: Vec::new(),
-        };
-        let good = commands.deploy(settings).unwrap();
+        let good = commands.deploy("a", Bytes::from_static(b"zip"));
         let holds = |command: &AdminMessage, site| {
             Deploy::decode(command).is_ok_and(|Deploy { details, .. }| {
                 let seal = details.seal.unwrap();

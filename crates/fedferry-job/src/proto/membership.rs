@@ -36,7 +36,7 @@ const NVFLARE_PROTOCOL: &str = "federation_protocol_version";
 const FEDFERRY_VERSION: &str = "fedferry_version";
 
 const NVFLARE_PROTOCOL_VERSION: u64 = 1;
-const OUR_VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const OUR_VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub const REVOKED: &str = "its certificate has been revoked";
 
@@ -85,6 +85,8 @@ pub struct Heartbeat {
     pub instance: String,
     /// A site that was stopped and has kept its token does not register again, and may be of another release by now.
     pub protocol: Protocol,
+    /// Of the site's program.
+    pub version: String,
 }
 
 impl MemberRequest {
@@ -180,6 +182,7 @@ impl Heartbeat {
             .with_header(JOB_IDS, Value::from_iter(&self.jobs))
             .with_header(HELD_FOR, Value::from_iter(&self.held_for))
             .with_header(INSTANCE, &self.instance)
+            .with_header(FEDFERRY_VERSION, &self.version)
             .with_header(Protocol::KEY, self.protocol.number())
     }
 
@@ -189,6 +192,7 @@ impl Heartbeat {
             held_for: texts(headers.list(HELD_FOR)),
             instance: headers.str(INSTANCE).unwrap_or_default().into(),
             protocol: Protocol::of(headers),
+            version: format!("{:.32}", headers.str(FEDFERRY_VERSION).unwrap_or_default()),
         }
     }
 }

@@ -34,7 +34,7 @@ pub use keys::{FlatSettings, OnChange, check_size, of_config};
 pub(crate) use patterns::IncludePattern;
 pub use patterns::Patterns;
 pub use secure::SecureAggregation;
-pub use source::Override;
+pub use source::{JobText, Override};
 pub use strategy::{DEFAULT_TRIM, LEAST_TO_TRIM};
 pub use tensors::{Role, TensorRules, Transfer};
 
@@ -83,6 +83,11 @@ keys! {
     and {
         #[serde(skip)]
         pub file: PathBuf,
+        #[serde(skip)]
+        pub written: JobText,
+        /// If a standing server runs it.
+        #[serde(skip)]
+        pub submitted: Option<Submitted>,
         /// Where each list of patterns was written, for errors that show only once the model is open.
         #[serde(skip)]
         pub places: BTreeMap<&'static str, String>,
@@ -92,10 +97,20 @@ keys! {
     }
 }
 
+/// How a job has come to a standing server.
+#[derive(Debug, Clone)]
+pub struct Submitted {
+    /// By which the server's users know it.
+    pub id: String,
+    /// Who has signed its app and settings.
+    pub by: String,
+}
+
 /// A study whose model is scored as that study would have scored it.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ScoredStudy {
-    /// Its output folder.
+    /// Its output folder, if that is on this machine.
+    #[serde(skip)]
     pub folder: PathBuf,
     /// By site: the task that has made the local tensors which go with the model.
     pub local_from: BTreeMap<String, String>,
@@ -162,6 +177,26 @@ impl JobSpec {
         Ok(job)
     }
 
+    /// Checks a job that was written on another machine. Its paths stay as they were written, and mean nothing here.
+    pub fn of_text(written: &JobText) -> Result<Self> {
+        Self::parse(&written.text, &written.overrides()?)
+    }
+
+    /// This job with further `overrides`, which cannot name any files.
+    pub fn changed_text(&self, overrides: &[Override]) -> Result<JobText> {
+        for set in overrides {
+            ensure!(
+                !["model", "app", "app_include"].contains(&set.path[0].as_str()),
+                "{set} needs the job's files; give its job file too"
+            );
+        }
+        let mut all = self.written.overrides()?;
+        all.retain(|earlier| overrides.iter().all(|set| set.path != earlier.path));
+        all.extend_from_slice(overrides);
+        diagnostics::warn_of_new_settings(&self.written.text, overrides);
+        Ok(JobText::new(&self.written.text, &all))
+    }
+
     fn parse(text: &str, overrides: &[Override]) -> Result<Self> {
         let source = &Source::new(text, overrides);
         let explain = |error| diagnostics::explain(source, &error);
@@ -175,6 +210,7 @@ impl JobSpec {
             .patterns()
             .filter_map(|(key, _)| Some((key, source.place_of(top, key)?)));
         job.places = places.collect();
+        job.written = JobText::new(text, overrides);
         Ok(job)
     }
 

@@ -5,8 +5,38 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 use toml::{Spanned, Table, Value};
+
+/// Each override is parsed as a text as long as all that comes before it.
+const MAX_PARSED: usize = 256 << 20;
+
+/// A job as its user has written it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct JobText {
+    pub(super) text: String,
+    /// Each `--set`, as it was typed.
+    set: Vec<String>,
+}
+
+impl JobText {
+    pub(super) fn new(text: &str, overrides: &[Override]) -> Self {
+        Self {
+            text: text.into(),
+            set: overrides.iter().map(|it| it.typed.clone()).collect(),
+        }
+    }
+
+    pub(super) fn overrides(&self) -> Result<Vec<Override>> {
+        let len = self.text.len() + self.set.iter().map(String::len).sum::<usize>();
+        ensure!(
+            len.saturating_mul(self.set.len()) <= MAX_PARSED,
+            "a job file of this size cannot have so many --set; write them into the file"
+        );
+        self.set.iter().map(|typed| typed.parse()).collect()
+    }
+}
 
 pub(super) struct Source<'a> {
     text: &'a str,

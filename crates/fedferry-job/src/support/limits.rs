@@ -26,6 +26,9 @@ pub struct Limits {
     pub tags: u64,
     pub log: u64,
     pub audit: u64,
+    pub jobs: u64,
+    pub disk: u64,
+    pub running: u64,
 }
 
 impl Default for Limits {
@@ -45,6 +48,9 @@ impl Default for Limits {
             tags: 10_000,
             log: 30 * MIB,
             audit: 64 * MIB,
+            jobs: 1000,
+            disk: 1 << 40,
+            running: 64,
         }
     }
 }
@@ -63,7 +69,7 @@ const COUNT: &[&str] = &[""];
 const SIZE: &[&str] = &["", "KiB", "MiB", "GiB", "TiB"];
 
 #[rustfmt::skip]
-static ALL: [Limit; 14] = [
+static ALL: [Limit; 17] = [
     Limit { name: "idle", units: COUNT, allowed: 1..=24 * 3600, field: |it| &mut it.idle },
     Limit { name: "frame", units: SIZE, allowed: 2 * MIB..=u32::MAX as u64, field: |it| &mut it.frame },
     Limit { name: "header", units: SIZE, allowed: 8..=100_000_000, field: |it| &mut it.header },
@@ -79,6 +85,9 @@ static ALL: [Limit; 14] = [
     Limit { name: "tags", units: COUNT, allowed: 1..=10_000_000, field: |it| &mut it.tags },
     Limit { name: "log", units: SIZE, allowed: 3072..=1 << 60, field: |it| &mut it.log },
     Limit { name: "audit", units: SIZE, allowed: 1024..=1 << 60, field: |it| &mut it.audit },
+    Limit { name: "jobs", units: COUNT, allowed: 1..=1_000_000, field: |it| &mut it.jobs },
+    Limit { name: "disk", units: SIZE, allowed: 1..=1 << 60, field: |it| &mut it.disk },
+    Limit { name: "running", units: COUNT, allowed: 1..=1_000_000, field: |it| &mut it.running },
 ];
 
 impl Limit {

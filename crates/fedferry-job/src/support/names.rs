@@ -28,17 +28,22 @@ pub(crate) fn check_sites(sites: &[String]) -> Result<()> {
         "there must be 1 to {MAX_SITES} sites, not {}",
         sites.len()
     );
+    check_members("site", sites)
+}
+
+/// Checks the names of some members of a federation, each of whom is such a `noun`.
+pub(crate) fn check_members(noun: &str, names: &[String]) -> Result<()> {
     let mut seen = std::collections::HashSet::new();
-    for site in sites {
-        check_segment("a site's name", site)?;
+    for name in names {
+        check_segment(&format!("a {noun}'s name"), name)?;
         // Case is folded because some file systems fold it.
         ensure!(
-            !site.eq_ignore_ascii_case(SERVER),
-            "no site can be named {site}; choose another name"
+            !name.eq_ignore_ascii_case(SERVER),
+            "no {noun} can be named {name}; choose another name"
         );
         ensure!(
-            seen.insert(site.to_lowercase()),
-            "the site {site} is listed twice"
+            seen.insert(name.to_lowercase()),
+            "the {noun} {name} is listed twice"
         );
     }
     Ok(())

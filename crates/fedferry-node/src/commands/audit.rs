@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use fedferry_job::kit;
+use fedferry_job::kit::{self, Kind};
 use fedferry_job::support::{Summary, counted, printable};
 use fedferry_site::{AuditSummary, JobSummary};
 use indicatif::DecimalBytes;
@@ -16,6 +16,11 @@ const LIMITS: &str = "What this cannot show: that the last lines were cut off, o
     record later. Nor does it show what tensors carry, or what a trainer that is not sandboxed has sent by itself.";
 
 pub(super) fn run(folder: &Path, job: Option<&str>) -> Result<Summary> {
+    if let Ok((kit, config)) = kit::find_config(folder)
+        && kit::kind_of(&config) == Kind::Server
+    {
+        return fedferry_coordinator::describe_server_audit(&kit, job);
+    }
     let summary = AuditSummary::read(&kit::site_folder(folder)?, job)?;
     let mut lines = vec![format!(
         "The chain is unbroken from line {} ({}) to line {} ({}), whose hash is {}.",

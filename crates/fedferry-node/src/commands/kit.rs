@@ -1,15 +1,14 @@
 //! `provision` and `kit`: making kits, joining, renewing and revoking.
 
-use std::fmt::Write as _;
-use std::io::{self, IsTerminal, Write};
+use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use fedferry_job::kit::{self, Approval, Fingerprint, Issued, Register, Signing};
+use fedferry_job::kit::{self, Approval, Fingerprint, Issued, NewMembers, Register, Signing};
 use fedferry_job::support::names::{self, SERVER};
 use fedferry_job::support::{Summary, printable};
 use fedferry_net::Url;
-use serde_json::json;
+use serde_json::{Value as Json, json};
 use time::OffsetDateTime;
 use tokio_util::sync::CancellationToken;
 
@@ -24,10 +23,13 @@ pub(super) fn run(command: KitCommand) -> Result<Summary> {
             out,
             renew,
             server,
+            researcher,
         } => {
-            let signing = match (server, renew) {
-                (true, _) => Signing::Server,
-                (false, true) => Signing::KnownSite,
+            let signing = match (researcher, renew) {
+                _ if server => Signing::Server,
+                (true, true) => Signing::ResearcherRenewal,
+                (true, false) => Signing::NewResearcher,
+                (false, true) => Signing::Renewal,
                 (false, false) => Signing::NewSite,
             };
             sign(&authority, &request, signing, &out)
@@ -63,7 +65,7 @@ fn sign(authority: &Path, request: &Path, signing: Signing, out: &Path) -> Resul
     let signed = Register::open(authority)?.sign(request, signing, out)?;
     let text = format!(
         "Wrote {}, the answer for {}. Send it only if they read you the same request's fingerprint:\n  {}\n\
-         Read them the root's fingerprint, which a new site needs for `fedferry kit accept --root`:\n  {}",
+         Read them the root's fingerprint, which a new kit needs for `fedferry kit accept --root`:\n  {}",
         out.display(),
         signed.name,
         signed.fingerprint,
@@ -100,18 +102,12 @@ fn accept(folder: &Path, answer: &Path, root: Option<&Fingerprint>) -> Result<Su
 }
 
 fn ask_at_terminal(root: &Fingerprint) -> Result<()> {
-    ensure!(
-        io::stdin().is_terminal() && io::stderr().is_terminal(),
-        "nothing shows yet that it is from your federation; have the authority read you its root's fingerprint, and add --root FINGERPRINT"
+    let question = format!(
+        "The answer's root has the fingerprint\n  {root}\nHas the authority read you the same?"
     );
-    write!(
-        io::stderr(),
-        "The answer's root has the fingerprint\n  {root}\nHas the authority read you the same? [yes/no] "
-    )?;
-    let mut reply = String::new();
-    io::stdin().read_line(&mut reply)?;
+    let remedy = "nothing shows yet that it is from your federation; have the authority read you its root's fingerprint, and add --root FINGERPRINT";
     ensure!(
-        ["y", "yes"].contains(&reply.trim().to_lowercase().as_str()),
+        crate::ui::confirm(&question, remedy)?,
         "its root has not been confirmed, so the kit is unchanged"
     );
     Ok(())
@@ -172,25 +168,33 @@ fn revoke(authority: &Path, site: &str) -> Result<Summary> {
 pub(super) fn write(arguments: ProvisionArguments, stop: &CancellationToken) -> Result<Summary> {
     let (folder, authority) = (&arguments.dir, arguments.authority.as_deref());
     let server = Url::new(arguments.scheme, &arguments.server)?;
-    let sites: Vec<String> = arguments.sites.iter().map(|it| it.trim().into()).collect();
-    let approval = if arguments.no_approval {
-        Approval::Waived
-    } else {
-        Approval::Needed
+    let trimmed = |names: &[String]| names.iter().map(|it| it.trim().into()).collect();
+    let members = NewMembers {
+        sites: trimmed(&arguments.sites),
+        researchers: trimmed(&arguments.researchers),
+        approval: if arguments.no_approval {
+            Approval::Waived
+        } else {
+            Approval::Needed
+        },
     };
-    kit::provision(folder, &server, &sites, authority, approval, stop)?;
+    kit::provision(folder, &server, &members, authority, stop)?;
     let kit = |name: &str| folder.join(name).to_string_lossy().into_owned();
     let mut text = format!(
         "Wrote the kits for {server}. Each holds a private key: give it only to its owner.\n"
     );
-    write!(text, "  fedferry serve {} JOB.toml", kit(SERVER))?;
-    let mut kits = json!({SERVER: kit(SERVER)});
-    for site in &sites {
+    write!(text, "  fedferry serve {}", kit(SERVER))?;
+    for site in &members.sites {
         write!(text, "\n  fedferry site {}", kit(site))?;
-        kits[site] = kit(site).into();
     }
-    if approval == Approval::Needed && !sites.is_empty() {
-        text += "\nA site runs an app only once its operator has approved it. `serve` prints the command for that.";
+    let submitters = members.researchers.iter().map(String::as_str);
+    for name in submitters.chain(members.researchers.is_empty().then_some(SERVER)) {
+        write!(text, "\n  fedferry submit {} JOB.toml", kit(name))?;
+    }
+    let names = members.names().chain([SERVER]);
+    let kits: Json = names.map(|name| (name, kit(name))).collect();
+    if members.approval == Approval::Needed && !members.sites.is_empty() {
+        text += "\nA site runs an app only once its operator has approved it. A job that waits for that shows the command.";
     }
     let mut root = None;
     if let Some(authority) = authority {
@@ -198,7 +202,7 @@ pub(super) fn write(arguments: ProvisionArguments, stop: &CancellationToken) -> 
         write!(
             text,
             "\nThe root key is in {}. Back it up and give it to nobody: it can make a certificate for any name.\n\
-             A site joins with `fedferry kit request`. The root's fingerprint is\n  {fingerprint}",
+             A site or a researcher joins with `fedferry kit request`. The root's fingerprint is\n  {fingerprint}",
             authority.display()
         )?;
     }

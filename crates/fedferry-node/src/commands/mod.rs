@@ -9,6 +9,7 @@ mod kit;
 mod local_sites;
 mod models;
 mod new;
+mod remote;
 mod run;
 mod serve;
 mod status;
@@ -80,7 +81,8 @@ pub(crate) async fn run(
         Command::Audit { kit, job } => {
             unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
         }
-        Command::Serve(arguments) => serve::run(arguments, limits, &stop).await,
+        Command::Serve(arguments) => serve::run(arguments, &options, &stop).await,
+        Command::Remote(command) => remote::run(command, limits, &stop).await,
         Command::Site(arguments) => run_site(arguments, options, stop).await,
         Command::Doctor { kit, python } => {
             let python = python.map(program).transpose()?;

@@ -22,7 +22,6 @@ pub(super) async fn run(
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| unused(&job.default_folder()));
     let mut viewers = viewers(monitor).await?;
-    let prepared = PreparedStudy::new(job.clone(), &out).await?;
     let authority = Authority::new()?;
     let loopback = "tcp://127.0.0.1:0".parse()?;
     let server_kit = tempfile::tempdir().context("cannot make a temporary folder")?;
@@ -31,7 +30,9 @@ pub(super) async fn run(
         is_throwaway: true,
         ..Kit::open(server_kit.path())?
     };
-    let server = Server::listen(kit, &job.sites, &loopback, server_options(options.limits)).await?;
+    let server = Server::for_sites(kit, &job.sites, server_options(options.limits))?;
+    let prepared = PreparedStudy::new(job.clone(), &out, &server).await?;
+    let url = server.listen(&loopback).await?;
     let study = prepared.open(&server).await?;
     drop(server_kit);
 
@@ -43,7 +44,7 @@ pub(super) async fn run(
             // The sites of an earlier `run` ended with it, so nobody is left to be told of the end.
             sites.start_none(&job);
         } else {
-            sites.start(&job, &authority, server.url(), stop)?;
+            sites.start(&job, &authority, &url, stop)?;
         }
         anyhow::Ok(())
     };

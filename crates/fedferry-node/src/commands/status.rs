@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use fedferry_job::kit;
+use anyhow::{Context, Result, bail};
+use fedferry_job::kit::{self, Kind};
 use fedferry_job::support::{Summary, printable};
 use fedferry_resource::Share;
 use indicatif::DecimalBytes;
@@ -16,10 +16,13 @@ use super::kept;
 pub(super) fn ask(kit: &Path) -> Result<Summary> {
     let (folder, config) =
         kit::find_config(kit).with_context(|| format!("cannot use the kit {}", kit.display()))?;
-    if kit::is_of_server(&config) {
-        fedferry_coordinator::ask_status(&folder)
-    } else {
-        fedferry_site::ask_status(&folder).map(describe_site)
+    match kit::kind_of(&config) {
+        Kind::Site => fedferry_site::ask_status(&folder).map(describe_site),
+        Kind::Researcher => bail!(
+            "{0} is a researcher's kit, on which nothing runs; `fedferry jobs {0}` and `fedferry sites {0}` ask its server",
+            kit.display()
+        ),
+        Kind::Server | Kind::Submitter => fedferry_coordinator::ask_status(&folder),
     }
 }
 

@@ -3,9 +3,11 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{Debug, Write};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use anyhow::Result;
+use fedferry_coordinator::JobLogs;
 use fedferry_job::support::printable;
 use serde_json::json;
 use tracing::field::{Field, Visit};
@@ -27,20 +29,31 @@ const NAME_SHOWN: usize = 40;
 pub(crate) struct Log {
     filter: reload::Handle<Targets, Registry>,
     first_level: Level,
+    job_logs: Arc<OnceLock<JobLogs>>,
 }
 
 impl Log {
     pub(crate) fn start(format: LogFormat, level: Level) -> Self {
         terminal::set_format(format);
         let (layer, filter) = reload::Layer::new(ours_from(level));
-        tracing_subscriber::registry()
-            .with(layer)
-            .with(Lines)
-            .init();
-        Self {
+        let log = Self {
             filter,
             first_level: level,
-        }
+            job_logs: Arc::default(),
+        };
+        tracing_subscriber::registry()
+            .with(layer)
+            .with(log.clone())
+            .init();
+        log
+    }
+
+    /// From now on each job has a copy of the lines about it, down to the level `info` whatever the process prints.
+    pub(crate) fn copy_jobs_to(&self, logs: JobLogs) -> Result<()> {
+        self.job_logs.get_or_init(|| logs);
+        Ok(self
+            .filter
+            .reload(ours_from(self.first_level.max(Level::INFO)))?)
     }
 
     pub(crate) fn set_level(&self, level: &str) -> Result<()> {
@@ -99,6 +112,7 @@ impl Visit for Fields {
 }
 
 struct Line {
+    time: SystemTime,
     level: Level,
     /// The `id` and the `name` of its job, if it has one.
     job: Option<Fields>,
@@ -106,9 +120,18 @@ struct Line {
 }
 
 impl Line {
+    fn copy_to(&self, logs: &JobLogs) {
+        if let Some(id) = self.job.as_ref().and_then(|job| job.0.get("id"))
+            && let Some(message) = self.fields.0.get("message")
+            && self.level <= Level::INFO
+        {
+            logs.append(id, self.level < Level::INFO, message);
+        }
+    }
+
     fn to_json(&self) -> String {
         let mut line = json!(self.fields.0);
-        line["time"] = humantime::format_rfc3339_millis(SystemTime::now())
+        line["time"] = humantime::format_rfc3339_millis(self.time)
             .to_string()
             .into();
         line["level"] = name(self.level).into();
@@ -133,14 +156,12 @@ impl Line {
         }
         // Further lines are indented, so that quoted text cannot pass for a log line.
         let lines: Vec<_> = text.lines().map(printable).collect();
-        let time = humantime::format_rfc3339_seconds(SystemTime::now());
+        let time = humantime::format_rfc3339_seconds(self.time);
         format!("{time}  {}\n", lines.join("\n           "))
     }
 }
 
-struct Lines;
-
-impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Log {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
         let mut fields = Fields::default();
         attributes.record(&mut fields);
@@ -152,11 +173,23 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         let span = context.event_span(event);
         let mut line = Line {
+            time: SystemTime::now(),
             level: *event.metadata().level(),
             job: span.and_then(|span| span.extensions().get().cloned()),
             fields: Fields::default(),
         };
         event.record(&mut line.fields);
+        // A line that is passed on from a server keeps its own time.
+        let logged_at = line.fields.0.remove("logged_at");
+        if let Some(time) = logged_at.and_then(|text| humantime::parse_rfc3339(&text).ok()) {
+            line.time = time;
+        }
+        if let Some(logs) = self.job_logs.get() {
+            line.copy_to(logs);
+            if line.level > self.first_level {
+                return;
+            }
+        }
         terminal::write(&match format() {
             LogFormat::Json => line.to_json(),
             LogFormat::Text => line.into_text(),

@@ -3,11 +3,11 @@
 pub(crate) mod logs;
 mod terminal;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fedferry_coordinator::{ServerOptions, Viewers};
 use fedferry_job::support::{Limits, Summary};
 
@@ -30,6 +30,18 @@ pub(crate) async fn viewers(monitor: Option<SocketAddr>) -> Result<Viewers> {
         viewers.show_with(move |snapshot| panel.show(snapshot.lines(SITES_IN_PANEL)));
     }
     Ok(viewers)
+}
+
+/// Asks at the terminal. Without one, it fails with the `remedy`.
+pub(crate) fn confirm(question: &str, remedy: &str) -> Result<bool> {
+    ensure!(
+        io::stdin().is_terminal() && io::stderr().is_terminal(),
+        "{remedy}"
+    );
+    write!(io::stderr(), "{question} [yes/no] ")?;
+    let mut reply = String::new();
+    io::stdin().read_line(&mut reply)?;
+    Ok(["y", "yes"].contains(&reply.trim().to_lowercase().as_str()))
 }
 
 pub(crate) fn print(summary: Summary, json: bool) -> ExitCode {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person};
 use fedferry_job::app::{self, Runs, Variables};
-use fedferry_job::kit::{Federation, SitePolicy};
+use fedferry_job::kit::{Federation, KnownRevocations, SitePolicy};
 use fedferry_job::proto::admin::{self, Deploy, JobDetails, JobMeta};
+use fedferry_job::proto::membership::check_not_revoked;
 use fedferry_job::support::files;
 use fedferry_net::Certificate;
 
@@ -94,8 +95,8 @@ impl Deployer {
     /// Checks the signatures, the signers' rights, the site's policy and the privacy scope, and says whether the app
     /// brings its own code.
     fn check(&self, job: &str, app: &Path, meta: &JobMeta, details: &JobDetails) -> Result<bool> {
-        let people = self.responsible_for(app, meta, details)?;
         let policy = self.site.local.policy(&self.site.kit)?;
+        let people = self.responsible_for(app, meta, details, &policy)?;
         let mut reviewed = gate::read_app(app, &policy, meta, details)?;
         let names: Vec<_> = people.iter().map(|person| person.name.as_str()).collect();
         reviewed.submitter = names.join(", ");
@@ -158,13 +159,14 @@ impl Deployer {
         app: &Path,
         meta: &JobMeta,
         details: &JobDetails,
+        policy: &SitePolicy,
     ) -> Result<Vec<Person>> {
         let signers = match self.site.kit.federation {
             Federation::Fedferry => self.sealed_by(details)?,
             Federation::Nvflare => app::signers(app, &self.site.kit.roots)?,
         };
         Ok(self
-            .check_signers(signers)?
+            .check_signers(signers, policy)?
             .unwrap_or_else(|| vec![meta.submitter()]))
     }
 
@@ -173,14 +175,20 @@ impl Deployer {
             return Ok(None);
         };
         let signer = seal.verify(&details.sealed, &self.site.kit.name, &self.site.kit.roots)?;
+        let revoked = KnownRevocations::of_kit(&self.site.kit).learn(details.revoked.as_deref())?;
+        check_not_revoked(revoked.as_ref(), &signer).map_err(anyhow::Error::msg)?;
         Ok(Some(vec![signer]))
     }
 
     /// Each of them must have the right to submit. `None` stands for an app that is not signed.
-    fn check_signers(&self, signers: Option<Vec<Certificate>>) -> Result<Option<Vec<Person>>> {
+    fn check_signers(
+        &self,
+        signers: Option<Vec<Certificate>>,
+        policy: &SitePolicy,
+    ) -> Result<Option<Vec<Person>>> {
         let Some(signers) = signers else {
             ensure!(
-                !self.site.kit.require_signed_jobs,
+                !self.site.kit.require_signed_jobs && policy.researchers.is_none(),
                 "the app is not signed, and this site takes only signed apps"
             );
             return Ok(None);
@@ -188,12 +196,20 @@ impl Deployer {
         let person = |signer: &Certificate| Person::new(&signer.name, &signer.org, &signer.role);
         let people: Vec<_> = signers.iter().map(person).collect();
         self.check_right("submit_job", &people)?;
+        if let Some(listed) = &policy.researchers
+            && let Some(other) = people.iter().find(|person| !listed.has(&person.name))
+        {
+            bail!(forbidden(format!(
+                "{:?} is not under researchers in the site's policy",
+                other.name
+            )));
+        }
         Ok(Some(people))
     }
 
     fn check_right(&self, right: &str, people: &[Person]) -> Result<()> {
         for person in people {
-            self.site.local.rights.check(right, person, person)?;
+            self.site.local.check_right(right, person)?;
         }
         Ok(())
     }
@@ -215,12 +231,12 @@ impl Deployer {
         if let Some(key) = meta.changed_since(&deployed) {
             bail!("the job's {key} has changed since it was deployed");
         }
-        if self.site.kit.federation.is_fedferry() {
-            self.check_signers(self.sealed_by(details)?)?;
-        }
         let app = app_in(&folder, &self.site.kit.name);
         // Checked again, since the settings come anew, and the policy or the files may have changed since the deploy.
         let policy = self.site.local.policy(&self.site.kit)?;
+        if self.site.kit.federation.is_fedferry() {
+            self.check_signers(self.sealed_by(details)?, &policy)?;
+        }
         let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
         let runs = self.runs(job, &app, &policy)?;
         reviewed.command = runs.command().to_vec();

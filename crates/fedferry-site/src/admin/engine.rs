@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use super::deploy::Deployer;
 use super::gate::{Gate, refusal_of};
+use super::on_record::CommandRecord;
 use crate::egress::{Egress, Packing, SecureJob, SumRecords};
 use crate::jobs::{RunningJob, Supervisor};
 use crate::native;
@@ -27,6 +28,7 @@ pub(super) struct Engine {
     pub(super) deployer: Deployer,
     pub(super) workers: Workers,
     pub(super) end_requests: EndRequests,
+    pub(super) record: CommandRecord,
     sums: SumRecords,
 }
 
@@ -50,6 +52,7 @@ impl Engine {
         Self {
             deployer: Deployer::new(&supervisor, gate),
             workers: Workers::serve(&site.cell, &supervisor.jobs),
+            record: CommandRecord::new(site.audit.clone()),
             sums: SumRecords::of_kit(&site.kit.folder),
             site,
             supervisor,

@@ -13,12 +13,13 @@ use fedferry_job::kit::{Kit, SitePolicy};
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::spec::{FlatSettings, check_size, config, of_config};
 use fedferry_net::{Cell, DialFailure};
+use fedferry_resource::{Manager, Misfit};
 use parking_lot::Mutex;
 
 use crate::jobs::JobTable;
 use crate::store::workspace::Workspace;
 
-const JOBS_REMEMBERED: usize = 64;
+const JOBS_REMEMBERED: usize = 1024;
 
 pub fn approvals_of(kit: &Path) -> Approvals {
     Approvals::new(Workspace::new(kit).apps())
@@ -77,8 +78,20 @@ impl Gate {
             .iter()
             .find(|job| job.id == check.job_id && job.policy == policy.text);
         let hash = &job.ok_or_else(needs_app)?.hash;
-        let decision = self.approvals.decision(hash).map_err(forbidden)?;
-        self.check_approved(decision.ok_or_else(needs_app)?, hash, true)
+        let Some(decision) = self.approvals.decision(hash).map_err(forbidden)? else {
+            self.check_has_room()?;
+            return Err(needs_app());
+        };
+        self.check_approved(decision, hash, true)
+    }
+
+    /// A standing server may have more jobs than can wait for approval here. The others wait at the server.
+    fn check_has_room(&self) -> Result<(), Refusal> {
+        if self.approvals.is_full().map_err(forbidden)? {
+            let message = "as many apps wait as the site takes; its operator must decide on some";
+            return Err(Refusal::new(Code::AwaitsApproval, message));
+        }
+        Ok(())
     }
 
     /// Fails unless `app`, which is in `folder`, may start. One that needs approval is kept for its review.
@@ -102,6 +115,14 @@ impl Gate {
             return Ok(());
         }
         let hash = app.hash();
+        self.remember(SeenJob {
+            id: job.into(),
+            hash: hash.clone(),
+            policy: policy.text.clone(),
+        });
+        if details.waits_for_approval && self.approvals.decision(&hash)?.is_none() {
+            self.check_has_room()?;
+        }
         let decision = self.approvals.submit(app, folder)?;
         if decision == Decision::Waiting {
             tracing::info!(
@@ -110,15 +131,14 @@ impl Gate {
                 self.kit_as_typed()
             );
         }
-        let mut seen = self.seen.lock();
-        seen.retain(|earlier| earlier.id != job);
-        seen.truncate(JOBS_REMEMBERED - 1);
-        seen.push_front(SeenJob {
-            id: job.into(),
-            hash: hash.clone(),
-            policy: policy.text.clone(),
-        });
         Ok(self.check_approved(decision, &hash, details.waits_for_approval)?)
+    }
+
+    fn remember(&self, job: SeenJob) {
+        let mut seen = self.seen.lock();
+        seen.retain(|earlier| earlier.id != job.id);
+        seen.truncate(JOBS_REMEMBERED - 1);
+        seen.push_front(job);
     }
 
     /// Fails once the approval of an app that runs has been withdrawn.
@@ -165,6 +185,17 @@ impl Gate {
         let folder = self.kit.folder.to_string_lossy();
         shlex::try_quote(&folder).map_or("KIT".into(), String::from)
     }
+}
+
+/// Refuses to hold resources for a job whose turn it is not, and says if it could never have them.
+pub(crate) fn check_turn(resources: &Manager, check: &Check<'_>) -> Result<(), Refusal> {
+    if !JobDetails::decode(check.job_meta).only_asks {
+        return Ok(());
+    }
+    Err(match resources.fits(check.requirement) {
+        Err(refused) if refused.cause != Misfit::Busy => Refusal::new(Code::NoResources, refused),
+        _ => Refusal::new(Code::Busy, "earlier jobs come first"),
+    })
 }
 
 /// The app in `folder`, with the settings that the server gives this site.

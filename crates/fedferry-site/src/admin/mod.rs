@@ -5,13 +5,14 @@ mod deploy;
 mod engine;
 pub(crate) mod gate;
 mod mode;
+mod on_record;
 mod shell;
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Dispatcher, Refusal, topic};
-use fedferry_job::proto::admin::{self, SHELL};
+use fedferry_job::proto::admin::{self, FREE_RESOURCES, SHELL};
 use fedferry_job::support::blocking;
 use fedferry_job::support::names::SERVER;
 use fedferry_net::{Fault, Message, Request};
@@ -19,7 +20,7 @@ use serde_json::Value as Json;
 use tracing::Span;
 
 use crate::jobs::Supervisor;
-use crate::store::audit::{Audit, Entry, Order, Verdict, short};
+use crate::site::describe_shares;
 use crate::store::workspace::{EndRequest, EndRequests};
 use engine::Engine;
 use gate::{Gate, refusal_of};
@@ -40,7 +41,10 @@ const COMMANDS: [(&str, Processor<String>); 7] = [
 ];
 
 /// Those whose reply is JSON.
-const QUERIES: [(&str, Processor<Json>); 8] = [
+const QUERIES: [(&str, Processor<Json>); 9] = [
+    (FREE_RESOURCES, |it, _| {
+        Ok(describe_shares(&it.site.resources.report().free))
+    }),
     ("train.check_status", |it, _| Ok(it.status())),
     ("train.get_scopes", |it, _| Ok(it.scopes())),
     ("sys.info", |_, _| control::system()),
@@ -68,6 +72,17 @@ impl Engine {
         shell::run(&self.site.workspace, line, check_right)
     }
 
+    /// The dispatcher checks this too, but cannot say how to grant the right.
+    fn check_may_submit(&self, command: &AdminMessage) -> Result<(), Refusal> {
+        if command.topic == topic::DEPLOY
+            && self.site.kit.federation.is_fedferry()
+            && admin::user(command).is_some()
+        {
+            self.site.local.check_right("submit_job", &command.user())?;
+        }
+        Ok(())
+    }
+
     fn end(&self, request: EndRequest) -> Result<String> {
         self.end_requests.make(request)?;
         let doing = match request {
@@ -86,6 +101,7 @@ pub(crate) fn serve(supervisor: Supervisor, gate: Arc<Gate>, end_requests: EndRe
         .with_policy(site.local.rights.clone())
         .before_check(|engine: &Engine, _| engine.supervisor.jobs.check_open())
         .before_check(move |_, check| gate.check_before_hold(check))
+        .before_check(|engine: &Engine, check| gate::check_turn(&engine.site.resources, check))
         .with(SHELL, |engine, command| {
             admin::shell_reply(command, engine.shell(command).map_err(refusal_of))
         });
@@ -129,58 +145,13 @@ async fn obey(
             Some(user) => tracing::info!("{user} gives the command {}", command.topic),
             None => tracing::debug!("the server gives the command {}", command.topic),
         }
-        let obey = || dispatcher.dispatch(&engine, &command);
-        Ok(around(&engine.site.audit, &command, obey))
+        let obey = || match engine.check_may_submit(&command) {
+            Ok(()) => dispatcher.dispatch(&engine, &command),
+            Err(refusal) => command.refuse(&refusal),
+        };
+        Ok(engine.record.around(&command, obey))
     })
     .await
     .map_err(Fault::new)?;
     Ok(Message::new(reply))
-}
-
-/// Their replies say nothing of the site, and the server must hear them to end a job in order. A start that cannot be
-/// recorded fails by itself.
-const ALWAYS_ANSWERED: [&str; 4] = [
-    topic::CHECK_RESOURCE,
-    topic::CANCEL_RESOURCE,
-    topic::START_JOB,
-    topic::ABORT,
-];
-
-/// Records the command, has it obeyed, records the verdict, and returns the reply that may leave.
-fn around(
-    audit: &Audit,
-    command: &AdminMessage,
-    obey: impl FnOnce() -> AdminMessage,
-) -> AdminMessage {
-    let is_shell = command.topic == SHELL;
-    let order = Order {
-        topic: short(&command.topic),
-        sender: short(admin::user(command).unwrap_or(SERVER)),
-        job: admin::job_id(command).ok().map(short),
-        command_line: command.body.as_str().filter(|_| is_shell).map(short),
-    };
-    let is_check = command.topic == topic::CHECK_RESOURCE;
-    let is_always_answered = ALWAYS_ANSWERED.contains(&command.topic.as_str());
-    let may_go_on = |written: Result<()>| {
-        let written = written.inspect_err(|error| tracing::error!("{error:#}"));
-        if is_always_answered { Ok(()) } else { written }
-    };
-    let obey_on_record = || {
-        // A server that waits asks every few seconds, and at most gets a hold that lapses.
-        if !is_check {
-            may_go_on(audit.record(&Entry::Asked(order.clone())))?;
-        }
-        let reply = obey();
-        let refusal = reply.refusal().map(|refusal| refusal.message);
-        if !is_check && let Some(reason) = &refusal {
-            tracing::warn!("refused {}: {reason}", command.topic);
-        }
-        may_go_on(audit.note(&Entry::Command {
-            order,
-            verdict: refusal.as_ref().map_or(Verdict::Done, |_| Verdict::Refused),
-            reason: refusal.as_deref().map(short),
-        }))?;
-        anyhow::Ok(reply)
-    };
-    obey_on_record().unwrap_or_else(|error| command.outcome(Err(error.to_string())))
 }

@@ -84,6 +84,7 @@ pub(crate) fn start(
         native,
         cell,
         scratch,
+        study: study.into(),
         study_files,
         config: trainer_config,
         metrics,
@@ -187,6 +188,8 @@ struct NativeJob {
     cell: JobCell,
     /// Holds its models and results, and goes with the job.
     scratch: TempDir,
+    /// The id that all its attempts share.
+    study: String,
     study_files: StudyFiles,
     config: TrainerConfig,
     metrics: Arc<MetricsQueue>,
@@ -208,7 +211,8 @@ impl NativeJob {
         let folder = self.scratch.path();
         let ending = match greeting {
             Ok(hello) if hello.is_fedferry => {
-                let upstream = Fedferry::new(&self.cell, &self.job, folder, &self.site);
+                let upstream =
+                    Fedferry::new(&self.cell, &self.job, &self.study, folder, &self.site);
                 self.run_with(upstream, trainer).await
             }
             Ok(_) => {

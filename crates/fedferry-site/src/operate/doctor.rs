@@ -1,4 +1,4 @@
-//! `fedferry doctor`: what a site needs, checked in order. It writes nothing and does not register, and its cell has a
+//! `fedferry doctor`: what a site or a researcher needs. It writes nothing and does not register, and its cell has a
 //! name of its own, so a running site notices nothing.
 
 use std::os::unix::fs::MetadataExt;
@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use fedferry_job::kit::{Federation, Kit, Local, Resources, Route, expiry};
+use fedferry_job::kit::{Federation, Kind, Kit, Local, Resources, Route, expiry};
 use fedferry_job::proto::NVFLARE_RELEASE;
 use fedferry_job::support::{Limits, Summary, files, printable, size};
 use fedferry_net::{Cell, Error, Proxy, Security, Stage};
@@ -30,7 +30,7 @@ struct Finding {
 #[derive(Default)]
 struct Findings(Vec<Finding>);
 
-/// The latest finding is a failure, which ends the examination.
+/// The latest finding is a failure, so what depends on it cannot be checked.
 struct Failed;
 
 impl Findings {
@@ -55,21 +55,38 @@ impl Findings {
         Failed
     }
 
-    fn note(&mut self, check: &'static str, outcome: Result<String>) -> Result<(), Failed> {
-        outcome
-            .map(|detail| self.pass(check, detail))
-            .map_err(|error| self.fail(check, error))
+    fn note(&mut self, check: &'static str, outcome: Result<String>) {
+        match outcome {
+            Ok(detail) => self.pass(check, detail),
+            Err(error) => _ = self.fail(check, error),
+        }
     }
 }
 
 pub async fn examine(kit: &Path, python: Option<&Path>, limits: Limits) -> Summary {
     let mut found = Findings::default();
-    let is_well = check_all(&mut found, kit, python, limits).await.is_ok();
+    match Kit::open(kit) {
+        Ok(kit) if kit.kind == Kind::Site => check_site(&mut found, &kit, python, limits).await,
+        Ok(kit) if kit.kind == Kind::Researcher => {
+            check_researcher(&mut found, &kit, python, limits).await;
+        }
+        Ok(_) => {
+            let shown = kit.display();
+            let error = anyhow!("{shown} is a server's kit; name a site's or a researcher's");
+            found.fail("files", error);
+        }
+        Err(error) => {
+            let is_untrusted = matches!(error.downcast_ref(), Some(Error::Untrusted(_)));
+            found.fail(if is_untrusted { "certificate" } else { "files" }, error);
+        }
+    }
     let line = |it: &Finding| format!("{:8} {:12} {}", it.state, it.name, printable(&it.detail));
     let lines: Vec<_> = found.0.iter().map(line).collect();
-    let mut json = json!({"ok": is_well, "checks": found.0});
-    if let Some(Finding { detail, .. }) = found.0.last().filter(|_| !is_well) {
-        json["error"] = detail.as_str().into();
+    let failures = found.0.iter().filter(|it| it.state == "failed");
+    let causes: Vec<_> = failures.map(|it| it.detail.as_str()).collect();
+    let mut json = json!({"ok": causes.is_empty(), "checks": found.0});
+    if !causes.is_empty() {
+        json["error"] = causes.join("\n").into();
     }
     Summary {
         text: lines.join("\n"),
@@ -77,51 +94,66 @@ pub async fn examine(kit: &Path, python: Option<&Path>, limits: Limits) -> Summa
     }
 }
 
-async fn check_all(
-    found: &mut Findings,
-    folder: &Path,
-    python: Option<&Path>,
-    limits: Limits,
-) -> Result<(), Failed> {
-    let kit = Kit::open_site(folder).map_err(|error| {
-        let is_untrusted = matches!(error.downcast_ref(), Some(Error::Untrusted(_)));
-        found.fail(if is_untrusted { "certificate" } else { "files" }, error)
-    })?;
-    let (local, resources) = Local::read(&kit).map_err(|error| found.fail("files", error))?;
-    let in_use =
-        handover::nvflare_on(&kit.folder).map_or("", |_| "; NVFlare is still running on it");
-    let (site, project) = (&kit.name, &kit.project);
-    let detail = format!("the kit of {site} in the project {project}{in_use}");
-    found.pass("files", detail);
-    found.note("permissions", permissions(&kit))?;
-    found.pass("certificate", validity(&kit));
-    let settings = &local.first_policy.launcher;
-    if !settings.is_plain() {
+async fn check_researcher(found: &mut Findings, kit: &Kit, python: Option<&Path>, limits: Limits) {
+    found.pass("files", format!("the kit of the researcher {}", kit.name));
+    found.note("permissions", permissions(kit));
+    found.pass("certificate", validity(kit));
+    _ = reach_server(found, kit, &Route::direct(kit), limits).await; // nothing depends on it
+    if python.is_some() {
+        found.skip("python", "a researcher's machine runs no trainer");
+    }
+}
+
+async fn check_site(found: &mut Findings, kit: &Kit, python: Option<&Path>, limits: Limits) {
+    let read = Local::read(kit).map_err(|error| found.fail("files", error));
+    let (local, resources) = read.ok().unzip();
+    if local.is_some() {
+        let in_use =
+            handover::nvflare_on(&kit.folder).map_or("", |_| "; NVFlare is still running on it");
+        let (site, project) = (&kit.name, &kit.project);
+        let detail = format!("the kit of {site} in the project {project}{in_use}");
+        found.pass("files", detail);
+    }
+    found.note("permissions", permissions(kit));
+    found.pass("certificate", validity(kit));
+    let settings = local.as_ref().map(|local| &local.first_policy.launcher);
+    if let Some(settings) = settings.filter(|settings| !settings.is_plain()) {
         let python = python.unwrap_or("python3".as_ref());
         let launcher = fedferry_launch::try_launcher(settings, &kit.folder, python).await;
         let described = launcher.map(|it| format!("trainers run {}", it.describe()));
-        found.note("launcher", described)?;
+        found.note("launcher", described);
     }
-    let is_nvflare = reach_server(found, &kit, &local.route, limits).await?;
-    found.note("gpus", gpus(resources))?;
-    found.note("disk", disk(&kit))?;
+    // Only NVFlare has relays, which the site's files may name.
+    let route = match local {
+        Some(local) => Some(local.route),
+        None => kit.federation.is_fedferry().then(|| Route::direct(kit)),
+    };
+    let mut is_nvflare = !kit.federation.is_fedferry();
+    if let Some(route) = route
+        && let Ok(answer) = reach_server(found, kit, &route, limits).await
+    {
+        is_nvflare = answer;
+    }
+    if let Some(resources) = resources {
+        found.note("gpus", gpus(resources));
+    }
+    found.note("disk", disk(kit));
     match python.or(is_nvflare.then_some("python3".as_ref())) {
-        Some(python) => found.note("python", what_python_runs(&kit, python).await),
-        None => {
-            found.skip(
-                "python",
-                "the server is fedferry's coordinator, whose jobs need no NVFlare",
-            );
-            Ok(())
-        }
+        Some(python) => found.note("python", what_python_runs(kit, python).await),
+        None => found.skip(
+            "python",
+            "the server is fedferry's coordinator, whose jobs need no NVFlare",
+        ),
     }
 }
 
 fn permissions(kit: &Kit) -> Result<String> {
     let folder = kit.folder.display();
     let startup = kit.folder.join("startup");
-    access(&kit.folder, Access::WRITE_OK)
-        .with_context(|| format!("a site writes in {folder}; run it as that folder's owner"))?;
+    if kit.kind == Kind::Site {
+        access(&kit.folder, Access::WRITE_OK)
+            .with_context(|| format!("a site writes in {folder}; run it as that folder's owner"))?;
+    }
     let mut paths = vec![kit.folder.clone()];
     for folder in [startup, kit.folder.join("local")] {
         paths.extend(files::list(&folder)?);

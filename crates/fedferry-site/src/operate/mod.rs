@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fedferry_job::support::socket::{self, Listener};
-use fedferry_resource::{Lease, Share};
+use fedferry_resource::Lease;
 use serde_json::{Value as Json, json};
 
 use crate::admin::gate::Gate;
 use crate::jobs::{JobTable, RunningJob};
-use crate::site::Site;
+use crate::site::{Site, describe_shares};
 use crate::store::studies::Studies;
 use crate::store::workspace::Workspace;
 
@@ -70,9 +70,6 @@ fn waiting(observer: &Observer<'_>, leases: &[Lease]) -> Option<String> {
 
 fn describe(observer: &Observer<'_>) -> Json {
     let site = observer.site;
-    let share =
-        |share: &Share| json!({"kind": share.kind, "unit": share.unit, "bytes": share.bytes});
-    let shares = |shares: &[Share]| shares.iter().map(share).collect::<Json>();
     let lease = |lease: &Lease| {
         let state = if lease.expires_in.is_some() {
             "reserved"
@@ -80,7 +77,7 @@ fn describe(observer: &Observer<'_>) -> Json {
             "allocated"
         };
         let seconds = lease.expires_in.map(|left| left.as_secs());
-        json!({"job": lease.job, "state": state, "resources": shares(&lease.shares), "expires_in_seconds": seconds})
+        json!({"job": lease.job, "state": state, "resources": describe_shares(&lease.shares), "expires_in_seconds": seconds})
     };
     let job = |job: &RunningJob| {
         let progress = *job.progress.lock();
@@ -97,7 +94,7 @@ fn describe(observer: &Observer<'_>) -> Json {
         "jobs": observer.jobs.list().iter().map(|each| job(each)).collect::<Json>(),
         "ended": observer.jobs.ended(),
         "leases": report.leases.iter().map(lease).collect::<Json>(),
-        "free": shares(&report.free),
+        "free": describe_shares(&report.free),
         "kept": Studies::of_kit(&site.kit.folder).list(),
     })
 }

@@ -15,6 +15,8 @@ use self::modules::{Module, modules_in};
 use crate::open::{is_index, open_one, read_json};
 use crate::{Error, Model};
 
+pub use self::save::FolderFiles;
+
 const CONFIG: &str = "config.json";
 /// In the order in which transformers looks for them.
 const USUAL: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];

@@ -24,11 +24,16 @@ const EXPORTS: [&str; 6] = [
 /// Where transformers keeps a tokenizer's further chat templates.
 const TEMPLATES: &str = "additional_chat_templates";
 
-/// A file of weights that is to be written.
-struct WeightFile {
-    /// Within the folder.
-    name: PathBuf,
-    model: Model,
+/// The files of a model's folder, each by its path within that.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct FolderFiles {
+    /// The files of weights.
+    pub weights: Vec<(PathBuf, Model)>,
+    /// The config, tokenizer and the like, each with the file that it is a copy of.
+    pub others: Vec<(PathBuf, PathBuf)>,
+    /// Files that are not among those because they are larger than 64 MiB.
+    pub too_large: Vec<PathBuf>,
 }
 
 impl Model {
@@ -39,21 +44,7 @@ impl Model {
     /// Returns those that were not copied because they are larger than 64 MiB. Other files in `folder` stay.
     pub fn save_folder(&self, folder: &Path, like: &Path) -> Result<Vec<PathBuf>, Error> {
         let like = &main_snapshot(like).unwrap_or(like.into());
-        let parts = parts_in(like)?;
-        let mut files = Vec::new();
-        for part in &parts {
-            files.extend(self.weight_files(part, like)?);
-        }
-        let count: usize = files
-            .iter()
-            .map(|file| file.model.layout().tensors().len())
-            .sum();
-        if count != self.layout().tensors().len() {
-            return Err(Error::read(
-                like,
-                "it lacks some of the tensors that are to be saved in its form",
-            ));
-        }
+        let files = self.folder_files(like)?;
         if folder.canonicalize().ok() == like.canonicalize().ok() {
             return Err(Error::write(
                 folder,
@@ -62,17 +53,41 @@ impl Model {
         }
 
         // All are removed first, so that a crash leaves a folder that does not load, and never a mixture of two models.
-        for file in &files {
-            make_way(&folder.join(&file.name))?;
+        for (name, _) in &files.weights {
+            make_way(&folder.join(name))?;
         }
-        let too_large = copy_small_files(like, folder, &parts)?;
-        for file in &files {
-            file.model.save(&folder.join(&file.name))?;
+        for (name, source) in &files.others {
+            let target = folder.join(name);
+            make_way(&target)?;
+            fs::copy(source, &target).map_err(|error| Error::write(&target, error))?;
         }
-        Ok(too_large)
+        for (name, model) in &files.weights {
+            model.save(&folder.join(name))?;
+        }
+        Ok(files.too_large)
     }
 
-    fn weight_files(&self, part: &Part, like: &Path) -> Result<Vec<WeightFile>, Error> {
+    /// What [`save_folder`](Self::save_folder) would write. No data is copied.
+    pub fn folder_files(&self, like: &Path) -> Result<FolderFiles, Error> {
+        let like = &main_snapshot(like).unwrap_or(like.into());
+        let parts = parts_in(like)?;
+        let mut files = FolderFiles::default();
+        for part in &parts {
+            files.weights.extend(self.weight_files(part, like)?);
+        }
+        let models = files.weights.iter().map(|(_, model)| model);
+        let count: usize = models.map(|model| model.layout().tensors().len()).sum();
+        if count != self.layout().tensors().len() {
+            return Err(Error::read(
+                like,
+                "it lacks some of the tensors that are to be saved in its form",
+            ));
+        }
+        add_small_files(like, &parts, &mut files)?;
+        Ok(files)
+    }
+
+    fn weight_files(&self, part: &Part, like: &Path) -> Result<Vec<(PathBuf, Model)>, Error> {
         let name = part.file.strip_prefix(like).unwrap_or(&part.module);
         let originals = if is_index(&name.to_string_lossy()) {
             let shards = read_shards(&part.file)?.into_iter();
@@ -97,21 +112,20 @@ impl Model {
                 tensors.push((wanted.name.as_str(), self, ours));
             }
             let model = Self::gather(tensors, original.layout().metadata().cloned())?;
-            files.push(WeightFile { name, model });
+            files.push((name, model));
         }
         Ok(files)
     }
 }
 
-/// Returns the files that are too large. Other folders than the modules' may hold anything, and are passed over.
-fn copy_small_files(from: &Path, to: &Path, parts: &[Part]) -> Result<Vec<PathBuf>, Error> {
+/// Other folders than the modules' may hold anything, and are passed over.
+fn add_small_files(from: &Path, parts: &[Part], files: &mut FolderFiles) -> Result<(), Error> {
     let mut places = Vec::new();
     for module in modules_in(from)? {
         places.push(module.path.join(TEMPLATES));
         places.push(module.path);
     }
     places.retain(|place| from.join(place).is_dir());
-    let mut too_large = Vec::new();
     for place in places {
         for name in names_in(&from.join(&place))? {
             let source = from.join(&place).join(&name);
@@ -124,15 +138,13 @@ fn copy_small_files(from: &Path, to: &Path, parts: &[Part]) -> Result<Vec<PathBu
                 .map_err(|error| Error::read(&source, error))?
                 .len();
             if len > MAX_SMALL_FILE {
-                too_large.push(source);
-                continue;
+                files.too_large.push(source);
+            } else {
+                files.others.push((place.join(&name), source));
             }
-            let target = to.join(&place).join(&name);
-            make_way(&target)?;
-            fs::copy(&source, &target).map_err(|error| Error::write(&target, error))?;
         }
     }
-    Ok(too_large)
+    Ok(())
 }
 
 fn is_weights_or_state(name: &str) -> bool {

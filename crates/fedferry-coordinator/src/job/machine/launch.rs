@@ -1,17 +1,18 @@
-//! The rules of a job's start: gather the sites, reserve at enough of them at once, and start those.
+//! The rules of a job's start: gather the sites, await the job's turn, reserve at enough sites at once, and start those.
 //!
 //! Enough are those with which every exchange to come can close, so that no job starts which is bound to fail.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use fedferry_admin::{Code, Refusal};
 
 use super::site::{APPROVAL_PAUSE, Invitation, Site, SiteState};
-use super::{Context, JobError, Notice, Sites};
+use super::{Claim, Context, JobError, Notice, Sites};
 
 /// Once enough sites have joined, how long the others are waited for.
 const LATECOMERS: Duration = Duration::from_secs(15);
-const REMIND_EVERY: Duration = Duration::from_secs(15);
+const REMIND_AFTER: Duration = Duration::from_secs(15);
 const RESERVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) struct Launch {
@@ -21,10 +22,7 @@ pub(super) struct Launch {
 }
 
 enum Stage {
-    Gathering {
-        remind_at: Instant,
-        latecomers_until: Option<Instant>,
-    },
+    Gathering(Gathering),
     Reserving,
     /// Too few sites were free. All holds are given up meanwhile, so that other jobs can use them.
     Pausing {
@@ -40,11 +38,28 @@ enum Stage {
     Done,
 }
 
+struct Gathering {
+    began: Instant,
+    remind_at: Instant,
+    latecomers_until: Option<Instant>,
+    turn: Turn,
+}
+
+#[derive(PartialEq)]
+enum Turn {
+    /// Sites are still waited for.
+    NotDue,
+    Awaited,
+    Given,
+}
+
 fn gathering(now: Instant) -> Stage {
-    Stage::Gathering {
-        remind_at: now + REMIND_EVERY,
+    Stage::Gathering(Gathering {
+        began: now,
+        remind_at: now + REMIND_AFTER,
         latecomers_until: None,
-    }
+        turn: Turn::NotDue,
+    })
 }
 
 impl Launch {
@@ -55,12 +70,35 @@ impl Launch {
         }
     }
 
+    pub(super) fn awaits_turn(&self) -> bool {
+        matches!(&self.stage, Stage::Gathering(it) if it.turn == Turn::Awaited)
+    }
+
+    pub(super) fn give_turn(&mut self) {
+        if let Stage::Gathering(gathering) = &mut self.stage {
+            gathering.turn = Turn::Given;
+        }
+    }
+
+    pub(super) fn claim(&self) -> Claim {
+        match &self.stage {
+            Stage::Gathering(it) if it.turn == Turn::NotDue => Claim::Gathering,
+            Stage::Gathering(_) | Stage::Reserving | Stage::Pausing { .. } => Claim::Resources,
+            Stage::Approving { .. } => Claim::Approval,
+            Stage::Starting(_) | Stage::Done => Claim::Running {
+                lost: BTreeSet::new(),
+            },
+        }
+    }
+
     pub(super) fn deadline(&self) -> Option<Instant> {
         match self.stage {
-            Stage::Gathering {
+            Stage::Gathering(Gathering {
                 remind_at,
                 latecomers_until,
-            } => Some(latecomers_until.map_or(remind_at, |until| until.min(remind_at))),
+                turn: Turn::NotDue,
+                ..
+            }) => Some(latecomers_until.map_or(remind_at, |until| until.min(remind_at))),
             Stage::Pausing { until } => until,
             Stage::Approving { ask_at, .. } => ask_at,
             _ => None,
@@ -75,10 +113,7 @@ impl Launch {
     ) -> Result<bool, JobError> {
         loop {
             let next = match &mut self.stage {
-                Stage::Gathering {
-                    remind_at,
-                    latecomers_until,
-                } => gather(remind_at, latecomers_until, sites, context)?,
+                Stage::Gathering(gathering) => gather(gathering, sites, context)?,
                 Stage::Reserving => count_holds(&mut self.reported, sites, context)?,
                 Stage::Pausing { until } => {
                     until.take_if(|until| *until <= context.now);
@@ -100,11 +135,11 @@ impl Launch {
 }
 
 fn gather(
-    remind_at: &mut Instant,
-    latecomers_until: &mut Option<Instant>,
+    gathering: &mut Gathering,
     sites: &mut Sites,
     context: &mut Context,
 ) -> Result<Option<Stage>, JobError> {
+    let latecomers_until = &mut gathering.latecomers_until;
     let missing = sites
         .values()
         .filter(|site| !site.is_present && !site.is_gone());
@@ -120,14 +155,21 @@ fn gather(
     } else {
         *latecomers_until = None;
     }
-    if !missing.is_empty() {
-        if latecomers_until.is_none_or(|until| context.now < until) {
-            if *remind_at <= context.now {
-                *remind_at = context.now + REMIND_EVERY;
-                context.say(Notice::WaitingToJoin { sites: missing });
-            }
-            return Ok(None);
+    if !missing.is_empty() && latecomers_until.is_none_or(|until| context.now < until) {
+        gathering.turn = Turn::NotDue;
+        if gathering.remind_at <= context.now {
+            // Ever more rarely, since a site may be away for days.
+            let waited = context.now.saturating_duration_since(gathering.began);
+            gathering.remind_at = context.now + REMIND_AFTER.max(waited / 4);
+            context.say(Notice::WaitingToJoin { sites: missing });
         }
+        return Ok(None);
+    }
+    if gathering.turn != Turn::Given {
+        gathering.turn = Turn::Awaited;
+        return Ok(None);
+    }
+    if !missing.is_empty() {
         context.say(Notice::DidNotJoin { sites: missing });
     }
     for site in sites.values_mut() {

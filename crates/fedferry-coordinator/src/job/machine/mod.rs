@@ -43,6 +43,19 @@ pub(crate) struct Need {
     pub(crate) least: usize,
 }
 
+/// What a job wants of its sites' resources, by which a server orders its jobs.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Claim {
+    /// It has yet to hear from some of its sites.
+    Gathering,
+    /// Nothing else keeps it from starting.
+    Resources,
+    /// It wants nothing until an operator has approved it.
+    Approval,
+    /// It has started, and wants resources again at those of its sites that it has lost.
+    Running { lost: BTreeSet<String> },
+}
+
 /// What the machine is told.
 #[derive(Debug, Clone)]
 pub(crate) enum Event<R, P> {
@@ -52,6 +65,8 @@ pub(crate) enum Event<R, P> {
         site: String,
         event: SiteEvent,
     },
+    /// A job that awaits its turn may now ask its sites for resources.
+    Turn,
     Open(Exchange<R>),
     /// A site's result in the exchange with this id, or why that is of no use.
     Result {
@@ -201,6 +216,27 @@ impl<R, P: Clone> Machine<R, P> {
         }
     }
 
+    /// Whether its sites are there, and it needs an [`Event::Turn`] to go on.
+    pub(super) fn awaits_turn(&self) -> bool {
+        matches!(&self.phase, Phase::Launch(launch, _) if launch.awaits_turn())
+    }
+
+    pub(super) fn claim(&self) -> Claim {
+        let is_lost = |site: &&Site| site.may_return() && !site.awaits_approval();
+        match &self.phase {
+            Phase::Launch(launch, _) => launch.claim(),
+            Phase::Exchange(_) => {
+                let lost = self.sites.values().filter(is_lost);
+                let lost = lost.map(|site| site.name.clone()).collect();
+                Claim::Running { lost }
+            }
+            Phase::Idle if !self.has_launched => Claim::Gathering,
+            Phase::Idle | Phase::Shutdown(_) | Phase::Ended => Claim::Running {
+                lost: BTreeSet::new(),
+            },
+        }
+    }
+
     /// Whether the site should be running the job. If it runs it nonetheless, it is told to abort.
     pub(super) fn is_in_job(&self, site: &str) -> bool {
         self.sites.get(site).is_some_and(Site::is_running)
@@ -222,6 +258,7 @@ impl<R, P: Clone> Machine<R, P> {
                     site.handle(event, context);
                 }
             }
+            (Event::Turn, Phase::Launch(launch, _)) => launch.give_turn(),
             (Event::Open(first), Phase::Idle) if !*has_launched => {
                 *has_launched = true;
                 *phase = Phase::Launch(Launch::new(context.now), first);

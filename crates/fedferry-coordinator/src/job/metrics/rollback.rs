@@ -43,6 +43,19 @@ impl Lengths {
         }
     }
 
+    /// Those of the files as they are now.
+    pub(crate) fn whole(folder: &Path) -> Self {
+        let lines = folder.join(LINES).metadata();
+        Self::now(folder, lines.map_or(0, |about| about.len()))
+    }
+
+    /// Each file, by its path within the output folder.
+    pub(crate) fn by_file(&self) -> impl Iterator<Item = (PathBuf, u64)> {
+        let events = self.events_bytes.iter();
+        let events = events.map(|(name, len)| (Path::new(EVENTS).join(name), *len));
+        events.chain([(LINES.into(), self.metrics_bytes)])
+    }
+
     /// Takes out what is `redone`. The event files are cut back, and what stays of their rest is written to `events`.
     pub(super) fn roll_back(
         &self,

@@ -1,7 +1,7 @@
 //! What each site signs, and the checks of a roster.
 
 use anyhow::{Context, Result, bail, ensure};
-use fedferry_job::kit::{Fingerprint, Kit};
+use fedferry_job::kit::{Fingerprint, Kind, Kit};
 use fedferry_job::proto::membership::check_not_revoked;
 use fedferry_job::proto::secure::Announcement;
 use fedferry_job::support::names::SERVER;
@@ -13,8 +13,6 @@ use serde_json::json;
 /// It stands before a statement in what is signed. Nothing else that a site signs starts with a zero byte, so no server
 /// can have a statement signed as a challenge.
 const LABEL: &[u8] = b"\0fedferry announcement 1\n";
-/// A site's certificate has no role, or in NVFlare's kits this one.
-const SITE_ROLES: [&str; 2] = ["", "client"];
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct JobTerms {
@@ -97,7 +95,7 @@ impl Statement {
     ) -> Result<(Self, Certificate)> {
         let certificate = kit.roots.verify(&announcement.certificate)?;
         let name = &certificate.name;
-        let is_of_site = SITE_ROLES.contains(&certificate.role.as_str())
+        let is_of_site = Kind::of(&certificate) == Some(Kind::Site)
             && ![SERVER, &kit.server_identity].contains(&name.as_str());
         ensure!(is_of_site, "the certificate of {name:?} is not a site's");
         ensure!(

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use fedferry_job::kit::{Approval, provision};
+use fedferry_job::kit::{NewMembers, provision};
 use fedferry_net::{Identity, Scheme, Url};
 use fedferry_tensor::{Average, Dtype, Layout, ModelWriter};
 use tokio_util::sync::CancellationToken;
@@ -20,9 +20,11 @@ impl Federation {
         provision(
             &folder.path().join("kits"),
             &url,
-            &SITES.map(String::from),
+            &NewMembers {
+                sites: SITES.map(String::from).into(),
+                ..NewMembers::default()
+            },
             None,
-            Approval::Needed,
             &CancellationToken::new(),
         )
         .unwrap();

@@ -118,11 +118,11 @@ impl Models {
 
 impl Slot {
     /// Its files in `partials` have names that begin with `prefix`.
-    fn open(partials: &Path, prefix: &str, job: &RunningJob) -> Self {
-        let latest_file = file_for(partials, &format!("{prefix}latest"), &job.name);
+    fn open(partials: &Path, prefix: &str, study: &str) -> Self {
+        let latest_file = file_for(partials, &format!("{prefix}latest"), study);
         Self {
             latest: Mutex::new(Model::open(&latest_file).ok()),
-            arriving_file: file_for(partials, &format!("{prefix}arriving"), &job.name),
+            arriving_file: file_for(partials, &format!("{prefix}arriving"), study),
             taken: Mutex::default(),
             latest_file,
             spare_file: None,
@@ -162,11 +162,12 @@ impl Slot {
 }
 
 impl<'a> Fedferry<'a> {
-    /// Models go into `folder`. What outlives a failure is kept among the site's partials, under the job's name.
+    /// Models go into `folder`. What outlives a failure is kept among the site's partials, under the id of the job's `study`.
     /// Files are used again only if the trainer is on this machine, where it shows whether that still reads them.
     pub(in crate::native) fn new(
         cell: &'a JobCell,
         job: &Arc<RunningJob>,
+        study: &str,
         folder: &Path,
         site: &Site,
     ) -> Self {
@@ -175,12 +176,12 @@ impl<'a> Fedferry<'a> {
             !matches!(site.local.first_policy.launcher, LauncherSettings::Slurm(_));
         let shared = Slot {
             spare_file: is_trainer_here.then(|| folder.join("spare")),
-            ..Slot::open(partials, "", job)
+            ..Slot::open(partials, "", study)
         };
         let slots = [
             (MODEL, shared),
-            (Role::Frozen.name(), Slot::open(partials, "frozen-", job)),
-            (Role::Local.name(), Slot::open(partials, "local-", job)),
+            (Role::Frozen.name(), Slot::open(partials, "frozen-", study)),
+            (Role::Local.name(), Slot::open(partials, "local-", study)),
         ];
         let models = Arc::new(Models {
             job: job.clone(),

@@ -1,4 +1,5 @@
 use super::*;
+use crate::job::machine::Claim;
 
 #[test]
 fn latecomers_get_15_s_and_join_the_open_round_later() {
@@ -215,5 +216,25 @@ fn a_site_that_is_not_needed_joins_once_it_has_approved() {
     assert_eq!(
         job.take().last(),
         Some(&Action::Assign { site: "b".into() })
+    );
+}
+
+#[test]
+fn a_job_reserves_only_in_its_turn_and_claims_nothing_while_a_site_is_missing() {
+    let mut job = Harness::new("ab", 2);
+    job.is_first_in_line = false;
+    job.beat("a", "first");
+    assert_eq!(job.machine.claim(), Claim::Gathering);
+    job.beat("b", "first");
+    job.pass(3600);
+    assert_eq!(job.machine.claim(), Claim::Resources);
+    assert_eq!(job.take(), []);
+    job.tell("b", SiteEvent::LinkLost);
+    assert!(!job.machine.awaits_turn());
+    job.is_first_in_line = true;
+    job.beat("b", "first");
+    assert_eq!(
+        job.take(),
+        ['a', 'b'].map(|it| command(it, Command::Reserve))
     );
 }

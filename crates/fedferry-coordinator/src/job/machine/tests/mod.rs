@@ -119,6 +119,7 @@ struct Harness {
     has_news: bool,
     /// What the workflow does next, if it is its turn.
     owed: Option<Event>,
+    is_first_in_line: bool,
 }
 
 fn names(letters: &str) -> Vec<String> {
@@ -198,6 +199,7 @@ impl Harness {
             counted: String::new(),
             has_news: false,
             owed: None,
+            is_first_in_line: true,
         };
         job.handle(job.next_step());
         job
@@ -241,6 +243,9 @@ impl Harness {
             self.owed = Some(Event::Finish);
         }
         self.machine.handle(self.now, event);
+        if self.machine.awaits_turn() && self.is_first_in_line {
+            self.machine.handle(self.now, Event::Turn);
+        }
         while let Some(action) = self.machine.poll_action() {
             match action {
                 Action::Say(notice) => self.log += &format!("{notice}\n"),

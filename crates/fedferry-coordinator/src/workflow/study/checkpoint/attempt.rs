@@ -1,21 +1,17 @@
-//! Whether a job can begin an attempt in an output folder, whether that folder is a copy, and which models the attempt
-//! starts from.
+//! Whether a job can begin an attempt in an output folder, and which models the attempt starts from.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fedferry_job::app::{FileHashes, Omitted};
 use fedferry_job::spec::{JobSpec, LEAST_TO_TRIM, Role};
 use fedferry_job::support::counted;
-use fedferry_job::support::files::{self, is_there};
+use fedferry_job::support::files::is_there;
 use fedferry_tensor::{Dtype, Model};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::history::{History, Period};
+use super::home::Home;
 use super::names::{
     CHECKPOINT, EVALUATIONS, HISTORY, MODEL, OutputFiles, ROUNDS, STATE, is_output,
 };
@@ -80,6 +76,11 @@ fn going_on(earlier: State, fresh: State, is_copy: bool) -> State {
         outcome: None,
         ..earlier
     };
+    for name in fresh.submitters {
+        if !state.submitters.contains(&name) {
+            state.submitters.push(name);
+        }
+    }
     if !has_begun {
         state.local_from = fresh.local_from;
     }
@@ -143,7 +144,7 @@ fn check_records(files: &OutputFiles, state: &State) -> Result<()> {
 }
 
 /// A folder that no job has used must hold nothing under the names that every job writes.
-pub(super) fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
+pub(crate) fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
     if is_output(folder) || folder.join(CHECKPOINT).join("lock").exists() {
         return Ok(());
     }
@@ -157,50 +158,14 @@ pub(super) fn check_nothing_is_replaced(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-const FORMAT_VERSION: u32 = 1;
-
-/// Where a folder is.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Home {
-    /// A hash, since an output folder is passed on and a path can tell of its owner.
-    path: String,
-    inode: u64,
-}
-
-impl Home {
-    pub(super) fn of(folder: &Path) -> io::Result<Self> {
-        let path = folder.canonicalize()?;
-        Ok(Self {
-            path: blake3::hash(path.as_os_str().as_encoded_bytes()).to_string(),
-            inode: path.metadata()?.ino(),
-        })
-    }
-
-    /// For a study whose folder has no record of where it was: the first folder that went on with it under the server's
-    /// `kit`, which may be this one.
-    pub(super) fn first_under(&self, kit: &Path, study: &str) -> Result<Self> {
-        let folder = kit.join(".fedferry/homes");
-        let file = folder.join(format!("{study}.json"));
-        if file.try_exists()? {
-            return Ok(serde_json::from_value(files::read_versioned(
-                &file,
-                FORMAT_VERSION,
-            )?)?);
-        }
-        let mut record = json!(self);
-        record["format_version"] = FORMAT_VERSION.into();
-        let written = files::create_durable_folder(&folder)
-            .and_then(|()| files::write_durably(&file, record.to_string().as_bytes()));
-        if let Err(error) = written {
-            tracing::warn!("a copy of this output folder will not be told from it: {error:#}");
-        }
-        Ok(self.clone())
-    }
-
-    /// A folder that was moved has kept its inode, and one that was restored from a backup its path.
-    pub(super) fn is_copy_of(&self, earlier: &Self) -> bool {
-        self.path != earlier.path && self.inode != earlier.inode
-    }
+/// A fetched folder has no checkpoints.
+pub(super) fn check_is_not_fetched(folder: &Path) -> Result<()> {
+    ensure!(
+        !is_there(&OutputFiles::at(folder)?.fetch_record())?,
+        "{} was fetched from a server, so no job can run in it; go on with `fedferry resume`, or use another --out",
+        folder.display()
+    );
+    Ok(())
 }
 
 /// What the next round starts from.

@@ -2,7 +2,9 @@
 
 mod attempt;
 mod best;
+mod export;
 mod history;
+mod home;
 mod names;
 mod publish;
 mod records;
@@ -29,8 +31,9 @@ use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
 use publish::Publisher;
 use state::State;
 
-pub(crate) use attempt::Checkpoint;
+pub(crate) use attempt::{Checkpoint, check_nothing_is_replaced};
 pub(crate) use best::{Best, SiteScore};
+pub(crate) use export::Export;
 pub(crate) use history::Period;
 pub(crate) use names::ResultFolder;
 pub(crate) use names::{OutputFiles, is_output};
@@ -63,10 +66,11 @@ impl OutputFolder {
         left_out: &[Omitted],
         kit: &Path,
     ) -> Result<(Self, Checkpoint)> {
-        attempt::check_nothing_is_replaced(folder)?;
+        check_nothing_is_replaced(folder)?;
+        attempt::check_is_not_fetched(folder)?;
         attempt::check_can_trim(folder, &study.job)?;
         let shown = folder.display();
-        let files = OutputFiles(std::path::absolute(folder)?);
+        let files = OutputFiles::at(folder)?;
         let taken = format!("another coordinator is using {shown}; use another --out");
         let lock = files::lock_folder(&folder.join(CHECKPOINT), &taken)?;
         let Attempt {
@@ -170,29 +174,6 @@ impl OutputFolder {
                 .or_default()
                 .extend(keys.cloned())
         })
-    }
-
-    pub(crate) fn rounds(&self) -> Result<Vec<RoundRecord>> {
-        let len = self.state.lock().rounds_bytes;
-        records::read(&self.files.private(ROUNDS), len)
-    }
-
-    pub(crate) fn evaluations(&self) -> Result<Vec<EvaluationRecord>> {
-        let len = self.state.lock().evaluations.records_bytes;
-        records::read(&self.files.private(EVALUATIONS), len)
-    }
-
-    /// The lines of the latest evaluation.
-    pub(crate) fn latest_scores(&self) -> Result<Vec<EvaluationLine>> {
-        let len = self.state.lock().evaluations.lines_bytes;
-        let mut latest: Vec<EvaluationLine> = Vec::new();
-        records::scan(&self.files.evaluation(), 0..len, |line: EvaluationLine| {
-            if latest.last().is_some_and(|last| last.round != line.round) {
-                latest.clear();
-            }
-            latest.push(line);
-        })?;
-        Ok(latest)
     }
 
     pub(crate) fn kept_metrics(&self) -> Lengths {
@@ -413,10 +394,13 @@ impl OutputFolder {
         if done == 0 {
             return error;
         }
+        let how = match &self.study.job.submitted {
+            Some(job) => format!("`fedferry resume KIT {}`", job.id),
+            None => format!("again with --out {}", self.files.folder().display()),
+        };
         let advice = format!(
-            "the model after {} is kept; to go on from it, run again with --out {}",
-            counted(done, "round"),
-            self.files.folder().display()
+            "the model after {} is kept; to go on from it, run {how}",
+            counted(done, "round")
         );
         Unfinished {
             cause: error,

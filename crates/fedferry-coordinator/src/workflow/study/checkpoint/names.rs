@@ -29,9 +29,18 @@ const ROUNDING_AFTER: &str = "rounding-after-";
 const UNROUNDED: &str = "unrounded.safetensors";
 
 #[derive(Clone)]
-pub(crate) struct OutputFiles(pub(super) PathBuf);
+pub(crate) struct OutputFiles(PathBuf);
 
 impl OutputFiles {
+    pub(crate) fn at(folder: &Path) -> std::io::Result<Self> {
+        std::path::absolute(folder).map(Self)
+    }
+
+    /// Only a folder that was fetched from a server has it.
+    pub(crate) fn fetch_record(&self) -> PathBuf {
+        self.private("fetched.json")
+    }
+
     pub(crate) fn folder(&self) -> &Path {
         &self.0
     }

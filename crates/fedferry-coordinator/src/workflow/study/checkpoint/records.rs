@@ -147,9 +147,3 @@ pub(super) fn scan<T: DeserializeOwned>(
     }
     Ok(())
 }
-
-pub(super) fn read<T: DeserializeOwned>(path: &Path, len: u64) -> Result<Vec<T>> {
-    let mut records = Vec::new();
-    scan(path, 0..len, |record| records.push(record))?;
-    Ok(records)
-}

@@ -9,8 +9,8 @@ use fedferry_job::support::{counted, files, names};
 use fedferry_tensor::Model;
 use serde::{Deserialize, Serialize};
 
-use super::attempt::Home;
 use super::best::{Best, Evaluations};
+use super::home::Home;
 use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
 
@@ -60,6 +60,9 @@ pub(super) struct State {
     /// By site: the keys of `[config]` to which it has given other values.
     #[serde(default)]
     pub(super) overridden: BTreeMap<String, BTreeSet<String>>,
+    /// On a standing server: who has signed its attempts, each once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) submitters: Vec<String>,
     /// How the latest attempt has ended, unless it still runs or was killed.
     pub(super) outcome: Option<RunOutcome>,
 }
@@ -79,9 +82,12 @@ impl State {
             hasher.update(piece);
             anyhow::Ok(())
         })?;
+        let random = uuid::Uuid::new_v4().to_string();
+        // So that a researcher and a site's operator can speak of a job by the same digits.
+        let start = job.submitted.as_ref().map_or("", |it| &it.id);
         Ok(Self {
             format_version: FORMAT_VERSION,
-            job_id: uuid::Uuid::new_v4().to_string(),
+            job_id: format!("{start}{}", random.get(start.len()..).unwrap_or_default()),
             attempt: 1,
             home: None,
             name: job.name.clone(),
@@ -100,6 +106,7 @@ impl State {
             overridden: BTreeMap::new(),
             delivery_was_missed: false,
             claimed: BTreeSet::new(),
+            submitters: job.submitted.iter().map(|it| it.by.clone()).collect(),
             outcome: None,
         })
     }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use fedferry_job::spec::FlatSettings;
 
 use super::best::Best;
 use super::history::{History, Period};
@@ -14,7 +15,7 @@ use super::state::{RunOutcome, State};
 pub(crate) struct StoredRun {
     pub(crate) files: OutputFiles,
     pub(crate) periods: Vec<Period>,
-    state: State,
+    pub(super) state: State,
     /// How many bytes of each file of records have been read.
     rounds_read: u64,
     evaluations_read: u64,
@@ -28,7 +29,7 @@ impl StoredRun {
             "{} is not a job's output folder; name the one that was given as --out",
             folder.display()
         );
-        let files = OutputFiles(std::path::absolute(folder)?);
+        let files = OutputFiles::at(folder)?;
         Ok(Self {
             state: State::read(&files.private(STATE))?,
             periods: History::read(&files.private(HISTORY))?.periods,
@@ -47,6 +48,34 @@ impl StoredRun {
 
     pub(crate) fn name(&self) -> &str {
         &self.state.name
+    }
+
+    /// The id by which sites know it.
+    pub(crate) fn study_id(&self) -> &str {
+        &self.state.job_id
+    }
+
+    pub(crate) fn submitters(&self) -> &[String] {
+        &self.state.submitters
+    }
+
+    pub(crate) fn rounds_done(&self) -> u64 {
+        self.state.rounds_done
+    }
+
+    /// Those of its latest rounds.
+    pub(crate) fn settings(&self) -> Option<&FlatSettings> {
+        self.periods.last().map(|period| &period.settings)
+    }
+
+    pub(crate) fn deciding_metric(&self) -> Option<String> {
+        let written: toml::Value = self.settings()?.get("evaluate.metric")?.parse().ok()?;
+        written.as_str().map(String::from)
+    }
+
+    pub(crate) fn has_local_tensors(&self) -> bool {
+        self.settings()
+            .is_some_and(|it| it.contains_key("tensors.local"))
     }
 
     /// BLAKE3 of the starting model's tensor data.

@@ -1,5 +1,7 @@
 //! A job whose coordinator, sites, trainers and links are killed at seeded moments. `cargo xtask chaos` runs more seeds.
 
+mod standing;
+
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -273,15 +275,19 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> Outcome {
     }
     Outcome {
         files: contents,
-        points: logged_points(&place),
+        points: logged_points(&place, "out"),
         struck,
         logs,
     }
 }
 
-fn logged_points(place: &Place) -> Vec<String> {
+fn logged_points(place: &Place, out: &str) -> Vec<String> {
     let point = |line: &Json| format!("{} {} {}", line["site"], line["tag"], line["step"]);
-    let mut points: Vec<_> = place.lines("out/metrics.jsonl").iter().map(point).collect();
+    let mut points: Vec<_> = place
+        .lines(&format!("{out}/metrics.jsonl"))
+        .iter()
+        .map(point)
+        .collect();
     points.sort();
     assert!(
         points.len() >= 2 * ROUNDS as usize && points.is_sorted_by(|a, b| a < b),
@@ -290,28 +296,19 @@ fn logged_points(place: &Place) -> Vec<String> {
     points
 }
 
-#[test]
-fn every_disturbed_run_ends_as_the_undisturbed_one() {
-    let number = |name, usual| env::var(name).map_or(usual, |text| text.parse().unwrap());
-    let (runs, first) = (
-        number("FEDFERRY_CHAOS_RUNS", 2),
-        number("FEDFERRY_CHAOS_SEED", 0),
-    );
-    let kits = Kits::default();
-    let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();
-    let expected =
-        |seed| undisturbed[features_of(seed) as usize].get_or_init(|| run(&kits, seed, 0));
+/// Runs `check` for the `usual` number of seeds, or for one in each `share` of those that the environment asks for.
+/// It returns how many faults have struck.
+fn for_each_seed(usual: u64, share: u64, check: impl Fn(u64) -> u64 + Sync) {
+    let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    let runs = number("FEDFERRY_CHAOS_RUNS").map_or(usual, |all| all.div_ceil(share));
+    let first = number("FEDFERRY_CHAOS_SEED").unwrap_or(0);
     let next = AtomicU64::new(first);
     let struck = AtomicU64::new(0);
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|seed| *seed < first + runs);
         let fails = |seed: &u64| {
-            let check = || {
-                let outcome = run(&kits, *seed, 6);
-                struck.fetch_add(outcome.struck, Ordering::Relaxed);
-                outcome.assert_same_as(expected(*seed));
-            };
+            let check = || struck.fetch_add(check(*seed), Ordering::Relaxed);
             let is_same = thread::scope(|scope| scope.spawn(check).join()).is_ok();
             println!("seed {seed} {}", if is_same { "passes" } else { "fails" });
             !is_same
@@ -330,4 +327,17 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
     );
     assert!(struck.load(Ordering::Relaxed) >= runs);
     println!("{runs} runs with {struck:?} faults in all gave the undisturbed files");
+}
+
+#[test]
+fn every_disturbed_run_ends_as_the_undisturbed_one() {
+    let kits = Kits::default();
+    let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();
+    for_each_seed(2, 1, |seed| {
+        let outcome = run(&kits, seed, 6);
+        outcome.assert_same_as(
+            undisturbed[features_of(seed) as usize].get_or_init(|| run(&kits, seed, 0)),
+        );
+        outcome.struck
+    });
 }

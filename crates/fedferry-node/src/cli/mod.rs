@@ -1,5 +1,7 @@
 //! The command line.
 
+mod remote;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +14,8 @@ use fedferry_job::support::{counted, limits};
 use fedferry_net::{Scheme, Url};
 
 use crate::ui::{LogFormat, logs};
+
+pub(crate) use remote::{JobOnServer, RemoteCommand};
 
 /// Train one model across sites that keep their data to themselves.
 #[derive(Parser)]
@@ -78,20 +82,22 @@ pub(crate) enum Command {
         #[arg(long, value_name = "FILE")]
         csv: Option<PathBuf>,
     },
-    /// Write the kits for a coordinator and its sites
+    /// Write the kits for a coordinator, its sites and its researchers
     #[command(
         after_help = "Example:\n  fedferry provision kits --server fl.example.org:8002 --sites site-1,site-2"
     )]
     Provision(ProvisionArguments),
-    /// Add a site with a key of its own, renew a kit, or revoke a site
+    /// Add a site or a researcher with a key of their own, renew a kit, or revoke one
     #[command(
         subcommand,
         after_help = "Example:\n  fedferry kit request my-kit --name site-3"
     )]
     Kit(KitCommand),
-    /// Coordinate one job for sites that run elsewhere
-    #[command(after_help = "Example:\n  fedferry serve kits/server my-job/job.toml --out results")]
+    /// Run a standing server that researchers submit jobs to, or coordinate just one job
+    #[command(after_help = "Example:\n  fedferry serve kits/server --monitor 9464")]
     Serve(ServeArguments),
+    #[command(flatten)]
+    Remote(RemoteCommand),
     /// Run a site until it is stopped
     #[command(after_help = "Example:\n  fedferry site kits/site-1 --monitor 9464")]
     Site(SiteArguments),
@@ -101,10 +107,10 @@ pub(crate) enum Command {
         /// The site's kit, or the server's
         kit: PathBuf,
     },
-    /// Check a site's kit, its way to the server and its machine, and name the first thing wrong
+    /// Check a kit, its way to the server and a site's machine, and name all that is wrong
     #[command(after_help = "Example:\n  fedferry doctor kits/site-1")]
     Doctor {
-        /// The site's kit
+        /// A site's kit, or a researcher's
         kit: PathBuf,
         /// The Python that has NVFlare, as given to `fedferry site` [default: python3]
         #[arg(long, value_name = "PATH")]
@@ -153,10 +159,10 @@ pub(crate) enum Command {
         /// The study's id, or at least its first 8 digits [default: only list them]
         study: Option<String>,
     },
-    /// Verify a site's audit record, and sum up what has left the site
+    /// Verify an audit record, and sum up what has left a site, or who did what at a standing server
     #[command(after_help = "Example:\n  fedferry audit kits/site-1")]
     Audit {
-        /// The site's kit
+        /// The site's kit, or the server's
         kit: PathBuf,
         /// Sum up only this job, with all of its attempts
         #[arg(long, value_name = "ID")]
@@ -219,12 +225,12 @@ pub(crate) enum Command {
 
 #[derive(Subcommand)]
 pub(crate) enum KitCommand {
-    /// At the site: make its key, and write KIT/request.pem
+    /// At a site or a researcher: make a key, and write KIT/request.pem
     #[command(after_help = "Example:\n  fedferry kit request my-kit --name site-3")]
     Request {
         /// A new folder, or the kit to renew
         kit: PathBuf,
-        /// The site's name [default: that of the kit to renew]
+        /// The site's name, or the researcher's [default: that of the kit to renew]
         #[arg(long)]
         name: Option<String>,
     },
@@ -238,14 +244,17 @@ pub(crate) enum KitCommand {
         /// The answer, which goes back to that kit
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
-        /// The request is from a site that has had a certificate before
+        /// The request is from a site or a researcher that has had a certificate before
         #[arg(long)]
         renew: bool,
         /// The request is from the server's kit
         #[arg(long)]
         server: bool,
+        /// The request is from a researcher, who may then submit jobs
+        #[arg(long, conflicts_with = "server")]
+        researcher: bool,
     },
-    /// At the site: complete the kit with the answer
+    /// At a site or a researcher: complete the kit with the answer
     #[command(after_help = "Example:\n  fedferry kit accept my-kit site-3.pem")]
     Accept {
         /// The kit that has made the request
@@ -262,12 +271,12 @@ pub(crate) enum KitCommand {
         /// The folder from `provision --authority`
         authority: PathBuf,
     },
-    /// Bar a site, by writing AUTHORITY/revoked.pem
+    /// Bar a site or a researcher, by writing AUTHORITY/revoked.pem
     #[command(after_help = "Example:\n  fedferry kit revoke authority site-3")]
     Revoke {
         /// The folder from `provision --authority`
         authority: PathBuf,
-        /// The site's name
+        /// The site's name, or the researcher's
         name: String,
     },
 }
@@ -287,6 +296,9 @@ pub(crate) struct ProvisionArguments {
         required_unless_present = "authority"
     )]
     pub(crate) sites: Vec<String>,
+    /// The names of the researchers whose kits and keys are to be made here
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub(crate) researchers: Vec<String>,
     /// Keep the root key in this folder, so that sites can join, renew and be revoked later
     #[arg(long, value_name = "DIR")]
     pub(crate) authority: Option<PathBuf>,
@@ -302,15 +314,25 @@ pub(crate) struct ProvisionArguments {
 pub(crate) struct ServeArguments {
     /// The server's kit
     pub(crate) kit: PathBuf,
-    #[command(flatten)]
-    pub(crate) job: JobArguments,
-    /// The output folder; one that was used before goes on from its last round [default: runs/NAME.served]
-    #[arg(long, value_name = "DIR")]
+    /// Run just this job, and exit [default: stay up, and take researchers' jobs]
+    #[arg(value_name = "JOB.toml")]
+    pub(crate) job: Option<PathBuf>,
+    /// Change a key of that job file, such as config.lr=0.1; it may be given several times
+    #[arg(long, value_name = "KEY=VALUE", requires = "job")]
+    pub(crate) set: Vec<Override>,
+    /// Train nothing, and score this model, or the best one of this output folder, at every site
+    #[arg(long, value_name = "MODEL", requires = "job")]
+    pub(crate) evaluate: Option<PathBuf>,
+    /// That job's output folder; one that was used before goes on from its last round [default: runs/NAME.served]
+    #[arg(long, value_name = "DIR", requires = "job")]
     pub(crate) out: Option<PathBuf>,
+    /// Where a standing server keeps its jobs [default: KIT/jobs]
+    #[arg(long, value_name = "DIR", conflicts_with = "job")]
+    pub(crate) jobs: Option<PathBuf>,
     /// The address to listen on [default: the kit's port on every address, or on loopback for a loopback kit]
     #[arg(long, value_name = "HOST:PORT", value_parser = target)]
     pub(crate) listen: Option<String>,
-    /// Serve a live page, /status.json and /metrics on this port of loopback, or with a token on this address
+    /// Serve /metrics and /health, or one job's live page, on this port of loopback, or with a token on this address
     #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
     pub(crate) monitor: Option<SocketAddr>,
 }
@@ -362,7 +384,7 @@ pub(crate) struct AverageArguments {
     pub(crate) out: PathBuf,
 }
 
-/// What `run` and `serve` are to run.
+/// What `run` and `submit` are to run.
 #[derive(Args)]
 pub(crate) struct JobArguments {
     /// The job file
@@ -397,6 +419,16 @@ impl Cli {
                 .exit();
         }
         cli
+    }
+}
+
+impl Command {
+    /// Whether it runs until it is stopped.
+    pub(crate) fn is_service(&self) -> bool {
+        matches!(
+            self,
+            Self::Site(_) | Self::Serve(ServeArguments { job: None, .. })
+        )
     }
 }
 

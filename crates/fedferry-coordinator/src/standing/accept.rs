@@ -1,0 +1,265 @@
+//! Taking a submission, for a new job or for one that goes on. It is stored whole or not at all.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{blocking, files, size};
+use tempfile::TempDir;
+use tracing::Instrument;
+
+use super::audit::{Act, Event};
+use super::job_log;
+use super::life::Life;
+use super::queue::{Person, Queue};
+use super::stored_job::{FORMAT_VERSION, Record, StoredJob};
+use crate::wire::{BlobId, JobId, JobState, Receipt, Signed, Submission};
+
+const INPUTS: &str = "inputs";
+
+/// A submission whose files are all in the folder [`INPUTS`] of a draft.
+struct Staged {
+    draft: TempDir,
+    submission: Submission,
+    spec: JobSpec,
+}
+
+/// That, or the files that it lacks.
+type Staging = Result<Staged, Vec<BlobId>>;
+
+impl Queue {
+    pub(super) async fn submit(
+        self: &Arc<Self>,
+        signed: Signed,
+        person: &Person,
+    ) -> Result<Receipt> {
+        let id = signed.read()?.id;
+        let known = self.jobs.lock().get(&id).cloned();
+        if let Some(job) = known {
+            // The same again, if the answer was lost.
+            let _changing = job.changing.lock().await;
+            ensure!(
+                job.signed().is_ok_and(|it| it == signed),
+                "there is a job {id} already; submit this one again, which gives it another id"
+            );
+            return Ok(Receipt::Accepted);
+        }
+        self.check_count(&self.jobs.lock(), &person.name)?;
+        let staged = match self.stage(signed, person, &person.name).await? {
+            Ok(staged) => staged,
+            Err(lacking) => return Ok(Receipt::Lacks(lacking)),
+        };
+        let start = self.next_start();
+        let record = Record {
+            format_version: FORMAT_VERSION,
+            owner: person.name.clone(),
+            name: staged.spec.name.clone(),
+            start,
+            inputs: start,
+            log_from: 0,
+            state: JobState::Queued,
+            rounds: staged.spec.rounds,
+            rounds_done: 0,
+            error: None,
+        };
+        let job = StoredJob::new(id.clone(), self.folder.join(id.as_str()), record);
+        let _changing = job.changing.lock().await;
+        let (queue, new, by) = (self.clone(), job.clone(), person.clone());
+        blocking(move || queue.store_new(&new, &staged, &by)).await?;
+        if let Err(cause) = self.start(&job).await {
+            let (queue, job) = (self.clone(), job.clone());
+            blocking(move || queue.delete(&job)).await?;
+            return Err(cause);
+        }
+        let stored = job.clone();
+        blocking(move || {
+            stored.tidy();
+            Ok(Receipt::Accepted)
+        })
+        .await
+    }
+
+    fn store_new(&self, job: &Arc<StoredJob>, staged: &Staged, by: &Person) -> Result<()> {
+        let (record, draft) = (job.record(), staged.draft.path());
+        fs::rename(draft.join(INPUTS), record.inputs_in(draft))?;
+        record.save_in(draft)?;
+        self.audit.record(&Event::Submit(Act::signing(
+            by,
+            &staged.submission,
+            &record.name,
+        )))?;
+        {
+            let mut jobs = self.jobs.lock();
+            self.check_count(&jobs, &record.owner)?;
+            // It fails if another job has taken the id meanwhile, since that one's folder is not empty.
+            fs::rename(draft, &job.folder)
+                .with_context(|| format!("cannot store the job {}", job.id))?;
+            jobs.insert(job.id.clone(), job.clone());
+        }
+        files::sync_folder(&self.folder).or_else(|error| self.delete(job).and(Err(error.into())))
+    }
+
+    pub(super) async fn resume(
+        self: &Arc<Self>,
+        job: &Arc<StoredJob>,
+        signed: Option<Signed>,
+        person: &Person,
+    ) -> Result<Receipt> {
+        let _changing = job.changing.lock().await;
+        if signed.is_some() && job.signed().ok() == signed {
+            return Ok(Receipt::Accepted); // the same again, if the answer was lost
+        }
+        job.check_has_ended("only a job that has ended can be resumed")
+            .await?;
+        let before = job.record();
+        let mut staged = None;
+        if let Some(signed) = signed {
+            ensure!(
+                signed.read()?.id == job.id,
+                "the submission is for another job"
+            );
+            match self.stage(signed, person, &before.owner).await? {
+                Ok(it) => staged = Some(it),
+                Err(lacking) => return Ok(Receipt::Lacks(lacking)),
+            }
+        }
+        self.check_room(&before.owner, BTreeMap::new())?;
+        let (queue, resumed, by) = (self.clone(), job.clone(), person.clone());
+        let mut outcome = blocking(move || queue.store_resumed(&resumed, staged, &by)).await;
+        if outcome.is_ok() {
+            let advice = "the job stays as it was, and on this server `fedferry submit` is the way to start afresh";
+            outcome = self
+                .start(job)
+                .await
+                .map_err(|cause| anyhow!("{cause:#}\n{advice}"));
+        }
+        let (queue, job, is_refused) = (self.clone(), job.clone(), outcome.is_err());
+        blocking(move || {
+            if is_refused {
+                job.update(|record| *record = before)?;
+            }
+            job.tidy();
+            queue.blobs.remove_unused();
+            Ok(())
+        })
+        .await?;
+        outcome.map(|()| Receipt::Accepted)
+    }
+
+    fn store_resumed(&self, job: &StoredJob, staged: Option<Staged>, by: &Person) -> Result<()> {
+        let mut record = Record {
+            start: self.next_start(),
+            log_from: job_log::len(&job.folder),
+            state: JobState::Queued,
+            error: None,
+            ..job.record()
+        };
+        let mut act = Act::new(by, &job.id);
+        if let Some(staged) = &staged {
+            record.inputs = record.start;
+            record.name.clone_from(&staged.spec.name);
+            record.rounds = staged.spec.rounds;
+            fs::rename(
+                staged.draft.path().join(INPUTS),
+                record.inputs_in(&job.folder),
+            )?;
+            act = Act::signing(by, &staged.submission, &staged.spec.name);
+        }
+        self.audit.record(&Event::Resume(act))?;
+        job.update(|stored| *stored = record)
+    }
+
+    /// Opens a job that has been stored, and leaves it running.
+    async fn start(self: &Arc<Self>, job: &Arc<StoredJob>) -> Result<()> {
+        let start = async {
+            let (queue, stored) = (self.clone(), job.clone());
+            let (life, start) = blocking(move || Life::begin(&queue, &stored)).await?;
+            let study = life.open(start).await?;
+            self.tasks.spawn(life.run(Ok(study)).in_current_span());
+            Ok(())
+        };
+        start.instrument(job.span()).await
+    }
+
+    /// Checks that `person` has signed it, and gathers its files, which count as those of `owner`.
+    async fn stage(
+        self: &Arc<Self>,
+        signed: Signed,
+        person: &Person,
+        owner: &str,
+    ) -> Result<Staging> {
+        let (queue, sender, owner) = (self.clone(), person.name.clone(), owner.to_owned());
+        blocking(move || {
+            let (submission, signer) = signed.verify(&queue.server.kit.roots)?;
+            ensure!(
+                signer.name == sender,
+                "the job is signed by {}, and not by {sender}",
+                signer.name
+            );
+            let spec = submission.spec(Default::default())?;
+            let named = submission.files()?;
+            let sizes = named.iter().map(|(_, blob)| (blob.id.clone(), blob.bytes));
+            queue.check_room(&owner, sizes.collect())?;
+
+            let mut lacking: Vec<_> = named.iter().map(|(_, blob)| blob.id.clone()).collect();
+            lacking.retain(|blob| !queue.blobs.has(blob, &sender));
+            if !lacking.is_empty() {
+                return Ok(Err(lacking));
+            }
+            let draft = tempfile::tempdir_in(queue.drafts())?;
+            files::make_private(draft.path())?;
+            let inputs = draft.path().join(INPUTS);
+            for (name, blob) in named {
+                let target = inputs.join(name);
+                let folder = target.parent().unwrap_or(&inputs);
+                files::create_folder(folder)?;
+                if !queue.blobs.link(&blob.id, &sender, &target)? {
+                    return Ok(Err(vec![blob.id]));
+                }
+                sync_folders(folder, &inputs)?;
+            }
+            signed.save_in(&inputs)?;
+            Ok(Ok(Staged {
+                draft,
+                submission,
+                spec,
+            }))
+        })
+        .await
+    }
+
+    fn check_count(&self, jobs: &BTreeMap<JobId, Arc<StoredJob>>, owner: &str) -> Result<()> {
+        let most = self.limits().jobs;
+        ensure!(
+            (jobs.values().filter(|job| job.is_of(owner)).count() as u64) < most,
+            "{owner} has reached the limit of {most} jobs on this server; fetch and remove some that have ended, or ask its operator to raise --limit jobs"
+        );
+        Ok(())
+    }
+
+    fn check_room(&self, owner: &str, further: BTreeMap<BlobId, u64>) -> Result<()> {
+        self.check_disk(owner, self.bytes_of(owner, further))
+    }
+
+    /// Fails if `owner` may not have that many `bytes`.
+    pub(super) fn check_disk(&self, owner: &str, bytes: u64) -> Result<()> {
+        let most = self.limits().disk;
+        if bytes > most {
+            bail!(
+                "the jobs of {owner} need {}, past the limit of {} on this server; fetch and remove some that have ended, or ask its operator to raise --limit disk",
+                size(bytes),
+                size(most)
+            );
+        }
+        Ok(())
+    }
+}
+
+/// From `folder` up to `top`.
+fn sync_folders(folder: &Path, top: &Path) -> Result<()> {
+    let mut folders = folder.ancestors().take_while(|it| it.starts_with(top));
+    Ok(folders.try_for_each(files::sync_folder)?)
+}

@@ -1,0 +1,256 @@
+//! A job's life on a standing server: opening it, running it, and recording how it has ended.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use fedferry_job::spec::{JobSpec, Submitted};
+use fedferry_job::support::{blocking, files, first_line};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use super::audit::{Act, Event};
+use super::queue::{Person, Queue};
+use super::stored_job::{Live, StoredJob};
+use crate::job::Ticket;
+use crate::report::LocalJob;
+use crate::study_job::{PreparedStudy, StudyJob};
+use crate::wire::{APP, JobState, Submission};
+use crate::workflow::study::checkpoint::StoredRun;
+
+/// Keeps a job live until it is dropped.
+pub(super) struct Life {
+    queue: Arc<Queue>,
+    job: Arc<StoredJob>,
+    live: Arc<Live>,
+    /// Cancelled once the job has its resources.
+    started: CancellationToken,
+}
+
+/// What a job is opened with.
+pub(super) struct Start {
+    spec: JobSpec,
+    submission: Submission,
+    ticket: Ticket,
+}
+
+impl Life {
+    /// Gives the job its place in line. It blocks.
+    pub(super) fn begin(queue: &Arc<Queue>, job: &Arc<StoredJob>) -> Result<(Self, Start)> {
+        let verified = job.signed()?.verify(&queue.server.kit.roots);
+        let (submission, signer) =
+            verified.context("it must be resumed with its job file, and so signed anew")?;
+        ensure!(
+            submission.id == job.id,
+            "its inputs are those of another job"
+        );
+        let mut spec = submission.spec(submission.model_in(&job.inputs()))?;
+        spec.submitted = Some(Submitted {
+            id: job.id.to_string(),
+            by: signer.name.clone(),
+        });
+        let ticket = queue.server.take_on(job.id.as_str(), &spec);
+        let live = Arc::new(Live {
+            inbox: ticket.inbox.clone(),
+            shown: LocalJob::new(ticket.inbox.clone(), &job.out()),
+            signer,
+            ended: CancellationToken::new(),
+        });
+        queue
+            .check_may_run(job, &live)
+            .map_err(anyhow::Error::msg)?;
+        *job.live.lock() = Some(live.clone());
+        let life = Self {
+            queue: queue.clone(),
+            job: job.clone(),
+            started: ticket.place.started.clone(),
+            live,
+        };
+        let start = Start {
+            spec,
+            submission,
+            ticket,
+        };
+        Ok((life, start))
+    }
+
+    /// Begins an attempt in the job's output folder, if it may go on with these settings.
+    pub(super) async fn open(&self, start: Start) -> Result<StudyJob> {
+        let _opening = self.queue.opening.acquire().await?;
+        ensure!(!self.queue.closing.is_cancelled(), "the server is stopping");
+        let (zip, out) = (self.job.inputs().join(APP), self.job.out());
+        let prepare = move || PreparedStudy::submitted(start.spec, start.submission, zip, out);
+        let prepared = blocking(prepare).await?;
+        prepared.open_with(start.ticket, &self.queue.server).await
+    }
+
+    /// Runs the job to its end, and records that.
+    pub(super) async fn run(self, opened: Result<StudyJob>) {
+        let closing = self.queue.closing.clone();
+        // In a task of its own, so that even a panic ends only this job, and is recorded.
+        let work = tokio::spawn(attempt(opened, closing).in_current_span());
+        let outcome = tokio::select! {
+            outcome = work => outcome.unwrap_or_else(|panic| Some(Err(panic.into()))),
+            never = self.record_start() => match never {},
+        };
+        if let Some(outcome) = outcome {
+            let record = move || {
+                self.queue.record_end(&self.job, outcome, Some(&self.live));
+                Ok(())
+            };
+            _ = blocking(record).await; // it logs what it cannot do
+        }
+    }
+
+    async fn record_start(&self) -> Infallible {
+        self.started.cancelled().await;
+        let job = self.job.clone();
+        let start = move || {
+            job.update(|record| {
+                if record.state == JobState::Queued {
+                    record.state = JobState::Running;
+                }
+            })
+        };
+        if let Err(error) = blocking(start).await {
+            tracing::error!("{error:#}");
+        }
+        std::future::pending().await
+    }
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        *self.job.live.lock() = None;
+        self.live.ended.cancel();
+    }
+}
+
+/// `None` if the server's stop has cut it short, so that it goes on at the next start.
+async fn attempt(opened: Result<StudyJob>, closing: CancellationToken) -> Option<Result<()>> {
+    let unrecorded = match opened {
+        Ok(study) => study.run_to_end(&closing).await,
+        Err(cause) => return (!closing.is_cancelled()).then_some(Err(cause)),
+    };
+    if closing.is_cancelled() && !unrecorded.is_finished() {
+        return None;
+    }
+    Some(blocking(move || unrecorded.record().map(drop)).await)
+}
+
+impl Queue {
+    /// Those that were running come first, since the others were waiting for them.
+    pub(super) fn go_on_with_open_jobs(self: &Arc<Self>) {
+        let mut jobs = self.all();
+        jobs.retain(|job| !job.record().state.has_ended());
+        jobs.sort_by_key(|job| job.record().state != JobState::Running);
+        for job in jobs {
+            let _in_span = job.span().entered();
+            match Life::begin(self, &job) {
+                Ok((life, start)) => {
+                    let work = async move {
+                        let opened = life.open(start).await;
+                        life.run(opened).await;
+                    };
+                    self.tasks.spawn(work.in_current_span());
+                }
+                Err(cause) => self.record_end(&job, Err(cause), None),
+            }
+        }
+    }
+
+    /// Fails once the job's owner or its signer has been revoked or barred.
+    pub(super) fn check_may_run(&self, job: &StoredJob, live: &Live) -> Result<(), String> {
+        self.server.admission.check(&live.signer)?;
+        self.server.admission.check_name(&job.record().owner)
+    }
+
+    /// It blocks.
+    fn record_end(&self, job: &StoredJob, outcome: Result<()>, live: Option<&Live>) {
+        let rounds_done = StoredRun::open(&job.out()).map_or(0, |run| run.rounds_done());
+        let (state, error) = match outcome {
+            Ok(()) => (JobState::Finished, None),
+            Err(_) if job.record().state == JobState::Stopped => (JobState::Stopped, None),
+            Err(cause) => (JobState::Failed, Some(format!("{cause:#}"))),
+        };
+        match &error {
+            Some(cause) => tracing::info!("the job {} has failed: {}", job.id, first_line(cause)),
+            None => tracing::info!("the job {} is {state}", job.id),
+        }
+        let mut ending = live.and_then(|live| live.inbox.last_snapshot());
+        let written = [
+            ending.as_mut().map_or(Ok(()), |snapshot| {
+                snapshot.rounds_done = rounds_done;
+                job.save_ending(snapshot)
+            }),
+            self.audit.record(&Event::End {
+                job: &job.id,
+                state,
+            }),
+            job.update(|record| {
+                record.state = state;
+                record.rounds_done = rounds_done;
+                record.error = error;
+            }),
+        ];
+        for error in written.into_iter().filter_map(Result::err) {
+            tracing::error!("{error:#}");
+        }
+        job.measure();
+    }
+
+    /// Returns once the job's sites have been told.
+    pub(super) async fn stop(
+        self: &Arc<Self>,
+        job: &Arc<StoredJob>,
+        person: &Person,
+    ) -> Result<()> {
+        let _changing = job.changing.lock().await;
+        let Some(live) = job.live() else {
+            return Ok(());
+        };
+        let (queue, stopped, by) = (self.clone(), job.clone(), person.clone());
+        let saved = blocking(move || {
+            queue.audit.note(&Event::Stop(Act::new(&by, &stopped.id)));
+            stopped.update(|record| {
+                if !record.state.has_ended() {
+                    record.state = JobState::Stopped;
+                }
+            })
+        });
+        let saved = saved.await;
+        live.inbox
+            .stop(format!("{} has stopped the job", person.name));
+        live.ended.cancelled().await;
+        saved.context("the job is stopped, but may go on when the server is restarted")
+    }
+
+    pub(super) async fn remove(
+        self: &Arc<Self>,
+        job: &Arc<StoredJob>,
+        person: &Person,
+    ) -> Result<()> {
+        let _changing = job.changing.lock().await;
+        job.check_has_ended("stop it before you remove it").await?;
+        let (queue, job, by) = (self.clone(), job.clone(), person.clone());
+        blocking(move || {
+            queue.delete(&job)?;
+            queue.audit.note(&Event::Remove(Act::new(&by, &job.id)));
+            Ok(())
+        })
+        .await
+    }
+
+    /// It blocks.
+    pub(super) fn delete(&self, job: &StoredJob) -> Result<()> {
+        // A rename needs no room on the disk, and leaves no half job after a crash.
+        let draft = self.drafts().join(uuid::Uuid::new_v4().to_string());
+        std::fs::rename(&job.folder, &draft)
+            .with_context(|| format!("cannot remove the job {}", job.id))?;
+        self.jobs.lock().remove(&job.id);
+        files::sync_folder(&self.folder)?;
+        files::discard_folder(&draft);
+        self.blobs.remove_unused();
+        Ok(())
+    }
+}

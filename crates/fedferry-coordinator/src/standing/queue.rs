@@ -1,0 +1,241 @@
+//! The table of a standing server's jobs, and what everyone may see of it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use fedferry_admin::AdminMessage;
+use fedferry_job::kit::{KnownSites, SUBMITTER_NAME};
+use fedferry_job::proto::admin::{CHANNEL, FREE_RESOURCES};
+use fedferry_job::support::{Limits, files};
+use fedferry_net::Message;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::audit::Audit;
+use super::blobs::Blobs;
+use super::stored_job::StoredJob;
+use crate::job::snapshot::Snapshot;
+use crate::server::Server;
+use crate::wire::{BlobId, JobId, JobRow, SiteRow};
+
+/// A list does not wait longer for one job or site, and shows what else it knows of that.
+const JOB_ANSWERS_WITHIN: Duration = Duration::from_secs(1);
+const SITE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+/// Opening a job reads its whole model.
+const OPENED_AT_ONCE: usize = 4;
+const ERROR_OF_ANOTHER: &str = "only its owner can see the cause";
+
+/// Someone who asks, as the link's certificate names them.
+#[derive(Clone)]
+pub(super) struct Person {
+    pub(super) name: String,
+}
+
+impl Person {
+    /// Whoever has the server's own kit.
+    pub(super) fn operator() -> Self {
+        Self {
+            name: SUBMITTER_NAME.into(),
+        }
+    }
+
+    fn may_see(&self, job: &StoredJob) -> bool {
+        self.name == SUBMITTER_NAME || job.is_of(&self.name)
+    }
+}
+
+pub(super) struct Queue {
+    pub(super) server: Server,
+    pub(super) folder: PathBuf,
+    pub(super) blobs: Blobs,
+    pub(super) audit: Audit,
+    pub(super) jobs: Mutex<BTreeMap<JobId, Arc<StoredJob>>>,
+    /// As they are on disk.
+    pub(super) known_sites: Mutex<KnownSites>,
+    latest_start: AtomicU64,
+    pub(super) opening: Semaphore,
+    /// Cancelled when the server stops.
+    pub(super) closing: CancellationToken,
+    /// The jobs that run, and the changes that are under way.
+    pub(super) tasks: TaskTracker,
+    _lock: File,
+}
+
+impl Queue {
+    /// It blocks.
+    pub(super) fn open(server: Server, folder: PathBuf) -> Result<Self> {
+        let taken = format!(
+            "another server has the jobs in {}; stop it, or use another --jobs",
+            folder.display()
+        );
+        let lock = files::lock_folder(&folder, &taken)?;
+        let mut jobs = BTreeMap::new();
+        for path in files::list(&folder)? {
+            let Ok(id) = files::name_of(&path).parse::<JobId>() else {
+                continue;
+            };
+            match StoredJob::open(id.clone(), path) {
+                Ok(job) => _ = jobs.insert(id, job),
+                Err(error) => {
+                    tracing::error!("the job {id} is passed over, and its folder stays: {error:#}")
+                }
+            }
+        }
+        let latest_start = jobs.values().map(|job| job.record().start).max();
+        let queue = Self {
+            blobs: Blobs::open(&folder)?,
+            audit: Audit::of_kit(&server.kit.folder, server.options.limits),
+            known_sites: Mutex::new(KnownSites::read(&server.kit.folder)?),
+            jobs: Mutex::new(jobs),
+            latest_start: latest_start.unwrap_or(0).into(),
+            opening: Semaphore::new(OPENED_AT_ONCE),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            server,
+            folder,
+            _lock: lock,
+        };
+        files::fresh_folder(&queue.drafts())?;
+        queue.blobs.remove_unused();
+        Ok(queue)
+    }
+
+    pub(super) fn limits(&self) -> Limits {
+        self.server.options.limits
+    }
+
+    /// For folders that are not jobs yet, or no longer.
+    pub(super) fn drafts(&self) -> PathBuf {
+        self.folder.join(".drafts")
+    }
+
+    pub(super) fn next_start(&self) -> u64 {
+        self.latest_start
+            .fetch_add(1, Ordering::Relaxed)
+            .saturating_add(1)
+    }
+
+    /// In the order of their latest starts.
+    pub(super) fn all(&self) -> Vec<Arc<StoredJob>> {
+        let mut jobs: Vec<_> = self.jobs.lock().values().cloned().collect();
+        jobs.sort_by_cached_key(|job| job.record().start);
+        jobs
+    }
+
+    /// Fails unless `person` may read and change it.
+    pub(super) fn find(&self, id: &JobId, person: &Person) -> Result<Arc<StoredJob>> {
+        let job = self.jobs.lock().get(id).cloned();
+        let job =
+            job.with_context(|| format!("there is no job {id}; `fedferry jobs` lists them"))?;
+        ensure!(
+            person.may_see(&job),
+            "the job {id} belongs to {}; only its owner and the server's own kit can read or change it",
+            job.record().owner
+        );
+        Ok(job)
+    }
+
+    /// The bytes of an owner's jobs, with these `further` files. One that several jobs share counts once.
+    pub(super) fn bytes_of(&self, owner: &str, mut further: BTreeMap<BlobId, u64>) -> u64 {
+        let mut own = 0;
+        for job in self.jobs.lock().values().filter(|job| job.is_of(owner)) {
+            let usage = job.usage.lock().clone();
+            own += usage.own;
+            further.extend(usage.shared);
+        }
+        further.into_values().fold(own, u64::saturating_add)
+    }
+
+    pub(super) async fn rows(&self, person: &Person) -> Vec<JobRow> {
+        let jobs = self.all();
+        join_all(jobs.iter().map(async |job| describe(job, person).await.0)).await
+    }
+
+    pub(super) fn sites_now(&self) -> KnownSites {
+        let mut known = self.known_sites.lock().clone();
+        self.server.sites.update(&mut known);
+        known
+    }
+
+    pub(super) async fn sites(&self) -> Vec<SiteRow> {
+        let present = &self.server.sites.present();
+        let row = |(name, version): (String, Option<String>)| async move {
+            let connected = present.contains(&name);
+            let mut free = None;
+            if connected {
+                let answer = timeout(SITE_ANSWERS_WITHIN, self.ask_for_free(&name)).await;
+                free = answer
+                    .ok()
+                    .flatten()
+                    .and_then(|text| serde_json::from_str(&text).ok());
+            }
+            SiteRow {
+                name,
+                connected,
+                version,
+                free,
+            }
+        };
+        join_all(self.sites_now().sites.into_iter().map(row)).await
+    }
+
+    async fn ask_for_free(&self, site: &str) -> Option<String> {
+        let command = Message::new(AdminMessage::new(FREE_RESOURCES, ()));
+        let asked = self
+            .server
+            .cell
+            .request(site, CHANNEL, CHANNEL, command, SITE_ANSWERS_WITHIN);
+        let reply = AdminMessage::try_from(&asked.await.ok()?.body.value().await.ok()?).ok()?;
+        reply.body.as_str().map(String::from)
+    }
+
+    /// Ends the jobs' present attempts.
+    pub(super) async fn close(&self) {
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+/// The job as `person` may see it, and the snapshot of one that runs.
+pub(super) async fn describe(job: &StoredJob, person: &Person) -> (JobRow, Option<Snapshot>) {
+    let mut snapshot = None;
+    if let Some(live) = job.live() {
+        snapshot = timeout(JOB_ANSWERS_WITHIN, live.inbox.snapshot())
+            .await
+            .ok()
+            .flatten();
+    }
+    let record = job.record();
+    let may_see = person.may_see(job);
+    let open = snapshot.as_ref().filter(|_| !record.state.has_ended());
+    let row = JobRow {
+        id: job.id.clone(),
+        name: record.name,
+        owner: record.owner,
+        state: record.state,
+        rounds_done: snapshot
+            .as_ref()
+            .map_or(0, |it| it.rounds_done)
+            .max(record.rounds_done),
+        rounds: record.rounds,
+        waiting: open.and_then(|it| it.waiting(may_see)),
+        error: record.error.map(|cause| {
+            if may_see {
+                cause
+            } else {
+                ERROR_OF_ANOTHER.into()
+            }
+        }),
+    };
+    (row, snapshot)
+}

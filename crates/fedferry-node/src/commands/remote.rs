@@ -1,0 +1,148 @@
+//! What a researcher asks of a standing server.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use fedferry_coordinator::{Ended, JobId, Remote, Viewers, check_can_fetch_into};
+use fedferry_job::kit::Kit;
+use fedferry_job::spec::JobSpec;
+use fedferry_job::support::{Limits, Summary, Unfinished, blocking, printable, unless_stopped};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use crate::cli::{JobOnServer, RemoteCommand};
+use crate::ui;
+
+struct Caller<'a> {
+    remote: Remote,
+    kit: PathBuf,
+    stop: &'a CancellationToken,
+}
+
+pub(super) async fn run(
+    command: RemoteCommand,
+    limits: Limits,
+    stop: &CancellationToken,
+) -> Result<Summary> {
+    let kit = command.kit().to_owned();
+    let connect = Remote::connect(Kit::open(&kit)?, limits, ui::meters());
+    let remote = unless_stopped(stop, connect).await?;
+    let caller = Caller { remote, kit, stop };
+    let outcome = caller.run(command).await;
+    caller.remote.hang_up().await;
+    outcome
+}
+
+impl Caller<'_> {
+    async fn run(&self, command: RemoteCommand) -> Result<Summary> {
+        let Self { remote, stop, .. } = self;
+        match command {
+            RemoteCommand::Submit {
+                job, out, monitor, ..
+            } => self.submit(super::read_job(job)?, out, monitor).await,
+            RemoteCommand::Jobs { .. } => unless_stopped(stop, remote.jobs()).await,
+            RemoteCommand::Sites { .. } => unless_stopped(stop, remote.sites()).await,
+            RemoteCommand::Watch { job, monitor } => {
+                let viewers = self.viewers(monitor).await?;
+                self.watch(&job.id, viewers).await?.summary()
+            }
+            RemoteCommand::Stop { job } => {
+                Ok(unless_stopped(stop, remote.stop(&job.id)).await?.summary())
+            }
+            RemoteCommand::Resume { job, file, set } => {
+                Ok(unless_stopped(stop, remote.resume(&job.id, file, set))
+                    .await?
+                    .summary())
+            }
+            RemoteCommand::Fetch { job, out } => {
+                unless_stopped(stop, remote.fetch(&job.id, &out, true)).await
+            }
+            RemoteCommand::Remove { job, yes } => unless_stopped(stop, self.remove(job, yes)).await,
+        }
+    }
+
+    async fn submit(
+        &self,
+        job: JobSpec,
+        out: Option<PathBuf>,
+        monitor: Option<SocketAddr>,
+    ) -> Result<Summary> {
+        out.as_deref().map(check_can_fetch_into).transpose()?;
+        let viewers = self.viewers(monitor).await?;
+        let id = unless_stopped(self.stop, self.remote.submit(job, out.clone())).await?;
+        let Some(out) = out else {
+            let text = format!(
+                "The server has the job {id}. `fedferry watch {} {id}` follows it.",
+                self.kit.display()
+            );
+            return Ok(Summary::ok(text, json!({"id": id})));
+        };
+        tracing::info!("the server has the job {id}");
+        let ended = self.watch(&id, viewers).await?;
+        let fetched = unless_stopped(self.stop, self.remote.fetch(&id, &out, false)).await;
+        let fetched = fetched.map_err(|cause| self.unfetched(cause, &id, &out));
+        if let Err(cause) = ended.check() {
+            // The job's own failure is what its owner must hear.
+            if let Err(error) = fetched {
+                tracing::warn!("{error:#}");
+            }
+            return Err(cause);
+        }
+        fetched
+    }
+
+    fn unfetched(&self, cause: anyhow::Error, id: &JobId, out: &Path) -> anyhow::Error {
+        let advice = format!(
+            "the results are on the server; `fedferry fetch {} {id} --out {}` brings them",
+            self.kit.display(),
+            out.display()
+        );
+        Unfinished { cause, advice }.into()
+    }
+
+    async fn viewers(&self, monitor: Option<SocketAddr>) -> Result<Viewers> {
+        let mut viewers = ui::viewers(monitor).await?;
+        viewers.keep_token_in(&self.kit.join(".fedferry"))?;
+        Ok(viewers)
+    }
+
+    async fn watch(&self, id: &JobId, viewers: Viewers) -> Result<Ended> {
+        let watched = self
+            .stop
+            .run_until_cancelled(self.remote.watch(id, viewers))
+            .await;
+        watched.ok_or_else(|| {
+            let kit = self.kit.display();
+            Unfinished {
+                cause: anyhow!("interrupted"),
+                advice: format!("the job goes on; `fedferry watch {kit} {id}` follows it again, and `fedferry stop {kit} {id}` stops it"),
+            }
+        })?
+    }
+
+    async fn remove(
+        &self,
+        JobOnServer { id, .. }: JobOnServer,
+        is_confirmed: bool,
+    ) -> Result<Summary> {
+        if !is_confirmed {
+            let job = self.remote.job(&id).await?;
+            let question = format!(
+                "Delete the job {id}, {} of {}, from the server with all its results?",
+                printable(&job.name),
+                printable(&job.owner)
+            );
+            let remedy = "this deletes the job's results from the server for good; fetch them first, and add --yes";
+            ensure!(
+                blocking(move || ui::confirm(&question, remedy)).await?,
+                "the job {id} stays"
+            );
+        }
+        self.remote.remove(&id).await?;
+        Ok(Summary::ok(
+            format!("Removed the job {id}."),
+            json!({"id": id}),
+        ))
+    }
+}
