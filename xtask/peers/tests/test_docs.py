@@ -69,11 +69,12 @@ def test_every_block_is_one_that_is_run_below():
         "docs/jobs.md": "toml sh",
         "docs/launchers.md": "toml toml",
         "docs/links.md": "toml",
-        "docs/machines.md": "sh sh sh sh sh",
+        "docs/machines.md": "sh sh sh ini sh sh sh toml",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
         "docs/secure.md": "toml toml",
         "docs/studies.md": "sh toml python sh",
+        "docs/submitting.md": "sh sh",
         "docs/watching.md": "sh",
     }
 
@@ -167,21 +168,38 @@ def test_the_job_file_and_the_trainer_in_rust(shell, tmp_path):
     assert load_file(tmp_path / "runs/sentiment/model.safetensors")["w"] == pytest.approx([25 / 3] * 3)
 
 
-def test_several_machines_and_operating_a_site(shell, tmp_path):
-    first, start, approve, *rest = blocks("docs/machines.md")
-    # Each operator types the hash that the coordinator has printed, and the root's fingerprint that they were read.
-    printed_hash = """
-        serve=$! serve_log=$log
-        hash_for() { until grep -oP "fedferry approve \\S*/$1 \\K\\w+" "$serve_log"; do sleep 0.1; done; }
+def test_several_machines_submitting_and_operating_a_site(shell, tmp_path):
+    provision, start, approve, one_job, *members = blocks("docs/machines.md")
+    first, later = blocks("docs/submitting.md")
+    # People type the id and the hashes that `jobs` has printed, and the root's fingerprint that they were read.
+    lookups = """
+        job_id() { fedferry jobs kits/ana | grep -oP '^[0-9a-f]{8}'; }
+        hash_for() { until fedferry jobs kits/ana | grep -oP "fedferry approve \S*/$1 \K\w+"; do sleep 0.1; done; }
     """
     approve = re.sub(r"kits/(\S+) HASH", r"kits/\1 $(hash_for \1)", approve)
     typed = {
         "fl.example.org:8002": f"127.0.0.1:{free_port()}",
         "fedferry serve": "behind fedferry serve",
-        "FINGERPRINT": "$(fedferry kit list authority | tail -1 | grep -oP '\\w{64}')",
+        " ID": " $(job_id)",
+        "FINGERPRINT": "$(fedferry kit list authority | tail -1 | grep -oP '\w{64}')",
     }
-    shell("".join([first, start, printed_hash, approve, "wait $serve\n", *rest]), typed)
-    assert (tmp_path / "out/model.safetensors").exists() and (tmp_path / "hub/server/startup/revoked.pem").exists()
+    first = first.replace("fedferry watch", approve + "fedferry watch")
+    printed = shell("".join([lookups, provision, start, first, later, *members]), typed)
+    assert "Finished 3 rounds" in printed and "after 5 rounds" in printed and "Removed the job" in printed
+    assert (tmp_path / "results/model.safetensors").exists() and (tmp_path / "kits/server/startup/revoked.pem").exists()
+
+    (tmp_path / "kits/server/local").mkdir()
+    (tmp_path / "kits/server/local/policy.toml").write_text(blocks("docs/machines.md", "toml")[0])
+    server = configparser.ConfigParser()
+    server.read_string(blocks("docs/machines.md", "ini")[0])
+    script = f"behind {server['Service']['ExecStart']}\ncurl 127.0.0.1:9465/metrics\n! fedferry jobs kits/ben 2>&1"
+    printed = shell(script, {"/opt/fedferry/bin/": "", "/srv/fedferry/server": "kits/server", "9465": free_port()})
+    metrics = re.findall(r"(?m)^fedferry_(\w+)", printed)
+    assert metrics and all(f"`{name}`" in (ROOT / "docs/machines.md").read_text() for name in metrics)
+    assert "ben is barred" in printed
+
+    shell(start.split("\n", 1)[1] + one_job)
+    assert (tmp_path / "out/model.safetensors").exists()
     (tmp_path / "my-kit/local/policy.toml").write_text(blocks("docs/hospital.md", "toml")[0])
     assert "No app waits" in shell("fedferry review my-kit")
 

@@ -511,10 +511,11 @@ mod tests {
                 words[1..].join(" ").starts_with(&name) && Cli::try_parse_from(&words).is_ok(),
                 "{help}"
             );
-            let row = manual
+            let rows = manual
                 .lines()
-                .find(|line| line.starts_with(&format!("| `{name} ")))
-                .expect(&name);
+                .filter(|line| line.starts_with(&format!("| `{name} ")));
+            let row: String = rows.collect();
+            assert!(!row.is_empty(), "{name}");
             let mut flags = command
                 .get_arguments()
                 .filter(|it| !it.is_hide_set())

@@ -87,16 +87,14 @@ fn status_shows_a_transfer_and_a_lease_and_the_doctor_disturbs_neither() {
 }
 
 #[test]
-fn the_doctor_names_the_first_thing_wrong() {
+fn the_doctor_names_all_that_is_wrong() {
     let (place, foreign) = (Place::new(), Place::new());
     let port = place.provision("http");
     let finds = |command: &mut Command, check: &str, words: &str| {
         let result = Running::start(command).ends_with(1);
-        let last = result["checks"].as_array().unwrap().last().unwrap();
-        assert!(
-            last["name"] == check && last["state"] == "failed",
-            "{result}"
-        );
+        let mut checks = result["checks"].as_array().unwrap().iter();
+        let first = checks.find(|it| it["state"] == "failed").unwrap();
+        assert_eq!(first["name"], check, "{result}");
         assert!(
             result["error"].as_str().unwrap().contains(words),
             "{result}"
@@ -132,6 +130,10 @@ fn the_doctor_names_the_first_thing_wrong() {
     };
     set_mode(0o644).unwrap();
     finds(&mut place.command(DOCTOR), "permissions", "chmod 600");
+    place.fails(
+        &format!("{DOCTOR} --python no-such-python"),
+        &["chmod 600", "check that the server runs", "install nvflare"],
+    );
     set_mode(0o600).unwrap();
     finds(
         &mut place.command(DOCTOR),

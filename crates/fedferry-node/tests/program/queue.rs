@@ -152,12 +152,12 @@ fn each_researcher_has_limits_on_jobs_and_on_disk() {
         &["the jobs of ben need", "--limit disk"],
     );
     it.job(100_000, ADD, "");
+    it.model("start.safetensors", &[1.0; 30_000]);
     let growing = it.submit("ben", "");
     it.fails(
         &format!("watch kits/ben {growing}"),
-        &["--limit disk", "is kept", "fedferry resume"],
+        &["the jobs of ben need"],
     );
-    it.fails(&format!("resume kits/ben {growing}"), &["--limit disk"]);
     assert_eq!(it.result(&small), [2.5, 3.5]);
 
     // A job whose record is damaged costs no other.

@@ -44,7 +44,9 @@ pub(super) fn begin(
             Some(recorded) => recorded.clone(),
             None => home.first_under(kit, &earlier.job_id)?,
         };
-        state = going_on(earlier, state, home.is_copy_of(&earlier_home));
+        // A standing server has each job once, wherever its folders have been moved to.
+        let is_copy = study.job.submitted.is_none() && home.is_copy_of(&earlier_home);
+        state = going_on(earlier, state, is_copy);
     }
     state.home = Some(home);
     let mut history = History::read(&files.private(HISTORY))?;
