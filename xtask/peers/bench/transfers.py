@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from federation import Json
+
 from bench import cases
 from bench.common import (
     PROBE,
@@ -23,7 +25,6 @@ from bench.common import (
     transfer,
 )
 from bench.table import Row
-from federation import Json
 
 
 def bare(model: Path) -> Json:

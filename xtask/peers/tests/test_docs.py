@@ -11,13 +11,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import jobs
 import numpy as np
 import pytest
 from answers import check_model
-from safetensors.numpy import load_file, save_file
-
-import jobs
 from federation import SERVER, alive, free_port
+from safetensors.numpy import load_file, save_file
 
 ROOT = Path(__file__).parents[3]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("crates/*/README.md")]
@@ -172,7 +171,7 @@ def test_several_machines_submitting_and_operating_a_site(shell, tmp_path):
     provision, start, approve, one_job, *members = blocks("docs/machines.md")
     first, later = blocks("docs/submitting.md")
     # People type the id and the hashes that `jobs` has printed, and the root's fingerprint that they were read.
-    lookups = """
+    lookups = r"""
         job_id() { fedferry jobs kits/ana | grep -oP '^[0-9a-f]{8}'; }
         hash_for() { until fedferry jobs kits/ana | grep -oP "fedferry approve \S*/$1 \K\w+"; do sleep 0.1; done; }
     """
@@ -181,7 +180,7 @@ def test_several_machines_submitting_and_operating_a_site(shell, tmp_path):
         "fl.example.org:8002": f"127.0.0.1:{free_port()}",
         "fedferry serve": "behind fedferry serve",
         " ID": " $(job_id)",
-        "FINGERPRINT": "$(fedferry kit list authority | tail -1 | grep -oP '\w{64}')",
+        "FINGERPRINT": r"$(fedferry kit list authority | tail -1 | grep -oP '\w{64}')",
     }
     first = first.replace("fedferry watch", approve + "fedferry watch")
     printed = shell("".join([lookups, provision, start, first, later, *members]), typed)

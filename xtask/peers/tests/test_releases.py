@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
-
 from federation import free_port, until
+from safetensors.numpy import load_file, save_file
 
 SITES = ["site-1", "site-3"]
 

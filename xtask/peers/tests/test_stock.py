@@ -9,7 +9,6 @@ import threading
 import psutil
 import pytest
 from answers import check_model
-
 from federation import RELAY, SERVER, alive, free_port, until, write_json
 from jobs import fedavg, native, stock, write_job
 

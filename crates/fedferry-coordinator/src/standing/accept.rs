@@ -14,7 +14,8 @@ use tracing::Instrument;
 use super::audit::{Act, Event};
 use super::job_log;
 use super::life::Life;
-use super::queue::{Person, Queue};
+use super::person::Person;
+use super::queue::Queue;
 use super::stored_job::{FORMAT_VERSION, Record, StoredJob};
 use crate::wire::{BlobId, JobId, JobState, Receipt, Signed, Submission};
 

@@ -8,7 +8,7 @@ use fedferry_job::support::{Limits, Summary, printable};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use super::queue::Person;
+use super::person::Person;
 use crate::wire::{JobId, JobState, Submission};
 
 const FILE: &str = "audit.jsonl";

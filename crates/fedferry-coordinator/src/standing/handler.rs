@@ -12,7 +12,8 @@ use serde::Serialize;
 
 use super::audit::{Act, Event};
 use super::job_log;
-use super::queue::{self, Person, Queue};
+use super::person::Person;
+use super::queue::{self, Queue};
 use super::results::{self, OpenModels};
 use super::stored_job::StoredJob;
 use super::uploads::Piece;

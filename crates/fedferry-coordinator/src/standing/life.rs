@@ -10,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::audit::{Act, Event};
-use super::queue::{Person, Queue};
+use super::person::Person;
+use super::queue::Queue;
 use super::stored_job::{Live, StoredJob};
 use crate::job::Ticket;
 use crate::report::LocalJob;

@@ -9,6 +9,7 @@ mod handler;
 mod job_log;
 mod life;
 mod monitor;
+mod person;
 mod queue;
 mod results;
 mod stored_job;
@@ -32,7 +33,8 @@ use crate::server::{Server, ServerOptions};
 use crate::wire::Overview;
 use audit::Event;
 use handler::Handler;
-use queue::{Person, Queue};
+use person::Person;
+use queue::Queue;
 
 pub use audit::describe_server_audit;
 pub use job_log::JobLogs;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_admin::AdminMessage;
-use fedferry_job::kit::{KnownSites, SUBMITTER_NAME};
+use fedferry_job::kit::KnownSites;
 use fedferry_job::proto::admin::{CHANNEL, FREE_RESOURCES};
 use fedferry_job::support::{Limits, files};
 use fedferry_net::Message;
@@ -22,6 +22,7 @@ use tokio_util::task::TaskTracker;
 
 use super::audit::Audit;
 use super::blobs::Blobs;
+use super::person::Person;
 use super::stored_job::StoredJob;
 use crate::job::snapshot::Snapshot;
 use crate::server::Server;
@@ -33,25 +34,6 @@ const SITE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 /// Opening a job reads its whole model.
 const OPENED_AT_ONCE: usize = 4;
 const ERROR_OF_ANOTHER: &str = "only its owner can see the cause";
-
-/// Someone who asks, as the link's certificate names them.
-#[derive(Clone)]
-pub(super) struct Person {
-    pub(super) name: String,
-}
-
-impl Person {
-    /// Whoever has the server's own kit.
-    pub(super) fn operator() -> Self {
-        Self {
-            name: SUBMITTER_NAME.into(),
-        }
-    }
-
-    fn may_see(&self, job: &StoredJob) -> bool {
-        self.name == SUBMITTER_NAME || job.is_of(&self.name)
-    }
-}
 
 pub(super) struct Queue {
     pub(super) server: Server,

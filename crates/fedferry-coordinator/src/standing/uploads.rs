@@ -10,7 +10,8 @@ use bytes::Bytes;
 use fedferry_job::support::files;
 use fedferry_tensor::net::{Offer, Placement};
 
-use super::queue::{Person, Queue};
+use super::person::Person;
+use super::queue::Queue;
 use super::stored_job::unshared_bytes;
 use crate::wire::BlobId;
 

@@ -17,7 +17,7 @@ pub const DELIVER: &str = "fedferry_deliver";
 pub const DELIVER_BEST: &str = "fedferry_deliver_best";
 
 /// The name of the model that a trainer is given, and of the one that it returns.
-pub const MODEL: &str = "model";
+pub const MODEL: &str = crate::spec::Role::Shared.name();
 /// Among a task's values for the site, if the job has `bits`: the tensors that were all above 0 in its starting model.
 pub const POSITIVE: &str = "positive";
 

@@ -34,9 +34,9 @@ pub enum Role {
 
 impl Role {
     /// That of a task's model which has the tensors of this role.
-    pub fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         match self {
-            Self::Shared => crate::proto::task::MODEL,
+            Self::Shared => "model",
             Self::Frozen => "frozen",
             Self::Local => "local",
         }
