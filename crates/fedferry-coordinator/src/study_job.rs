@@ -21,7 +21,7 @@ use crate::report::{self, Finished, LocalJob, Viewers};
 use crate::server::Server;
 use crate::wire::Submission;
 use crate::workflow::study::StudyWorkflow;
-use crate::workflow::study::checkpoint::{Checkpoint, OutputFolder, RunOutcome};
+use crate::workflow::study::checkpoint::{AFRESH, Checkpoint, OutputFolder, RunOutcome};
 use crate::workflow::study::recorder::Recorder;
 use crate::workflow::study::setup::Study;
 
@@ -197,7 +197,7 @@ impl StudyJob {
         match first_step {
             Some(_) => report::withdraw(output.files()),
             None => tracing::info!(
-                "{} holds all the rounds already; to start afresh, use another --out",
+                "{} holds all the rounds already; {AFRESH}",
                 folder.display()
             ),
         }
@@ -293,7 +293,9 @@ fn fail(output: &OutputFolder, cause: anyhow::Error) -> anyhow::Error {
     output.leave_unfinished();
     match output.record_outcome(RunOutcome::Failed(format!("{cause:#}"))) {
         Ok(()) => {
-            if let Some(report) = report::leave(output.files()) {
+            let report = report::leave(output.files());
+            // The owner of a submitted job gets one of her own from `fetch`.
+            if let Some(report) = report.filter(|_| !output.is_submitted()) {
                 tracing::info!("the report of the job so far is {}", report.display());
             }
         }

@@ -3,7 +3,7 @@
 //! - A job waits behind an earlier one that wants the same kind of resource at one of its sites. So two jobs never take
 //!   turns at spoiling each other's start, and small jobs cannot starve a large one.
 //! - A job that waits for an absent site, for approval, or behind another job, holds nobody up.
-//! - A running job that has lost a site comes before all others there.
+//! - A running job that has lost a site comes before all others there, and so does one that a restart has interrupted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -36,6 +36,8 @@ struct Entry {
     kinds: BTreeSet<String>,
     claim: Claim,
     has_turn: bool,
+    /// Whether it stays in line at the sites that are there, while others are not.
+    is_kept_ahead: bool,
 }
 
 impl Entry {
@@ -55,28 +57,37 @@ impl Entry {
 }
 
 impl State {
-    /// The job that the one with this `number` waits behind, if any.
-    fn ahead_of(&self, number: u64) -> Option<&Entry> {
+    /// What the turn of the job with this `number` waits for, if anything.
+    fn obstacle(&self, number: u64, most_running: usize) -> Option<String> {
         let present = &self.present;
         let has_lost_sites =
             |job: &&Entry| matches!(&job.claim, Claim::Running { lost } if !lost.is_empty());
         let mut firsts: Vec<_> = self.jobs.values().filter(has_lost_sites).collect();
-        for (its_number, job) in self.jobs.range(..=number) {
+        let ahead_of = |job: &Entry, firsts: &[&Entry]| {
             let ahead = firsts.iter().find(|it| it.competes_with(job, present));
-            if *its_number == number {
-                return ahead.copied();
-            }
+            ahead.map(|it| format!("its turn, after the job {}", it.name))
+        };
+        let others = self.jobs.iter().filter(|(it, _)| **it != number);
+        let mut running = others
+            .filter(|(_, job)| job.has_turn || job.is_running())
+            .count();
+        for job in self.jobs.range(..number).map(|(_, job)| job) {
             let is_in_line = match job.claim {
                 Claim::Resources => true,
                 // It is about to be, and a later job must not slip in meanwhile.
-                Claim::Gathering => job.sites.is_subset(present),
+                Claim::Gathering => job.is_kept_ahead || job.sites.is_subset(present),
                 Claim::Approval | Claim::Running { .. } => false,
             };
-            if is_in_line && ahead.is_none() && !job.kinds.is_empty() {
-                firsts.push(job);
+            if is_in_line && ahead_of(job, &firsts).is_none() {
+                running += usize::from(!job.has_turn);
+                firsts.extend(Some(job).filter(|job| !job.kinds.is_empty()));
             }
         }
-        None
+        ahead_of(self.jobs.get(&number)?, &firsts).or_else(|| {
+            let limit =
+                format!("another job to end, since the server has --limit running={most_running}");
+            (running >= most_running).then_some(limit)
+        })
     }
 }
 
@@ -98,6 +109,7 @@ impl Line {
             kinds: wanted.map(|(kind, _)| kind.clone()).collect(),
             claim: Claim::Gathering,
             has_turn: false,
+            is_kept_ahead: false,
         };
         let mut state = self.state.lock();
         state.joined += 1;
@@ -109,6 +121,13 @@ impl Line {
             changes: self.changes.subscribe(),
             started: CancellationToken::new(),
         }
+    }
+
+    fn keep_ahead(&self, number: u64, is_kept: bool) {
+        if let Some(job) = self.state.lock().jobs.get_mut(&number) {
+            job.is_kept_ahead = is_kept;
+        }
+        self.changes.send_replace(());
     }
 
     pub(crate) fn note_presence(&self, site: &str, is_present: bool) {
@@ -133,7 +152,27 @@ pub(crate) struct Place {
     pub(crate) started: CancellationToken,
 }
 
+/// While it lasts, no later job takes the resources of its job, even if some of that one's sites are away.
+pub(crate) struct KeptAhead {
+    line: Arc<Line>,
+    number: u64,
+}
+
+impl Drop for KeptAhead {
+    fn drop(&mut self) {
+        self.line.keep_ahead(self.number, false);
+    }
+}
+
 impl Place {
+    pub(crate) fn keep_ahead(&self) -> KeptAhead {
+        self.line.keep_ahead(self.number, true);
+        KeptAhead {
+            line: self.line.clone(),
+            number: self.number,
+        }
+    }
+
     pub(super) fn claim(&self, claim: Claim) {
         let mut state = self.line.state.lock();
         let Some(job) = state.jobs.get_mut(&self.number) else {
@@ -153,16 +192,8 @@ impl Place {
     pub(super) fn take_turn(&mut self) -> Result<(), String> {
         self.changes.mark_unchanged();
         let mut state = self.line.state.lock();
-        let others = state.jobs.iter().filter(|(it, _)| **it != self.number);
-        let running = others.filter(|(_, job)| job.has_turn || job.is_running());
-        let most = self.line.most_running;
-        let turn = match state.ahead_of(self.number) {
-            Some(ahead) => Err(format!("its turn, after the job {}", ahead.name)),
-            None if running.count() >= most => Err(format!(
-                "another job to end, since the server has --limit running={most}"
-            )),
-            None => Ok(()),
-        };
+        let obstacle = state.obstacle(self.number, self.line.most_running);
+        let turn = obstacle.map_or(Ok(()), Err);
         if let Some(job) = state.jobs.get_mut(&self.number)
             && std::mem::replace(&mut job.has_turn, turn.is_ok())
             && turn.is_err()
@@ -243,12 +274,25 @@ mod tests {
     }
 
     #[test]
-    fn no_more_jobs_run_than_the_limit() {
+    fn no_more_jobs_run_than_the_limit_and_those_in_order() {
         let line = line_with("a", 1);
-        let [mut first, mut second] = ["1", "2"].map(|name| join(&line, name, "a", 0.0));
+        let [mut first, mut second, mut third] =
+            ["1", "2", "3"].map(|name| join(&line, name, "a", 0.0));
         assert_eq!(first.take_turn(), Ok(()));
         assert!(second.take_turn().unwrap_err().contains("running=1"));
         drop(first);
+        assert!(third.take_turn().is_err());
         assert_eq!(second.take_turn(), Ok(()));
+    }
+
+    #[test]
+    fn a_job_that_is_kept_ahead_loses_nothing_while_its_sites_come_back() {
+        let line = line_with("a", 64);
+        let interrupted = join(&line, "interrupted", "ab", 1.0);
+        let kept = interrupted.keep_ahead();
+        let mut queued = join(&line, "queued", "a", 1.0);
+        assert!(queued.take_turn().is_err());
+        drop(kept);
+        assert_eq!(queued.take_turn(), Ok(()));
     }
 }

@@ -140,6 +140,7 @@ impl Job {
             restarts: spec.restarts,
             absence: host.limits.absence(),
             may_have_leftovers: storage.may_have_leftovers,
+            waits_for_busy_sites: spec.submitted.is_some(),
         };
         let (to_workflow, reports) = mpsc::unbounded_channel();
         let steps = Steps {

@@ -4,22 +4,14 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use bytes::Bytes;
 use fedferry_job::proto::seal::{Seals, hash_of_app};
 use fedferry_job::spec::JobSpec;
 use fedferry_net::Identity;
 use fedferry_tensor::Model;
 
 use crate::app;
-use crate::wire::{Blob, BlobId, Evaluation, JobId, ModelFiles, Submission};
+use crate::wire::{Blob, BlobId, Evaluation, JobId, ModelFiles, Signed, Source, Submission};
 use crate::workflow::study::setup::Study;
-
-#[derive(Clone)]
-pub(super) enum Source {
-    Model(Model),
-    File(PathBuf),
-    Bytes(Bytes),
-}
 
 pub(super) type Sources = BTreeMap<BlobId, Source>;
 
@@ -53,6 +45,21 @@ impl Inputs {
         Ok(inputs)
     }
 
+    /// Also returns the files.
+    pub(super) fn sign(self, signer: &Identity) -> Result<(Signed, Sources)> {
+        let Self {
+            mut submission,
+            sources,
+        } = self;
+        submission.files()?;
+        submission.proofs.clear();
+        for (blob, source) in &sources {
+            let proof = submission.proof(source)?;
+            submission.proofs.insert(blob.clone(), proof);
+        }
+        Ok((submission.sign(signer)?, sources))
+    }
+
     /// With a `model` whose files the server has.
     pub(super) fn with_model(
         id: JobId,
@@ -71,6 +78,7 @@ impl Inputs {
             model,
             app: listing,
             zip_bytes: zip.len() as u64,
+            proofs: BTreeMap::new(),
             seals: Seals::new(job, hash_of_app(&zip), signer)?,
         };
         Ok(Self {

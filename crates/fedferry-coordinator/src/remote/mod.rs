@@ -7,7 +7,7 @@ mod link;
 mod submit;
 mod watch;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fedferry_job::kit::Kit;
 use fedferry_job::support::{Limits, Meters, Summary};
 
@@ -56,9 +56,15 @@ impl Remote {
     }
 
     pub async fn remove(&self, id: &JobId) -> Result<()> {
-        self.link
-            .ask(&Ask::About(id.clone(), AskOfJob::Remove))
-            .await
+        self.job(id).await?;
+        let ask = Ask::About(id.clone(), AskOfJob::Remove);
+        let Err(error) = self.link.ask::<()>(&ask).await else {
+            return Ok(());
+        };
+        // The answer may have been lost, and then the repeat has found no job.
+        let jobs: Vec<JobRow> = self.link.ask(&Ask::Jobs).await?;
+        ensure!(jobs.iter().all(|job| job.id != *id), error);
+        Ok(())
     }
 
     async fn news(&self, id: &JobId, log_from: Option<u64>) -> Result<News> {

@@ -16,9 +16,11 @@ use serde_json::json;
 use tracing::Span;
 
 use super::Remote;
-use super::inputs::{Inputs, Source};
+use super::inputs::Inputs;
 use crate::app::native_of;
-use crate::wire::{Ask, AskOfJob, BlobId, JobId, JobRow, PIECE, Receipt, Signed, Submission};
+use crate::wire::{
+    Ask, AskOfJob, BlobId, JobId, JobRow, PIECE, Receipt, Signed, Source, Submission,
+};
 
 /// A file that the server had may be removed, or found damaged, before the job is stored.
 const MAX_ROUNDS_OF_UPLOADS: usize = 10;
@@ -70,11 +72,7 @@ impl Remote {
                 self.deliver(inputs, |it| about(AskOfJob::Resume(Some(it))))
                     .await?
             }
-            None => drop(
-                self.link
-                    .ask::<Receipt>(&about(AskOfJob::Resume(None)))
-                    .await?,
-            ),
+            None => self.resume_as_it_was(id).await?,
         }
         // They say how the job differs from its rounds so far.
         let news = self.news(id, None).await?;
@@ -82,6 +80,16 @@ impl Remote {
             tracing::warn!("{}", line.message);
         }
         Ok(news.job)
+    }
+
+    async fn resume_as_it_was(&self, id: &JobId) -> Result<()> {
+        let had_ended = self.job(id).await?.state.has_ended();
+        let ask = Ask::About(id.clone(), AskOfJob::Resume(None));
+        match self.link.ask::<Receipt>(&ask).await {
+            // The answer was lost, and the repeat has found the job going on.
+            Err(_) if had_ended && !self.job(id).await?.state.has_ended() => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     async fn mended(&self, id: &JobId, job: JobSpec) -> Result<Inputs> {
@@ -174,14 +182,15 @@ impl Remote {
 
     /// Signs the submission, and sends it with whichever of its files the server lacks.
     async fn deliver(&self, inputs: Inputs, ask: impl Fn(Signed) -> Ask) -> Result<()> {
-        inputs.submission.files()?;
-        let ask = ask(inputs.submission.sign(&self.link.identity)?);
+        let signer = self.link.identity.clone();
+        let (signed, sources) = blocking(move || inputs.sign(&signer)).await?;
+        let ask = ask(signed);
         for _ in 0..MAX_ROUNDS_OF_UPLOADS {
             let Receipt::Lacks(blobs) = self.link.ask(&ask).await? else {
                 return Ok(());
             };
             for blob in blobs {
-                let source = inputs.sources.get(&blob);
+                let source = sources.get(&blob);
                 let source = source
                     .context("the server has lost a file of the job; give its job file too")?;
                 self.upload(&blob, source).await?;

@@ -82,6 +82,9 @@ impl Finished {
         let Some(model) = &self.model else {
             return Ok("It has no finished round.".into());
         };
+        if self.rounds.is_empty() && self.scores.is_empty() {
+            return Ok("It has not finished, and has no scores yet.".into());
+        }
         if self.rounds.is_empty() {
             return self.text_of_scores(model);
         }

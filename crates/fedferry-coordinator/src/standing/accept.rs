@@ -17,6 +17,7 @@ use super::life::Life;
 use super::person::Person;
 use super::queue::Queue;
 use super::stored_job::{FORMAT_VERSION, Record, StoredJob};
+use crate::study_job::StudyJob;
 use crate::wire::{BlobId, JobId, JobState, Receipt, Signed, Submission};
 
 const INPUTS: &str = "inputs";
@@ -31,6 +32,8 @@ struct Staged {
 /// That, or the files that it lacks.
 type Staging = Result<Staged, Vec<BlobId>>;
 
+type Opened = (Life, StudyJob);
+
 impl Queue {
     pub(super) async fn submit(
         self: &Arc<Self>,
@@ -38,10 +41,10 @@ impl Queue {
         person: &Person,
     ) -> Result<Receipt> {
         let id = signed.read()?.id;
+        // A submission that is repeated after a cut waits for the first, and is then known.
+        let _submitting = self.lock_submission(&id).await;
         let known = self.jobs.lock().get(&id).cloned();
         if let Some(job) = known {
-            // The same again, if the answer was lost.
-            let _changing = job.changing.lock().await;
             ensure!(
                 job.signed().is_ok_and(|it| it == signed),
                 "there is a job {id} already; submit this one again, which gives it another id"
@@ -70,17 +73,18 @@ impl Queue {
         let _changing = job.changing.lock().await;
         let (queue, new, by) = (self.clone(), job.clone(), person.clone());
         blocking(move || queue.store_new(&new, &staged, &by)).await?;
-        if let Err(cause) = self.start(&job).await {
-            let (queue, job) = (self.clone(), job.clone());
-            blocking(move || queue.delete(&job)).await?;
-            return Err(cause);
-        }
-        let stored = job.clone();
+        let opened = self.open_job(&job, &job.record()).await;
+        let (queue, stored, is_refused) = (self.clone(), job.clone(), opened.is_err());
         blocking(move || {
+            if is_refused {
+                return queue.delete(&stored);
+            }
             stored.tidy();
-            Ok(Receipt::Accepted)
+            Ok(())
         })
-        .await
+        .await?;
+        self.run_job(&job, opened?);
+        Ok(Receipt::Accepted)
     }
 
     fn store_new(&self, job: &Arc<StoredJob>, staged: &Staged, by: &Person) -> Result<()> {
@@ -128,37 +132,34 @@ impl Queue {
             }
         }
         self.check_room(&before.owner, BTreeMap::new())?;
-        let (queue, resumed, by) = (self.clone(), job.clone(), person.clone());
-        let mut outcome = blocking(move || queue.store_resumed(&resumed, staged, &by)).await;
-        if outcome.is_ok() {
-            let advice = "the job stays as it was, and on this server `fedferry submit` is the way to start afresh";
-            outcome = self
-                .start(job)
-                .await
-                .map_err(|cause| anyhow!("{cause:#}\n{advice}"));
-        }
-        let (queue, job, is_refused) = (self.clone(), job.clone(), outcome.is_err());
+        let outcome = self.open_and_record(job, staged, person).await;
+        let (queue, stored) = (self.clone(), job.clone());
         blocking(move || {
-            if is_refused {
-                job.update(|record| *record = before)?;
-            }
-            job.tidy();
+            stored.tidy();
             queue.blobs.remove_unused();
             Ok(())
         })
         .await?;
-        outcome.map(|()| Receipt::Accepted)
+        self.run_job(job, outcome?);
+        Ok(Receipt::Accepted)
     }
 
-    fn store_resumed(&self, job: &StoredJob, staged: Option<Staged>, by: &Person) -> Result<()> {
+    /// The record changes only once the output folder has taken the new inputs, so that it never names any which do
+    /// not belong to the job's rounds.
+    async fn open_and_record(
+        self: &Arc<Self>,
+        job: &Arc<StoredJob>,
+        staged: Option<Staged>,
+        person: &Person,
+    ) -> Result<Opened> {
+        let before = job.record();
         let mut record = Record {
             start: self.next_start(),
             log_from: job_log::len(&job.folder),
             state: JobState::Queued,
             error: None,
-            ..job.record()
+            ..before.clone()
         };
-        let mut act = Act::new(by, &job.id);
         if let Some(staged) = &staged {
             record.inputs = record.start;
             record.name.clone_from(&staged.spec.name);
@@ -167,22 +168,35 @@ impl Queue {
                 staged.draft.path().join(INPUTS),
                 record.inputs_in(&job.folder),
             )?;
-            act = Act::signing(by, &staged.submission, &staged.spec.name);
         }
-        self.audit.record(&Event::Resume(act))?;
-        job.update(|stored| *stored = record)
+        let opened = self.open_job(job, &record).await;
+        let opened = opened.map_err(|cause| anyhow!("{cause:#}\nthe job stays as it was"))?;
+        let (queue, job, by) = (self.clone(), job.clone(), person.clone());
+        blocking(move || {
+            queue.audit.record(&Event::Resume(match &staged {
+                Some(staged) => Act::signing(&by, &staged.submission, &record.name),
+                None => Act::new(&by, &job.id),
+            }))?;
+            job.update(|stored| *stored = record)
+                .or_else(|error| job.update(|stored| *stored = before).and(Err(error)))
+        })
+        .await?;
+        Ok(opened)
     }
 
-    /// Opens a job that has been stored, and leaves it running.
-    async fn start(self: &Arc<Self>, job: &Arc<StoredJob>) -> Result<()> {
-        let start = async {
-            let (queue, stored) = (self.clone(), job.clone());
-            let (life, start) = blocking(move || Life::begin(&queue, &stored)).await?;
+    /// Opens a job with the inputs that `record` names.
+    async fn open_job(self: &Arc<Self>, job: &Arc<StoredJob>, record: &Record) -> Result<Opened> {
+        let (queue, stored, inputs) = (self.clone(), job.clone(), record.inputs_in(&job.folder));
+        let open = async {
+            let (life, start) = blocking(move || Life::begin(&queue, &stored, &inputs)).await?;
             let study = life.open(start).await?;
-            self.tasks.spawn(life.run(Ok(study)).in_current_span());
-            Ok(())
+            Ok((life, study))
         };
-        start.instrument(job.span()).await
+        open.instrument(job.span()).await
+    }
+
+    fn run_job(&self, job: &StoredJob, (life, study): Opened) {
+        self.tasks.spawn(life.run(Ok(study)).instrument(job.span()));
     }
 
     /// Checks that `person` has signed it, and gathers its files, which count as those of `owner`.
@@ -213,15 +227,22 @@ impl Queue {
             let draft = tempfile::tempdir_in(queue.drafts())?;
             files::make_private(draft.path())?;
             let inputs = draft.path().join(INPUTS);
+            let (owned, mut sizes) = (queue.files_of(&owner), BTreeMap::new());
             for (name, blob) in named {
                 let target = inputs.join(name);
                 let folder = target.parent().unwrap_or(&inputs);
                 files::create_folder(folder)?;
-                if !queue.blobs.link(&blob.id, &sender, &target)? {
+                // Knowing the hash of another's file must not be enough to read it.
+                let may_have = |path: &Path| {
+                    owned.contains_key(&blob.id) || submission.proves_holding(&blob.id, path)
+                };
+                if !queue.blobs.link(&blob.id, &sender, &target, may_have)? {
                     return Ok(Err(vec![blob.id]));
                 }
                 sync_folders(folder, &inputs)?;
+                sizes.insert(blob.id, target.metadata()?.len());
             }
+            queue.check_room(&owner, sizes)?;
             signed.save_in(&inputs)?;
             Ok(Ok(Staged {
                 draft,

@@ -40,17 +40,25 @@ impl Blobs {
         places.iter().any(|it| it.join(blob.as_str()).exists())
     }
 
-    /// Gives `blob` the name `target`, and says whether it was there. One that `person` has sent is checked first.
-    pub(super) fn link(&self, blob: &BlobId, person: &str, target: &Path) -> Result<bool> {
+    /// Gives `blob` the name `target`, and says whether it was there. One that `person` has sent is checked first,
+    /// and one that was stored before counts only if she `may_have` it.
+    pub(super) fn link(
+        &self,
+        blob: &BlobId,
+        person: &str,
+        target: &Path,
+        may_have: impl Fn(&Path) -> bool,
+    ) -> Result<bool> {
         let stored = self.stored.join(blob.as_str());
         let sent = self.uploads_of(person).join(blob.as_str());
         if link_if_there(&stored, target)? {
             // It may have been damaged since, and then the person's own copy takes its place.
-            if blob.matches(target).unwrap_or(false) {
+            if !blob.matches(target).unwrap_or(false) {
+                files::discard(&stored);
+            } else if may_have(target) {
                 files::discard(&sent);
                 return Ok(true);
             }
-            files::discard(&stored);
             files::discard(target);
         }
         // Linked before it is checked, so that a later upload cannot take its place meanwhile.
@@ -92,5 +100,27 @@ fn link_if_there(file: &Path, link: &Path) -> Result<bool> {
         Err(error) => {
             Err(error).with_context(|| format!("cannot make the hard link {}", link.display()))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_stored_only_under_its_own_hash_and_lent_only_to_whoever_may_have_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let blobs = Blobs::open(folder.path()).unwrap();
+        let path = |name| folder.path().join(name);
+        fs::write(path("file"), "secret").unwrap();
+        let blob = BlobId::of_plain_file(&path("file")).unwrap();
+        let send = |text| files::write(&blobs.uploads_of("ana").join(blob.as_str()), text).unwrap();
+        send("forged");
+        assert!(blobs.link(&blob, "ana", &path("forged"), |_| true).is_err());
+        send("secret");
+        assert!(blobs.link(&blob, "ana", &path("ana's"), |_| false).unwrap());
+        assert!(!blobs.link(&blob, "ben", &path("ben's"), |_| false).unwrap());
+        assert!(!path("ben's").exists());
+        assert!(blobs.link(&blob, "ben", &path("ben's"), |_| true).unwrap());
     }
 }

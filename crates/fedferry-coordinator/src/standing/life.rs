@@ -1,11 +1,13 @@
 //! A job's life on a standing server: opening it, running it, and recording how it has ended.
 
 use std::convert::Infallible;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_job::spec::{JobSpec, Submitted};
 use fedferry_job::support::{blocking, files, first_line};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
@@ -14,10 +16,10 @@ use super::person::Person;
 use super::queue::Queue;
 use super::stored_job::{Live, StoredJob};
 use crate::job::Ticket;
+use crate::job::line::KeptAhead;
 use crate::report::LocalJob;
 use crate::study_job::{PreparedStudy, StudyJob};
-use crate::wire::{APP, JobState, Submission};
-use crate::workflow::study::checkpoint::StoredRun;
+use crate::wire::{APP, JobState, Signed, Submission};
 
 /// Keeps a job live until it is dropped.
 pub(super) struct Life {
@@ -26,26 +28,33 @@ pub(super) struct Life {
     live: Arc<Live>,
     /// Cancelled once the job has its resources.
     started: CancellationToken,
+    /// If it was running when the server stopped.
+    kept_ahead: Option<KeptAhead>,
 }
 
 /// What a job is opened with.
 pub(super) struct Start {
     spec: JobSpec,
     submission: Submission,
+    zip: PathBuf,
     ticket: Ticket,
 }
 
 impl Life {
     /// Gives the job its place in line. It blocks.
-    pub(super) fn begin(queue: &Arc<Queue>, job: &Arc<StoredJob>) -> Result<(Self, Start)> {
-        let verified = job.signed()?.verify(&queue.server.kit.roots);
+    pub(super) fn begin(
+        queue: &Arc<Queue>,
+        job: &Arc<StoredJob>,
+        inputs: &Path,
+    ) -> Result<(Self, Start)> {
+        let verified = Signed::saved_in(inputs)?.verify(&queue.server.kit.roots);
         let (submission, signer) =
             verified.context("it must be resumed with its job file, and so signed anew")?;
         ensure!(
             submission.id == job.id,
             "its inputs are those of another job"
         );
-        let mut spec = submission.spec(submission.model_in(&job.inputs()))?;
+        let mut spec = submission.spec(submission.model_in(inputs))?;
         spec.submitted = Some(Submitted {
             id: job.id.to_string(),
             by: signer.name.clone(),
@@ -65,11 +74,14 @@ impl Life {
             queue: queue.clone(),
             job: job.clone(),
             started: ticket.place.started.clone(),
+            kept_ahead: (job.record().state == JobState::Running)
+                .then(|| ticket.place.keep_ahead()),
             live,
         };
         let start = Start {
             spec,
             submission,
+            zip: inputs.join(APP),
             ticket,
         };
         Ok((life, start))
@@ -79,14 +91,14 @@ impl Life {
     pub(super) async fn open(&self, start: Start) -> Result<StudyJob> {
         let _opening = self.queue.opening.acquire().await?;
         ensure!(!self.queue.closing.is_cancelled(), "the server is stopping");
-        let (zip, out) = (self.job.inputs().join(APP), self.job.out());
+        let (zip, out) = (start.zip, self.job.out());
         let prepare = move || PreparedStudy::submitted(start.spec, start.submission, zip, out);
         let prepared = blocking(prepare).await?;
         prepared.open_with(start.ticket, &self.queue.server).await
     }
 
     /// Runs the job to its end, and records that.
-    pub(super) async fn run(self, opened: Result<StudyJob>) {
+    pub(super) async fn run(mut self, opened: Result<StudyJob>) {
         let closing = self.queue.closing.clone();
         // In a task of its own, so that even a panic ends only this job, and is recorded.
         let work = tokio::spawn(attempt(opened, closing).in_current_span());
@@ -103,20 +115,32 @@ impl Life {
         }
     }
 
-    async fn record_start(&self) -> Infallible {
+    /// A job that was running has its resources kept for it, for as long as its sites may take to dial in again.
+    async fn record_start(&mut self) -> Infallible {
+        if let Some(_kept) = self.kept_ahead.take()
+            && timeout(self.queue.limits().idle(), self.started.cancelled())
+                .await
+                .is_err()
+        {
+            self.change_state(JobState::Running, JobState::Queued).await;
+        }
         self.started.cancelled().await;
+        self.change_state(JobState::Queued, JobState::Running).await;
+        std::future::pending().await
+    }
+
+    async fn change_state(&self, from: JobState, to: JobState) {
         let job = self.job.clone();
-        let start = move || {
+        let change = move || {
             job.update(|record| {
-                if record.state == JobState::Queued {
-                    record.state = JobState::Running;
+                if record.state == from {
+                    record.state = to;
                 }
             })
         };
-        if let Err(error) = blocking(start).await {
+        if let Err(error) = blocking(change).await {
             tracing::error!("{error:#}");
         }
-        std::future::pending().await
     }
 }
 
@@ -147,7 +171,7 @@ impl Queue {
         jobs.sort_by_key(|job| job.record().state != JobState::Running);
         for job in jobs {
             let _in_span = job.span().entered();
-            match Life::begin(self, &job) {
+            match Life::begin(self, &job, &job.inputs()) {
                 Ok((life, start)) => {
                     let work = async move {
                         let opened = life.open(start).await;
@@ -168,7 +192,7 @@ impl Queue {
 
     /// It blocks.
     fn record_end(&self, job: &StoredJob, outcome: Result<()>, live: Option<&Live>) {
-        let rounds_done = StoredRun::open(&job.out()).map_or(0, |run| run.rounds_done());
+        let rounds_done = job.rounds_in_output();
         let (state, error) = match outcome {
             Ok(()) => (JobState::Finished, None),
             Err(_) if job.record().state == JobState::Stopped => (JobState::Stopped, None),

@@ -5,6 +5,7 @@
 mod accept;
 mod audit;
 mod blobs;
+mod disk;
 mod handler;
 mod job_log;
 mod life;
@@ -76,11 +77,18 @@ impl StandingServer {
         let Self { queue, monitor } = self;
         let server = &queue.server;
         Handler::serve(&queue);
-        let url = server.listen(listen).await?;
         queue.audit.record(&Event::ServerStart {
             version: env!("CARGO_PKG_VERSION"),
         })?;
+        // First, so that no request finds an open job that is not live, and no new job gets ahead of those.
         queue.go_on_with_open_jobs();
+        let url = match server.listen(listen).await {
+            Ok(url) => url,
+            Err(error) => {
+                queue.close().await;
+                return Err(error);
+            }
+        };
         let status = StatusSocket::bind(&server.kit.folder, url.port);
         let overview = || async {
             json!(Overview {

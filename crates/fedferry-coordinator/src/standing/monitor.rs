@@ -10,8 +10,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
+use super::disk::Disk;
 use super::queue::Queue;
-use super::upkeep::Disk;
 use crate::wire::JobState;
 
 /// Answers for as long as it is polled.
@@ -28,7 +28,7 @@ fn answer(queue: &Queue, request: &Request) -> Response {
     match request.path.as_str() {
         "/metrics" if request.access == Access::Denied => Response::denied(),
         "/metrics" => Response::metrics(&metrics(queue)),
-        "/health" if Disk::of(&queue.folder).is_some_and(|disk| disk.is_nearly_full) => {
+        "/health" if Disk::of(&queue.folder).is_some_and(|disk| !disk.has_room_for(0)) => {
             Response::plain(StatusCode::SERVICE_UNAVAILABLE, "the disk is nearly full")
         }
         "/health" => Response::plain(StatusCode::OK, "listening"),

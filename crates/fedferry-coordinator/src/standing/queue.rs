@@ -15,7 +15,7 @@ use fedferry_job::support::{Limits, files};
 use fedferry_net::Message;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedMutexGuard, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -43,6 +43,7 @@ pub(super) struct Queue {
     pub(super) jobs: Mutex<BTreeMap<JobId, Arc<StoredJob>>>,
     /// As they are on disk.
     pub(super) known_sites: Mutex<KnownSites>,
+    submitting: Mutex<BTreeMap<JobId, Arc<tokio::sync::Mutex<()>>>>,
     latest_start: AtomicU64,
     pub(super) opening: Semaphore,
     /// Cancelled when the server stops.
@@ -78,6 +79,7 @@ impl Queue {
             audit: Audit::of_kit(&server.kit.folder, server.options.limits),
             known_sites: Mutex::new(KnownSites::read(&server.kit.folder)?),
             jobs: Mutex::new(jobs),
+            submitting: Mutex::default(),
             latest_start: latest_start.unwrap_or(0).into(),
             opening: Semaphore::new(OPENED_AT_ONCE),
             closing: CancellationToken::new(),
@@ -126,15 +128,32 @@ impl Queue {
         Ok(job)
     }
 
+    /// The inputs of an owner's jobs, with their sizes.
+    pub(super) fn files_of(&self, owner: &str) -> BTreeMap<BlobId, u64> {
+        let jobs = self.jobs.lock();
+        let owned = jobs.values().filter(|job| job.is_of(owner));
+        owned
+            .flat_map(|job| job.usage.lock().shared.clone())
+            .collect()
+    }
+
     /// The bytes of an owner's jobs, with these `further` files. One that several jobs share counts once.
     pub(super) fn bytes_of(&self, owner: &str, mut further: BTreeMap<BlobId, u64>) -> u64 {
-        let mut own = 0;
-        for job in self.jobs.lock().values().filter(|job| job.is_of(owner)) {
-            let usage = job.usage.lock().clone();
-            own += usage.own;
-            further.extend(usage.shared);
-        }
+        further.extend(self.files_of(owner));
+        let jobs = self.jobs.lock();
+        let owned = jobs.values().filter(|job| job.is_of(owner));
+        let own = owned.map(|job| job.usage.lock().own).sum();
         further.into_values().fold(own, u64::saturating_add)
+    }
+
+    /// Held while a job with this id is being submitted.
+    pub(super) async fn lock_submission(&self, id: &JobId) -> OwnedMutexGuard<()> {
+        let lock = {
+            let mut locks = self.submitting.lock();
+            locks.retain(|_, lock| Arc::strong_count(lock) > 1);
+            locks.entry(id.clone()).or_default().clone()
+        };
+        lock.lock_owned().await
     }
 
     pub(super) async fn rows(&self, person: &Person) -> Vec<JobRow> {

@@ -25,6 +25,7 @@ use crate::job::inbox::Inbox;
 use crate::job::snapshot::Snapshot;
 use crate::report::LocalJob;
 use crate::wire::{BlobId, JobId, JobState, Signed};
+use crate::workflow::study::checkpoint::StoredRun;
 
 pub(super) const FORMAT_VERSION: u32 = 1;
 const RECORD: &str = "job.json";
@@ -105,6 +106,10 @@ impl StoredJob {
         let record = serde_json::from_value(files::read_versioned(&path, FORMAT_VERSION)?);
         let record = record.with_context(|| format!("cannot use {}", path.display()))?;
         let job = Self::new(id, folder, record);
+        // The server may have been killed before it recorded this.
+        if !matches!(job.record().state, JobState::Finished | JobState::Failed) {
+            job.record.lock().rounds_done = job.rounds_in_output();
+        }
         job.tidy();
         Ok(job)
     }
@@ -156,6 +161,10 @@ impl StoredJob {
 
     pub(super) fn out(&self) -> PathBuf {
         self.folder.join("out")
+    }
+
+    pub(super) fn rounds_in_output(&self) -> u64 {
+        StoredRun::open(&self.out()).map_or(0, |run| run.rounds_done())
     }
 
     pub(super) fn signed(&self) -> Result<Signed> {

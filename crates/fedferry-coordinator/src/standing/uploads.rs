@@ -7,9 +7,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use fedferry_job::support::files;
+use fedferry_job::support::{files, size};
 use fedferry_tensor::net::{Offer, Placement};
 
+use super::disk::Disk;
 use super::person::Person;
 use super::queue::Queue;
 use super::stored_job::unshared_bytes;
@@ -79,6 +80,11 @@ impl Queue {
             "{MAX_WAITING_FILES} files of unfinished submissions wait already; they are removed after a week"
         );
         let so_far = partial.metadata().map_or(0, |about| about.len());
+        ensure!(
+            Disk::of(&folder).is_none_or(|disk| disk.has_room_for(bytes.saturating_sub(so_far))),
+            "the server's disk has no room for {} more; ask its operator to make room",
+            size(bytes)
+        );
         let others = unshared_bytes(&folder).saturating_sub(so_far);
         let of_jobs = self.bytes_of(&person.name, BTreeMap::new());
         self.check_disk(

@@ -21,7 +21,9 @@ use crate::job::snapshot::Snapshot;
 
 pub use listing::JobRow;
 pub(crate) use listing::{JobState, Overview, SiteRow};
-pub(crate) use submission::{APP, Blob, BlobId, Evaluation, ModelFiles, Signed, Submission};
+pub(crate) use submission::{
+    APP, Blob, BlobId, Evaluation, ModelFiles, Signed, Source, Submission,
+};
 
 /// Both the channel and the topic of every request.
 pub(crate) const CHANNEL: &str = "fedferry_jobs";

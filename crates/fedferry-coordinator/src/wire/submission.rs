@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use fedferry_job::proto::seal::Seals;
 use fedferry_job::spec::{JobSpec, JobText, ScoredStudy};
 use fedferry_job::support::files;
@@ -38,6 +39,9 @@ pub(crate) struct Submission {
     pub(crate) app: AppListing,
     pub(crate) zip_bytes: u64,
     pub(crate) seals: Seals,
+    /// For each file that the submitter has at hand: its [`proof`](Self::proof).
+    #[serde(default)]
+    pub(crate) proofs: BTreeMap<BlobId, String>,
 }
 
 /// What `--evaluate` has named.
@@ -61,6 +65,14 @@ pub(crate) struct ModelFiles {
 pub(crate) struct Blob {
     pub(crate) id: BlobId,
     pub(crate) bytes: u64,
+}
+
+/// The content of a file.
+#[derive(Clone)]
+pub(crate) enum Source {
+    Model(Model),
+    File(PathBuf),
+    Bytes(Bytes),
 }
 
 /// A file's name among those that the server has: a model's fingerprint with its ending, or else the BLAKE3 hash.
@@ -124,6 +136,35 @@ impl Submission {
                 .map_err(anyhow::Error::msg)?,
             bytes: self.zip_bytes,
         })
+    }
+
+    /// A hash that only someone with the whole `content` can make, and that counts only for this job.
+    pub(crate) fn proof(&self, content: &Source) -> Result<String> {
+        let mut hasher = blake3::Hasher::new_derive_key("fedferry proof of holding 1");
+        hasher.update(self.id.as_str().as_bytes());
+        match content {
+            Source::Model(model) => model.scan(0, model.layout().data_len(), |piece| {
+                hasher.update(piece);
+                anyhow::Ok(())
+            })?,
+            Source::File(path) => _ = hasher.update_reader(File::open(path)?)?,
+            Source::Bytes(bytes) => _ = hasher.update(bytes),
+        }
+        Ok(hasher.finalize().to_string())
+    }
+
+    /// Whether the submitter has `blob`, which is the file at `path`.
+    pub(crate) fn proves_holding(&self, blob: &BlobId, path: &Path) -> bool {
+        let proof = || {
+            self.proof(&if blob.is_of_model() {
+                Source::Model(Model::open(path)?)
+            } else {
+                Source::File(path.into())
+            })
+        };
+        self.proofs
+            .get(blob)
+            .is_some_and(|given| proof().is_ok_and(|it| it == *given))
     }
 
     /// All its files, each by its path within the folder of its inputs.

@@ -116,6 +116,8 @@ struct Line {
     level: Level,
     /// The `id` and the `name` of its job, if it has one.
     job: Option<Fields>,
+    /// Whether its text has that id too, since a standing server's jobs may share a name.
+    shows_id: bool,
     fields: Fields,
 }
 
@@ -145,7 +147,13 @@ impl Line {
     fn into_text(mut self) -> String {
         let mut text = String::new();
         if let Some(job) = self.job.as_ref().and_then(|job| job.0.get("name")) {
-            _ = write!(text, "[{job:.NAME_SHOWN$}] "); // a string takes any text
+            let id = self
+                .job
+                .as_ref()
+                .and_then(|job| job.0.get("id"))
+                .filter(|_| self.shows_id);
+            let id = id.map_or(String::new(), |id| format!("{id} "));
+            _ = write!(text, "[{id}{job:.NAME_SHOWN$}] "); // a string takes any text
         }
         if self.level != Level::INFO {
             _ = write!(text, "{}: ", name(self.level));
@@ -176,6 +184,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Log {
             time: SystemTime::now(),
             level: *event.metadata().level(),
             job: span.and_then(|span| span.extensions().get().cloned()),
+            shows_id: false,
             fields: Fields::default(),
         };
         event.record(&mut line.fields);
@@ -189,6 +198,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Log {
             if line.level > self.first_level {
                 return;
             }
+            line.shows_id = true;
         }
         terminal::write(&match format() {
             LogFormat::Json => line.to_json(),

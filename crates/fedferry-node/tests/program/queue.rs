@@ -171,3 +171,51 @@ fn each_researcher_has_limits_on_jobs_and_on_disk() {
     );
     assert_eq!(it.listed("ana", &small)["state"], "finished");
 }
+
+#[test]
+fn a_job_that_outgrows_its_owner_s_limit_leaves_her_others_running() {
+    let it = Standing::new("--limit disk=2MiB");
+    it.job(100_000, ADD, "");
+    let small = it.submit("ana", "");
+    it.model("start.safetensors", &[1.0; 300_000]);
+    let large = it.submit("ana", "");
+    it.fails(
+        &format!("watch kits/ana {large}"),
+        &["the jobs of ana need"],
+    );
+    let done = it.listed("ana", &small)["rounds_done"].as_u64().unwrap();
+    let later = it.until_job(&small, |job| {
+        job["state"] == "failed" || job["rounds_done"].as_u64() > Some(done + 50)
+    });
+    assert_eq!(later["state"], "running");
+}
+
+#[test]
+fn a_job_with_a_quorum_waits_for_a_site_that_is_only_busy() {
+    let it = Standing::new("");
+    it.job(1, HELD, ONE_GPU);
+    let first = it.submit("ana", r#"--set sites=["site-1"]"#);
+    it.until_state(&first, "running");
+    let second = it.submit("ben", "--set min_sites=1");
+    it.until_waiting(&second, "site-1 (waiting for resources");
+    it.write("go", "");
+    assert_eq!(it.result(&second), [2.5, 3.5]);
+}
+
+#[test]
+fn a_running_job_keeps_its_resources_through_a_restart() {
+    let mut it = Standing::new("");
+    it.job(1, HELD, ONE_GPU);
+    let running = it.submit("ana", "");
+    until("it has started", || started_at(&it, "site-1").len() == 1);
+    it.until_state(&running, "running");
+    let queued = it.submit("ben", r#"--set sites=["site-1"]"#);
+    it.server.kill();
+    it.sites[1].kill();
+    it.server = serve(&it, "");
+    it.until_waiting(&queued, &format!("after the job {running}"));
+    it.sites[1] = it.start("site kits/site-3");
+    it.write("go", "");
+    it.result(&queued);
+    assert_eq!(started_at(&it, "site-1"), [&*running, &running, &queued]);
+}

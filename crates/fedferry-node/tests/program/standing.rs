@@ -234,6 +234,19 @@ fn a_stopped_job_keeps_its_rounds_and_goes_on_by_the_rules_of_an_output_folder()
         &["cannot change", "stays as it was"],
     );
     it.fails(&resume("--set model=other"), &["give its job file"]);
+    let record = it.path(&format!("kits/server/jobs/{id}/job.json"));
+    let written = || record.metadata().unwrap().modified().unwrap();
+    let before_refusal = written();
+    it.model("other.safetensors", &[7.0, 7.0]);
+    it.fails(
+        &resume("job.toml --set model=other.safetensors"),
+        &["started from another model"],
+    );
+    assert_eq!(
+        written(),
+        before_refusal,
+        "a kill must not find other inputs on record"
+    );
     assert_eq!(it.listed("ana", &id), before);
 
     // The trainer is a part of the app, so this packs that anew.
@@ -370,6 +383,9 @@ fn an_upload_goes_on_after_a_cut_leaves_no_half_job_and_is_made_once() {
     };
     assert!(sent_by("ana") < size * 6 / 10);
     assert!(sent_by("ana") < 100_000);
+    let relay = it.relay_for("ben");
+    it.submit("ben", "");
+    assert!(relay.carried() < 100_000);
     assert_eq!(it.list("kits/server/jobs/.uploads/ana"), [""; 0]);
 }
 

@@ -36,7 +36,7 @@ impl ModelParts {
         if rules.has_local() {
             if let Some(file) = entry.carried(Carried::LocalTensors)? {
                 local = Model::open(&file).context(
-                    "the site has lost its local tensors of the last finished round; restore them, or start the job afresh with another --out",
+                    "the site has lost its local tensors of the last finished round; restore them, or start the job afresh, with another --out or as a new submission",
                 )?;
             }
             if let Some(file) = entry.carried(Carried::LocalCopies)?

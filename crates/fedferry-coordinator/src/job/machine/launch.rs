@@ -212,7 +212,9 @@ fn count_holds(
         });
     }
 
-    if context.are_enough(sites, Site::is_on_its_way_in) {
+    let is_any_busy = refused.iter().any(|(_, it)| it.code == Code::Busy);
+    let must_wait = is_any_busy && context.config.waits_for_busy_sites;
+    if !must_wait && context.are_enough(sites, Site::is_on_its_way_in) {
         let holders = sites.values().filter(|site| site.is_on_its_way_in());
         let names = holders.map(|site| site.name.clone());
         return Ok(Some(Stage::Starting(names.collect())));

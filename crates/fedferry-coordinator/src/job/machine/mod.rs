@@ -35,6 +35,8 @@ pub(super) struct MachineConfig {
     pub(super) absence: Duration,
     /// Whether an earlier attempt may have left its job running at the sites.
     pub(super) may_have_leftovers: bool,
+    /// Whether it starts only once no site is busy, so that other people's jobs do not decide which sites train.
+    pub(super) waits_for_busy_sites: bool,
 }
 
 /// An exchange that is to come fails unless `least` of these `sites` answer.

@@ -219,7 +219,7 @@ impl Recorder {
         );
         for site in closed.left_out.keys() {
             tracing::warn!(
-                "{site} has no {which} model of its own; to give it one, run the job again with the same --out"
+                "{site} has no {which} model of its own; to give it one, run the job again with the same --out, or on a standing server resume it"
             );
         }
         Ok(())

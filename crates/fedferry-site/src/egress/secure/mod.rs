@@ -213,7 +213,7 @@ impl Masker {
             .find(|sum| sum.has_masked_in(&self.job.study, round.round))
         {
             Some(sum) => bail!(
-                "the site has masked an update for this round before, and that is lost or had other settings. A second would show how the two differ; restore the settings, use another --out, or have the site's operator allow it with `fedferry forget KIT {}`",
+                "the site has masked an update for this round before, and that is lost or had other settings. A second would show how the two differ; restore the settings, use another --out or a new submission, or have the site's operator allow it with `fedferry forget KIT {}`",
                 sum.id()
             ),
             None => Ok(()),

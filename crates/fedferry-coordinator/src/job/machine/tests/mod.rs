@@ -188,6 +188,7 @@ impl Harness {
             restarts: study.restarts,
             absence: Duration::from_secs(ABSENCE),
             may_have_leftovers: study.may_have_leftovers,
+            waits_for_busy_sites: false,
         };
         let mut job = Self {
             machine: Machine::new(now, config),

@@ -270,7 +270,7 @@ fn check_and_announce(
             .is_empty();
     if !changes.is_empty() && !has_rounds_left && !is_mending {
         let remedy = if only_evaluates {
-            "Use another --out".into()
+            "Use another --out, or on a standing server submit a new job".into()
         } else if plan.stops_early(progress) {
             format!("Raise evaluate.patience to go on with it, or {AFRESH}")
         } else {

@@ -38,7 +38,7 @@ pub(crate) use history::Period;
 pub(crate) use names::ResultFolder;
 pub(crate) use names::{OutputFiles, is_output};
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
-pub(crate) use state::RunOutcome;
+pub(crate) use state::{AFRESH, RunOutcome};
 pub(crate) use stored::StoredRun;
 
 /// By site: the tasks that have made its local tensors or rounding error, as of the latest round and of the best.
@@ -109,6 +109,10 @@ impl OutputFolder {
 
     pub(crate) fn files(&self) -> &OutputFiles {
         &self.files
+    }
+
+    pub(crate) fn is_submitted(&self) -> bool {
+        self.study.job.submitted.is_some()
     }
 
     /// Whether the app is the study's earlier one, less some of its files.

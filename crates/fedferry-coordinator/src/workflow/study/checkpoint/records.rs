@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
+use super::state::AFRESH;
 use crate::job::scores::Partial;
 use crate::job::step::{Timing, Traffic};
 
@@ -132,7 +133,7 @@ pub(super) fn scan<T: DeserializeOwned>(
     }
     let damaged = || {
         format!(
-            "{} is damaged or has been edited; restore it, or to start afresh, use another --out",
+            "{} is damaged or has been edited; restore it, or {AFRESH}",
             path.display()
         )
     };

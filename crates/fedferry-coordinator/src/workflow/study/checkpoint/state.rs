@@ -15,7 +15,8 @@ use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
 
 const FORMAT_VERSION: u32 = 4;
-pub(super) const AFRESH: &str = "to start afresh, use another --out";
+pub(crate) const AFRESH: &str =
+    "to start afresh, use another --out, or on a standing server submit a new job";
 
 /// Replacing this file is what finishes a step.
 #[derive(Clone, Serialize, Deserialize)]
