@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 import psutil
-from cell_peer import write_certificates
-from federation import Json, free_port
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 from bench.sides import Role, run_sides
+from cell_peer import write_certificates
+from federation import Json, free_port
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ from pydoc_data.topics import topics
 from statistics import mean
 
 import torch
-from federation import Json
 from safetensors.torch import load_file
 
 from bench.common import FEDFERRY, TARGET, finish, folder, start
 from bench.rounds import write_job
 from bench.slow import checkpoints
 from bench.table import Row
+from federation import Json
 
 NAME = "distilbert/distilgpt2"
 ROUNDS, STEPS, LENGTH = 20, 2, 128

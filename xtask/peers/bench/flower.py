@@ -9,9 +9,9 @@ import subprocess
 from pathlib import Path
 
 import psutil
-from federation import free_port, listening, until
 
 from bench.common import TARGET
+from federation import free_port, listening, until
 
 PROGRAMS = TARGET / "flower/bin"
 # Without these, Flower would reach out to the internet.

@@ -11,11 +11,11 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
-from federation import free_port
 
 from bench.common import FEDFERRY, TARGET, finish, folder, interleaved, many_tensors, start
 from bench.rounds import ADDER, intervals, write_job
 from bench.table import Row
+from federation import free_port
 
 ROUNDS, SITES, TAGS = 10_000, 100, 10
 LOGGER = ADDER.replace(

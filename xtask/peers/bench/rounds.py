@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jobs
 import numpy as np
 import torch
-from federation import SERVER, Federation, Json
 from safetensors.torch import load_file
 
+import jobs
 from bench import flower
 from bench.common import FEDFERRY, PROBE, RAM, TARGET, Peak, Relay, Unreclaimable, finish, folder, gpt2, start
 from bench.table import Row
+from federation import SERVER, Federation, Json
 
 # The first two find no files to write over, and are the slowest.
 ROUNDS = 8

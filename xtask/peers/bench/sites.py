@@ -13,7 +13,6 @@ from statistics import median
 
 import numpy as np
 import torch
-from federation import Json
 from safetensors.torch import load_file
 
 from bench.common import (
@@ -32,6 +31,7 @@ from bench.common import (
 )
 from bench.rounds import ADDER, check_sum, write_job
 from bench.table import Row
+from federation import Json
 
 SECURE = "secure_aggregation.range=64"
 SANDBOX = "approve = false\n[launcher]\nkind = 'sandbox'\nwrite = [{}]"

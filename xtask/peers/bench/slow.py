@@ -11,12 +11,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from federation import Json
 from safetensors.torch import load_file, save_file
 
 from bench.common import FEDFERRY, TARGET, Relay, finish, folder, provision, start, transfer
 from bench.rounds import PEERS_ROUNDS, ROUNDS, intervals, on_nvflare, write_job
 from bench.table import Row
+from federation import Json
 
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from federation import SERVER, Federation, Json
 from safetensors.torch import load_file, save_file
 
 from bench import cases
 from bench.common import FEDFERRY, MIB, PROBE, each, finish, folder, gpt2, interleaved, many_tensors, peer, start
 from bench.rounds import write_job
 from bench.table import Row
+from federation import SERVER, Federation, Json
 
 QUEUE = 65_536
 

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from federation import Json, free_port, until
 from safetensors.numpy import load_file
 
 from bench.common import FEDFERRY, MIB, RUNS, TARGET, Peak, finish, folder, many_tensors, start
 from bench.rounds import ADDER, write_job
 from bench.table import Row
+from federation import Json, free_port, until
 
 QUEUED, RUNNING, ROUNDS = 100, 10, 3
 # It notes when it has started, and waits for as long as the file `hold` is there.

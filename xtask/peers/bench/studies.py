@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from federation import Json
 from safetensors.torch import load_file, save_file
 
 from bench.common import FEDFERRY, TARGET, finish, folder, gpt2, start
 from bench.rounds import ADDER, intervals, write_job
 from bench.table import Row
+from federation import Json
 
 ADAPTER_BYTES = 2**20
 # It is given every tensor and sends every tensor, as a script with `state_dict()` does.

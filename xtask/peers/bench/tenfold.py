@@ -9,13 +9,13 @@ from pathlib import Path
 from statistics import median
 
 from blake3 import blake3
-from federation import Json, until
 
 from bench.common import FEDFERRY, TARGET, finish, folder, many_tensors, provision, start, transfer
 from bench.rounds import ADDER, write_job
 from bench.sites import SECURE, served
 from bench.small import log
 from bench.table import Row
+from federation import Json, until
 
 
 def fedferry(*arguments: object) -> Json:

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from federation import Json
-
 from bench import cases
 from bench.common import (
     PROBE,
@@ -25,6 +23,7 @@ from bench.common import (
     transfer,
 )
 from bench.table import Row
+from federation import Json
 
 
 def bare(model: Path) -> Json:

@@ -1,6 +1,7 @@
 """Checks of what a known-answer job leaves in the server's workspace."""
 
 import numpy as np
+
 from federation import SITES
 from jobs import ROUNDS
 

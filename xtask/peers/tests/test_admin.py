@@ -3,6 +3,7 @@
 import json
 
 from answers import check_model
+
 from federation import SERVER, until
 from jobs import fedavg, native, write_job
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from answers import check_model
+
 from federation import ADMIN, SERVER, write_json
 from jobs import App, component, fedavg, stock, write_job
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from federation import SERVER, SITES, Federation, until
 
 SCRIPTS = Path(__file__).parent / "conformance"

@@ -11,12 +11,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import jobs
 import numpy as np
 import pytest
 from answers import check_model
-from federation import SERVER, alive, free_port
 from safetensors.numpy import load_file, save_file
+
+import jobs
+from federation import SERVER, alive, free_port
 
 ROOT = Path(__file__).parents[3]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("crates/*/README.md")]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from answers import check_metrics, check_model, curve
+
 from federation import SERVER, until
 from jobs import TRAIN_SCRIPT, App, fedavg, native, stock, write_job
 

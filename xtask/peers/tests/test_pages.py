@@ -13,10 +13,11 @@ from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
-from federation import free_port
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from safetensors.numpy import save_file
+
+from federation import free_port
 
 TAG = "<script>window.ran = 1</script>"
 NAME = '<img src=x onerror="window.ran = 1">'

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from federation import free_port, until
 from safetensors.numpy import load_file, save_file
+
+from federation import free_port, until
 
 SITES = ["site-1", "site-3"]
 

@@ -9,6 +9,7 @@ import threading
 import psutil
 import pytest
 from answers import check_model
+
 from federation import RELAY, SERVER, alive, free_port, until, write_json
 from jobs import fedavg, native, stock, write_job
 
