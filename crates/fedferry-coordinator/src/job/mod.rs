@@ -26,7 +26,6 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use fedferry_job::kit::SignedList;
 use fedferry_job::proto::admin::JobCommands;
-use fedferry_job::support::names::job_cell;
 use fedferry_job::support::{Limits, Meters};
 use fedferry_net::Cell;
 use tokio::sync::{mpsc, watch};
@@ -124,7 +123,7 @@ impl Job {
         }
         .register(&cell, host.limits.of_receiver(&storage.results, false));
         TaskHandler {
-            cells: spec.sites.iter().map(|site| job_cell(site, &id)).collect(),
+            sites: spec.sites.iter().cloned().collect(),
             inbox: inbox.clone(),
             metrics: storage.metrics.clone(),
             observer: workflow.observer(),

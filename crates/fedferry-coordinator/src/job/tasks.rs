@@ -31,8 +31,8 @@ use super::steps::Observer;
 const HOLD: Duration = Duration::from_secs(30);
 
 pub(super) struct TaskHandler {
-    /// The job's cells at its sites. The server lets in other sites too.
-    pub(super) cells: BTreeSet<String>,
+    /// The job's own. The server lets in other sites too, and people.
+    pub(super) sites: BTreeSet<String>,
     pub(super) inbox: Inbox,
     pub(super) metrics: Arc<MetricsLog>,
     pub(super) observer: Arc<dyn Observer>,
@@ -55,10 +55,10 @@ impl TaskHandler {
 
     async fn answer(self: Arc<Self>, request: fedferry_net::Request) -> Result<Message, Fault> {
         let origin = request.origin.clone();
-        if !self.cells.contains(&origin) {
+        let site = site_of(&origin);
+        if !self.sites.contains(site) || crate::wire::is_cell_of_person(&origin) {
             return Err(Fault::unauthenticated("only the job's sites may ask this"));
         }
-        let site = site_of(&origin);
         let reply = match JobRequest::decode(request).await? {
             JobRequest::Hello => {
                 self.activity.note_queue(site, None);

@@ -40,10 +40,10 @@ pub(crate) fn member_of(cell: &str) -> &str {
     }
 }
 
-/// Such as `ana.ask~1f`. No site's own cell is named so, and no job's.
+/// Such as `ana.ask~1f`, or one below it. No site's own cell is named so, and no job's.
 pub(crate) fn is_cell_of_person(cell: &str) -> bool {
-    let mut below = cell.split('.').skip(1);
-    below.next().is_some_and(|segment| segment.contains('~')) && below.next().is_none()
+    let second = cell.split('.').nth(1);
+    second.is_some_and(|segment| segment.contains('~'))
 }
 
 /// Eight hexadecimal digits.

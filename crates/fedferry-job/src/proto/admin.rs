@@ -359,6 +359,7 @@ mod tests {
         authority.write_server_kit(folder.path(), &url).unwrap();
         let kit = Kit::open(folder.path()).unwrap();
         let job = JobSpec {
+            name: "heart".into(),
             sites: vec!["a".into()],
             config: "data = 'heart'".parse().unwrap(),
             ..JobSpec::default()

@@ -34,7 +34,9 @@ pub(crate) fn certify(place: &Place, name: &str, flags: &str) -> Json {
         _renewal => String::new(),
     };
     let accepted = place.ok(&format!("kit accept kits/{name} answer.pem{root}"));
-    place.write(&format!("kits/{name}/local/policy.toml"), "approve = false");
+    if name != "server" {
+        place.write(&format!("kits/{name}/local/policy.toml"), "approve = false");
+    }
     assert_eq!(request["fingerprint"].as_str().unwrap().len(), 64);
     assert_eq!(request["fingerprint"], signed["fingerprint"]);
     assert_eq!(signed["root_fingerprint"], accepted["root_fingerprint"]);
@@ -219,7 +221,7 @@ fn a_site_that_is_revoked_during_a_round_is_dropped_and_told() {
     let mut serve = place.start(SERVE);
     place.pids(1);
     assert!(verify(&place, "kits/site-3/startup/client.crt").0);
-    place.fails("kit revoke ca server", &["only sites can be revoked"]);
+    place.fails("kit revoke ca server", &["only those can be revoked"]);
     place.ok("kit revoke ca site-3");
     place.write(LIST, "half a list");
     serve.logs("error: the revocation list");
@@ -287,6 +289,7 @@ fn a_certificate_s_end_is_warned_of_from_30_days_before() {
     place.job(1, "true", "");
     let mut serve = place.start(SERVE);
     serve.logs("the certificate of submitter expires in 28 days");
+    serve.logs("listening");
     assert!(!serve.log.contains("127.0.0.1 expires"));
     place.says(
         "doctor kits/site-1",

@@ -31,6 +31,7 @@ pub(super) struct Pipe {
     /// All but metrics.
     pub(super) events: mpsc::Receiver<Event>,
     has_greeted: bool,
+    contested: CancellationToken,
     _watch: AbortOnDropHandle<()>,
 }
 
@@ -52,10 +53,11 @@ impl Pipe {
                 () = sleep(REMIND_EVERY) => tracing::info!("still waiting for the trainer to connect to its site"),
             }
         };
+        let contest = contested.clone();
         let watch = spawn(async move {
             // Both ends of the second pipe stay open meanwhile, so that its process ends by our signal and blames nobody.
             if let Some(Ok(_second)) = connections.next().await {
-                contested.cancel();
+                contest.cancel();
                 processes.terminate().await;
             }
         });
@@ -73,6 +75,7 @@ impl Pipe {
             handler: Arc::new(handler),
             events,
             has_greeted: false,
+            contested,
             _watch: AbortOnDropHandle::new(watch),
         }))
     }
@@ -81,7 +84,9 @@ impl Pipe {
     /// first message shows. Cancel-safe.
     pub(super) async fn next_event(&mut self) -> Result<Option<Event>> {
         let event = self.events.recv().await;
-        if !std::mem::replace(&mut self.has_greeted, true) {
+        let is_first = !std::mem::replace(&mut self.has_greeted, true);
+        // A contested trainer may have been ended before it could greet.
+        if is_first && !self.contested.is_cancelled() {
             let hello = match &event {
                 Some(Event::Message(first)) if first.topic == Trainer::HELLO_TOPIC => {
                     first.data.as_map()
