@@ -202,7 +202,10 @@ fn submit_with_out_gives_what_run_gives() {
     );
 
     it.job(1, "exit 3", "");
-    it.fails("submit kits/ben job.toml --out failed", &["round 0 failed"]);
+    it.fails(
+        "submit kits/ben job.toml --out failed",
+        &["exited with status 3"],
+    );
     assert!(it.read("failed/report.html").contains("Did not finish"));
 }
 
