@@ -10,7 +10,7 @@ use fedferry_job::kit::{MetricKinds, POLICY};
 use fedferry_job::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_CHANNEL};
 use fedferry_job::proto::task::{Fingerprints, NextTask, TaskResult, transfer_id};
 use fedferry_job::support::blocking;
-use fedferry_job::support::names::site_of;
+use fedferry_job::support::names::{is_cell_of_person, site_of};
 use fedferry_net::{Cell, Fault, Message};
 use fedferry_pipe::{Metric, Params};
 use fedferry_tensor::net::TensorReceiver;
@@ -56,7 +56,7 @@ impl TaskHandler {
     async fn answer(self: Arc<Self>, request: fedferry_net::Request) -> Result<Message, Fault> {
         let origin = request.origin.clone();
         let site = site_of(&origin);
-        if !self.sites.contains(site) || crate::wire::is_cell_of_person(&origin) {
+        if !self.sites.contains(site) || is_cell_of_person(&origin) {
             return Err(Fault::unauthenticated("only the job's sites may ask this"));
         }
         let reply = match JobRequest::decode(request).await? {

@@ -9,13 +9,12 @@ use bytes::Bytes;
 use fedferry_core::Protocol;
 use fedferry_job::kit::{Kind, Kit, expiry};
 use fedferry_job::proto::membership::{self, ChallengeReply, Proof, Registration, ShownToken};
-use fedferry_job::support::names::site_of;
+use fedferry_job::support::names::{is_cell_of_person, site_of};
 use fedferry_net::{Arrival, Builder, Identity, Message, Roots};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::admission::Admission;
-use crate::wire::is_cell_of_person;
 
 /// Whom a server lets in.
 pub(crate) enum Guests {

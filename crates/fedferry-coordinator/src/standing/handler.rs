@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use fedferry_job::kit::Kind;
+use fedferry_job::support::names::is_cell_of_person;
 use fedferry_job::support::{blocking, first_line};
 use fedferry_net::{Fault, Message, Request};
 use fedferry_tensor::net::{Offer, TensorReceiver, Topic};
@@ -87,7 +88,7 @@ fn person_of(queue: &Queue, cell: &str) -> Result<Person> {
     let name = wire::member_of(cell);
     let kind = queue.server.admission.kind_of(cell);
     ensure!(
-        matches!(kind, Some(Kind::Researcher | Kind::Submitter)) && wire::is_cell_of_person(cell),
+        matches!(kind, Some(Kind::Researcher | Kind::Submitter)) && is_cell_of_person(cell),
         "{name} is a site, and only a researcher's kit or the server's can ask this"
     );
     Ok(Person { name: name.into() })

@@ -40,12 +40,6 @@ pub(crate) fn member_of(cell: &str) -> &str {
     }
 }
 
-/// Such as `ana.ask~1f`, or one below it. No site's own cell is named so, and no job's.
-pub(crate) fn is_cell_of_person(cell: &str) -> bool {
-    let second = cell.split('.').nth(1);
-    second.is_some_and(|segment| segment.contains('~'))
-}
-
 /// Eight hexadecimal digits.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]

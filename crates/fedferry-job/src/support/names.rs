@@ -54,6 +54,12 @@ pub fn site_of(cell: &str) -> &str {
     cell.split('.').next().unwrap_or(cell)
 }
 
+/// Such as `ana.ask~1f`, or one below it. No site's own cell is named so, and no job's.
+pub fn is_cell_of_person(cell: &str) -> bool {
+    let second = cell.split('.').nth(1);
+    second.is_some_and(|segment| segment.contains('~'))
+}
+
 /// The cell that a site or the server has for one job.
 pub fn job_cell(owner: &str, job: &str) -> String {
     format!("{owner}.{job}")
