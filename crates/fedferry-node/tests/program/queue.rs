@@ -115,7 +115,7 @@ fn a_job_that_fails_or_cannot_write_ends_no_other() {
     .unwrap();
     it.job(2, "exit 3", "");
     let crashed = it.submit("ben", "");
-    it.fails(&format!("watch kits/ben {crashed}"), &["round 0 failed"]);
+    it.fails(&format!("watch kits/ben {crashed}"), &["status 3"]);
     it.write("go", "");
     it.fails(&format!("watch kits/ben {blocked}"), &["No space left"]);
     assert_eq!(it.result(&good), [5.0, 6.0]);
@@ -123,7 +123,7 @@ fn a_job_that_fails_or_cannot_write_ends_no_other() {
         it.listed("ben", &crashed)["error"]
             .as_str()
             .unwrap()
-            .contains("round 0")
+            .contains("status 3")
     );
     assert_eq!(
         it.listed("ana", &crashed)["error"],
