@@ -45,6 +45,11 @@ impl Buffer {
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
     }
+
+    /// Frees the memory that is kept for later buffers, for a process that has nothing to do.
+    pub fn release_spare_memory() {
+        SPARE.lock().clear();
+    }
 }
 
 impl Drop for Buffer {

@@ -1,4 +1,4 @@
-//! What a standing server looks after by itself: its disk, its list of sites, and jobs that may no longer run.
+//! What a standing server looks after by itself: its disk, its memory, its list of sites, and jobs that may no longer run.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use fedferry_job::support::{blocking, size};
+use fedferry_job::support::{blocking, linux, size};
+use fedferry_net::Buffer;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -35,6 +36,7 @@ pub(super) async fn keep_up(queue: &Arc<Queue>) -> Infallible {
             }
             end_barred_jobs(&queue);
             guard.lock().look(&queue);
+            release_memory_if_idle(&queue);
             save_sites(&queue)
         };
         if let Err(error) = blocking(look).await {
@@ -93,6 +95,18 @@ impl DiskGuard {
                 ));
             }
         }
+    }
+}
+
+/// What is kept for the speed of the next transfer is not worth keeping for the days between two jobs.
+fn release_memory_if_idle(queue: &Queue) {
+    let jobs = queue.all();
+    let is_any_running = jobs
+        .iter()
+        .any(|job| job.record().state == JobState::Running);
+    if !is_any_running {
+        Buffer::release_spare_memory();
+        linux::release_free_memory();
     }
 }
 
