@@ -109,14 +109,9 @@ fn are_all_named(report: &str, changelog: &str) -> bool {
         .flat_map(|list| list.lines().take_while(|line| line.starts_with("  ")))
         .collect();
     let is_named = |item: &&str| {
-        // Its last word before the place in the source is its name, or that of its type.
-        let text = item.split([',', '/']).next().unwrap_or_default();
-        let text = text
-            .split(" of ")
-            .next()
-            .unwrap_or_default()
-            .trim_end_matches(" in file ")
-            .trim_end_matches(" in ");
+        // Its name is its last word before those that say where it was.
+        let ends = [",", " in ", " of "].map(|place| item.find(place).unwrap_or(item.len()));
+        let text = &item[..ends.into_iter().min().unwrap_or_default()];
         text.rsplit(|char| !is_word(char))
             .find(|word| !word.is_empty())
             .is_some_and(|name| named.contains(&name))
@@ -163,4 +158,26 @@ fn tool(name: &str, version: &str) -> Result<Command> {
     let mut command = Command::new(folder.join("bin").join(name));
     without_package_variables(command.current_dir(root()));
     Ok(command)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::are_all_named;
+
+    #[test]
+    fn a_break_passes_only_if_the_changelog_quotes_its_name() {
+        let report = "Failed in:
+  BUSY in file crates/a/src/message.rs:38
+
+Failed in:
+  Trainer::accept_frozen, previously in file crates/b/src/trainer.rs:158
+  field model of struct Task, previously in file /b/src/task.rs:25
+";
+        let changelog = "`header::BUSY`, `Task::model` and `Trainer::accept_frozen` are gone";
+        assert!(are_all_named(report, changelog));
+        for name in ["BUSY", "model", "accept_frozen"] {
+            assert!(!are_all_named(report, &changelog.replace(name, "other")));
+        }
+        assert!(!are_all_named("the tool has crashed", changelog));
+    }
 }
