@@ -79,13 +79,19 @@ def job(tmp_path):
 
 
 @pytest.fixture
-def page():
+def browser():
     with sync_playwright() as playwright:
         program = shutil.which("chromium") or shutil.which("chromium-browser")
-        page = playwright.chromium.launch(executable_path=program, args=QUIET).new_page()
-        page.requested = []
-        page.on("request", lambda request: page.requested.append(request.url))
-        yield page
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+def visit(browser, url):
+    """Each address gets a tab of its own, since a live page goes on asking until it is closed."""
+    page = browser.new_page()
+    page.requested = []
+    page.on("request", lambda request: page.requested.append(request.url))
+    page.goto(url)
+    return page
 
 
 def check_is_text_and_fits(page):
@@ -98,7 +104,7 @@ def check_is_text_and_fits(page):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
+def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, browser):
     flags = [f"--server=127.0.0.1:{free_port()}", "--sites", ",".join(SITES), "--no-approval"]
     assert job.start("provision", "kits", *flags).wait() == 0
     for policy in job.root.glob("kits/*/local/policy.toml"):
@@ -108,7 +114,7 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
     serve = job.start("serve", "kits/server", "job.toml", *flags, stderr=subprocess.PIPE, text=True)
     url = re.search(r"http://\S+", serve.stderr.readline())[0].replace("0.0.0.0", "127.0.0.1")
     assert "listening" in serve.stderr.readline()
-    page.goto(url)
+    page = visit(browser, url)
     row = page.locator("#now tr", has_text="porto")
     expect(row).to_contain_text("away: it has not joined")
 
@@ -133,9 +139,9 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, page):
     expect(page.locator("#offline")).to_be_visible()
     assert all(it.startswith(url.split("?")[0]) for it in page.requested)
 
-    page.requested.clear()
+    page.close()
     report = (job.root / "out/report.html").as_uri()
-    page.goto(report)
+    page = visit(browser, report)
     check_is_text_and_fits(page)
     expect(page.locator(".headline")).to_contain_text("Finished after 7 rounds with 3 sites")
     expect(page.locator("#warnings")).to_contain_text(warning)
