@@ -27,7 +27,11 @@ pub(crate) fn native_of(job: &JobSpec) -> Native {
         tensors: job.tensors.clone(),
         secure_aggregation: job.secure_aggregation,
         transfer: job.transfer,
-        tasks: vec![TRAIN.into(), VALIDATE.into()],
+        outputs: job.outputs(),
+        tasks: match job.workflow {
+            Some(_) => vec!["*".into()],
+            None => vec![TRAIN.into(), VALIDATE.into()],
+        },
         client_api: None,
     }
 }

@@ -1,4 +1,4 @@
-//! The built-in study as a job on a server: from its job file to its output folder and its report.
+//! A study as a job on a server: from its job file to its output folder and its report.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +19,8 @@ use crate::job::metrics::MetricsLog;
 use crate::job::{AppZip, Job, Storage, Ticket};
 use crate::report::{self, Finished, LocalJob, Viewers};
 use crate::server::Server;
-use crate::wire::Submission;
+use crate::wire::{ScriptFile, Submission};
+use crate::workflow::script::{ScriptSource, ScriptWorkflow, SubmittedScript};
 use crate::workflow::study::StudyWorkflow;
 use crate::workflow::study::checkpoint::{AFRESH, Checkpoint, OutputFolder, RunOutcome};
 use crate::workflow::study::recorder::Recorder;
@@ -32,6 +33,8 @@ pub struct PreparedStudy {
     listing: AppListing,
     seals: Seals,
     out: PathBuf,
+    /// If it was submitted: its workflow's script, and the file of its app.
+    submitted: Option<(Option<ScriptFile>, PathBuf)>,
 }
 
 impl PreparedStudy {
@@ -47,6 +50,7 @@ impl PreparedStudy {
                 study,
                 listing,
                 out,
+                submitted: None,
             })
         })
         .await
@@ -66,7 +70,8 @@ impl PreparedStudy {
         );
         Ok(Self {
             study,
-            zip: AppZip::stored(zip),
+            zip: AppZip::stored(zip.clone()),
+            submitted: Some((submission.script, zip)),
             listing: submission.app,
             seals: submission.seals,
             out,
@@ -86,7 +91,17 @@ impl PreparedStudy {
             listing,
             seals,
             out,
+            submitted,
         } = self;
+        let script = match submitted {
+            None => ScriptSource::Own { is_debugged: false },
+            Some((file, zip)) => ScriptSource::Submitted(SubmittedScript {
+                file,
+                zip,
+                kit: server.kit.folder.clone(),
+                turn: ticket.place.script_turn(),
+            }),
+        };
         let signer = seals.signer(&server.kit.roots)?;
         let left_out = listing.left_out.clone();
         let (output, start) = {
@@ -111,6 +126,7 @@ impl PreparedStudy {
             output: Arc::new(output),
             study,
             start,
+            script,
             left_out,
         })
     }
@@ -122,6 +138,8 @@ pub struct StudyJob {
     study: Arc<Study>,
     output: Arc<OutputFolder>,
     start: Checkpoint,
+    /// Where its workflow is, if it has one.
+    script: ScriptSource,
     /// What its app does not carry.
     left_out: Vec<Omitted>,
     meters: Meters,
@@ -141,6 +159,13 @@ impl SiteSupervisor {
 impl StudyJob {
     pub fn supervisor(&self) -> SiteSupervisor {
         SiteSupervisor(self.job.ticket.inbox.clone())
+    }
+
+    /// Gives the terminal to the workflow of a job of this machine.
+    pub fn debug_workflow(&mut self) {
+        if let ScriptSource::Own { is_debugged } = &mut self.script {
+            *is_debugged = true;
+        }
     }
 
     /// Whether an earlier run in the same folder did all that there is to do.
@@ -188,21 +213,26 @@ impl StudyJob {
             study,
             output,
             start,
+            script,
             meters,
             ..
         } = self;
         let folder = output.files().folder();
         let progress = output.progress();
         let first_step = study.plan().next_step(progress);
-        match first_step {
-            Some(_) => report::withdraw(output.files()),
-            None => tracing::info!(
-                "{} holds all the rounds already; {AFRESH}",
-                folder.display()
-            ),
+        let runs_workflow = study.job.runs_workflow();
+        if output.is_finished() {
+            let folder = folder.display();
+            tracing::info!("{folder} holds all the rounds already; {AFRESH}");
+        } else {
+            report::withdraw(output.files());
         }
         let limits = job.host.limits;
-        let first_round = first_step.map_or(progress.rounds_done, |step| step.round);
+        let first_round = match first_step {
+            _ if runs_workflow => u64::MAX, // its script will tell
+            Some(step) => step.round,
+            None => progress.rounds_done,
+        };
         let metrics = Arc::new(MetricsLog::open(
             folder,
             output.kept_metrics(),
@@ -215,8 +245,18 @@ impl StudyJob {
             results: output.result_files().folder().into(),
             may_have_leftovers: !output.was_closed(),
         };
-        let workflow = StudyWorkflow::new(recorder.clone(), start, limits, meters);
-        job.run(workflow, storage, stop).await?;
+        if runs_workflow {
+            let workflow = ScriptWorkflow {
+                source: script,
+                recorder: recorder.clone(),
+                limits,
+                meters,
+            };
+            job.run(workflow, storage, stop).await?;
+        } else {
+            let workflow = StudyWorkflow::new(recorder.clone(), start, limits, meters);
+            job.run(workflow, storage, stop).await?;
+        }
         recorder.warn_of_left_out();
         // What trainers log after their last task belongs to the finished job.
         output
@@ -272,6 +312,9 @@ fn finish(study: &Study, output: &OutputFolder) -> Result<Finished> {
 fn warn_of_best(study: &Study, output: &OutputFolder) {
     let sites = &study.job.sites;
     match output.best() {
+        None if study.selects_best() && study.job.runs_workflow() => tracing::warn!(
+            "there is no best model, since no job.evaluate of the workflow has given the metric as a finite number"
+        ),
         None if study.selects_best() => {
             tracing::warn!("there is no best model, since the metric was never a finite number");
         }

@@ -16,32 +16,32 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use crate::console::Console;
 use crate::launcher::{Launched, Launcher, Queued, listen};
 use crate::orphans::{self, Escaped, Mark};
-use crate::printed::Printed;
+use crate::printed::{Log, Printed};
 use crate::processes::{Exit, GRACE, POLL_EVERY, Processes};
 use crate::program::Program;
 
 const REAP_EVERY: Duration = Duration::from_secs(10);
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
-/// Starts `command`, with all that it prints added to the file `log`.
+/// Starts `command`, with all that it prints added to `log` unless its `console` takes that.
 pub fn spawn_group(
     command: &mut Command,
     mark: &Mark,
-    log: &Path,
-    log_limit: u64,
+    log: Log,
+    console: &Console,
 ) -> io::Result<Processes> {
     let (reader, writer) = io::pipe()?;
-    let printed = Printed::collect(reader, log, log_limit)?;
-    let escaped = Escaped::mark(command, mark);
-    let mut watchdog = Watchdog::start();
-    let leader = command
+    command
         .stdin(Stdio::null())
         .stdout(writer.try_clone()?)
-        .stderr(writer)
-        .process_group(0)
-        .spawn();
+        .stderr(writer);
+    let printed = Printed::collect(reader, log, console.attach(command)?)?;
+    let escaped = Escaped::mark(command, mark);
+    let mut watchdog = Watchdog::start();
+    let leader = command.spawn();
     command.stdout(Stdio::null()).stderr(Stdio::null()); // closes our ends of the pipe
     let leader = leader?;
     let group = leader
@@ -168,10 +168,11 @@ pub(super) fn spawn(program: &Program, socket: &Path) -> Result<Processes> {
         .current_dir(&program.folder)
         .envs(program.variables(socket, env::var_os("PYTHONPATH"))?);
     reset_rank(&mut command);
-    spawn_group(&mut command, &program.mark, &program.log, program.log_limit).map_err(|error| {
+    program.spawn(&mut command).map_err(|error| {
         let name = program.command.first().map_or("", String::as_str);
         anyhow!(
-            "cannot start the trainer {name:?}: {error}; {}",
+            "cannot start {} {name:?}: {error}; {}",
+            program.noun(),
             remedy(name, &program.folder, &error)
         )
     })
@@ -194,7 +195,7 @@ fn remedy(program: &str, folder: &Path, error: &io::Error) -> String {
     } else if program.contains(' ') {
         "give each word of the command as an item of its own".into()
     } else if !folder.join(program).exists() {
-        "name a program on the site's PATH, or ./FILE in the app".into()
+        "name a program on the PATH, or ./FILE in the app".into()
     } else if !program.contains('/') {
         format!("for the file in the app, write ./{program}")
     } else {

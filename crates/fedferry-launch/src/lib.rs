@@ -8,6 +8,7 @@
     reason = "only the program uses it"
 )]
 
+mod console;
 mod group;
 mod launcher;
 mod orphans;
@@ -15,6 +16,7 @@ mod printed;
 mod processes;
 mod program;
 mod sandbox;
+mod script;
 mod slurm;
 mod traceback;
 
@@ -24,11 +26,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fedferry_job::kit::{LauncherSettings, POLICY};
 
+pub use console::Console;
 pub use group::spawn_group;
 pub use launcher::{Connections, Launched, Launcher, Queued};
 pub use orphans::{Mark, end_orphans_of};
+pub use printed::Log;
 pub use processes::{Exit, GRACE, Processes};
 pub use program::{Modules, Program, gpus_as_in_nvflare, job_path, search_path};
+pub use script::{Confinement, Script, StartedScript};
 pub use slurm::relay;
 pub use traceback::Exception;
 

@@ -14,6 +14,42 @@ use tokio_util::sync::CancellationToken;
 /// Room for a long traceback, and for what a launcher prints after it.
 const END_BYTES: usize = 64 << 10;
 
+/// Where and how what is printed is kept.
+pub struct Log {
+    path: PathBuf,
+    limit: u64,
+    /// How Python's tracebacks begin a path within the copy of an app, and the same for the user's own folder.
+    renaming: Option<[String; 2]>,
+}
+
+impl Log {
+    pub fn at(path: &Path, limit: u64) -> Self {
+        Self {
+            path: path.into(),
+            limit,
+            renaming: None,
+        }
+    }
+
+    /// This with tracebacks that name the files in `own`, and not their copies in `copy`.
+    pub(super) fn naming(self, own: &Path, copy: &Path) -> io::Result<Self> {
+        let start_of = |folder: &Path| format!("File \"{}", folder.join("").display());
+        Ok(Self {
+            renaming: Some([start_of(&copy.canonicalize()?), start_of(own)]),
+            ..self
+        })
+    }
+
+    /// Python writes each frame at once, so no path is split between two reads unless the pipe was full.
+    fn renamed(&self, bytes: &[u8]) -> Option<Vec<u8>> {
+        let [copy, own] = self.renaming.as_ref()?;
+        let rename = |chunk: std::str::Utf8Chunk<'_>| {
+            [chunk.valid().replace(copy, own).as_bytes(), chunk.invalid()].concat()
+        };
+        Some(bytes.utf8_chunks().flat_map(rename).collect())
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Printed {
     pub(super) path: PathBuf,
@@ -32,10 +68,14 @@ impl Printed {
         }
     }
 
-    /// Adds all that comes through `pipe` to the file `path`.
-    pub(super) fn collect(mut pipe: PipeReader, path: &Path, limit: u64) -> io::Result<Self> {
-        let mut log = RotatingLog::open(path, limit)?;
-        let printed = Self::at(path);
+    /// Adds all that comes through `pipe` to a log, and shows it on any `terminal`.
+    pub(super) fn collect(
+        mut pipe: PipeReader,
+        settings: Log,
+        mut terminal: Option<File>,
+    ) -> io::Result<Self> {
+        let mut log = RotatingLog::open(&settings.path, settings.limit)?;
+        let printed = Self::at(&settings.path);
         let shared = printed.clone();
         let span = tracing::Span::current();
         std::thread::Builder::new().spawn(move || {
@@ -45,8 +85,11 @@ impl Printed {
             loop {
                 match pipe.read(&mut buffer) {
                     Ok(len @ 1..) => {
-                        shared.remember(&buffer[..len]);
-                        log.add(&buffer[..len]);
+                        let renamed = settings.renamed(&buffer[..len]);
+                        let bytes = renamed.as_deref().unwrap_or(&buffer[..len]);
+                        shared.remember(bytes);
+                        log.add(bytes);
+                        terminal.take_if(|terminal| terminal.write_all(bytes).is_err());
                     }
                     Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                     Ok(0) | Err(_) => return,

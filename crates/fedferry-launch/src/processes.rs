@@ -7,6 +7,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use fedferry_job::proto::outcome::quote_log;
+use fedferry_job::support::linux;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -68,6 +69,11 @@ impl Processes {
         let lines: Vec<_> = end[start..].trim_end().lines().collect();
         let tail = lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n");
         (!tail.is_empty()).then(|| quote_log(self.log(), &tail))
+    }
+
+    /// The bytes that the command and all its descendants have in memory, if they are on this machine. It blocks.
+    pub fn resident_bytes(&self) -> u64 {
+        self.group.map_or(0, linux::resident_bytes_from)
     }
 
     pub fn log(&self) -> &Path {

@@ -3,15 +3,22 @@
 use std::env;
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fedferry_admin::Start;
 use fedferry_pipe::Trainer;
+use fedferry_pipe::workflow::Workflow;
 use fedferry_resource::GPU;
 use serde::{Deserialize, Serialize};
+use tokio::process::Command;
 
+use crate::console::Console;
+use crate::group::spawn_group;
 use crate::orphans::Mark;
+use crate::printed::Log;
+use crate::processes::Processes;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Program {
@@ -25,6 +32,10 @@ pub struct Program {
     pub scratch: PathBuf,
     pub log: PathBuf,
     pub log_limit: u64,
+    /// The user's own folder, if `folder` is a copy of that. Tracebacks name it instead.
+    pub own_folder: Option<PathBuf>,
+    #[serde(skip)]
+    pub console: Console,
     pub path: Option<OsString>,
     pub modules: Option<Modules>,
     pub environment: Vec<(String, OsString)>,
@@ -50,6 +61,23 @@ impl Program {
 
     pub fn set_variable(&mut self, name: &str, value: String) {
         self.environment.push((name.into(), value.into()));
+    }
+
+    pub(super) fn noun(&self) -> &'static str {
+        let mut names = self.environment.iter().map(|(name, _)| name);
+        match names.any(|name| name == Workflow::SEED_VARIABLE) {
+            true => "the workflow",
+            false => "the trainer",
+        }
+    }
+
+    /// Starts `command`, which runs it.
+    pub(super) fn spawn(&self, command: &mut Command) -> io::Result<Processes> {
+        let mut log = Log::at(&self.log, self.log_limit);
+        if let Some(own) = &self.own_folder {
+            log = log.naming(own, &self.folder)?;
+        }
+        spawn_group(command, &self.mark, log, &self.console)
     }
 
     /// As a shell would have it: a bare name is looked up on PATH, and a path starts in the trainer's folder.

@@ -30,6 +30,10 @@ impl fmt::Display for Exception {
 }
 
 impl Exception {
+    pub fn place(&self) -> &str {
+        &self.place
+    }
+
     /// The last one in `printed` that passed a file in the folder `app`. A launcher's own comes later, and passes none.
     pub fn last_in(printed: &str, app: &Path) -> Option<Self> {
         let mut place = None;

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,6 +12,23 @@ pub enum Error {
         "this program is a trainer and must be started by a site: name it under `trainer` in a job file, and start that with `fedferry run`"
     )]
     NotInJob,
+    /// So was a workflow.
+    #[error(
+        "this program is a workflow and must be started by a coordinator: name it under `workflow` in a job file, and start that with `fedferry run`"
+    )]
+    NotAWorkflow,
+    /// The coordinator does not do what its workflow has called for.
+    #[error("{0}")]
+    Refused(String),
+    /// A workflow's step has closed without enough answers.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    TooFewAnswers {
+        /// Which step it was, and why.
+        cause: String,
+        /// The sites that were asked and have not answered, each with the cause.
+        failures: BTreeMap<String, String>,
+    },
     /// The socket or folder could not be made or reached.
     #[error("cannot open the pipe {}: {cause}", path.display())]
     #[non_exhaustive]

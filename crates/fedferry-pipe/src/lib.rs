@@ -8,6 +8,7 @@ mod metrics;
 mod pipes;
 mod task;
 mod trainer;
+pub mod workflow;
 
 pub use arrays::{array, without_arrays};
 pub use error::Error;

@@ -1,5 +1,6 @@
 //! What a site asks of its trainer, and the answer.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -19,6 +20,8 @@ pub struct Task {
     pub name: String,
     /// The round, counted from 0.
     pub round: u64,
+    /// The round that this run of the job began with. It is above 0 if the job has gone on from an earlier run.
+    pub start_round: u64,
     /// How many rounds the job has, if the server says.
     pub total_rounds: Option<u64>,
     /// A safetensors file with the tensors that the job trains, which are all unless it has [`frozen`](Self::frozen)
@@ -26,8 +29,14 @@ pub struct Task {
     pub trainable: PathBuf,
     /// A second such file, with the rest of the model. The result needs none of its tensors.
     pub frozen: Option<PathBuf>,
+    /// The further models that a workflow has sent, by name, each a safetensors file.
+    pub models: BTreeMap<String, PathBuf>,
     /// Where the trainer writes its result, as a safetensors file.
     pub result: PathBuf,
+    /// An empty folder. What the trainer has put there when it answers is kept at the site if the answer counts.
+    pub state_dir: PathBuf,
+    /// The last such folder that was kept and not empty. It is only to be read.
+    pub previous_state_dir: Option<PathBuf>,
     /// Whatever else the server sent along.
     pub meta: Map,
     /// Only for an app of NVFlare's Client API: the task's `kind`, `headers` and `data` as NVFlare sent them. There
@@ -49,6 +58,11 @@ impl Task {
         }
     }
 
+    /// Where the trainer writes the further model `name`, which it then lists in [`Outcome::models`].
+    pub fn result_of(&self, name: &str) -> PathBuf {
+        self.result.with_extension(format!("{name}.safetensors"))
+    }
+
     /// Whether the trainer is to score the model with [`Outcome::scores`], and not to train it.
     pub fn is_evaluate(&self) -> bool {
         self.name == "validate"
@@ -58,6 +72,8 @@ impl Task {
 impl From<&Task> for Message {
     fn from(task: &Task) -> Self {
         let path = |path: &Path| Bytes::copy_from_slice(path.as_os_str().as_bytes());
+        let models = task.models.iter().map(|(name, file)| (name, path(file)));
+        let previous_state_dir = task.previous_state_dir.as_deref().map(path);
         let data = Map::new()
             .with(Protocol::KEY, Protocol::OURS.number())
             .with("id", &task.id)
@@ -66,7 +82,11 @@ impl From<&Task> for Message {
             .with("total_rounds", task.total_rounds)
             .with("trainable", path(&task.trainable))
             .with("frozen", task.frozen.as_deref().map(path))
+            .with("models", Map::from_iter(models))
             .with("result", path(&task.result))
+            .with("state_dir", path(&task.state_dir))
+            .with("previous_state_dir", previous_state_dir)
+            .with("start_round", task.start_round)
             .with("meta", task.meta.clone())
             .with("outline", task.outline.clone());
         Message::new(Task::TOPIC, data)
@@ -83,7 +103,10 @@ impl TryFrom<&Value> for Task {
             .check("the site", "the trainer")
             .map_err(Error::Protocol)?;
         let read = || {
-            let path = |key| map.bin(key).map(|bytes| OsStr::from_bytes(bytes).into());
+            let as_path = |value: &Value| Some(OsStr::from_bytes(value.as_bin()?).into());
+            let path = |key| map.get(key).and_then(as_path);
+            let models = map.map("models")?.iter();
+            let models = models.map(|(name, file)| Some((name.to_key(), as_path(file)?)));
             Some(Self {
                 id: map.str("id")?.into(),
                 name: map.str("name")?.into(),
@@ -91,7 +114,11 @@ impl TryFrom<&Value> for Task {
                 total_rounds: map.u64("total_rounds"),
                 trainable: path("trainable")?,
                 frozen: path("frozen"),
+                models: models.collect::<Option<_>>()?,
                 result: path("result")?,
+                state_dir: path("state_dir")?,
+                previous_state_dir: path("previous_state_dir"),
+                start_round: map.u64("start_round")?,
                 meta: map.map("meta")?.clone(),
                 outline: map.map("outline").cloned(),
             })
@@ -116,6 +143,8 @@ pub enum Params {
 pub struct Outcome {
     /// What the result file holds, or `None` if none was written.
     pub params: Option<Params>,
+    /// The names of the further models that were written, each to [`Task::result_of`]. The job file must list them.
+    pub models: BTreeSet<String>,
     /// Scores of the model that was received.
     pub metrics: Map,
     /// Goes to the server as the result's meta.
@@ -135,9 +164,8 @@ impl Outcome {
     pub fn weights(weight: f64) -> Self {
         Self {
             params: Some(Params::Full),
-            metrics: Map::new(),
             meta: Map::new().with(Self::WEIGHT, weight),
-            outline: None,
+            ..Self::default()
         }
     }
 
@@ -168,6 +196,7 @@ impl Outcome {
         let data = Map::new()
             .with("task", &task.id)
             .with("params", params)
+            .with("models", Value::from_iter(self.models))
             .with("metrics", self.metrics)
             .with("outline", self.outline);
         Message::new(Self::TOPIC, data.with("meta", self.meta))
@@ -193,6 +222,7 @@ impl Outcome {
         let part = |key| map.map(key).cloned().unwrap_or_default();
         Ok(Self {
             params,
+            models: map.list("models").iter().map(Value::to_key).collect(),
             metrics: part("metrics"),
             meta: part("meta"),
             outline: map.map("outline").cloned(),

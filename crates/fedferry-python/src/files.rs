@@ -1,6 +1,6 @@
 //! Model files. Python maps them, and hands over each tensor's bytes to write.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use fedferry_tensor::{Dtype, Layout, Metadata, Model, ModelWriter};
 use pyo3::buffer::PyBuffer;
@@ -11,8 +11,14 @@ use crate::failure;
 
 /// Bytes written between two looks for Ctrl-C.
 const PIECE: usize = 16 << 20;
-/// A second name of the latest result. The site removes the first when it is done with the file.
-const SPARE: &str = "result.spare";
+
+/// A second name of the latest result of the same output. The site removes the first when it is done with the file.
+fn spare_of(result: &Path) -> PathBuf {
+    let output = Path::new(result.file_stem().unwrap_or_default()).extension();
+    result
+        .with_file_name("spare")
+        .with_extension(output.unwrap_or_default())
+}
 
 /// A name, dtype and shape, and the first byte's place in the file and the count of bytes.
 type Tensor = (String, &'static str, Vec<u64>, u64, u64);
@@ -71,7 +77,7 @@ impl Writer {
             .map(|tensor| tensor.name.clone())
             .collect();
         let writer = py
-            .detach(|| ModelWriter::recycle(&path.with_file_name(SPARE), &path, layout))
+            .detach(|| ModelWriter::recycle(&spare_of(&path), &path, layout))
             .map_err(failure)?;
         Ok(Self {
             writer: Some(writer),
@@ -109,7 +115,7 @@ impl Writer {
             .ok_or_else(|| failure("the file is finished"))?;
         py.detach(|| writer.finish_unsynced()).map_err(failure)?;
         // Without it, the next result merely takes longer to write.
-        _ = std::fs::hard_link(&self.path, self.path.with_file_name(SPARE));
+        _ = std::fs::hard_link(&self.path, spare_of(&self.path));
         Ok(())
     }
 }

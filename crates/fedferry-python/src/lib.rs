@@ -3,6 +3,7 @@
 mod files;
 mod trainer;
 mod values;
+mod workflow;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -11,7 +12,14 @@ pyo3::create_exception!(
     fedferry,
     Error,
     PyRuntimeError,
-    "The site is gone or has aborted the job, a file has failed, or a call came out of turn."
+    "A job or a file has failed, the other end is gone, or a call has been refused."
+);
+
+pyo3::create_exception!(
+    fedferry.workflow,
+    TooFewAnswers,
+    Error,
+    "A step has closed without enough answers. `failures` has the cause for each site that gave none."
 );
 
 fn failure(error: impl ToString) -> PyErr {
@@ -23,6 +31,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_class::<trainer::Link>()?;
+    module.add("TooFewAnswers", module.py().get_type::<TooFewAnswers>())?;
+    module.add_class::<workflow::Job>()?;
+    module.add_class::<workflow::Handle>()?;
+    module.add_class::<workflow::Results>()?;
     module.add_class::<files::Writer>()?;
     module.add_function(wrap_pyfunction!(files::read_layout, module)?)
 }

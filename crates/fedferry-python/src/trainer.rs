@@ -19,18 +19,24 @@ use crate::values::{to_dict, to_image, to_map, to_value};
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(50);
 
-/// A task's id, name, round, number of rounds, model, frozen tensors, result, meta and outline.
-type Given<'py> = (
-    String,
-    String,
-    u64,
-    Option<u64>,
-    PathBuf,
-    Option<PathBuf>,
-    PathBuf,
-    Bound<'py, PyDict>,
-    Option<Bound<'py, PyDict>>,
-);
+fn fields_of<'py>(py: Python<'py>, task: Task) -> PyResult<Bound<'py, PyDict>> {
+    let outline = task.outline.map(|outline| to_dict(py, &outline));
+    let fields = PyDict::new(py);
+    fields.set_item("id", task.id)?;
+    fields.set_item("name", task.name)?;
+    fields.set_item("round", task.round)?;
+    fields.set_item("start_round", task.start_round)?;
+    fields.set_item("total_rounds", task.total_rounds)?;
+    fields.set_item("model", task.trainable)?;
+    fields.set_item("frozen", task.frozen)?;
+    fields.set_item("models", task.models)?;
+    fields.set_item("result", task.result)?;
+    fields.set_item("state_dir", task.state_dir)?;
+    fields.set_item("previous_state_dir", task.previous_state_dir)?;
+    fields.set_item("meta", to_dict(py, &task.meta)?)?;
+    fields.set_item("outline", outline.transpose()?)?;
+    Ok(fields)
+}
 
 #[pyclass(frozen, module = "fedferry._native")]
 pub(crate) struct Link {
@@ -69,7 +75,7 @@ impl Link {
         &self,
         py: Python<'py>,
         timeout: Option<f64>,
-    ) -> PyResult<Option<Given<'py>>> {
+    ) -> PyResult<Option<Bound<'py, PyDict>>> {
         let began = Instant::now();
         let task = loop {
             match py.detach(|| self.trainer.next_task_within(SLICE)) {
@@ -82,44 +88,28 @@ impl Link {
                 other => break other.map_err(failure)?,
             }
         };
-        let Some(Task {
-            id,
-            name,
-            round,
-            total_rounds,
-            trainable,
-            frozen,
-            result,
-            meta,
-            outline,
-            ..
-        }) = task
-        else {
-            return Ok(None);
-        };
-        Ok(Some((
-            id,
-            name,
-            round,
-            total_rounds,
-            trainable,
-            frozen,
-            result,
-            to_dict(py, &meta)?,
-            outline.map(|outline| to_dict(py, &outline)).transpose()?,
-        )))
+        task.map(|task| fields_of(py, task)).transpose()
     }
 
-    #[pyo3(signature = (id, is_difference, metrics, meta, outline))]
+    /// Where the further model `name` is written, for the task whose main one is written to `result`.
+    #[staticmethod]
+    fn result_of(result: PathBuf, name: &str) -> PathBuf {
+        let mut task = Task::default();
+        task.result = result;
+        task.result_of(name)
+    }
+
+    #[pyo3(signature = (id, is_difference, metrics, meta, outline, models))]
     fn submit(
         &self,
-        py: Python<'_>,
         id: String,
         is_difference: Option<bool>,
         metrics: &Bound<'_, PyAny>,
         meta: &Bound<'_, PyAny>,
         outline: Option<&Bound<'_, PyAny>>,
+        models: Vec<String>,
     ) -> PyResult<()> {
+        let py = meta.py();
         let (trainer, mut task, mut outcome) = (
             self.trainer.clone(),
             Task::default(),
@@ -132,6 +122,7 @@ impl Link {
                 Params::Full
             }
         });
+        outcome.models = models.into_iter().collect();
         outcome.outline = outline.map(to_map).transpose()?;
         (task.id, outcome.meta) = (id, to_map(meta)?);
         patiently(py, move || trainer.submit(&task, outcome))?.map_err(failure)

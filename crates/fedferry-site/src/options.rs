@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fedferry_job::support::{Limits, Meters};
+use fedferry_launch::Console;
 
 type SetLogLevel = dyn Fn(&str) -> anyhow::Result<()> + Send + Sync;
 
@@ -25,6 +26,10 @@ pub struct Options {
     pub trainer_log: Option<PathBuf>,
     /// The output folder of the `run` that has started this site. What must outlast the kit goes there.
     pub run_output: Option<PathBuf>,
+    /// The user's folder that the app of that `run` is a copy of.
+    pub own_app: Option<PathBuf>,
+    /// What trainers have of its terminal.
+    pub console: Console,
     pub limits: Limits,
     pub meters: Meters,
     /// For an admin who asks for another level, by its name.

@@ -40,6 +40,30 @@ pub(crate) fn pieces(layout: &Layout, offset: u64, len: usize) -> impl Iterator<
     })
 }
 
+/// Fills the `buffer` that is at `offset` in the model's data. `make` is given a tensor, an offset within it, and room
+/// for whole values from there, even if the buffer begins or ends within one.
+pub(crate) fn fill_by_values(
+    layout: &Layout,
+    offset: u64,
+    buffer: &mut [u8],
+    mut make: impl FnMut(&TensorInfo, u64, &mut [u8]) -> Result<(), Error>,
+) -> Result<(), Error> {
+    for piece in pieces(layout, offset, buffer.len()) {
+        let out = &mut buffer[(piece.offset - offset) as usize..][..piece.len];
+        let width = piece.tensor.dtype.bits().div_ceil(8) as usize;
+        let within = piece.offset - piece.tensor.offset;
+        let skipped = (within % width as u64) as usize;
+        if skipped == 0 && piece.len.is_multiple_of(width) {
+            make(piece.tensor, within, out)?;
+        } else {
+            let mut whole = vec![0; (skipped + piece.len).next_multiple_of(width)];
+            make(piece.tensor, within - skipped as u64, &mut whole)?;
+            out.copy_from_slice(&whole[skipped..][..piece.len]);
+        }
+    }
+    Ok(())
+}
+
 /// Deals with each block of `layout` once, on several threads.
 ///
 /// Each thread gets a function from `worker`, and calls that with a block's offset and length. `on_progress` runs on the

@@ -66,6 +66,10 @@ impl Dtype {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    pub(crate) fn is_complex(self) -> bool {
+        self == Self::C64
+    }
+
     /// Whether it is a float too coarse for small steps.
     pub(crate) fn is_half(self) -> bool {
         matches!(self, Self::F16 | Self::BF16)

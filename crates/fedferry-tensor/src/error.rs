@@ -33,6 +33,12 @@ pub enum Error {
 }
 
 impl Error {
+    /// [`Refused`](Self::Refused), for a caller that checks the inputs of an average further.
+    pub fn refused(input: &str, cause: String) -> Self {
+        let input = input.into();
+        Self::Refused { input, cause }
+    }
+
     pub(crate) fn read(path: &Path, cause: impl ToString) -> Self {
         Self::Read {
             path: path.into(),

@@ -19,7 +19,7 @@ mod writer;
 
 #[cfg(feature = "masks")]
 pub use average::masks;
-pub use average::{Average, Bits, Optimizer, Quantized, Reducer, Stepped};
+pub use average::{Average, Bits, Operand, Operation, Optimizer, Quantized, Reducer, Stepped};
 pub use dtype::Dtype;
 pub use error::Error;
 pub use folder::FolderFiles;

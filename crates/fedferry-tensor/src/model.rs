@@ -61,9 +61,14 @@ fn stamp(file: &File) -> Option<(u64, SystemTime)> {
 /// What has made a model. Only the module that it is from looks into it.
 pub(crate) trait Codec: Any + fmt::Debug + Send + Sync + RefUnwindSafe {}
 
-/// A tensor whose bytes are made as they are read.
+/// A tensor or a whole model, whose bytes are made as they are read.
 pub(crate) trait Computed: fmt::Debug + Send + Sync + RefUnwindSafe {
     fn fill(&self, position: u64, buffer: &mut [u8]) -> Result<(), Error>;
+
+    /// As [`Model::check_unchanged`], for those that it is made from.
+    fn check_unchanged(&self) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -80,10 +85,23 @@ impl Origin {
         }
     }
 
-    fn is_same_file(&self, other: &Self) -> bool {
-        self.file()
-            .zip(other.file())
-            .is_some_and(|(a, b)| Arc::ptr_eq(a, b))
+    fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::File(a), Self::File(b)) => Arc::ptr_eq(a, b),
+            (Self::Computed(a), Self::Computed(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
+
+    fn check_unchanged(&self) -> Result<(), Error> {
+        match self {
+            Self::Computed(computed) => computed.check_unchanged(),
+            Self::File(source) if source.stamp.is_some() && source.stamp != stamp(&source.file) => {
+                let cause = "it changed while it was being read; try again";
+                Err(Error::read(&source.path, cause))
+            }
+            Self::File(_) => Ok(()),
+        }
     }
 
     fn read(&self, position: u64, buffer: &mut [u8]) -> Result<(), Error> {
@@ -115,11 +133,15 @@ struct Extent {
 impl Model {
     /// A model whose data starts at `position` in `source`.
     pub(crate) fn within(source: Arc<Source>, position: u64, layout: Layout) -> Self {
+        Self::in_one_piece(Origin::File(source), position, layout)
+    }
+
+    fn in_one_piece(source: Origin, position: u64, layout: Layout) -> Self {
         Self {
             extents: [Extent {
                 offset: 0,
                 len: layout.data_len(),
-                source: Origin::File(source),
+                source,
                 position,
             }]
             .into(),
@@ -153,6 +175,11 @@ impl Model {
         })
     }
 
+    /// A model with no file, whose data is what `computed` gives.
+    pub(crate) fn made_by(layout: Layout, computed: Arc<dyn Computed>) -> Self {
+        Self::in_one_piece(Origin::Computed(computed), 0, layout)
+    }
+
     /// Tensors of other models under the given names, laid out as [`Layout::new`] does. No data is copied.
     pub(crate) fn gather<'a>(
         tensors: impl IntoIterator<Item = (&'a str, &'a Model, &'a TensorInfo)>,
@@ -173,7 +200,7 @@ impl Model {
             for piece in model.pieces(info.offset, info.bytes) {
                 match extents.last_mut() {
                     Some(last)
-                        if last.source.is_same_file(&piece.source)
+                        if last.source.is_same(&piece.source)
                             && last.position + last.len == piece.position =>
                     {
                         last.len += piece.len;
@@ -274,20 +301,9 @@ impl Model {
     }
 
     /// Checks that nobody has written to its files since they were opened, which could mix two models.
-    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
-        let files = self
-            .extents
-            .chunk_by(|a, b| a.source.is_same_file(&b.source))
-            .filter_map(|run| run[0].source.file());
-        let changed = files
-            .filter(|source| source.stamp.is_some())
-            .find(|source| source.stamp != stamp(&source.file));
-        changed.map_or(Ok(()), |source| {
-            Err(Error::read(
-                &source.path,
-                "it changed while it was being read; try again",
-            ))
-        })
+    pub fn check_unchanged(&self) -> Result<(), Error> {
+        let mut runs = self.extents.chunk_by(|a, b| a.source.is_same(&b.source));
+        runs.try_for_each(|run| run[0].source.check_unchanged())
     }
 
     /// The parts of the extents that hold a range of the data.

@@ -21,6 +21,33 @@ impl Model {
         )
     }
 
+    /// The tensors to which `new_name` gives one, under that name, and without metadata.
+    pub fn renamed(&self, new_name: impl Fn(&TensorInfo) -> Option<String>) -> Result<Self, Error> {
+        let tensors = self.layout().tensors().iter();
+        let named: Vec<_> = tensors
+            .filter_map(|info| Some((new_name(info)?, info)))
+            .collect();
+        let tensors = named
+            .iter()
+            .map(|(name, info)| (name.as_str(), self, *info));
+        Self::gather(tensors, None)
+    }
+
+    /// The same tensors with the metadata of `other`. If it has that already, it is returned as it is.
+    pub fn with_metadata_of(&self, other: &Layout) -> Result<Self, Error> {
+        if self.layout().metadata() == other.metadata() {
+            return Ok(self.clone());
+        }
+        let tensors = self.layout().tensors().iter();
+        let tensors = tensors.map(|info| (info.name.as_str(), self, info));
+        Self::gather(tensors, other.metadata().cloned())
+    }
+
+    /// A model without tensors.
+    pub fn empty() -> Result<Self, Error> {
+        Self::gather([], None)
+    }
+
     /// The tensors of both, with its own metadata. Where both have a name, the tensor is that of `other`.
     pub fn overlay(&self, other: &Self) -> Result<Self, Error> {
         let kept = self

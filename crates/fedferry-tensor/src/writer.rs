@@ -225,18 +225,36 @@ impl ModelWriter {
 impl Model {
     /// Writes it as one safetensors file, and returns once that would survive a power cut.
     pub fn save(&self, path: &Path) -> Result<Self, Error> {
-        self.copy(path, Durability::Synced)
+        let writer = ModelWriter::create(path, self.layout().clone())?;
+        self.copy(writer, Durability::Synced, |_| true)
     }
 
     /// As [`save`](Self::save), without waiting for the disk.
     pub fn save_unsynced(&self, path: &Path) -> Result<Self, Error> {
-        self.copy(path, Durability::Unsynced)
+        let writer = ModelWriter::create(path, self.layout().clone())?;
+        self.copy(writer, Durability::Unsynced, |_| true)
     }
 
-    fn copy(&self, path: &Path, durability: Durability) -> Result<Self, Error> {
-        let mut writer = ModelWriter::create(path, self.layout().clone())?;
+    /// As [`save_unsynced`](Self::save_unsynced), over the file `spare` as [`ModelWriter::recycle`] does. `go_on` hears
+    /// of the progress, and cancels the work by returning false.
+    pub fn save_over(
+        &self,
+        spare: &Path,
+        path: &Path,
+        go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<Self, Error> {
+        let writer = ModelWriter::recycle(spare, path, self.layout().clone())?;
+        self.copy(writer, Durability::Unsynced, go_on)
+    }
+
+    fn copy(
+        &self,
+        mut writer: ModelWriter,
+        durability: Durability,
+        go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<Self, Error> {
         let maker = || |offset, block: &mut [u8]| self.read_at(offset, block);
-        writer.fill(durability, maker, || Ok(()), |_| true)?;
+        writer.fill(durability, maker, || Ok(()), go_on)?;
         self.check_unchanged()?;
         let mut copy = writer.finish_as(durability)?;
         copy.quantizer = self.quantizer.clone();

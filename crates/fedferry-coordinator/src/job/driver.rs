@@ -159,7 +159,8 @@ impl Driver {
             && !scores.is_empty()
         {
             let (site, round, scores) = (site.to_owned(), request.step.label.round, scores.clone());
-            self.change_metrics(move |log| log.append_scores(&site, round, &scores))
+            let task_id = task_id.to_owned();
+            self.change_metrics(move |log| log.append_scores(&site, &task_id, round, &scores))
                 .await;
         }
     }

@@ -36,6 +36,7 @@ struct Entry {
     kinds: BTreeSet<String>,
     claim: Claim,
     has_turn: bool,
+    has_script: bool,
     /// Whether it stays in line at the sites that are there, while others are not.
     is_kept_ahead: bool,
 }
@@ -109,6 +110,7 @@ impl Line {
             kinds: wanted.map(|(kind, _)| kind.clone()).collect(),
             claim: Claim::Gathering,
             has_turn: false,
+            has_script: job.runs_workflow(),
             is_kept_ahead: false,
         };
         let mut state = self.state.lock();
@@ -164,7 +166,38 @@ impl Drop for KeptAhead {
     }
 }
 
+/// When a job may start its workflow's script. That takes memory, and then only waits while the job is queued.
+pub(crate) struct ScriptTurn {
+    line: Arc<Line>,
+    number: u64,
+}
+
+impl ScriptTurn {
+    /// More scripts than can be running, so that some jobs can be shown to the sites for approval meanwhile.
+    const AHEAD_OF_TURN: usize = 16;
+
+    pub(crate) async fn wait(&self) {
+        let mut changes = self.line.changes.subscribe();
+        let is_turn = || {
+            let state = self.line.state.lock();
+            let earlier = state.jobs.range(..self.number);
+            let scripts = earlier.filter(|(_, job)| job.has_script).count();
+            scripts < self.line.most_running + Self::AHEAD_OF_TURN
+        };
+        while !is_turn() {
+            _ = changes.changed().await; // the line, which has the sender, lives as long as this
+        }
+    }
+}
+
 impl Place {
+    pub(crate) fn script_turn(&self) -> ScriptTurn {
+        ScriptTurn {
+            line: self.line.clone(),
+            number: self.number,
+        }
+    }
+
     pub(crate) fn keep_ahead(&self) -> KeptAhead {
         self.line.keep_ahead(self.number, true);
         KeptAhead {

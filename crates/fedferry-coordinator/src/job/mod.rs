@@ -139,6 +139,7 @@ impl Job {
             restarts: spec.restarts,
             absence: host.limits.absence(),
             may_have_leftovers: storage.may_have_leftovers,
+            is_debugged: spec.is_debugged,
             waits_for_busy_sites: spec.submitted.is_some(),
         };
         let (to_workflow, reports) = mpsc::unbounded_channel();
@@ -183,9 +184,10 @@ impl Job {
 }
 
 /// Tells the machine how the workflow has ended. If the machine has ended first, it has the cause already.
-async fn run_workflow(workflow: impl Workflow, mut steps: Steps) {
-    match workflow.run(&mut steps).await {
-        Ok(()) => steps.inbox.tell(Event::Finish),
-        Err(error) => steps.inbox.stop(error),
+async fn run_workflow(workflow: impl Workflow, steps: Steps) {
+    let inbox = steps.inbox.clone();
+    match workflow.run(steps).await {
+        Ok(()) => inbox.tell(Event::Finish),
+        Err(error) => inbox.stop(error),
     }
 }

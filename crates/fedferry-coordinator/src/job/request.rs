@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fedferry_job::proto::task::Task;
+use fedferry_job::proto::task::{MODEL, Task};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
@@ -46,7 +46,11 @@ impl Request {
             .values()
             .take(1)
             .flat_map(|inputs| &inputs.models);
-        previous.extend(inputs.map(|(name, input)| (name.clone(), input.model.clone())));
+        let inputs = inputs.map(|(name, input)| (name.clone(), input.model.clone()));
+        let inputs: BTreeMap<_, _> = inputs.collect();
+        // Each holds a file open, and a workflow may use ever new names.
+        previous.retain(|name, _| name == MODEL || inputs.is_empty());
+        previous.extend(inputs);
     }
 
     pub(super) fn drop_bases(&self) {
@@ -59,7 +63,7 @@ impl Request {
             id: self.id.clone(),
             name: self.step.task.clone(),
             round: self.step.label.round,
-            total_rounds: Some(self.step.total_rounds),
+            total_rounds: Some(self.step.total_rounds).filter(|rounds| *rounds > 0),
             meta: inputs.values.clone(),
             inputs: models
                 .map(|(name, input)| (name.clone(), input.fingerprint.clone()))
@@ -67,6 +71,7 @@ impl Request {
             outputs: self.step.outputs.keys().cloned().collect(),
             after: inputs.after.clone(),
             kept: inputs.kept.clone(),
+            state: inputs.state.clone(),
             for_site: self.step.for_sites.clone(),
             ..Task::default()
         }

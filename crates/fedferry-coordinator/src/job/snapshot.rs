@@ -193,7 +193,7 @@ impl Snapshot {
             Phase::Delivering => "delivering the final model",
             Phase::Finishing => "finishing",
         };
-        let mut line = match self.round.filter(|_| self.rounds > 0) {
+        let mut line = match self.round.filter(|round| *round < self.rounds) {
             Some(round) => format!(
                 "round {round} ({} of {}): {doing}",
                 round.saturating_add(1),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fedferry_core::Map;
-use fedferry_job::proto::task::{TaskResult, Withheld};
+use fedferry_job::proto::task::{MODEL, TaskResult, Withheld};
 use fedferry_tensor::{Error, Model};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -16,23 +16,30 @@ use super::machine::CloseRule;
 use super::scores::Scores;
 use super::snapshot::Label;
 
+/// Tied copies and a wrong dtype make a result larger than the model. Those are taken, and judged by name when they
+/// are combined.
+const MAX_GROWTH: u64 = 8;
+const SIZE_SLACK: u64 = 1 << 20;
+
 #[derive(Clone)]
 pub(crate) struct Step {
     /// The task's name, by which a site or its trainer knows what to do.
     pub(crate) task: String,
     pub(crate) label: Label,
-    /// How many rounds trainers are told that the job has.
+    /// How many rounds trainers are told that the job has, or 0 if that is not known.
     pub(crate) total_rounds: u64,
     /// Those that are asked, by name.
     pub(crate) sites: BTreeMap<String, Inputs>,
     /// Values that every site reads itself, and no trainer sees.
     pub(crate) for_sites: Map,
-    /// The models that each site returns, by name.
+    /// The models that a site may return, by name.
     pub(crate) outputs: BTreeMap<String, Output>,
     pub(crate) collect: Collect,
     pub(crate) close: CloseRule,
     /// Whether the scores in its results also stand among the metrics.
     pub(crate) logs_scores: bool,
+    /// Whether the job goes on if it has too few results. It then fails with [`TooFew`](super::steps::TooFew).
+    pub(crate) may_fail: bool,
     pub(crate) judge: Arc<dyn Judge>,
 }
 
@@ -47,11 +54,13 @@ pub(crate) struct Inputs {
     pub(crate) after: Option<String>,
     /// Another task whose state the site must keep.
     pub(crate) kept: Option<String>,
+    /// The [state](SiteResult::state) that its trainer goes on from.
+    pub(crate) state: Option<String>,
 }
 
 #[derive(Clone)]
 pub(crate) struct Input {
-    pub(super) model: Model,
+    pub(crate) model: Model,
     pub(super) fingerprint: String,
 }
 
@@ -67,10 +76,31 @@ impl Input {
 
 #[derive(Clone)]
 pub(crate) struct Output {
-    /// A model that the result is much like. It bounds the result's size, and blocks of it need not be sent back.
+    /// A model that the result is much like. Blocks of it need not be sent back.
     pub(crate) like: Model,
+    pub(crate) most_bytes: u64,
     /// Each site's result is stored here, under the site's name.
     pub(crate) folder: PathBuf,
+}
+
+impl Output {
+    pub(crate) fn like(like: Model, folder: PathBuf) -> Self {
+        let grown = like.layout().data_len().saturating_mul(MAX_GROWTH);
+        Self {
+            most_bytes: grown.saturating_add(SIZE_SLACK),
+            like,
+            folder,
+        }
+    }
+
+    /// Under masks, all `outputs` come within the main one, and a value of a byte may take eight.
+    pub(crate) fn make_room_for_bundle(outputs: &mut BTreeMap<String, Self>) {
+        let sizes = outputs.values().map(|output| output.most_bytes);
+        let total = sizes.fold(0, u64::saturating_add);
+        if let Some(main) = outputs.get_mut(MODEL) {
+            main.most_bytes = total.saturating_mul(MAX_GROWTH);
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -121,9 +151,14 @@ impl Combine for Each {
 pub(crate) struct SiteResult {
     pub(crate) weight: Option<f64>,
     pub(crate) scores: Scores,
-    /// One for each of the step's outputs.
+    /// The scores and the meta as the trainer has given them, if the step's judge keeps those.
+    pub(crate) metrics: Map,
+    pub(crate) meta: Map,
+    /// Its site's name for what the trainer has kept there, if anything.
+    pub(crate) state: Option<String>,
+    /// Those of the step's outputs that it has.
     pub(crate) models: BTreeMap<String, Model>,
-    /// Whether those are differences from what the site was given.
+    /// Whether the main one is a difference from what the site was given.
     pub(crate) is_difference: bool,
     pub(crate) withheld: Withheld,
     /// The keys of the job's `[config]` to which the site has given other values.

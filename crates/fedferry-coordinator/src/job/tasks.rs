@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use fedferry_core::{Map, Value};
 use fedferry_job::kit::{MetricKinds, POLICY};
 use fedferry_job::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_CHANNEL};
-use fedferry_job::proto::task::{Fingerprints, NextTask, TaskResult, transfer_id};
+use fedferry_job::proto::task::{Fingerprints, MODEL, NextTask, TaskResult, transfer_id};
 use fedferry_job::support::blocking;
 use fedferry_job::support::names::{is_cell_of_person, site_of};
 use fedferry_net::{Cell, Fault, Message};
@@ -125,7 +125,7 @@ impl TaskHandler {
         }
         let mut result = self.judge(site, &sent, &request);
         if let Ok(usable) = &mut result {
-            self.add_models(origin, &request, &mut usable.payload)?;
+            self.add_models(origin, &request, &sent, &mut usable.payload)?;
         }
         let input = |reply| Input::Result {
             site: site.into(),
@@ -148,6 +148,9 @@ impl TaskHandler {
         let mut result = SiteResult {
             weight: sent.weight().map_err(|error| error.to_string())?,
             scores: Scores::new(&sent.scores).map_err(|error| error.to_string())?,
+            metrics: Map::new(),
+            meta: Map::new(),
+            state: sent.state.clone(),
             models: BTreeMap::new(),
             is_difference: sent.params == Some(Params::Difference),
             withheld: sent.withheld,
@@ -167,14 +170,15 @@ impl TaskHandler {
         &self,
         origin: &str,
         request: &Request,
+        sent: &TaskResult,
         result: &mut SiteResult,
     ) -> Result<(), Fault> {
-        for name in request
-            .step
-            .outputs
-            .keys()
-            .filter(|_| request.expects_models)
-        {
+        let has_sent = |name: &&String| match name.as_str() {
+            _ if !request.expects_models => false,
+            MODEL => sent.params.is_some(),
+            _ => sent.models.contains(name),
+        };
+        for name in request.step.outputs.keys().filter(has_sent) {
             let received = self.receiver.take(origin, &transfer_id(&request.id, name));
             let received =
                 received.ok_or_else(|| Fault::unavailable("its model has not arrived"))?;

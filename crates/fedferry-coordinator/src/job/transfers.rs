@@ -1,6 +1,6 @@
 //! Models on their way to the sites, and those of results, which arrive ahead of the results themselves.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,11 +17,6 @@ use tokio_util::sync::CancellationToken;
 use super::activity::Activity;
 use super::inbox::{Inbox, Input};
 use super::request::Request;
-
-/// Tied copies and a wrong dtype make a result larger than the model. Those are taken, and judged by name when they
-/// are combined.
-const MAX_GROWTH: u64 = 8;
-const SIZE_SLACK: u64 = 1 << 20;
 
 /// One site's files in the folder of an output.
 pub(crate) struct ResultFiles {
@@ -118,8 +113,10 @@ async fn send_lacking(
         .get(site)
         .into_iter()
         .flat_map(|inputs| &inputs.models);
+    // A site finds a model under any name, even one that has only come with this task.
+    let mut held: HashSet<_> = held.values().collect();
     for (name, input) in models {
-        if held.get(name) == Some(&input.fingerprint) {
+        if !held.insert(&input.fingerprint) {
             continue;
         }
         let basis = request.bases.lock().get(name).cloned();
@@ -167,12 +164,7 @@ impl ResultReceiver {
         let request = request.ok_or(NOT_AWAITED)?;
         let output = request.step.outputs.get(name).ok_or(NOT_AWAITED)?;
         let size = offer.layout.data_len();
-        let limit = output
-            .like
-            .layout()
-            .data_len()
-            .saturating_mul(MAX_GROWTH)
-            .saturating_add(SIZE_SLACK);
+        let limit = output.most_bytes;
         if size > limit {
             return Err(format!(
                 "the result has {size} bytes, past the limit of {limit} for this model"

@@ -10,7 +10,9 @@ use fedferry_net::Identity;
 use fedferry_tensor::Model;
 
 use crate::app;
-use crate::wire::{Blob, BlobId, Evaluation, JobId, ModelFiles, Signed, Source, Submission};
+use crate::wire::{
+    Blob, BlobId, Evaluation, JobId, ModelFiles, ScriptFile, Signed, Source, Submission,
+};
 use crate::workflow::study::setup::Study;
 
 pub(super) type Sources = BTreeMap<BlobId, Source>;
@@ -77,6 +79,7 @@ impl Inputs {
             evaluation,
             model,
             app: listing,
+            script: ScriptFile::of(job)?,
             zip_bytes: zip.len() as u64,
             proofs: BTreeMap::new(),
             seals: Seals::new(job, hash_of_app(&zip), signer)?,

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fedferry_job::support::names::SERVER;
+
 use itertools::Itertools;
 
 /// The points of all of one chart's curves, and of all charts of a kind. A point takes 8 bytes of a page.
@@ -173,6 +175,11 @@ pub(super) struct Curves {
 }
 
 impl Curves {
+    /// Without that of a workflow, which may log under the same tag.
+    fn of_sites(&self) -> impl Iterator<Item = (&String, &Curve)> {
+        self.by_site.iter().filter(|(site, _)| *site != SERVER)
+    }
+
     /// At the points of all the curves, over the sites that reach each. They count alike unless all have a `weight`.
     pub(super) fn mean(&self, weight: impl Fn(&str, u64) -> Option<f64>) -> Vec<Point> {
         let mean_at = |x: f64| -> f64 {
@@ -180,7 +187,7 @@ impl Curves {
                 let (y, round) = curve.at(x)?;
                 Some((y, round.and_then(|round| weight(site, round))))
             };
-            let values: Vec<_> = self.by_site.iter().filter_map(value_of).collect();
+            let values: Vec<_> = self.of_sites().filter_map(value_of).collect();
             let is_weighted = values.iter().all(|(_, weight)| weight.is_some());
             let weighted = values
                 .iter()
@@ -188,7 +195,7 @@ impl Curves {
             let total: f64 = weighted.clone().map(|(_, weight)| weight).sum();
             weighted.map(|(y, weight)| y * (weight / total)).sum()
         };
-        let points = self.by_site.values().flat_map(Curve::points);
+        let points = self.of_sites().flat_map(|(_, curve)| curve.points());
         let steps: BTreeSet<_> = points.map(|point| point.x as u64).collect();
         let mut mean = Curve::default();
         for step in steps {

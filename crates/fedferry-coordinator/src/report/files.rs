@@ -114,7 +114,7 @@ fn ending(run: &Run) -> Markup {
     );
     html! {
         @match run.stored.outcome() {
-            Some(RunOutcome::Finished) if count == 0 => p.headline { strong { "Finished." } " It scored one model, and trained nothing." },
+            Some(RunOutcome::Finished) if count == 0 && !run.stored.has_workflow() => p.headline { strong { "Finished." } " It scored one model, and trained nothing." },
             Some(RunOutcome::Finished) => p.headline { strong { "Finished" } " after " (work) "." },
             Some(RunOutcome::StoppedEarly) => p.headline { strong { "Stopped early" } " after " (work) ", as the model no longer improved." },
             Some(RunOutcome::Failed(cause)) => {

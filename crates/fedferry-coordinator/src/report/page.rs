@@ -181,7 +181,7 @@ fn logged(run: &Run) -> Markup {
     html! {
         section #logged {
             h2 { "Logged metrics" }
-            p.note { "What the trainers logged while they worked, by the step that they gave." }
+            p.note { "What the trainers logged while they worked, by the step that they gave." @if run.stored.has_workflow() { " The workflow's own curves are those of the server." } }
             div.charts {
                 @for (tag, curves) in &set.by_tag { (chart_of_sites(run, tag, curves, run.logged_mean(tag), "step").draw()) }
             }

@@ -98,9 +98,9 @@ fn totals(rounds: &Rounds) -> Markup {
 fn chart(rounds: &Rounds) -> Chart {
     let line = |label: &str, style, seconds_of: &dyn Fn(&Round) -> Option<f64>| {
         let mut curve = Curve::default();
-        for (number, round) in (0..).zip(&rounds.list) {
+        for round in &rounds.list {
             if let Some(seconds) = seconds_of(round) {
-                curve.add(number, None, seconds);
+                curve.add(round.number, None, seconds);
             }
         }
         Line {
@@ -137,7 +137,7 @@ fn table_of(rounds: &Rounds, numbers: impl Iterator<Item = usize>) -> Markup {
             @for number in numbers {
                 @let round = &rounds.list[number];
                 tr {
-                    td { (number) }
+                    td { (round.number) }
                     td { (round.sites) }
                     td { strong { (span(round.seconds)) } }
                     @if let Some(parts) = parts_of(round) {
@@ -167,10 +167,10 @@ pub(super) fn attendance(rounds: &Rounds) -> Markup {
             @let attendance = rounds.tally.sites.get(site);
             tr {
                 th scope="row" { (text(site)) }
-                td { (attendance.map_or(0, |it| it.counted)) " of " (count) }
+                td { (weights.iter().filter(|it| !it.is_nan()).count()) " of " (count) }
                 td { @if is_recorded { (attendance.map_or(0, |it| it.left_out)) } @else { "not recorded" } }
                 td { (rounds.tally.share_of_weight(site).map_or("–".into(), |share| format!("{:.0}%", 100.0 * share))) }
-                td.words { (strip(weights, count, (BARS / sites).clamp(1, 200))) br; (ranges(weights, (RANGES / sites).clamp(1, 100))) }
+                td.words { (strip(weights, count, (BARS / sites).clamp(1, 200))) br; (ranges(rounds, weights, (RANGES / sites).clamp(1, 100))) }
             }
         }
     };
@@ -196,15 +196,16 @@ fn strip(weights: &[f32], rounds: usize, most_bars: usize) -> Markup {
 }
 
 /// Such as `0–4, 7, 9–12`.
-fn ranges(weights: &[f32], most: usize) -> String {
-    let mut ranges: Vec<(usize, usize)> = Vec::new();
-    for round in weights.iter().positions(|weight| !weight.is_nan()) {
+fn ranges(rounds: &Rounds, weights: &[f32], most: usize) -> String {
+    let mut ranges: Vec<(u64, u64)> = Vec::new();
+    let places = weights.iter().positions(|weight| !weight.is_nan());
+    for round in places.map(|place| rounds.list[place].number) {
         match ranges.last_mut() {
             Some((_, last)) if *last + 1 == round => *last = round,
             _ => ranges.push((round, round)),
         }
     }
-    let show = |(first, last): &(usize, usize)| {
+    let show = |(first, last): &(u64, u64)| {
         if first == last {
             first.to_string()
         } else {

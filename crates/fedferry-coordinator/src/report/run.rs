@@ -25,12 +25,16 @@ pub(super) struct Run {
 pub(super) struct Rounds {
     pub(super) list: Vec<Round>,
     pub(super) tally: Tally,
-    /// By site and then by round: its weight, or NaN if it has not taken part. Formats 1 and 2 get 1.
+    /// Where each round is in `list`, by its number. A workflow may leave numbers out, and have several steps in one.
+    places: BTreeMap<u64, usize>,
+    /// By site and then by place in `list`: its weight, or NaN if it has not taken part. Formats 1 and 2 get 1.
     pub(super) weights: BTreeMap<String, Vec<f32>>,
 }
 
 /// A round together with its evaluation.
+#[derive(Default)]
 pub(super) struct Round {
+    pub(super) number: u64,
     pub(super) sites: usize,
     pub(super) seconds: f64,
     pub(super) traffic: Option<Traffic>,
@@ -105,7 +109,7 @@ impl Run {
     pub(super) fn logged_mean(&self, tag: &str) -> Option<Vec<Point>> {
         let weight = |site: &str, round: u64| {
             let weights = self.rounds.weights.get(site)?;
-            let weight = *weights.get(usize::try_from(round).ok()?)?;
+            let weight = *weights.get(*self.rounds.places.get(&round)?)?;
             weight.is_finite().then_some(f64::from(weight))
         };
         Some(self.logged.curves.by_tag.get(tag)?.mean(weight))
@@ -115,26 +119,36 @@ impl Run {
 impl Rounds {
     fn add(&mut self, record: &RoundRecord) {
         self.tally.add_round(record);
+        let place = *self.places.entry(record.round).or_insert(self.list.len());
+        self.list
+            .resize_with(self.list.len().max(place + 1), Round::default);
         for site in &record.sites {
             let weights = self.weights.entry(site.clone()).or_default();
-            weights.resize(self.list.len(), f32::NAN);
-            weights.push(record.weights.get(site).copied().unwrap_or(1.0) as f32);
+            weights.resize(weights.len().max(place + 1), f32::NAN);
+            let weight = record.weights.get(site).copied().unwrap_or(1.0) as f32;
+            self.list[place].sites += usize::from(weights[place].is_nan());
+            weights[place] = weight;
         }
-        self.list.push(Round {
-            sites: record.sites.len(),
-            seconds: record.seconds,
-            traffic: record.traffic,
-            timing: record.timing.clone(),
-            evaluating: 0.0,
-        });
+        let round = &mut self.list[place];
+        round.number = record.round;
+        round.seconds += record.seconds;
+        if let Some(traffic) = record.traffic {
+            *round.traffic.get_or_insert_default() += traffic;
+        }
+        if let Some(timing) = &record.timing {
+            let sum = round.timing.get_or_insert_default();
+            sum.slowest.clone_from(&timing.slowest);
+            sum.down += timing.down;
+            sum.training += timing.training;
+            sum.up += timing.up;
+            sum.aggregating += timing.aggregating;
+        }
     }
 
     fn add_evaluation(&mut self, record: &EvaluationRecord) {
         self.tally.add_evaluation(record);
-        let Some(round) = usize::try_from(record.round)
-            .ok()
-            .and_then(|round| self.list.get_mut(round))
-        else {
+        let place = self.places.get(&record.round);
+        let Some(round) = place.and_then(|place| self.list.get_mut(*place)) else {
             return;
         };
         round.seconds += record.seconds;
@@ -143,7 +157,7 @@ impl Rounds {
             // An evaluated model travels for its evaluation, and the next round finds it there.
             let down = record.timing.as_ref().map_or(0.0, |timing| timing.down);
             timing.down += down;
-            round.evaluating = record.seconds - down;
+            round.evaluating += record.seconds - down;
         }
     }
 }

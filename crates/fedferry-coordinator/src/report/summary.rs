@@ -1,11 +1,12 @@
 //! What a finished job tells the user.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fedferry_job::support::names::{BEST_MODEL, SITES};
-use fedferry_job::support::{Summary, counted, printable};
+use fedferry_job::support::{Summary, a_few, counted, printable};
 use serde_json::json;
 
 use super::run::add_to_its_round;
@@ -19,6 +20,8 @@ use crate::workflow::study::checkpoint::{
 pub struct Finished {
     /// The final model, the latest, or the one that was only evaluated.
     model: Option<PathBuf>,
+    /// If it has a workflow: the models that that has saved, by name.
+    saved: Option<BTreeMap<String, PathBuf>>,
     files: OutputFiles,
     report: Option<PathBuf>,
     rounds: Vec<RoundRecord>,
@@ -49,6 +52,7 @@ impl Finished {
         let made = [run.files.model(), run.files.latest_model()];
         Ok(Self {
             model: scored.or(made.into_iter().find(|path| path.exists())),
+            saved: run.has_workflow().then(|| run.saved()),
             report,
             rounds,
             seconds,
@@ -79,18 +83,19 @@ impl Finished {
     }
 
     fn text(&self) -> Result<String> {
-        let Some(model) = &self.model else {
-            return Ok("It has no finished round.".into());
-        };
-        if self.rounds.is_empty() && self.scores.is_empty() {
-            return Ok("It has not finished, and has no scores yet.".into());
+        match &self.model {
+            _ if self.saved.is_some() => {}
+            None => return Ok("It has no finished round.".into()),
+            Some(_) if !self.rounds.is_empty() => {}
+            Some(_) if self.scores.is_empty() => {
+                return Ok("It has not finished, and has no scores yet.".into());
+            }
+            Some(model) => return self.text_of_scores(model),
         }
-        if self.rounds.is_empty() {
-            return self.text_of_scores(model);
-        }
+        let rounds: BTreeSet<_> = self.rounds.iter().map(|it| it.round).collect();
         let work = format!(
             "{} in {:.1} s",
-            counted(self.rounds.len(), "round"),
+            counted(rounds.len(), "round"),
             self.seconds
         );
         let mut text = match self.outcome {
@@ -100,7 +105,19 @@ impl Finished {
             }
             _ => format!("It has not finished, and has run {work}"),
         };
-        write!(text, ".\n  model:   {}", model.display())?;
+        text.push('.');
+        if let Some(model) = &self.model {
+            write!(text, "\n  model:   {}", model.display())?;
+        }
+        if let Some(saved) = &self.saved {
+            let others = saved.values().filter(|it| Some(*it) != self.model.as_ref());
+            let others: Vec<_> = others.map(|file| file.display()).collect();
+            if saved.is_empty() {
+                text += "\n  The workflow has saved no model.";
+            } else if !others.is_empty() {
+                write!(text, "\n  saved:   {}", a_few(others))?;
+            }
+        }
         if let Some(best) = &self.best {
             write!(
                 text,
@@ -184,7 +201,7 @@ impl Finished {
             }
             best
         };
-        json!({
+        let mut json = json!({
             "model": self.model.as_ref().map(|path| path.to_string_lossy()),
             "metrics": self.metrics().to_string_lossy(),
             "rounds": self.rounds.iter().map(round).collect::<Vec<_>>(),
@@ -193,6 +210,13 @@ impl Finished {
             "evaluation": (!self.scores.is_empty()).then(|| self.files.evaluation().to_string_lossy().into_owned()),
             "scores": self.scores,
             "report": self.report.as_ref().map(|path| path.to_string_lossy()),
-        })
+        });
+        if let Some(saved) = &self.saved {
+            let saved = saved
+                .iter()
+                .map(|(name, file)| (name, file.to_string_lossy()));
+            json["saved"] = json!(BTreeMap::from_iter(saved));
+        }
+        json
     }
 }

@@ -111,6 +111,17 @@ impl Admission {
         Ok(())
     }
 
+    /// Fails unless the policy lets the researcher `name` run workflows, which are code beside the server's key.
+    pub(crate) fn check_may_run_workflow(&self, name: &str) -> Result<(), String> {
+        let is_listed = |policy: &ServerPolicy| policy.workflows.has(name);
+        // The operator may have listed her since the last look.
+        let is_allowed = is_listed(&self.policy.lock().policy)
+            || ServerPolicy::read(&self.kit).is_ok_and(|it| is_listed(&it));
+        is_allowed.then_some(()).ok_or_else(|| format!(
+            "the job has a workflow, which is code that runs on the server, and {name} may not run that there; its operator can allow it with workflows = [{name:?}] in the server's {POLICY}"
+        ))
+    }
+
     /// What the owner of a `cell` that has dialed in is. Without mutual TLS, only sites can take part.
     pub(crate) fn kind_of(&self, cell: &str) -> Option<Kind> {
         if !self.is_mutual {
@@ -153,7 +164,7 @@ impl Admission {
             return Ok(false);
         }
         ensure!(
-            self.is_mutual,
+            self.is_mutual || policy.barred.iter().next().is_none(),
             "barred in {POLICY} needs a kit whose connection_security is mtls, since other links show no certificate"
         );
         for name in policy.barred.iter().filter(|it| !self.renewals.knows(it)) {

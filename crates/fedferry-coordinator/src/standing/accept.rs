@@ -215,6 +215,11 @@ impl Queue {
                 signer.name
             );
             let spec = submission.spec(Default::default())?;
+            if spec.runs_workflow() {
+                queue
+                    .check_may_run_workflow(&signer)
+                    .map_err(anyhow::Error::msg)?;
+            }
             let named = submission.files()?;
             let sizes = named.iter().map(|(_, blob)| (blob.id.clone(), blob.bytes));
             queue.check_room(&owner, sizes.collect())?;

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use fedferry_job::kit::Fingerprint;
 use fedferry_job::spec::{JobSpec, Submitted};
 use fedferry_job::support::{blocking, files, first_line};
+use fedferry_net::Certificate;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -64,6 +66,7 @@ impl Life {
             inbox: ticket.inbox.clone(),
             shown: LocalJob::new(ticket.inbox.clone(), &job.out()),
             signer,
+            has_workflow: spec.runs_workflow(),
             ended: CancellationToken::new(),
         });
         queue
@@ -184,10 +187,21 @@ impl Queue {
         }
     }
 
-    /// Fails once the job's owner or its signer has been revoked or barred.
+    /// Fails once the job's owner or its signer has been revoked or barred, or may no longer run its workflow.
     pub(super) fn check_may_run(&self, job: &StoredJob, live: &Live) -> Result<(), String> {
         self.server.admission.check(&live.signer)?;
+        if live.has_workflow {
+            self.check_may_run_workflow(&live.signer)?;
+        }
         self.server.admission.check_name(&job.record().owner)
+    }
+
+    /// The server's own operator needs no leave, since she has its key anyway.
+    pub(super) fn check_may_run_workflow(&self, signer: &Certificate) -> Result<(), String> {
+        if Fingerprint::of(signer) == Fingerprint::of(self.server.submitter.certificate()) {
+            return Ok(());
+        }
+        self.server.admission.check_may_run_workflow(&signer.name)
     }
 
     /// It blocks.

@@ -65,6 +65,7 @@ pub(super) struct Live {
     pub(super) inbox: Inbox,
     pub(super) shown: LocalJob,
     pub(super) signer: Certificate,
+    pub(super) has_workflow: bool,
     pub(super) ended: CancellationToken,
 }
 

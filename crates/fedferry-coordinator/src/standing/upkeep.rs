@@ -65,7 +65,10 @@ struct DiskGuard {
 impl DiskGuard {
     fn look(&mut self, queue: &Queue) {
         let mut running = queue.all();
-        running.retain(|job| job.record().state == JobState::Running);
+        // A workflow's script can write models before its job has any resources.
+        running.retain(|job| {
+            job.record().state == JobState::Running || job.live().is_some_and(|it| it.has_workflow)
+        });
         let mut grown: Vec<_> = running.iter().map(|job| (job.measure(), job)).collect();
         grown.retain(|(growth, _)| *growth > 0);
         grown.sort_by_key(|(growth, _)| Reverse(*growth));

@@ -22,7 +22,7 @@ use crate::job::snapshot::Snapshot;
 pub use listing::JobRow;
 pub(crate) use listing::{JobState, Overview, SiteRow};
 pub(crate) use submission::{
-    APP, Blob, BlobId, Evaluation, ModelFiles, Signed, Source, Submission,
+    APP, Blob, BlobId, Evaluation, ModelFiles, ScriptFile, Signed, Source, Submission,
 };
 
 /// Both the channel and the topic of every request.

@@ -1,7 +1,8 @@
 //! A job as a researcher has signed it. The server stores it just so, beside the files that it names.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +22,7 @@ use crate::app::AppListing;
 const LABEL: &[u8] = b"\0fedferry submission 1\n";
 /// With its signature, it must fit a file that is read as text.
 const MAX_BYTES: usize = 12 << 20;
+const MAX_SCRIPT: u64 = 4 << 20;
 const MAX_MODEL_FILES: usize = 10_000;
 
 /// The names of its files on the server.
@@ -37,11 +39,52 @@ pub(crate) struct Submission {
     pub(crate) evaluation: Option<Evaluation>,
     pub(crate) model: ModelFiles,
     pub(crate) app: AppListing,
+    /// That of its workflow, which is no part of the app.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) script: Option<ScriptFile>,
     pub(crate) zip_bytes: u64,
     pub(crate) seals: Seals,
     /// For each file that the submitter has at hand: its [`proof`](Self::proof).
     #[serde(default)]
     pub(crate) proofs: BTreeMap<BlobId, String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ScriptFile {
+    /// Its path within the app's folder.
+    name: PathBuf,
+    /// In Base64.
+    content: String,
+}
+
+impl ScriptFile {
+    pub(crate) fn of(job: &JobSpec) -> Result<Option<Self>> {
+        let script = job.script()?.filter(|_| job.runs_workflow());
+        let Some((name, app)) = script.zip(job.app.as_ref()) else {
+            return Ok(None);
+        };
+        let path = app.join(&name);
+        let read = || {
+            ensure!(
+                path.metadata()?.len() <= MAX_SCRIPT,
+                "it is past the limit of {} MiB for a workflow's script",
+                MAX_SCRIPT >> 20
+            );
+            Ok(BASE64_STANDARD.encode(std::fs::read(&path)?))
+        };
+        let content = read().with_context(|| format!("cannot submit {}", path.display()))?;
+        Ok(Some(Self { name, content }))
+    }
+
+    pub(crate) fn write_in(&self, app: &Path) -> Result<()> {
+        check_is_inside(&self.name)?;
+        let path = app.join(&self.name);
+        files::write(&path, BASE64_STANDARD.decode(&self.content)?)?;
+        Ok(std::fs::set_permissions(
+            path,
+            Permissions::from_mode(0o755),
+        )?)
+    }
 }
 
 /// What `--evaluate` has named.

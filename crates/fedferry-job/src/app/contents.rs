@@ -49,7 +49,7 @@ impl Contents {
         let list = || {
             let app = folder.canonicalize()?;
             let mut lister = Lister {
-                rules: Rules::new(&app, &job.file, is_output),
+                rules: Rules::new(&app, job, is_output)?,
                 app,
                 contents: Self::default(),
                 used_patterns: BTreeSet::new(),
@@ -63,7 +63,7 @@ impl Contents {
             let is_idle = |pattern: &&IncludePattern| !lister.used_patterns.contains(&pattern.text);
             if let Some(IncludePattern { text, .. }) = job.app_include.iter().find(is_idle) {
                 bail!(
-                    "{text:?} in app_include matches nothing that can go. Within a folder that is left out, a pattern must begin with that folder's path; output folders and job files with [site_config] never go"
+                    "{text:?} in app_include matches nothing that can go. Within a folder that is left out, a pattern must begin with that folder's path; output folders, the workflow's script and job files with [site_config] never go"
                 );
             }
             Ok(lister.contents)

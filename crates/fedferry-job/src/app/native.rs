@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::client_api::ClientApi;
-use crate::spec::{Format, SecureAggregation, TensorRules, Transfer};
+use crate::spec::{Format, Outputs, SecureAggregation, TensorRules, Transfer};
 
 pub(super) const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
 
@@ -29,6 +29,8 @@ pub struct Native {
     pub secure_aggregation: Option<SecureAggregation>,
     #[serde(default, skip_serializing_if = "Transfer::is_exact")]
     pub transfer: Transfer,
+    #[serde(default, skip_serializing_if = "Outputs::is_empty")]
+    pub outputs: Outputs,
     /// The names of the tasks that it takes. A `*` stands for any text.
     #[serde(skip)]
     pub tasks: Vec<String>,
@@ -63,9 +65,11 @@ impl Native {
     /// The name of any setting that works only with fedferry's coordinator.
     pub fn needs_coordinator(&self) -> Option<&'static str> {
         let bits = self.transfer.bits().map(|_| "bits");
+        let outputs = (!self.outputs.is_empty()).then_some("outputs");
         self.secure_aggregation
             .map(|_| "secure aggregation")
             .or(bits)
+            .or(outputs)
     }
 
     /// Masking and quantising take the difference themselves, from the result as the trainer has written it.
@@ -88,7 +92,12 @@ impl Native {
         } else {
             json!(self.tensors).to_string()
         };
-        [("secure aggregation", masks.into()), ("[tensors]", tensors)].into()
+        let mut all =
+            BTreeMap::from([("secure aggregation", masks.into()), ("[tensors]", tensors)]);
+        if !self.outputs.is_empty() {
+            all.insert("further outputs", self.outputs.to_string());
+        }
+        all
     }
 
     pub fn takes(&self, task: &str) -> bool {

@@ -10,6 +10,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::{SIGNATURES, SIGNER};
+use crate::spec::JobSpec;
 use crate::support::files;
 
 /// A file up to this size is looked into, whatever its name, in case it is a copy of a job file.
@@ -31,6 +32,8 @@ pub enum Why {
     /// No site may see another's settings.
     SiteSettings,
     Output,
+    /// It runs at the coordinator.
+    Workflow,
     /// Git's own folder, and names that an approval's hash passes over.
     Reserved,
 }
@@ -38,7 +41,7 @@ pub enum Why {
 impl Why {
     /// Whether `app_include` can send it all the same.
     pub fn can_be_overruled(self) -> bool {
-        !matches!(self, Self::SiteSettings | Self::Output | Self::Reserved)
+        self < Self::SiteSettings
     }
 }
 
@@ -53,6 +56,7 @@ impl fmt::Display for Why {
             Self::Cache => "Python's cache",
             Self::SiteSettings => "a job file with [site_config], which never goes",
             Self::Output => "an output folder, which never goes",
+            Self::Workflow => "the workflow's script, which never goes",
             Self::Reserved => "Git's or NVFlare's own, which never goes",
         })
     }
@@ -62,6 +66,7 @@ impl fmt::Display for Why {
 pub(super) struct Rules<'a> {
     /// With no links in it, as `app` has none.
     job_file: Option<PathBuf>,
+    script: Option<PathBuf>,
     is_output: &'a dyn Fn(&Path) -> bool,
     app: PathBuf,
     /// The highest folder whose `.gitignore` counts.
@@ -71,14 +76,20 @@ pub(super) struct Rules<'a> {
 }
 
 impl<'a> Rules<'a> {
-    pub(super) fn new(app: &Path, job_file: &Path, is_output: &'a dyn Fn(&Path) -> bool) -> Self {
-        Self {
-            job_file: job_file.canonicalize().ok(),
+    pub(super) fn new(
+        app: &Path,
+        job: &JobSpec,
+        is_output: &'a dyn Fn(&Path) -> bool,
+    ) -> Result<Self> {
+        let script = job.script()?.map(|name| app.join(name).canonicalize());
+        Ok(Self {
+            job_file: job.file.canonicalize().ok(),
+            script: script.transpose()?,
             is_output,
             app: app.into(),
             top: top_above(app).into(),
             gitignores: HashMap::new(),
-        }
+        })
     }
 
     /// Why `path` stays. If it leads to another place in the app, that must not stay either.
@@ -105,6 +116,9 @@ impl<'a> Rules<'a> {
         }
         if (self.is_output)(path) {
             return Ok(Some(Why::Output));
+        }
+        if self.script.is_some() && path.canonicalize().ok() == self.script {
+            return Ok(Some(Why::Workflow));
         }
         let by_name = match name.as_str() {
             "__pycache__" => Some(Why::Cache),

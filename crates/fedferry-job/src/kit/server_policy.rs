@@ -13,6 +13,8 @@ use crate::support::files;
 pub struct ServerPolicy {
     /// Researchers and sites that are not let in, whatever their certificates.
     pub barred: NameList,
+    /// Researchers whose jobs may have a workflow, which is code that runs on the server.
+    pub workflows: NameList,
 }
 
 impl ServerPolicy {

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use fedferry_core::{Dxo, Map, Shareable, Value};
 use fedferry_pipe::{Outcome, Params};
 
 use super::{JobContext, texts};
+use crate::spec::Role;
+use crate::support::names::MAX_NAME;
 
 pub const TRAIN: &str = "train";
 pub const VALIDATE: &str = "validate";
@@ -17,9 +19,11 @@ pub const DELIVER: &str = "fedferry_deliver";
 pub const DELIVER_BEST: &str = "fedferry_deliver_best";
 
 /// The name of the model that a trainer is given, and of the one that it returns.
-pub const MODEL: &str = crate::spec::Role::Shared.name();
+pub const MODEL: &str = Role::Shared.name();
 /// Among a task's values for the site, if the job has `bits`: the tensors that were all above 0 in its starting model.
 pub const POSITIVE: &str = "positive";
+/// Likewise: the round that this attempt of the job began with.
+pub const START_ROUND: &str = "start_round";
 
 pub(super) const ID: &str = "__task_id__";
 pub(super) const COOKIES: &str = "__cookie_jar__";
@@ -42,6 +46,8 @@ const INPUTS: &str = "fedferry_inputs";
 const OUTPUTS: &str = "fedferry_outputs";
 const AFTER: &str = "fedferry_after";
 const KEPT: &str = "fedferry_kept";
+const STATE: &str = "fedferry_state";
+const MODELS: &str = "fedferry_models";
 const FOR_SITE: &str = "fedferry_for_site";
 const FOR_COORDINATOR: &str = "fedferry_for_coordinator";
 const OVERRIDDEN: &str = "fedferry_overridden";
@@ -108,6 +114,8 @@ pub struct Task {
     pub after: Option<String>,
     /// Another task whose state is still needed, such as that of the best model.
     pub kept: Option<String>,
+    /// The [state](TaskResult::state) that the trainer goes on from.
+    pub state: Option<String>,
     /// Values that the site reads itself, and no trainer sees.
     pub for_site: Map,
 }
@@ -155,6 +163,7 @@ impl Task {
             .with_header(OUTPUTS, Value::from_iter(self.outputs))
             .with_header(AFTER, self.after)
             .with_header(KEPT, self.kept)
+            .with_header(STATE, self.state)
             .with_header(FOR_SITE, self.for_site)
             .with_dxo(dxo)
     }
@@ -188,6 +197,7 @@ impl Task {
             outputs,
             after: headers.str(AFTER).map(String::from),
             kept: headers.str(KEPT).map(String::from),
+            state: headers.str(STATE).map(String::from),
             for_site: headers.map(FOR_SITE).cloned().unwrap_or_default(),
             kind,
             meta,
@@ -204,11 +214,10 @@ impl Task {
         [DELIVER, DELIVER_BEST].contains(&self.name.as_str())
     }
 
-    pub fn check_outputs(&self) -> Result<()> {
-        let unknown = self.outputs.iter().find(|name| *name != MODEL);
-        unknown.map_or(Ok(()), |name| {
-            bail!("the task asks for the model {name:?}, which this site cannot make")
-        })
+    /// The names of the models that a workflow has sent beside the main one.
+    pub fn further_inputs(&self) -> impl Iterator<Item = &String> {
+        let names = self.inputs.keys();
+        names.filter(|name| Role::ALL.iter().all(|role| role.name() != *name))
     }
 
     pub fn check_brings_weights(&self) -> Result<()> {
@@ -230,6 +239,10 @@ pub struct TaskResult {
     pub cookies: Option<Value>,
     /// What its tensors are, or `None` if it has only scores.
     pub params: Option<Params>,
+    /// The names of its further models.
+    pub models: Vec<String>,
+    /// The site's random name for what its trainer has left in its folder of state, if anything.
+    pub state: Option<String>,
     /// Whether the trainer wrote tensors that the task had no use for.
     pub has_withheld_params: bool,
     /// Whether the trainer has returned none of the job's local tensors.
@@ -302,6 +315,12 @@ impl TaskResult {
         if self.has_withheld_params {
             envelope = envelope.with_header(WITHHELD, true);
         }
+        if !self.models.is_empty() {
+            envelope = envelope.with_header(MODELS, Value::from_iter(&self.models));
+        }
+        if let Some(state) = &self.state {
+            envelope = envelope.with_header(STATE, state);
+        }
         if self.lacks_local {
             envelope = envelope.with_header(LACKS_LOCAL, true);
         }
@@ -351,6 +370,8 @@ impl TaskResult {
             round: headers.u64(ROUND),
             cookies: cookies.cloned().map(Value::from),
             params,
+            models: texts(headers.list(MODELS)),
+            state: headers.str(STATE).map(|id| format!("{id:.MAX_NAME$}")),
             has_withheld_params: headers.is_set(WITHHELD),
             lacks_local: headers.is_set(LACKS_LOCAL),
             for_coordinator: headers.map(FOR_COORDINATOR).cloned().unwrap_or_default(),

@@ -16,7 +16,12 @@ const MAX_INCLUDED: usize = 1000;
 const NAMES_SHOWN: usize = 6;
 
 impl JobSpec {
-    pub(super) fn check(&self, sites_in_file: &[String]) -> Result<(), Mistake> {
+    /// `written` says whether the job file has a key.
+    pub(super) fn check(
+        &self,
+        sites_in_file: &[String],
+        written: &dyn Fn(&str) -> bool,
+    ) -> Result<(), Mistake> {
         let version = self.format_version.unwrap_or(FORMAT_VERSION);
         files::check_version(version.into(), FORMAT_VERSION)
             .map_err(|error| Mistake::new("format_version", error))?;
@@ -26,11 +31,15 @@ impl JobSpec {
             "name is empty; give the job one",
         )?;
         require(
-            !self.model.as_os_str().is_empty(),
+            self.has_model() || !written("model"),
             "model",
             "model is empty; name the starting model's file or folder",
         )?;
-        require(self.rounds > 0, "rounds", "rounds must be 1 or more")?;
+        require(
+            self.rounds > 0 || !written("rounds"),
+            "rounds",
+            "rounds must be 1 or more",
+        )?;
         let has_program = self
             .trainer
             .first()
@@ -65,6 +74,7 @@ impl JobSpec {
         self.strategy.check()?;
         self.check_secure_aggregation()?;
         self.check_transfer()?;
+        self.check_workflow(written)?;
         require(
             !self.tensors.train.as_ref().is_some_and(Patterns::is_empty),
             "tensors.train",
@@ -125,12 +135,12 @@ impl JobSpec {
 
     /// Warns of keys that do nothing in this job.
     pub(super) fn warn_of_idle_keys(&self) {
-        if self.seed != 0 && self.sites_per_round.is_none() {
+        if self.seed != 0 && !self.uses_seed() {
             tracing::warn!(
                 "seed only draws the sites of sites_per_round, which is not set; give the trainer its seed under [config]"
             );
         }
-        if self.grace.is_some() && self.min_sites.is_none() {
+        if self.grace.is_some() && self.min_sites.is_none() && self.workflow.is_none() {
             tracing::warn!(
                 "grace does nothing without min_sites, since each step then waits for every site"
             );

@@ -167,10 +167,11 @@ pub(super) fn explain(source: &Source<'_>, error: &toml::de::Error) -> Error {
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
         _ if line.contains('\u{a0}') => "; replace its non-breaking spaces",
         _ if line.contains('\\') && is_of_escape => "; write paths with /",
-        _ if line.starts_with("trainer") => {
+        _ if line.starts_with("trainer") || line.starts_with("workflow") => {
             r#"; write one word an item, as in ["python3", "train.py"]"#
         }
         _ if !wants_list => "",
+        _ if line.starts_with("outputs") => r#"; write a list, as in ["dc"]"#,
         _ if line.starts_with("sites") => r#"; write a list, as in ["site-1", "site-2"]"#,
         _ => r#"; write a list, as in ["*.bias"]"#,
     };

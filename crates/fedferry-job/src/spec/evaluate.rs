@@ -16,7 +16,7 @@ keys! {
         /// What decides the best model.
         pub metric: Option<String>,
         pub mode: Option<String>,
-        every: Option<u64> => |it| it.every(),
+        pub(super) every: Option<u64> => |it| it.every(),
         pub patience: Option<u64>,
         /// How much better a score must be to count against `patience`.
         pub min_delta: Option<f64>,

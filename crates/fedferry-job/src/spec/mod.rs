@@ -10,6 +10,7 @@ mod secure;
 mod source;
 mod strategy;
 mod tensors;
+mod workflow;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -37,6 +38,7 @@ pub use secure::SecureAggregation;
 pub use source::{JobText, Override};
 pub use strategy::{DEFAULT_TRIM, LEAST_TO_TRIM};
 pub use tensors::{Role, TensorRules, Transfer};
+pub use workflow::{MAX_MODELS, Outputs, Size, check_model_name};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -45,13 +47,16 @@ keys! {
     #[serde(deny_unknown_fields)]
     pub struct JobSpec {
         pub name: String = Key::new(Free) => |_| (),
+        /// A job with a workflow may have none. Then it is empty, as `rounds` is 0.
+        #[serde(default)]
         pub model: PathBuf = Key::new(Fixed),
+        #[serde(default)]
         pub rounds: u64 = Key::new(Free),
         pub sites: Vec<String> = Key::new(Free),
         pub min_sites: Option<usize> = Key::new(Free).under_config(Suspect),
         pub sites_per_round: Option<usize> = Key::new(Shapes).under_config(Suspect),
         #[serde(default)]
-        pub seed: i64 = Key::new(Shapes) => |job| job.sites_per_round.map(|_| job.seed),
+        pub seed: i64 = Key::new(Shapes) => |job| job.uses_seed().then_some(job.seed),
         /// In seconds, as is `deadline`.
         pub grace: Option<f64> = Key::new(Free).under_config(Suspect),
         pub deadline: Option<f64> = Key::new(Free).under_config(Suspect),
@@ -62,6 +67,11 @@ keys! {
         #[serde(default)]
         pub app_include: Vec<IncludePattern> = Key::new(Code),
         pub trainer: Vec<String> = Key::new(Code),
+        pub workflow: Option<Vec<String>> = Key::new(Free).under_config(Suspect),
+        #[serde(default)]
+        pub outputs: Vec<String> = Key::new(Code) => |job| Some(job.outputs.clone()).filter(|it| !it.is_empty()),
+        #[serde(default)]
+        pub free_outputs: BTreeMap<String, Size> = Key::new(Code).under_config(Suspect),
         #[serde(default)]
         pub format: Format = Key::new(Code),
         pub format_version: Option<u32> = Key::new(Free) => |_| (),
@@ -91,6 +101,12 @@ keys! {
         /// Where each list of patterns was written, for errors that show only once the model is open.
         #[serde(skip)]
         pub places: BTreeMap<&'static str, String>,
+        /// Whether it trains nothing, and has every site score its model.
+        #[serde(skip)]
+        pub is_evaluation: bool,
+        /// Whether someone steps through its code, so that nothing may time out.
+        #[serde(skip)]
+        pub is_debugged: bool,
         /// If it only scores another job's model: what it takes over from that job.
         #[serde(skip)]
         pub scored_study: Option<ScoredStudy>,
@@ -169,6 +185,7 @@ impl JobSpec {
             let mut job = Self::parse(&text, overrides)?;
             job.resolve_paths(path.parent().unwrap_or(Path::new("")), overrides)?;
             job.file = path.into();
+            job.script()?;
             anyhow::Ok(job)
         };
         let job = read().with_context(|| format!("cannot use the job file {}", path.display()))?;
@@ -186,7 +203,7 @@ impl JobSpec {
     pub fn changed_text(&self, overrides: &[Override]) -> Result<JobText> {
         for set in overrides {
             ensure!(
-                !["model", "app", "app_include"].contains(&set.path[0].as_str()),
+                !["model", "app", "app_include", "workflow"].contains(&set.path[0].as_str()),
                 "{set} needs the job's files; give its job file too"
             );
         }
@@ -204,7 +221,13 @@ impl JobSpec {
         let top = table.get_ref();
         diagnostics::check_keys(source, top)?;
         let mut job = Self::deserialize(Deserializer::from(table.clone())).map_err(explain)?;
-        job.check(&diagnostics::sites_in_file(text))
+        let written = |key: &str| top.contains_key(key);
+        if let Some(key) = ["model", "rounds"].into_iter().find(|key| !written(key))
+            && job.workflow.is_none()
+        {
+            return Err(explain(serde::de::Error::missing_field(key)));
+        }
+        job.check(&diagnostics::sites_in_file(text), &written)
             .map_err(|mistake| source.explain(top, mistake))?;
         let places = job
             .patterns()
@@ -229,7 +252,9 @@ impl JobSpec {
             );
             Ok(written.to_owned())
         };
-        self.model = resolve_key("model", &self.model)?;
+        if self.has_model() {
+            self.model = resolve_key("model", &self.model)?;
+        }
         if let Some(app) = &mut self.app {
             *app = resolve_key("app", app)?;
             ensure!(
@@ -267,6 +292,7 @@ impl JobSpec {
         Self {
             model,
             rounds: 0,
+            is_evaluation: true,
             evaluate: Some(self.evaluate.unwrap_or_default()),
             strategy: Strategy::default(),
             tensors: if has_local {
@@ -281,7 +307,15 @@ impl JobSpec {
     }
 
     pub fn only_evaluates(&self) -> bool {
-        self.rounds == 0
+        self.is_evaluation
+    }
+
+    pub fn has_model(&self) -> bool {
+        !self.model.as_os_str().is_empty()
+    }
+
+    fn uses_seed(&self) -> bool {
+        self.sites_per_round.is_some() || self.workflow.is_some()
     }
 
     pub fn sites_per_round(&self) -> usize {

@@ -59,7 +59,7 @@ impl Patterns {
         self.0.iter().any(|pattern| pattern.matches(name))
     }
 
-    pub(super) fn first_without_match(&self, names: &[&str]) -> Option<&str> {
+    pub fn first_without_match(&self, names: &[&str]) -> Option<&str> {
         let unmatched = self
             .0
             .iter()

@@ -33,6 +33,8 @@ pub enum Role {
 }
 
 impl Role {
+    pub const ALL: [Self; 3] = [Self::Shared, Self::Frozen, Self::Local];
+
     /// That of a task's model which has the tensors of this role.
     pub const fn name(self) -> &'static str {
         match self {

@@ -94,7 +94,7 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 /// Accepts every version of a stored format up to the `current` one.
-pub(crate) fn check_version(version: u64, current: u32) -> Result<()> {
+pub fn check_version(version: u64, current: u32) -> Result<()> {
     ensure!(
         version > 0,
         "its format_version is 0, and versions count from 1"
@@ -122,16 +122,20 @@ pub fn read_versioned(path: &Path, current: u32) -> Result<serde_json::Value> {
 pub fn write_durably(path: &Path, content: &[u8]) -> Result<()> {
     let write = || -> io::Result<()> {
         let folder = path.parent().unwrap_or(Path::new("."));
-        let mut file = tempfile::Builder::new()
-            .prefix(DRAFT_PREFIX)
-            .suffix(DRAFT_SUFFIX)
-            .tempfile_in(folder)?;
+        let mut file = draft_in(folder)?;
         file.write_all(content)?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         sync_folder(folder)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A new file for its owner only, which goes unless it is given another name.
+pub fn draft_in(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(DRAFT_PREFIX).suffix(DRAFT_SUFFIX);
+    builder.tempfile_in(folder)
 }
 
 /// As [`write_durably`], for a file that holds no secret and may be copied to other users.

@@ -29,6 +29,7 @@ pub struct Limits {
     pub jobs: u64,
     pub disk: u64,
     pub running: u64,
+    pub workflow_memory: u64,
 }
 
 impl Default for Limits {
@@ -51,6 +52,7 @@ impl Default for Limits {
             jobs: 1000,
             disk: 1 << 40,
             running: 64,
+            workflow_memory: 8 << 30,
         }
     }
 }
@@ -69,7 +71,7 @@ const COUNT: &[&str] = &[""];
 const SIZE: &[&str] = &["", "KiB", "MiB", "GiB", "TiB"];
 
 #[rustfmt::skip]
-static ALL: [Limit; 17] = [
+static ALL: [Limit; 18] = [
     Limit { name: "idle", units: COUNT, allowed: 1..=24 * 3600, field: |it| &mut it.idle },
     Limit { name: "frame", units: SIZE, allowed: 2 * MIB..=u32::MAX as u64, field: |it| &mut it.frame },
     Limit { name: "header", units: SIZE, allowed: 8..=100_000_000, field: |it| &mut it.header },
@@ -88,20 +90,27 @@ static ALL: [Limit; 17] = [
     Limit { name: "jobs", units: COUNT, allowed: 1..=1_000_000, field: |it| &mut it.jobs },
     Limit { name: "disk", units: SIZE, allowed: 1..=1 << 60, field: |it| &mut it.disk },
     Limit { name: "running", units: COUNT, allowed: 1..=1_000_000, field: |it| &mut it.running },
+    Limit { name: "workflow-memory", units: SIZE, allowed: 64 * MIB..=1 << 50, field: |it| &mut it.workflow_memory },
 ];
 
 impl Limit {
     /// The number that `text` stands for, if this limit allows it.
     fn read(&self, text: &str) -> Option<u64> {
-        let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        let power = self
-            .units
-            .iter()
-            .position(|known| known.eq_ignore_ascii_case(unit))?;
-        let number = digits.trim().parse::<u64>().ok()?;
-        let number = number.checked_mul(1 << (10 * power))?;
-        self.allowed.contains(&number).then_some(number)
+        read_number(text, self.units).filter(|number| self.allowed.contains(number))
     }
+}
+
+fn read_number(text: &str, units: &[&str]) -> Option<u64> {
+    let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let mut units = units.iter();
+    let power = units.position(|known| known.eq_ignore_ascii_case(unit.trim()))?;
+    let number = digits.trim().parse::<u64>().ok()?;
+    number.checked_mul(1 << (10 * power))
+}
+
+/// The bytes that a text such as `10MiB` stands for.
+pub(crate) fn read_size(text: &str) -> Option<u64> {
+    read_number(text, SIZE)
 }
 
 /// One `--limit`.

@@ -107,6 +107,7 @@ pub struct Process {
     pub session: Option<Pid>,
     pub started: u64,
     pub is_zombie: bool,
+    resident_pages: u64,
 }
 
 impl Process {
@@ -124,6 +125,7 @@ impl Process {
             group: parse_id(group),
             session: parse_id(session),
             started: fields.get(19)?.parse().ok()?,
+            resident_pages: fields.get(21)?.parse().ok()?,
             // A process whose first thread has ended shows as a zombie while its others still run.
             is_zombie: state == "Z" && fields.get(17) == Some(&"1"),
         })
@@ -147,6 +149,18 @@ pub fn processes() -> impl Iterator<Item = Process> {
     files::entries(PROCESSES.as_ref())
         .filter_map(|entry| parse_id(entry.file_name().to_str()?))
         .filter_map(Process::with_id)
+}
+
+/// The bytes that a process and all its descendants have in memory.
+pub fn resident_bytes_from(first: Pid) -> u64 {
+    let mut others: Vec<_> = processes().collect();
+    let mut found: Vec<_> = others.extract_if(.., |it| it.pid == first).collect();
+    let mut pages = 0;
+    while let Some(process) = found.pop() {
+        pages += process.resident_pages;
+        found.extend(others.extract_if(.., |it| it.parent == Some(process.pid)));
+    }
+    pages * rustix::param::page_size() as u64
 }
 
 /// A process's arguments, or nothing if there is no such process.

@@ -11,15 +11,16 @@ use anyhow::{Context, Result, bail, ensure};
 use fedferry_job::kit::SandboxSettings;
 use tokio::process::Command;
 
-use crate::group::spawn_group;
 use crate::launcher::{Launched, Launcher, Queued, listen};
-use crate::processes::Exit;
+use crate::processes::{Exit, Processes};
 use crate::program::{Program, job_path, search_path};
 use view::{Devices, Python, View};
 
 /// bubblewrap exits with this much more than the signal that has killed its command.
 const SIGNAL_OFFSET: i32 = 128;
 const LAST_SIGNAL: i32 = 64;
+/// A workflow's `/tmp` may hold one part in this many of its limit on memory, and so may its `/dev/shm`.
+const SHARE_FOR_FILES: u64 = 8;
 
 pub(super) struct Sandbox {
     /// Looked up once, since a trainer's PATH may have folders that it can write.
@@ -41,7 +42,7 @@ impl Sandbox {
         let bwrap = env::split_paths(&env::var_os("PATH").unwrap_or_default())
             .map(|folder| folder.join("bwrap"))
             .find(|file| file.is_absolute() && file.is_file())
-            .context("bwrap is not on the site's PATH; install the package bubblewrap")?;
+            .context("bwrap is not on the PATH; install the package bubblewrap")?;
         for name in settings.unset_variables() {
             tracing::warn!(
                 "[launcher] lists {name} under env, which the site's environment does not have"
@@ -108,6 +109,38 @@ impl Sandbox {
         command
     }
 
+    fn spawn(&self, mut command: Command, program: &Program, socket: &Path) -> Result<Processes> {
+        command.envs(program.variables(socket, self.listed("PYTHONPATH"))?);
+        // What comes first on the site's PATH may be a shim that is not shown.
+        let bin = self.python.as_ref().and_then(|it| it.program.parent());
+        let path = self.listed("PATH").or(program.path.clone());
+        command.env("PATH", search_path(bin, path, None)?);
+        let processes = program.spawn(&mut command).context("cannot start bwrap")?;
+        Ok(processes.with_exit(exit_within))
+    }
+
+    /// Starts a workflow. It can write only to memory, and each of its processes can have that many bytes of `memory`.
+    pub(super) fn start_script(
+        &self,
+        program: &Program,
+        socket: &Path,
+        memory: u64,
+    ) -> Result<Processes> {
+        const LIMITED: &str = r#"ulimit -d "$1" && shift && exec "$@""#;
+        let mut view = self.view.clone();
+        view.add_script(program, memory / SHARE_FOR_FILES);
+        let mut command = self.command(view, &program.folder);
+        let (file, arguments) = program.file_and_arguments()?;
+        command
+            .args(["/bin/sh", "-c", LIMITED, "workflow"])
+            .arg((memory >> 10).to_string())
+            .arg(file)
+            .args(arguments)
+            // Each of the library's threads would take its share of the limit, used or not.
+            .env("OPENBLAS_NUM_THREADS", "1");
+        self.spawn(command, program, socket)
+    }
+
     fn listed(&self, name: &str) -> Option<OsString> {
         let found = self.environment.iter().find(|(known, _)| known == name);
         found.map(|(_, value)| value.clone())
@@ -137,17 +170,9 @@ impl Launcher for Sandbox {
 
         let mut command = self.command(view, folder);
         let (file, arguments) = program.file_and_arguments()?;
-        command.arg(file).args(arguments);
-        command.envs(program.variables(&socket, self.listed("PYTHONPATH"))?);
-        command.envs(devices.variable());
-        // What comes first on the site's PATH may be a shim that is not shown.
-        let bin = self.python.as_ref().and_then(|it| it.program.parent());
-        let path = self.listed("PATH").or(program.path.clone());
-        command.env("PATH", search_path(bin, path, None)?);
-        let processes = spawn_group(&mut command, &program.mark, &program.log, program.log_limit)
-            .context("cannot start bwrap")?;
+        command.arg(file).args(arguments).envs(devices.variable());
         Ok(Launched {
-            processes: processes.with_exit(exit_within),
+            processes: self.spawn(command, program, &socket)?,
             connections,
         })
     }

@@ -48,13 +48,15 @@ pub(super) struct View {
     arguments: Vec<OsString>,
     /// Empty folders, which become read-only once all within them has been mounted.
     sealed: Vec<PathBuf>,
+    /// The most that `/tmp` may hold, and `/dev/shm` too.
+    room: Option<u64>,
 }
 
 impl View {
     pub(super) fn new(kit: &Path, read: &[PathBuf], write: &[PathBuf]) -> Result<Self> {
-        let own = ["--proc", PROCESSES, "--dev", "/dev", "--tmpfs", "/tmp"];
         let mut view = Self {
-            arguments: own.map(OsString::from).into(),
+            arguments: Vec::new(),
+            room: None,
             sealed: vec!["/".into()],
         };
         // This leaves no way to the site's terminal, into which a process could type. bubblewrap's own remedy, a new
@@ -102,6 +104,16 @@ impl View {
         self.mount("--bind", &program.results());
     }
 
+    /// A workflow can write only where its `room` is limited, and cannot make a namespace in which to mount more.
+    pub(super) fn add_script(&mut self, program: &Program, room: u64) {
+        self.mount("--ro-bind", &program.folder);
+        self.mount("--ro-bind", &program.scratch);
+        let no_namespaces = ["--unshare-user", "--disable-userns"];
+        self.arguments.extend(no_namespaces.map(OsString::from));
+        self.sealed.push("/dev".into());
+        self.room = Some(room);
+    }
+
     pub(super) fn add_devices(&mut self, files: &[PathBuf]) {
         for file in files {
             self.mount("--dev-bind-try", file);
@@ -113,12 +125,22 @@ impl View {
     }
 
     /// What is written where no folder is shown would be lost at the end, so that is refused.
-    pub(super) fn into_arguments(mut self) -> Vec<OsString> {
-        for folder in self.sealed {
-            self.arguments
-                .extend(["--remount-ro".into(), folder.into()]);
+    pub(super) fn into_arguments(self) -> Vec<OsString> {
+        let mut own = vec!["--proc", PROCESSES, "--dev", "/dev"];
+        let room = self.room.map(|bytes| bytes.to_string());
+        match &room {
+            Some(room) => {
+                own.extend(["--size", room, "--tmpfs", "/tmp"]);
+                own.extend(["--size", room, "--tmpfs", "/dev/shm"]);
+            }
+            None => own.extend(["--tmpfs", "/tmp"]),
         }
-        self.arguments
+        let mut arguments: Vec<_> = own.into_iter().map(OsString::from).collect();
+        arguments.extend(self.arguments);
+        for folder in self.sealed {
+            arguments.extend(["--remount-ro".into(), folder.into()]);
+        }
+        arguments
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use fedferry_job::support::files;
 use fedferry_pipe::{Error, FolderPipe, Message, Outcome, Pipe, Task};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -56,17 +57,26 @@ pub(super) fn look_again(folder: &Path) {
     _ = File::open(folder); // it may have yet to show up itself
 }
 
+/// At any depth. Links are not followed.
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let of_entry = |entry: std::fs::DirEntry| match entry.file_type() {
+        Ok(kind) if kind.is_dir() => files_in(&entry.path()),
+        _ => vec![entry.path()],
+    };
+    files::entries(folder).flat_map(of_entry).collect()
+}
+
 pub(super) struct SharedPipe {
     pipe: FolderPipe,
-    /// Where the result of the latest task that has come through is to be.
-    result: Mutex<Option<PathBuf>>,
+    /// The latest that has come through, which says where its result is to be.
+    task: Mutex<Option<Task>>,
 }
 
 impl SharedPipe {
     fn over(pipe: FolderPipe) -> Self {
         Self {
             pipe: pipe.poll_every(LOOK_EVERY),
-            result: Mutex::default(),
+            task: Mutex::default(),
         }
     }
 
@@ -87,9 +97,24 @@ impl SharedPipe {
         Ok(match message.topic.as_str() {
             Task::TOPIC => {
                 let task = Task::try_from(&message.data)?;
-                [task.trainable].into_iter().chain(task.frozen).collect()
+                let state = task.previous_state_dir.iter().flat_map(|it| files_in(it));
+                let models = task.frozen.into_iter().chain(task.models.into_values());
+                [task.trainable]
+                    .into_iter()
+                    .chain(models)
+                    .chain(state)
+                    .collect()
             }
-            Outcome::TOPIC => self.result.lock().take().into_iter().collect(),
+            Outcome::TOPIC => {
+                let Some(task) = self.task.lock().take() else {
+                    return Ok(Vec::new());
+                };
+                let outcome = Outcome::answering(&task, &message.data).unwrap_or_default();
+                let mut files = files_in(&task.state_dir);
+                files.extend(outcome.models.iter().map(|name| task.result_of(name)));
+                files.push(task.result);
+                files
+            }
             _ => Vec::new(),
         })
     }
@@ -128,7 +153,7 @@ impl Pipe for SharedPipe {
                     files.iter().try_for_each(|file| file.wait(silence))?;
                 }
                 Task::TOPIC => {
-                    *self.result.lock() = Some(Task::try_from(&message.data)?.result);
+                    *self.task.lock() = Some(Task::try_from(&message.data)?);
                     return Ok(message);
                 }
                 _ => return Ok(message),

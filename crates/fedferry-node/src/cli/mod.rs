@@ -54,6 +54,9 @@ pub(crate) enum Command {
     New {
         /// The job's folder
         dir: PathBuf,
+        /// Write this algorithm as a workflow, in place of plain federated averaging
+        #[arg(long, value_name = "NAME")]
+        from: Option<Algorithm>,
     },
     /// Run a job with its coordinator and all of its sites on this machine
     #[command(after_help = "Example:\n  fedferry run my-job/job.toml --out results")]
@@ -66,6 +69,9 @@ pub(crate) enum Command {
         /// Serve a live page, /status.json and /metrics on this port of loopback, or with a token on this address
         #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
         monitor: Option<SocketAddr>,
+        /// Give the terminal to this site's trainer, or to the "workflow", so that breakpoint() works and nothing times out
+        #[arg(long, value_name = "SITE")]
+        debug: Option<String>,
     },
     /// Write a job's report again, or compare several runs
     #[command(
@@ -363,6 +369,12 @@ pub(crate) struct SiteArguments {
     /// The output folder of that `run`
     #[arg(long, hide = true, requires = "under_run")]
     pub(crate) run_output: Option<PathBuf>,
+    /// The folder that its app is a copy of
+    #[arg(long, hide = true, requires = "under_run")]
+    pub(crate) own_app: Option<PathBuf>,
+    /// Trainers read this file, and print to standard output
+    #[arg(long, hide = true, requires = "under_run")]
+    pub(crate) debug_input: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -396,6 +408,21 @@ pub(crate) struct JobArguments {
     /// Train nothing, and score this model, or the best one of this output folder, at every site
     #[arg(long, value_name = "MODEL")]
     pub(crate) evaluate: Option<PathBuf>,
+}
+
+/// Those that `new` can write.
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Algorithm {
+    /// SCAFFOLD, with sites drawn for each round
+    Scaffold,
+    /// One site trains after the other
+    Cyclic,
+    /// k-means clustering
+    Kmeans,
+    /// Boosted trees, with XGBoost
+    Xgboost,
+    /// Krum, which withstands a site that sends nonsense
+    Krum,
 }
 
 /// The strategies that need nothing from an earlier round.

@@ -113,9 +113,13 @@ fn protections(submission: &Submission) -> BTreeMap<&'static str, String> {
 /// Protections come first, since to lose one would otherwise show only as a changed file.
 fn changes(submission: &Submission, earlier: &Submission) -> Vec<String> {
     let now = protections(submission);
+    let before = protections(earlier);
     let mut changes = Vec::new();
-    for (name, old) in protections(earlier) {
-        let new = now.get(name).map_or("not set", String::as_str);
+    let gained = now
+        .keys()
+        .filter(|it| !before.is_empty() && !before.contains_key(*it));
+    for name in before.keys().chain(gained) {
+        let [old, new] = [&before, &now].map(|it| it.get(name).map_or("not set", String::as_str));
         if old != new {
             changes.push(format!("{name} was {old} and is {new}"));
         }

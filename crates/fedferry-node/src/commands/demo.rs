@@ -37,7 +37,7 @@ pub(super) async fn run(
         ..JobSpec::default()
     };
     Softmax::untrained().save(&job.model)?;
-    let finished = super::run::run(job, out, None, options, stop).await?;
+    let finished = super::run::run(job, out, Default::default(), options, stop).await?;
 
     let together = finished
         .final_score(ACCURACY)

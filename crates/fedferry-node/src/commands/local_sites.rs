@@ -1,6 +1,7 @@
 //! The site processes of `run`.
 
 use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -94,6 +95,7 @@ impl LocalSites {
         job: &JobSpec,
         authority: &Authority,
         server: &Url,
+        debugged: Option<&str>,
         stop: &CancellationToken,
     ) -> Result<()> {
         tracing::info!(
@@ -110,7 +112,8 @@ impl LocalSites {
             if let Some(study) = &job.scored_study {
                 copy_local_tensors(name, &study.folder, &self.out)?;
             }
-            let process = spawn(&kit, &log, &self.out, &self.flags)
+            let process = self
+                .spawn(job, &kit, &log, debugged == Some(name))
                 .with_context(|| format!("cannot start the site {name}"))?;
             let site = LocalSite {
                 name: name.clone(),
@@ -122,6 +125,33 @@ impl LocalSites {
                 .spawn(site.watch(self.supervisor.clone(), self.stopping.clone()));
         }
         Ok(())
+    }
+
+    fn spawn(&self, job: &JobSpec, kit: &Path, log: &Path, is_debugged: bool) -> Result<Child> {
+        let errors = files::append_privately(log);
+        let errors = errors.with_context(|| format!("cannot write {}", log.display()))?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args(&self.flags)
+            .args(["site", "--under-run"])
+            .arg(std::path::absolute(log.with_extension("trainer.log"))?)
+            .arg("--run-output")
+            .arg(std::path::absolute(&self.out)?)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(errors);
+        if let Some(app) = &job.app {
+            command.arg("--own-app").arg(std::path::absolute(app)?);
+        }
+        // The site's own input tells it of our end, so ours goes to it under another number, which it inherits.
+        let input = is_debugged.then(|| rustix::io::dup(std::io::stdin()));
+        let input = input.transpose()?;
+        if let Some(input) = &input {
+            command.arg(format!("--debug-input=/dev/fd/{}", input.as_raw_fd()));
+            command.stdout(std::io::stderr().as_fd().try_clone_to_owned()?);
+        }
+        // In a group of its own, so that Ctrl-C reaches only us, and the job is wound down in order.
+        Ok(command.arg("--").arg(kit).process_group(0).spawn()?)
     }
 
     /// Returns once no process of any site is left.
@@ -162,25 +192,6 @@ fn copy_local_tensors(site: &str, from: &Path, to: &Path) -> Result<()> {
             .with_context(|| format!("cannot copy {}", file.path().display()))?;
     }
     Ok(())
-}
-
-fn spawn(kit: &Path, log: &Path, out: &Path, flags: &[String]) -> Result<Child> {
-    let output = files::append_privately(log);
-    let output = output.with_context(|| format!("cannot write {}", log.display()))?;
-    let mut command = Command::new(std::env::current_exe()?);
-    command
-        .args(flags)
-        .args(["site", "--under-run"])
-        .arg(std::path::absolute(log.with_extension("trainer.log"))?)
-        .arg("--run-output")
-        .arg(std::path::absolute(out)?)
-        .arg("--")
-        .arg(kit)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::null())
-        .stderr(output);
-    // In a group of its own, so that Ctrl-C reaches only us, and the job is wound down in order.
-    Ok(command.process_group(0).spawn()?)
 }
 
 struct LocalSite {

@@ -15,6 +15,8 @@ mod serve;
 mod status;
 mod transfer;
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +25,7 @@ use anyhow::Result;
 use clap::CommandFactory;
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary, blocking, unless_stopped};
+use fedferry_launch::Console;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 use tokio_util::sync::CancellationToken;
@@ -46,9 +49,15 @@ pub(crate) async fn run(
     let limits = options.limits;
     match command {
         Command::Demo { rounds, out } => demo::run(rounds, out, &options, &stop).await,
-        Command::New { dir } => new::write(&dir),
-        Command::Run { job, out, monitor } => {
-            run::run(read_job(job)?, out, monitor, &options, &stop)
+        Command::New { dir, from } => new::write(&dir, from),
+        Command::Run {
+            job,
+            out,
+            monitor,
+            debug,
+        } => {
+            let watching = run::Watching { monitor, debug };
+            run::run(read_job(job)?, out, watching, &options, &stop)
                 .await?
                 .summary()
         }
@@ -143,6 +152,14 @@ async fn run_site(
         use_proxy: arguments.under_run.is_none(),
         trainer_log: arguments.under_run,
         run_output: arguments.run_output,
+        own_app: arguments.own_app,
+        console: match arguments.debug_input {
+            Some(input) => {
+                let output = std::io::stdout().as_fd().try_clone_to_owned()?;
+                Console::terminal(File::open(input)?.into(), output)
+            }
+            None => Console::None,
+        },
         limits: options.limits,
         meters: ui::meters(),
         set_log_level: Arc::new(move |level| options.log.set_level(level)),

@@ -4,41 +4,95 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fedferry_job::support::{Summary, files};
-use fedferry_tensor::{Dtype, Layout, ModelWriter};
+use fedferry_tensor::{Dtype, Layout, Model};
 use serde_json::json;
 
-const TEXTS: [(&str, &str); 2] = [
-    ("job.toml", include_str!("template/job.toml")),
-    ("app/train.py", include_str!("template/train.py")),
-];
+use crate::cli::Algorithm;
+
+/// Each file's name in the job's folder, and its text, which is in `template` under the other name.
+macro_rules! texts {
+    ($($name:literal: $source:literal),*) => {
+        &[$(($name, include_str!(concat!("template/", $source)))),*]
+    };
+}
+
+const JOB: &str = "job.toml";
 const MODEL: &str = "model.safetensors";
 
-pub(super) fn write(folder: &Path) -> Result<Summary> {
-    for name in TEXTS.iter().map(|(name, _)| *name).chain([MODEL]) {
-        let path = folder.join(name);
+fn texts_of(algorithm: Option<Algorithm>) -> &'static [(&'static str, &'static str)] {
+    match algorithm {
+        None => texts!("job.toml": "fedavg/job.toml", "app/train.py": "fedavg/train.py"),
+        Some(Algorithm::Scaffold) => texts!(
+            "job.toml": "scaffold/job.toml",
+            "app/flow.py": "scaffold/flow.py",
+            "app/train.py": "scaffold/train.py",
+            "app/regression.py": "regression.py"
+        ),
+        Some(Algorithm::Cyclic) => texts!(
+            "job.toml": "cyclic/job.toml",
+            "app/flow.py": "cyclic/flow.py",
+            "app/train.py": "descent.py",
+            "app/regression.py": "regression.py"
+        ),
+        Some(Algorithm::Krum) => texts!(
+            "job.toml": "krum/job.toml",
+            "app/flow.py": "krum/flow.py",
+            "app/train.py": "descent.py",
+            "app/regression.py": "regression.py"
+        ),
+        Some(Algorithm::Kmeans) => texts!(
+            "job.toml": "kmeans/job.toml",
+            "app/flow.py": "kmeans/flow.py",
+            "app/train.py": "kmeans/train.py",
+            "app/points.py": "points.py"
+        ),
+        Some(Algorithm::Xgboost) => texts!(
+            "job.toml": "trees/job.toml",
+            "app/flow.py": "trees/flow.py",
+            "app/train.py": "trees/train.py",
+            "app/regression.py": "regression.py"
+        ),
+    }
+}
+
+pub(super) fn write(folder: &Path, algorithm: Option<Algorithm>) -> Result<Summary> {
+    let texts = texts_of(algorithm);
+    let has_model = !matches!(algorithm, Some(Algorithm::Kmeans | Algorithm::Xgboost));
+    let mut names: Vec<_> = texts.iter().map(|(name, _)| *name).collect();
+    if has_model {
+        names.insert(1, MODEL);
+    }
+    for path in names.iter().map(|name| folder.join(name)) {
         ensure!(
             path.symlink_metadata().is_err(),
             "{} exists already; choose another folder",
             path.display()
         );
     }
-    TEXTS
-        .iter()
-        .try_for_each(|(name, text)| files::write(&folder.join(name), text))?;
+    for (name, text) in texts {
+        files::write(&folder.join(name), text)?;
+    }
+    if has_model {
+        write_model(&folder.join(MODEL))?;
+    }
+
+    let job = folder.join(JOB).to_string_lossy().into_owned();
+    let last = names.pop().unwrap_or_default();
+    let text = format!(
+        "Wrote {} and {last} into {}. To run them:\n  fedferry run {}",
+        names.join(", "),
+        folder.display(),
+        shlex::try_quote(&job)?
+    );
+    Ok(Summary::ok(text, json!({"job": job})))
+}
+
+/// That of a linear regression.
+fn write_model(path: &Path) -> Result<()> {
     let layout = Layout::new(
         [("weight", 8), ("bias", 1)].map(|(name, size)| (name.into(), Dtype::F32, vec![size])),
         None,
     )?;
-    let mut writer = ModelWriter::create(&folder.join(MODEL), layout.clone())?;
-    writer.write(&vec![0; layout.data_len() as usize])?;
-    writer.finish()?;
-
-    let job = folder.join(TEXTS[0].0).to_string_lossy().into_owned();
-    let text = format!(
-        "Wrote job.toml, {MODEL} and app/train.py into {}. To run them:\n  fedferry run {}",
-        folder.display(),
-        shlex::try_quote(&job)?
-    );
-    let json = json!({"job": job});
-    Ok(Summary::ok(text, json))
+    Model::zeros(layout).save(path)?;
+    Ok(())
 }

@@ -3,25 +3,49 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use fedferry_coordinator::{Finished, PreparedStudy, Server};
 use fedferry_job::kit::{Authority, Kit};
 use fedferry_job::spec::JobSpec;
+use fedferry_job::support::a_few;
 use tokio_util::sync::CancellationToken;
 
 use super::GlobalOptions;
 use super::local_sites::LocalSites;
 use crate::ui::{server_options, viewers};
 
+/// What `--debug` calls the workflow.
+const WORKFLOW: &str = "workflow";
+
+#[derive(Default)]
+pub(super) struct Watching {
+    pub(super) monitor: Option<SocketAddr>,
+    /// Who gets the terminal: a site's trainer, or the workflow.
+    pub(super) debug: Option<String>,
+}
+
 pub(super) async fn run(
-    job: JobSpec,
+    mut job: JobSpec,
     out: Option<PathBuf>,
-    monitor: Option<SocketAddr>,
+    watching: Watching,
     options: &GlobalOptions,
     stop: &CancellationToken,
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| unused(&job.default_folder()));
-    let mut viewers = viewers(monitor).await?;
+    let debugs_workflow = job.runs_workflow() && watching.debug.as_deref() == Some(WORKFLOW);
+    let debugged_site = watching.debug.filter(|_| !debugs_workflow);
+    if let Some(name) = debugged_site.as_ref().filter(|it| !job.sites.contains(it)) {
+        bail!(
+            "--debug {name} names no part of this job; give one of its sites, {}, or {WORKFLOW} if it has one",
+            a_few(&job.sites)
+        );
+    }
+    job.is_debugged = debugs_workflow || debugged_site.is_some();
+    if job.is_debugged {
+        crate::ui::leave_terminal_alone();
+    }
+    super::serve::raise_limit_on_open_files();
+    let mut viewers = viewers(watching.monitor).await?;
     let authority = Authority::new()?;
     let loopback = "tcp://127.0.0.1:0".parse()?;
     let server_kit = tempfile::tempdir().context("cannot make a temporary folder")?;
@@ -33,7 +57,10 @@ pub(super) async fn run(
     let server = Server::for_sites(kit, &job.sites, server_options(options.limits))?;
     let prepared = PreparedStudy::new(job.clone(), &out, &server).await?;
     let url = server.listen(&loopback).await?;
-    let study = prepared.open(&server).await?;
+    let mut study = prepared.open(&server).await?;
+    if debugs_workflow {
+        study.debug_workflow();
+    }
     drop(server_kit);
 
     let mut sites = LocalSites::new(&job, &out, options, study.supervisor());
@@ -44,7 +71,7 @@ pub(super) async fn run(
             // The sites of an earlier `run` ended with it, so nobody is left to be told of the end.
             sites.start_none(&job);
         } else {
-            sites.start(&job, &authority, &url, stop)?;
+            sites.start(&job, &authority, &url, debugged_site.as_deref(), stop)?;
         }
         anyhow::Ok(())
     };

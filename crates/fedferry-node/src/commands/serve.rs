@@ -79,7 +79,7 @@ fn usual_address(public: &Url) -> String {
 }
 
 /// Each site takes a socket and each job some files, and the usual soft limit is 1,024.
-fn raise_limit_on_open_files() {
+pub(super) fn raise_limit_on_open_files() {
     let mut open_files = getrlimit(Resource::Nofile);
     open_files.current = open_files.maximum;
     if let Err(error) = setrlimit(Resource::Nofile, open_files) {

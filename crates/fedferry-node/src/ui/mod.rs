@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use fedferry_coordinator::{ServerOptions, Viewers};
 use fedferry_job::support::{Limits, Summary};
 
-pub(crate) use terminal::{LogFormat, Meter, meters};
+pub(crate) use terminal::{LogFormat, Meter, leave_terminal_alone, meters};
 
 const SITES_IN_PANEL: usize = 12;
 

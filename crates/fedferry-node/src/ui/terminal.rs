@@ -1,6 +1,7 @@
 //! Progress bars, the panel, and what they share with log lines, since all go to stderr.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use indicatif::{DecimalBytes, MultiProgress, ProgressBar, ProgressStyle};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
+static IS_LEFT_ALONE: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum LogFormat {
@@ -26,8 +28,14 @@ pub(super) fn format() -> LogFormat {
     FORMAT.get().copied().unwrap_or_default()
 }
 
+/// From now on nothing is redrawn, since a debugger has the terminal.
+pub(crate) fn leave_terminal_alone() {
+    IS_LEFT_ALONE.store(true, Ordering::Relaxed);
+}
+
 fn shows_bars() -> bool {
-    io::stderr().is_terminal() && format() == LogFormat::Text
+    let is_ours = io::stderr().is_terminal() && !IS_LEFT_ALONE.load(Ordering::Relaxed);
+    is_ours && format() == LogFormat::Text
 }
 
 /// Writes a log line above any progress bars.

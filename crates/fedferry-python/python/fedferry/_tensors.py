@@ -114,11 +114,7 @@ def save(path: Path, params: Mapping[Any, Any], given: Layout, frozen: ModelFile
 
     Of its frozen tensors, only those are written that differ from the file `frozen`, for the site to judge.
     """
-    tensors: dict[str, Any] = {}
-    for name, value in _flattened(params, ""):
-        if name in tensors:
-            raise ValueError(f"params has two tensors that are named {name!r}")
-        tensors[name] = as_tensor(name, value, given.tensors.get(name))
+    tensors = flat(params, given)
     # A model file holds tied weights under one name, and a state dict under all of them.
     expected = {_place(tensor) for name, tensor in tensors.items() if name in given.tensors}
     tensors = {name: it for name, it in tensors.items() if name in given.tensors or _place(it) not in expected}
@@ -133,6 +129,28 @@ def save(path: Path, params: Mapping[Any, Any], given: Layout, frozen: ModelFile
     for name in writer.names:
         writer.write(bytes_of(tensors[name]))
     writer.finish()
+
+
+def flat(params: Mapping[Any, Any], given: Layout) -> dict[str, Any]:
+    """Each as an array or a torch tensor, with those of a nested dict under names such as `head/bias`."""
+    tensors: dict[str, Any] = {}
+    for name, value in _flattened(params, ""):
+        if name in tensors:
+            raise ValueError(f"params has two tensors that are named {name!r}")
+        tensors[name] = as_tensor(name, value, given.tensors.get(name))
+    return tensors
+
+
+def to_numpy(tensors: list[tuple[str, str, list[int], bytearray]]) -> dict[str, Any]:
+    """Of tensors that are each a name, dtype, shape and bytes. `bfloat16`, which NumPy lacks, comes as `float32`."""
+    arrays = {}
+    for name, dtype, shape, data in sorted(tensors, key=lambda tensor: _in_layer_order(tensor[0])):
+        raw = np.frombuffer(data, np.uint8)
+        if dtype == "BF16":
+            arrays[name] = (raw.view("<u2").astype("<u4") << 16).view("<f4").reshape(shape)
+        else:
+            arrays[name] = _typed(raw, Info(dtype, shape, len(data)), as_torch=False)
+    return arrays
 
 
 def _flattened(params: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

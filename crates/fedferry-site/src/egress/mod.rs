@@ -7,6 +7,7 @@
 //! other ways: the replies to the server's own admin commands, and what NVFlare's worker sends for a stock job.
 
 mod filter;
+mod outputs;
 mod packing;
 mod quantize;
 mod record;
@@ -145,13 +146,14 @@ impl Egress {
         overridden: &[String],
     ) -> Result<Cleared<OutgoingResult>> {
         let rules = self.0.clone();
-        let wants_tensors = !task.wants_scores_only();
+        let wanted = task.outputs.clone();
         let result = TaskResult {
             overridden: overridden.into(),
+            state: trained.state.clone(),
             ..TaskResult::answering(task.clone())
         };
         let pass_stages = move || {
-            let selected = trained.select(wants_tensors, rules.checks_tensors)?;
+            let selected = trained.select(&wanted, rules.checks_tensors)?;
             let filter = rules.filter.as_ref().filter(|_| rules.filters_results);
             let permitted = selected.permit(filter.map(Mutex::lock).as_deref_mut())?;
             permitted.pack(result, packer)
@@ -237,10 +239,14 @@ impl Egress {
         outgoing: &Cleared<OutgoingResult>,
         is_taken: bool,
     ) -> Result<()> {
-        let model = outgoing.model.clone();
-        let hash =
-            blocking(move || Ok(model.as_ref().map(Model::fingerprint).transpose()?)).await?;
-        self.0.record.lock().after_result(outgoing, hash, is_taken)
+        let owned = |(name, model): (&str, &Model)| (name.to_owned(), model.clone());
+        let models: Vec<_> = outgoing.models().map(owned).collect();
+        let hash_of = |(name, model): (String, Model)| Ok((name, model.fingerprint()?));
+        let hashes = blocking(move || models.into_iter().map(hash_of).collect()).await?;
+        self.0
+            .record
+            .lock()
+            .after_result(outgoing, hashes, is_taken)
     }
 
     /// The metrics that the trainer logs leave as far as the policy allows.

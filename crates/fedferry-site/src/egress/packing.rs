@@ -1,21 +1,22 @@
 //! In what form a job's tensors leave: as they are, quantised, or under masks. This file alone tells the three apart, and
 //! all that it does blocks.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fedferry_core::Map;
 use fedferry_job::app::Native;
 use fedferry_job::proto::secure::MASK;
-use fedferry_job::proto::task::{Task, TaskResult};
+use fedferry_job::proto::task::{MODEL, Task, TaskResult};
 use fedferry_pipe::Params;
 use fedferry_tensor::{Bits, Model};
 
 use super::quantize::ErrorFeedback;
 use super::secure::{Masker, Round, SecureJob};
 use crate::store::model_parts::ModelParts;
-use crate::store::tasks::{Entry, StoredResult, TaskStore};
+use crate::store::tasks::{Entry, ResultFiles, StoredResult, TaskStore};
 
 pub(crate) use super::quantize::Residual;
 
@@ -40,6 +41,8 @@ pub(crate) struct TaskInputs {
     pub(crate) task: Task,
     /// Its shared tensors, if fedferry's coordinator has sent them.
     pub(crate) start: Option<Model>,
+    /// Those that a workflow has sent beside that, by name.
+    pub(crate) further: BTreeMap<String, Model>,
     pub(crate) parts: Option<ModelParts>,
     /// The hash of the trainer's settings.
     pub(crate) settings: String,
@@ -51,8 +54,18 @@ pub(super) struct Tensors {
     pub(super) model: Model,
 }
 
+/// All the models of a result.
+pub(super) struct Written {
+    pub(super) tensors: Option<Tensors>,
+    /// Whether those need not be like the task's model.
+    pub(super) is_free: bool,
+    pub(super) further: BTreeMap<String, Model>,
+    /// As the trainer has written them.
+    pub(super) files: ResultFiles,
+}
+
 pub(super) enum Packed {
-    Tensors(Tensors, Option<Residual>),
+    Tensors(Written, Option<Residual>),
     /// The tensors stay until the coordinator answers this with a roster.
     Announcement(Map),
 }
@@ -82,14 +95,7 @@ impl Packing {
                 inputs.entry,
             )),
             Self::Masked(masker) => {
-                let fixed = inputs.parts.as_ref().map(ModelParts::fixed).transpose()?;
-                let round = masker.begin(
-                    &inputs.task,
-                    start()?,
-                    fixed,
-                    &inputs.settings,
-                    inputs.entry,
-                )?;
+                let round = masker.begin(start()?, inputs)?;
                 Packer::Masked(masker.clone(), round.map(Box::new))
             }
         })
@@ -121,10 +127,13 @@ impl Packer {
         matches!(self, Self::Masked(_, Some(_)))
     }
 
-    /// The answer that the task has had before, if that must stand. Its tensors are then in `file`.
-    pub(crate) fn earlier_result(&self, file: &Path) -> Result<Option<StoredResult>> {
+    /// The answer that the task has had before, if that must stand. Its files are then in `scratch`.
+    pub(crate) fn earlier_result(
+        &self,
+        scratch: &Path,
+    ) -> Result<Option<(StoredResult, ResultFiles)>> {
         match self {
-            Self::Masked(masker, Some(round)) => masker.earlier_result(round, file),
+            Self::Masked(masker, Some(round)) => masker.earlier_result(round, scratch),
             _ => Ok(None),
         }
     }
@@ -135,34 +144,35 @@ impl Packer {
         }
     }
 
-    /// `file` is the one that the trainer has written.
-    pub(super) fn pack(self, tensors: Tensors, result: &TaskResult, file: &Path) -> Result<Packed> {
-        Ok(match self {
-            Self::Exact => Packed::Tensors(tensors, None),
-            Self::Quantized(feedback) => {
-                let Some((model, residual)) =
-                    feedback.quantize(&tensors.model, tensors.kind, file)?
-                else {
-                    return Ok(Packed::Tensors(tensors, None));
-                };
-                let kind = Params::Full;
-                Packed::Tensors(Tensors { kind, model }, Some(residual))
+    pub(super) fn pack(self, mut written: Written, result: &TaskResult) -> Result<Packed> {
+        Ok(match (self, &mut written.tensors) {
+            (Self::Quantized(feedback), Some(tensors)) => {
+                let file = written.files.get(MODEL).context("it has no file")?;
+                let quantized = feedback.quantize(&tensors.model, tensors.kind, file)?;
+                let (model, residual) = quantized.unzip();
+                if let Some(model) = model {
+                    let kind = Params::Full;
+                    *tensors = Tensors { kind, model };
+                }
+                Packed::Tensors(written, residual)
             }
-            Self::Masked(masker, round) => {
-                let round = round.context("this task cannot have tensors")?;
+            (Self::Masked(masker, Some(round)), tensors)
+                if tensors.is_some() || round.is_of_workflow() =>
+            {
                 // The coordinator puts it into no roster beside results that have a weight.
                 let weight = result.weight()?.unwrap_or(1.0);
-                let is_difference = tensors.kind == Params::Difference;
-                let announced = masker.announce(
-                    round.terms.clone(),
-                    round.start.clone(),
-                    tensors.model,
-                    is_difference,
-                    weight,
-                )?;
-                round.keep_result(file)?;
+                let announced = masker.announce(round.summand(&written)?, weight)?;
+                round.keep_result(&written.files)?;
                 Packed::Announcement(announced.encode())
             }
+            (Self::Masked(..), tensors) => {
+                ensure!(
+                    tensors.is_none() && written.further.is_empty(),
+                    "this task cannot have tensors"
+                );
+                Packed::Tensors(written, None)
+            }
+            _ => Packed::Tensors(written, None),
         })
     }
 }

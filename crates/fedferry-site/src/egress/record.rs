@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use fedferry_core::Map;
+use fedferry_job::proto::task::MODEL;
 use fedferry_pipe::Metric;
 use fedferry_tensor::Model;
 
@@ -47,12 +48,14 @@ impl Record {
 
     pub(super) fn before_result(&self, outgoing: &OutgoingResult) -> Result<()> {
         let result = &outgoing.result;
-        let layout = outgoing.model.as_ref().map(Model::layout);
+        let layouts = || outgoing.models().map(|(_, model)| model.layout());
+        let size_of = |(name, model): (&String, &Model)| (name.clone(), model.layout().data_len());
         self.before(Sending {
             kind: outgoing.kind,
             round: result.round,
-            tensors: layout.map_or(0, |layout| layout.tensors().len() as u64),
-            bytes: layout.map_or(0, |layout| layout.data_len()),
+            tensors: layouts().map(|it| it.tensors().len() as u64).sum(),
+            bytes: layouts().map(|it| it.data_len()).sum(),
+            outputs: outgoing.further.iter().map(size_of).collect(),
             scores: names_in(&result.scores),
             meta: names_in(&result.meta),
             roster: outgoing.roster.iter().map(|name| short(name)).collect(),
@@ -63,13 +66,14 @@ impl Record {
     pub(super) fn after_result(
         &self,
         outgoing: &OutgoingResult,
-        hash: Option<String>,
+        mut hashes: BTreeMap<String, String>,
         is_taken: bool,
     ) -> Result<()> {
         self.after(Sent {
             kind: outgoing.kind,
             round: outgoing.result.round,
-            hash,
+            hash: hashes.remove(MODEL),
+            outputs: hashes,
             taken: Some(is_taken),
             ..Sent::default()
         })

@@ -4,23 +4,32 @@
 //! Trained -> select and check -> Selected -> the site's policy -> Permitted -> quantise or mask -> OutgoingResult
 //! ```
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
 use fedferry_core::Map;
 use fedferry_job::app::TransferType;
-use fedferry_job::proto::task::TaskResult;
-use fedferry_job::spec::Role;
+use fedferry_job::proto::task::{MODEL, TaskResult};
+use fedferry_job::spec::{Outputs, Role};
 use fedferry_pipe::{self as pipe, Outcome, Params};
 use fedferry_tensor::Model;
 
 use super::filter::{self, Filter};
-use super::packing::{Packed, Packer, Residual, Tensors};
+use super::outputs;
+use super::packing::{Packed, Packer, Residual, Tensors, Written};
 use crate::store::audit::Kind;
 use crate::store::model_parts::ModelParts;
+use crate::store::tasks::ResultFiles;
 
 /// What a trainer has made of a task.
 pub(crate) struct Trained {
     pub(crate) outcome: Outcome,
     pub(crate) task: pipe::Task,
+    pub(crate) files: ResultFiles,
+    /// The id of the state that it has left at the site.
+    pub(crate) state: Option<String>,
+    /// What the app may return beside a model like its task's.
+    pub(crate) outputs: Outputs,
     /// Whole weights leave as a difference if the app asks for that and the task brought a model.
     pub(crate) transfer: TransferType,
     /// Of a model that is in parts, only the shared tensors leave.
@@ -31,7 +40,7 @@ pub(crate) struct Trained {
 pub(super) struct Selected {
     outcome: Outcome,
     task: pipe::Task,
-    tensors: Option<Tensors>,
+    written: Written,
     outline: Option<Map>,
     lacks_local: bool,
 }
@@ -46,6 +55,8 @@ pub(super) struct Permitted {
 pub(crate) struct OutgoingResult {
     pub(crate) result: TaskResult,
     pub(crate) model: Option<Model>,
+    /// A workflow's outputs, by name.
+    pub(crate) further: BTreeMap<String, Model>,
     /// From an app of NVFlare's Client API: its data. That and its meta then have stand-ins for the tensors in `model`.
     pub(crate) outline: Option<Map>,
     pub(crate) residual: Option<Residual>,
@@ -57,11 +68,7 @@ pub(crate) struct OutgoingResult {
 
 impl Trained {
     /// With `only_the_model_s`, any tensor that is not of the task's model fails it.
-    pub(super) fn select(
-        mut self,
-        wants_tensors: bool,
-        only_the_model_s: bool,
-    ) -> Result<Selected> {
+    pub(super) fn select(mut self, wanted: &[String], only_the_model_s: bool) -> Result<Selected> {
         let outline = self
             .outcome
             .outline
@@ -74,19 +81,51 @@ impl Trained {
             .or(outline.as_ref().map(|_| Params::Full));
         let mut tensors = None;
         let mut lacks_local = false;
-        if let Some(kind) = written.filter(|_| wants_tensors) {
-            let model = Model::open(&self.task.result)?.aligned()?;
+        if let Some(kind) = written.filter(|_| !wanted.is_empty()) {
+            let model = Model::open(self.file_of(MODEL)?)?.aligned()?;
             let parts = self.parts.as_ref();
             lacks_local = parts.is_some_and(|parts| parts.lacks_local(&model));
             tensors = Some(self.select_tensors(Tensors { kind, model }, only_the_model_s)?);
         }
+        let written = Written {
+            tensors,
+            is_free: self.outputs.free.contains_key(MODEL),
+            further: self.select_further(wanted)?,
+            files: self.files,
+        };
         Ok(Selected {
             outcome: self.outcome,
             task: self.task,
-            tensors,
+            written,
             outline,
             lacks_local,
         })
+    }
+
+    fn file_of(&self, output: &str) -> Result<&std::path::Path> {
+        let file = self.files.get(output).map(AsRef::as_ref);
+        file.with_context(|| format!("it has no file for its output {output}"))
+    }
+
+    /// The tensors of the task's model that may come back.
+    fn given(&self) -> Result<Model> {
+        Ok(match &self.parts {
+            Some(parts) => parts.shared.clone(),
+            None => Model::open(&self.task.trainable)?,
+        })
+    }
+
+    fn select_further(&self, wanted: &[String]) -> Result<BTreeMap<String, Model>> {
+        let mut further = BTreeMap::new();
+        for name in &self.outcome.models {
+            outputs::check_is_listed(&self.outputs, name)?;
+            if wanted.contains(name) {
+                let model = Model::open(self.file_of(name)?)?;
+                let checked = outputs::checked(&self.outputs, name, &model, self.given()?.layout());
+                further.insert(name.clone(), checked?);
+            }
+        }
+        Ok(further)
     }
 
     /// In the layout of the model that they came from, so that unchanged blocks are in the same places.
@@ -102,18 +141,25 @@ impl Trained {
             parts.keep_local(&known, kind == Params::Difference)?;
             model = parts.rules.select(&known, Role::Shared)?;
         }
-        if only_the_model_s {
-            let given = match &self.parts {
-                Some(parts) => parts.shared.clone(),
-                None => Model::open(&self.task.trainable)?,
-            };
+        if self.outputs.free.contains_key(MODEL) {
+            ensure!(
+                kind == Params::Full,
+                "its model is a free output, and so cannot be a difference; send all of it"
+            );
+            model = outputs::checked(&self.outputs, MODEL, &model, self.given()?.layout())?;
+        } else if only_the_model_s {
+            let given = self.given()?;
+            ensure!(
+                !given.layout().tensors().is_empty() || model.layout().tensors().is_empty(),
+                r#"it has params, and its task has brought no model; list what it may send in the job file, as in free_outputs = {{model = "10MiB"}}"#
+            );
             model = model.fitting(given.layout())?;
         }
         if self.transfer == TransferType::Difference && kind == Params::Full {
             let given = Model::open(&self.task.trainable)?;
             if !given.layout().tensors().is_empty() {
                 // It takes the result's name, and so goes when that does.
-                model = model.write_difference(&given, &self.task.result)?;
+                model = model.write_difference(&given, self.file_of(MODEL)?)?;
                 kind = Params::Difference;
             }
         }
@@ -127,12 +173,10 @@ impl Selected {
         let mut withheld_scores = 0;
         if let Some(filter) = filter {
             self.outline.iter().try_for_each(filter::check_outline)?;
-            if let Some(Tensors { model, .. }) = &mut self.tensors {
+            if let Some(Tensors { model, .. }) = &mut self.written.tensors {
                 // A file's metadata can hold any text, so it becomes that of the model which was given.
                 let given = Model::open(&self.task.trainable)?;
-                if model.layout().metadata() != given.layout().metadata() {
-                    *model = given.select(|_| false)?.overlay(model)?;
-                }
+                *model = model.with_metadata_of(given.layout())?;
             }
             withheld_scores = filter.outcome(&mut self.outcome, self.task.round)?;
         }
@@ -148,33 +192,32 @@ impl Permitted {
     pub(super) fn pack(self, mut result: TaskResult, packer: Packer) -> Result<OutgoingResult> {
         let Selected {
             outcome,
-            task,
-            tensors,
+            written,
             outline,
             lacks_local,
+            ..
         } = self.selected;
-        result.has_withheld_params = tensors.is_none() && outcome.params.is_some();
+        let kind = written.tensors.as_ref().map(|tensors| tensors.kind);
+        result.has_withheld_params = kind.is_none() && outcome.params.is_some();
+        result.params = outcome.params.and(kind);
+        result.models = written.further.keys().cloned().collect();
         result.lacks_local = lacks_local;
         result.withheld.scores = self.withheld_scores;
         result.scores = outcome.metrics;
         result.meta = outcome.meta;
-        let Some(tensors) = tensors else {
-            return Ok(OutgoingResult {
-                outline: outline.filter(|_| !packer.hides_tensors()),
-                ..OutgoingResult::bare(result, Kind::Scores)
-            });
-        };
-        result.params = outcome.params.map(|_| tensors.kind);
-        Ok(match packer.pack(tensors, &result, &task.result)? {
-            Packed::Tensors(Tensors { kind, model }, residual) => {
-                result.params = outcome.params.map(|_| kind);
+        let outline = outline.filter(|_| !packer.hides_tensors());
+        Ok(match packer.pack(written, &result)? {
+            Packed::Tensors(written, residual) => {
+                let (kind, model) = written.tensors.map(|it| (it.kind, it.model)).unzip();
+                result.params = outcome.params.and(kind);
                 let kind = match result.params {
-                    Some(Params::Full) => Kind::Weights,
-                    Some(_) => Kind::Difference,
-                    None => Kind::Scores,
+                    Some(Params::Difference) => Kind::Difference,
+                    None if written.further.is_empty() => Kind::Scores,
+                    _ => Kind::Weights,
                 };
                 OutgoingResult {
-                    model: Some(model),
+                    model,
+                    further: written.further,
                     outline,
                     residual,
                     ..OutgoingResult::bare(result, kind)
@@ -189,11 +232,18 @@ impl Permitted {
 }
 
 impl OutgoingResult {
+    /// All its models, each with its output's name.
+    pub(crate) fn models(&self) -> impl Iterator<Item = (&str, &Model)> {
+        let further = self.further.iter().map(|(name, it)| (name.as_str(), it));
+        self.model.iter().map(|it| (MODEL, it)).chain(further)
+    }
+
     /// One with no tensors.
     pub(super) fn bare(result: TaskResult, kind: Kind) -> Self {
         Self {
             result,
             model: None,
+            further: BTreeMap::new(),
             outline: None,
             residual: None,
             kind,

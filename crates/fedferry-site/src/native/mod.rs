@@ -29,6 +29,7 @@ use crate::egress::{Egress, TaskFailure};
 use crate::jobs::{RunningJob, Stage, Started};
 use crate::site::Site;
 use crate::store::studies::{Studies, StudyFiles};
+use crate::store::trainer_state::TrainerState;
 use config::TrainerConfig;
 use job_cell::JobCell;
 use metrics::MetricsQueue;
@@ -68,12 +69,12 @@ pub(crate) fn start(
         queued: job.queued.clone(),
         silence: pipe::silence_limit(site),
         may_tell_cause: egress.sends_cause(),
-        program,
-        scripts: if native.client_api.is_some() {
-            app.into()
-        } else {
-            app.join(CUSTOM)
+        scripts: match &program.own_folder {
+            Some(own) => own.clone(),
+            None if native.client_api.is_some() => app.into(),
+            None => app.join(CUSTOM),
         },
+        program,
         client_api: native.client_api.clone(),
         metrics: metrics.clone(),
     };
@@ -100,12 +101,13 @@ pub(crate) fn start(
 
 fn study_files(site: &Site, study: &str, job: &RunningJob, native: &Native) -> Result<StudyFiles> {
     names::check_segment("a study's id", study)?;
-    let studies = Studies::of_kit(&site.kit.folder);
     let output = site.options.run_output.as_deref();
-    if output.is_none() && (native.tensors.has_local() || native.needs_coordinator().is_some()) {
-        studies.note_name(study, &job.name)?;
+    let files = Studies::of_kit(&site.kit.folder).files(study, &job.name, &site.kit.name, output);
+    let may_keep = native.secure_aggregation.is_some() || !native.transfer.is_exact();
+    if may_keep || native.tensors.has_local() {
+        files.note_name()?;
     }
-    Ok(studies.files(study, &site.kit.name, output))
+    Ok(files)
 }
 
 fn program(
@@ -139,6 +141,8 @@ fn program(
         scratch: scratch.into(),
         log: trainer_log.unwrap_or(job_folder.join(LOG)),
         log_limit: site.options.limits.log,
+        own_folder: site.options.own_app.clone(),
+        console: site.options.console.clone(),
         job_folder,
         path: Some(job_path(&site.options.python)?),
         modules: None,
@@ -245,7 +249,10 @@ impl NativeJob {
 
     async fn run_with<U: Upstream>(&self, upstream: U, mut trainer: Trainer) -> ExitReport {
         self.job.reach(Stage::Started);
+        let stored_in = U::CAN_GO_ON.then(|| self.study_files.clone());
+        let state = TrainerState::new(self.scratch.path().into(), trainer.results(), stored_in);
         let tasks = TaskLoop {
+            state: Arc::new(state),
             job: &self.job,
             native: &self.native,
             folder: self.scratch.path(),

@@ -23,7 +23,9 @@ const LEAST_SILENCE: Duration = Duration::from_secs(15);
 
 /// After how long a silence each end gives the other up.
 pub(super) fn silence_limit(site: &Site) -> Duration {
-    site.options.limits.idle().max(LEAST_SILENCE) + site.launcher.slack()
+    site.options.limits.idle().max(LEAST_SILENCE)
+        + site.launcher.slack()
+        + site.options.console.slack()
 }
 
 pub(super) struct Pipe {

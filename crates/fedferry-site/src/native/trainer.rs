@@ -299,7 +299,7 @@ impl Trainer {
             return ExitReport::DONE;
         }
         let waits = self.waits();
-        let limit = WIND_DOWN + self.setup.launcher.slack();
+        let limit = WIND_DOWN + self.setup.launcher.slack() + self.setup.program.console.slack();
         let wind_down = async {
             if let Some(pipe) = self.connected().await? {
                 pipe.tell(Handler::end).await;

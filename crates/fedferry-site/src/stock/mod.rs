@@ -14,7 +14,8 @@ use fedferry_job::proto::outcome::{ExitReport, code};
 use fedferry_job::proto::worker::WorkerCommand;
 use fedferry_job::support::files;
 use fedferry_launch::{
-    Exception, Exit, Mark, Processes, gpus_as_in_nvflare, job_path, search_path, spawn_group,
+    Console, Exception, Exit, Log, Mark, Processes, gpus_as_in_nvflare, job_path, search_path,
+    spawn_group,
 };
 use fedferry_net::Url;
 use tokio::process::Command;
@@ -64,7 +65,8 @@ pub(crate) fn start(
     files::discard(&folder.join(CODE_FILE)); // an earlier start's
     let mark = Mark::of(order.allocation.token());
     let console = folder.join(CONSOLE);
-    let processes = spawn_group(&mut command, &mark, &console, site.options.limits.log)
+    let log = Log::at(&console, site.options.limits.log);
+    let processes = spawn_group(&mut command, &mark, log, &Console::None)
         .with_context(|| format!("cannot start NVFlare's worker with {}", python.display()))?;
     let log_name = site.local.streamed_log.as_ref();
     let log_to_send = log_name.map(|name| folder.join(name));

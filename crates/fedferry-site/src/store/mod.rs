@@ -3,6 +3,8 @@
 pub(crate) mod audit;
 pub(crate) mod model_parts;
 pub(crate) mod saved;
+mod state_archive;
 pub(crate) mod studies;
 pub(crate) mod tasks;
+pub(crate) mod trainer_state;
 pub(crate) mod workspace;

@@ -23,10 +23,26 @@ const ROUNDING: &str = ".rounding-";
 const UPDATE: &str = ".update-";
 
 /// Where one study's files are.
+#[derive(Clone)]
 pub(crate) struct StudyFiles {
     pub(crate) tasks: Arc<TaskStore>,
     /// For its final and best models with the site's local tensors.
     pub(crate) models: PathBuf,
+    /// Unless they are in an output folder: the file for its name, and that name.
+    label: Option<(PathBuf, String)>,
+}
+
+impl StudyFiles {
+    /// Lets the operator know what is kept by the name of its job.
+    pub(crate) fn note_name(&self) -> Result<()> {
+        let label = self.label.as_ref();
+        label.map_or(Ok(()), |(file, name)| write_label(file, name))
+    }
+}
+
+fn write_label(file: &Path, name: &str) -> Result<()> {
+    let label = json!({"format_version": FORMAT_VERSION, "name": name});
+    files::write(file, label.to_string())
 }
 
 /// What there is of one study.
@@ -48,7 +64,13 @@ impl Studies {
     }
 
     /// Under `run`, whose kits do not outlast it, most are in its `output` folder.
-    pub(crate) fn files(&self, study: &str, site: &str, output: Option<&Path>) -> StudyFiles {
+    pub(crate) fn files(
+        &self,
+        study: &str,
+        name: &str,
+        site: &str,
+        output: Option<&Path>,
+    ) -> StudyFiles {
         let [mut models, mut local_tensors, mut residuals, result] = self.folders(study);
         if let Some(output) = output {
             models = names::site_folder_in(output, site);
@@ -62,7 +84,11 @@ impl Studies {
             is_in_kit: output.is_none(),
             made: Default::default(),
         });
-        StudyFiles { tasks, models }
+        StudyFiles {
+            tasks,
+            models,
+            label: output.is_none().then(|| (self.label(study), name.into())),
+        }
     }
 
     fn folders(&self, study: &str) -> [PathBuf; 4] {
@@ -81,8 +107,7 @@ impl Studies {
 
     /// Notes the name by which the operator knows a study.
     pub(crate) fn note_name(&self, study: &str, name: &str) -> Result<()> {
-        let label = json!({"format_version": FORMAT_VERSION, "name": name});
-        files::write(&self.label(study), label.to_string())
+        write_label(&self.label(study), name)
     }
 
     /// Takes over a final model that lies in the folder of the study's job, where pruning would remove it.

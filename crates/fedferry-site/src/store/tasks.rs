@@ -1,16 +1,17 @@
-//! What one task of a study leaves for later ones: local tensors, a residual, and a result that may be asked for again.
+//! What one task of a study leaves for later ones: local tensors, a residual, the trainer's state, and a result that may
+//! be asked for again.
 //!
 //! An output folder can be copied while its job is stopped, and both can then go on. So in a kit, a job removes only
 //! the files that it has made itself, and takes those that it starts from out of any study's folder.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_core::{Limits, Map, Value, msgpack};
-use fedferry_job::proto::task::Task;
+use fedferry_job::proto::task::{MODEL, Task};
 use fedferry_job::support::files;
 use fedferry_pipe::{Outcome, Params};
 use fedferry_tensor::Model;
@@ -34,7 +35,7 @@ pub(crate) struct TaskStore {
     pub(super) made: Mutex<BTreeSet<PathBuf>>,
 }
 
-/// Tensors that one task leaves for the next.
+/// What one task leaves for the next.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Carried {
     LocalTensors,
@@ -42,6 +43,8 @@ pub(crate) enum Carried {
     LocalCopies,
     /// What quantising a result has left out.
     Residual,
+    /// It goes by an id of its own, and not by its task's.
+    TrainerState,
 }
 
 impl Carried {
@@ -51,6 +54,15 @@ impl Carried {
             Self::LocalTensors => "local",
             Self::LocalCopies => "copies",
             Self::Residual => "error",
+            Self::TrainerState => "state",
+        }
+    }
+
+    fn file_in(self, folder: &Path, id: &str) -> PathBuf {
+        let file = file_for(folder, self.prefix(), id);
+        match self {
+            Self::TrainerState => file.with_extension("zip"),
+            _ => file,
         }
     }
 }
@@ -65,11 +77,17 @@ pub(crate) struct Entry {
 }
 
 /// All of a trainer's answer but its tensors.
+#[derive(Clone)]
 pub(crate) struct StoredResult {
     pub(crate) outcome: Outcome,
     /// The batches of metrics that it has logged for the task, as msgpack.
     pub(crate) logged: Vec<Value>,
+    /// The id of the state that it has left.
+    pub(crate) state: Option<String>,
 }
+
+/// By output: the file of each of an answer's models.
+pub(crate) type ResultFiles = BTreeMap<String, PathBuf>;
 
 impl TaskStore {
     pub(crate) fn begin(self: &Arc<Self>, task: &Task) -> Entry {
@@ -85,22 +103,49 @@ impl TaskStore {
         files::discard_folder(&self.result);
     }
 
+    /// The archive of the trainer's state with this `id`. It does not exist if it is lost. This job's others are removed.
+    pub(super) fn state(&self, id: Option<&str>) -> Result<Option<PathBuf>> {
+        let needed = id.map(|id| self.find(Carried::TrainerState, id));
+        let needed = needed.transpose()?;
+        self.keep_only(Carried::TrainerState, needed.as_slice(), usize::MAX);
+        Ok(needed)
+    }
+
+    pub(super) fn new_state(&self, id: &str) -> Result<PathBuf> {
+        self.new_file(Carried::TrainerState, id)
+    }
+
+    fn new_file(&self, kind: Carried, id: &str) -> Result<PathBuf> {
+        let folder = self.folder(kind);
+        files::create_durable_folder(folder)?;
+        let file = kind.file_in(folder, id);
+        self.made.lock().insert(file.clone());
+        Ok(file)
+    }
+
+    fn stored_output(&self, name: &str) -> PathBuf {
+        match name {
+            MODEL => self.result.join(RESULT_TENSORS),
+            _ => file_for(&self.result, "output", name),
+        }
+    }
+
     fn folder(&self, kind: Carried) -> &Path {
         match kind {
-            Carried::LocalTensors | Carried::LocalCopies => &self.local_tensors,
             Carried::Residual => &self.residuals,
+            _ => &self.local_tensors,
         }
     }
 
     /// The file that an earlier task has made. It does not exist if it is lost.
     fn find(&self, kind: Carried, task: &str) -> Result<PathBuf> {
         let folder = self.folder(kind);
-        let file = file_for(folder, kind.prefix(), task);
+        let file = kind.file_in(folder, task);
         if !self.is_in_kit || files::is_there(&file)? {
             return Ok(file);
         }
         let studies = folder.parent().into_iter().flat_map(files::entries);
-        let mut elsewhere = studies.map(|study| file_for(&study.path(), kind.prefix(), task));
+        let mut elsewhere = studies.map(|study| kind.file_in(&study.path(), task));
         if let Some(found) = elsewhere.find(|other| other.exists()) {
             files::create_durable_folder(folder)?;
             let link = fs::hard_link(found, &file).and_then(|()| files::sync_folder(folder));
@@ -152,75 +197,89 @@ impl Entry {
 
     /// Where this task keeps what it leaves. That must be on disk before its result can count.
     pub(crate) fn new_file(&self, kind: Carried) -> Result<PathBuf> {
-        let folder = self.store.folder(kind);
-        files::create_durable_folder(folder)?;
-        let file = file_for(folder, kind.prefix(), &self.task);
-        self.store.made.lock().insert(file.clone());
-        Ok(file)
+        self.store.new_file(kind, &self.task)
     }
 
-    /// Keeps the trainer's answer, whose tensors are in `file`, and returns once it is on disk. `id` is a hash of all that
-    /// it was made from, and `model` that of its model alone.
+    /// Keeps the trainer's answer, whose tensors are in `written`, and returns once it is on disk. `id` is a hash of all
+    /// that it was made from, and `model` that of its models alone.
     pub(crate) fn keep_result(
         &self,
         id: &str,
         model: &str,
-        file: &Path,
+        written: &ResultFiles,
         result: StoredResult,
     ) -> Result<()> {
         let folder = &self.store.result;
         self.store.discard_result();
         files::create_durable_folder(folder)?;
-        let tensors = folder.join(RESULT_TENSORS);
-        fs::hard_link(file, &tensors)
-            .and_then(|()| File::open(&tensors)?.sync_all())
-            .with_context(|| format!("cannot write {}", tensors.display()))?;
-        let StoredResult { outcome, logged } = result;
+        let mut hashes = Map::new();
+        for (name, file) in written {
+            let tensors = self.store.stored_output(name);
+            fs::hard_link(file, &tensors)
+                .and_then(|()| File::open(&tensors)?.sync_all())
+                .with_context(|| format!("cannot write {}", tensors.display()))?;
+            hashes.insert(name, Model::open(&tensors)?.fingerprint()?);
+        }
+        let outcome = result.outcome;
         let record = Map::new()
             .with("format_version", u64::from(RESULT_VERSION))
             .with("id", id)
             .with("model", model)
-            .with("hash", Model::open(&tensors)?.fingerprint()?)
+            .with("hash", hashes.remove(MODEL))
+            .with("outputs", hashes)
+            .with("state", result.state)
             .with("is_difference", outcome.params == Some(Params::Difference))
             .with("scores", outcome.metrics)
             .with("meta", outcome.meta)
-            .with("logged", Value::from_iter(logged));
+            .with("logged", Value::from_iter(result.logged));
         files::write_durably(
             &folder.join(RESULT_RECORD),
             &msgpack::encode(&record.into())?,
         )
     }
 
-    /// The kept answer, if it has one of these `ids`. Its tensors then get the name `file` too.
+    /// The kept answer, if it has one of these `ids`. Its models then get further names in `scratch`, which go with it.
     pub(crate) fn earlier_result(
         &self,
         ids: &[String],
-        file: &Path,
-    ) -> Result<Option<StoredResult>> {
+        scratch: &Path,
+    ) -> Result<Option<(StoredResult, ResultFiles)>> {
         let is_wanted = |record: &Map| ids.iter().any(|id| record.str("id") == Some(id));
         let Some(record) = self.result_record()?.filter(is_wanted) else {
             return Ok(None);
         };
-        let tensors = self.store.result.join(RESULT_TENSORS);
-        let hash = Model::open(&tensors)?.fingerprint()?;
-        ensure!(
-            record.str("hash") == Some(&hash),
-            "{} is damaged",
-            tensors.display()
-        );
-        files::discard(file);
-        fs::hard_link(&tensors, file)?;
         let mut outcome = Outcome::scores(record.map("scores").cloned().unwrap_or_default());
         outcome.meta = record.map("meta").cloned().unwrap_or_default();
-        outcome.params = Some(if record.is_set("is_difference") {
-            Params::Difference
-        } else {
-            Params::Full
-        });
-        Ok(Some(StoredResult {
+        let mut hashes = record.map("outputs").cloned().unwrap_or_default();
+        outcome.models = hashes.iter().map(|(name, _)| name.to_key()).collect();
+        if let Some(hash) = record.str("hash") {
+            hashes.insert(MODEL, hash);
+            outcome.params = Some(if record.is_set("is_difference") {
+                Params::Difference
+            } else {
+                Params::Full
+            });
+        }
+        let mut linked = ResultFiles::new();
+        for (name, hash) in hashes {
+            let name = name.to_key();
+            let tensors = self.store.stored_output(&name);
+            ensure!(
+                hash.as_str() == Some(&Model::open(&tensors)?.fingerprint()?),
+                "{} is damaged",
+                tensors.display()
+            );
+            let file = file_for(scratch, "stored", &format!("{} {name}", self.task));
+            files::discard(&file);
+            fs::hard_link(&tensors, &file)?;
+            linked.insert(name, file);
+        }
+        let result = StoredResult {
             outcome,
             logged: record.list("logged").into(),
-        }))
+            state: record.str("state").map(String::from),
+        };
+        Ok(Some((result, linked)))
     }
 
     /// A task with another model shows that the kept answer's round has counted.
@@ -289,22 +348,23 @@ mod tests {
         let entry = store_in(folder.path()).begin(&Task::default());
         let record = entry.result_record().unwrap().unwrap();
         let id = [record.str("id").unwrap().to_owned()];
-        let file = folder.path().join("result");
+        let scratch = folder.path();
         assert!(
             entry
-                .earlier_result(&["another".into()], &file)
+                .earlier_result(&["another".into()], scratch)
                 .unwrap()
                 .is_none()
         );
-        let result = entry.earlier_result(&id, &file).unwrap().unwrap();
+        let (result, linked) = entry.earlier_result(&id, scratch).unwrap().unwrap();
+        let file = &linked[MODEL];
         assert_eq!(
             (result.outcome, result.logged.len()),
             (Outcome::weights(1.0), 1)
         );
 
-        let mut bytes = fs::read(&file).unwrap();
+        let mut bytes = fs::read(file).unwrap();
         *bytes.last_mut().unwrap() ^= 1;
-        fs::write(&file, bytes).unwrap();
-        assert!(entry.earlier_result(&id, &file).is_err());
+        fs::write(file, bytes).unwrap();
+        assert!(entry.earlier_result(&id, scratch).is_err());
     }
 }

@@ -29,7 +29,7 @@ pub(super) trait Changes: fmt::Debug + Send + Sync + RefUnwindSafe {
 
 /// A range of one tensor, in every model that has a say in it.
 pub(super) struct Block<'a> {
-    pub(super) inputs: &'a [&'a Input],
+    pub(super) inputs: &'a [Input],
     pub(super) changes: Option<&'a dyn Changes>,
     pub(super) start: Option<&'a Model>,
     /// What each sum is divided by.
@@ -266,7 +266,7 @@ impl Block<'_> {
             "the average of value {index} of {name:?} is too large for {}",
             self.tensor.dtype
         );
-        Err(self.blame(largest.map(|(input, _)| *input), cause))
+        Err(self.blame(largest.map(|(input, _)| input), cause))
     }
 
     fn copy_opaque(&self, out: &mut [u8], scratch: &mut Scratch) -> Result<(), Error> {
@@ -299,7 +299,7 @@ impl Block<'_> {
                 bytes != start
             };
             if is_changed {
-                changed.push(*input);
+                changed.push(input);
             }
         }
         Ok(changed.pop().filter(|_| changed.is_empty()))

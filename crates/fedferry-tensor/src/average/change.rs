@@ -9,7 +9,7 @@ use super::number::{Number, for_dtype, value_width, widen};
 use crate::{Dtype, Error, Model, TensorInfo};
 
 /// Values that are read at a time. With their changes, they stay in the processor's cache.
-const RUN: u64 = 8 << 10;
+pub(super) const RUN: u64 = 8 << 10;
 
 /// A trainer's result, and the model that it was trained from.
 #[derive(Clone, Copy)]

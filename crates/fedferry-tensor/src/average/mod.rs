@@ -1,5 +1,6 @@
 //! Federated averaging, exact and in flat memory.
 
+mod arithmetic;
 mod block;
 mod change;
 mod difference;
@@ -9,22 +10,24 @@ pub mod masks;
 mod number;
 mod optimizer;
 mod positive;
+mod prepared;
 pub(crate) mod quantize;
 mod reducer;
 mod step;
-mod widened;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::blocks::pieces;
+use crate::model::Computed;
 use crate::parts::is_tied;
 use crate::writer::Durability;
 use crate::{Error, Model, ModelWriter, Progress, TensorInfo, mismatch};
-use block::{BLOCK, Block, Changes, Scratch};
+use block::{Changes, Scratch};
+use prepared::Prepared;
 use step::States;
 
+pub use arithmetic::{Operand, Operation};
 pub use optimizer::Optimizer;
 pub use quantize::{Bits, Quantized};
 pub use reducer::Reducer;
@@ -73,16 +76,6 @@ fn refuse(input: &Input, cause: String) -> Error {
         input: input.name.clone(),
         cause,
     }
-}
-
-fn total_weight(inputs: &[&Input]) -> Result<f64, Error> {
-    let total: f64 = inputs.iter().map(|input| input.weight).sum();
-    if total.is_normal() {
-        return Ok(total);
-    }
-    Err(Error::Invalid(format!(
-        "the weights add up to {total}; at least one must be above 0"
-    )))
 }
 
 impl Average {
@@ -141,6 +134,13 @@ impl Average {
         self.spare_of_state = Some(spare.into());
     }
 
+    /// The average as a model with no file, whose values are made as they are read. Names, shapes and weights are
+    /// checked now, and values then.
+    pub fn computed(&self) -> Result<Model, Error> {
+        let prepared = Prepared::new(self, false)?;
+        Ok(Model::made_by(prepared.layout.clone(), Arc::new(prepared)))
+    }
+
     /// Writes the average, durably, with the metadata of the starting model or else the first input.
     /// `go_on` hears of the progress, and cancels the work by returning false.
     pub fn write(&self, path: &Path, go_on: impl FnMut(Progress) -> bool) -> Result<Model, Error> {
@@ -195,77 +195,24 @@ impl Average {
         states: Option<&States<'_>>,
         go_on: impl FnMut(Progress) -> bool,
     ) -> Result<ModelWriter, Error> {
-        let inputs = self.checked_inputs()?;
-        let inputs: Vec<_> = inputs.iter().collect();
-        let dropped = self.reducer.dropped(inputs.len())?;
-        let (divisor, block_len) = match dropped {
-            Some(dropped) => (
-                (inputs.len() - 2 * dropped) as f64,
-                BLOCK.min(reducer::sorted_block(inputs.len())),
-            ),
-            None if self.changes.is_some() => (1.0, BLOCK),
-            None => (total_weight(&inputs)?, BLOCK),
-        };
-
-        let positive = self.positive_tensors(states.is_some())?;
-        let layout = self
-            .start
-            .as_ref()
-            .unwrap_or_else(|| &inputs[0].model)
-            .aligned()?
-            .layout()
-            .clone();
+        let prepared = Prepared::new(self, states.is_some())?;
+        let layout = prepared.layout.clone();
         let mut writer = match &self.spare {
-            Some(spare) => ModelWriter::recycle(spare, path, layout.clone())?,
-            None => ModelWriter::create(path, layout.clone())?,
+            Some(spare) => ModelWriter::recycle(spare, path, layout)?,
+            None => ModelWriter::create(path, layout)?,
         };
         let maker = || {
-            let (inputs, layout, positive) = (&inputs, &layout, &positive);
+            let prepared = &prepared;
             let mut scratch = Scratch::default();
             let mut stepper = states.map(States::stepper);
             move |offset: u64, data: &mut [u8]| {
-                for piece in pieces(layout, offset, data.len()) {
-                    let data = &mut data[(piece.offset - offset) as usize..][..piece.len];
-                    for (index, out) in data.chunks_mut(block_len as usize).enumerate() {
-                        let block = Block {
-                            inputs,
-                            changes: self.changes.as_deref(),
-                            start: self.start.as_ref(),
-                            divisor,
-                            dropped,
-                            tensor: piece.tensor,
-                            is_positive: positive.contains(&piece.tensor.name),
-                            offset: piece.offset - piece.tensor.offset + index as u64 * block_len,
-                        };
-                        block.average(out, &mut scratch)?;
-                        if let Some(stepper) = &mut stepper {
-                            stepper.step(&block, &scratch, out)?;
-                        }
-                    }
-                }
-                Ok(())
+                prepared.make(offset, data, &mut scratch, stepper.as_mut())
             }
         };
         let sync_states = || states.map_or(Ok(()), States::sync_so_far);
         writer.fill(durability, maker, sync_states, go_on)?;
-        inputs
-            .iter()
-            .map(|input| &input.model)
-            .chain(&self.start)
-            .chain(self.changes.iter().flat_map(|changes| changes.models()))
-            .try_for_each(Model::check_unchanged)?;
+        prepared.check_unchanged()?;
         Ok(writer)
-    }
-
-    fn positive_tensors(&self, is_stepped: bool) -> Result<BTreeSet<String>, Error> {
-        // A plain mean of wider floats cannot fall to 0, so those need not be read.
-        let may_fall =
-            |tensor: &TensorInfo| is_stepped || self.changes.is_some() || tensor.dtype.is_half();
-        match (&self.positive, &self.start) {
-            (Some(names), _) => Ok(names.clone()),
-            (None, Some(start)) => start.select(may_fall)?.positive_tensors(),
-            (None, None) => Ok(BTreeSet::new()),
-        }
     }
 
     /// At least one, in the order of their names, and with the weights that count.

@@ -54,6 +54,8 @@ pub(crate) struct Terms {
     pub(crate) needs_presence: bool,
     /// Whether it ends with [`Report::Lost`] as soon as a site that has yet to answer leaves the job.
     pub(crate) ends_at_loss: bool,
+    /// Whether it ends with [`Report::Failed`] if it has too few results. Otherwise the job ends.
+    pub(crate) may_fail: bool,
     pub(crate) required: Option<RequiredSites>,
 }
 
@@ -94,6 +96,10 @@ pub(crate) enum Report<P> {
     },
     /// With the cause for each site that was asked and does not count.
     Closed {
+        left_out: BTreeMap<String, String>,
+    },
+    Failed {
+        error: JobError,
         left_out: BTreeMap<String, String>,
     },
     Lost {
@@ -416,11 +422,30 @@ impl<R, P: Clone> OpenExchange<R, P> {
             if self.has_enough() {
                 self.report_when_due(sites, context);
             } else if let Err(cause) = self.wait_for_more(sites, context) {
-                self.cancel_sends(sites, context);
-                return Err(self.error(cause));
+                self.fail(cause, sites, context)?;
             }
         }
         self.tell_of_changes(sites, context);
+        Ok(())
+    }
+
+    /// Returns the job's error, unless its terms let the job go on.
+    fn fail(
+        &mut self,
+        cause: String,
+        sites: &Sites,
+        context: &mut Context,
+    ) -> Result<(), JobError> {
+        let error = self.error(cause);
+        if !self.exchange.terms.may_fail {
+            self.cancel_sends(sites, context);
+            return Err(error);
+        }
+        let is_missing = |site: &&Site| self.lacks(site) || self.refusal(site).is_some();
+        let missing = sites.values().filter(is_missing);
+        let left_out = missing.map(|site| (site.name.clone(), self.why_missing(site)));
+        let left_out = left_out.collect();
+        self.end(Report::Failed { error, left_out }, sites, context);
         Ok(())
     }
 

@@ -35,6 +35,8 @@ pub(super) struct MachineConfig {
     pub(super) absence: Duration,
     /// Whether an earlier attempt may have left its job running at the sites.
     pub(super) may_have_leftovers: bool,
+    /// Whether someone steps through a trainer, which may then take any time to end.
+    pub(super) is_debugged: bool,
     /// Whether it starts only once no site is busy, so that other people's jobs do not decide which sites train.
     pub(super) waits_for_busy_sites: bool,
 }
@@ -282,7 +284,7 @@ impl<R, P: Clone> Machine<R, P> {
             (Event::LastExchangeDone, Phase::Exchange(_)) => *phase = Phase::Idle,
             (Event::Finish, Phase::Idle | Phase::Exchange(_)) => {
                 let has_leftovers = !*has_launched && context.config.may_have_leftovers;
-                *phase = Phase::Shutdown(Shutdown::after_success(has_leftovers, context.now));
+                *phase = Phase::Shutdown(Shutdown::after_success(has_leftovers, context));
             }
             (Event::Stop { cause }, _) => self.stop(cause),
             // Time has passed, or the event belongs to a phase that is over.

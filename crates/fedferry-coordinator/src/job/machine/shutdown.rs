@@ -9,6 +9,7 @@ use super::{Context, JobError, Notice, Sites};
 const REDIAL_WITHIN: Duration = Duration::from_secs(15);
 /// A site gives its trainer a minute after the last task, and then a few seconds to die.
 const WIND_DOWN_WITHIN: Duration = Duration::from_secs(90);
+const DEBUG_WITHIN: Duration = Duration::from_hours(365 * 24);
 const ABORT_WITHIN: Duration = Duration::from_secs(15);
 
 pub(super) struct Shutdown {
@@ -27,16 +28,18 @@ enum Stage {
 }
 
 impl Shutdown {
-    pub(super) fn after_success(may_have_leftovers: bool, now: Instant) -> Self {
+    pub(super) fn after_success(may_have_leftovers: bool, context: &Context) -> Self {
         let (stage, limit) = if may_have_leftovers {
             (Stage::AwaitingHeartbeats, REDIAL_WITHIN)
+        } else if context.config.is_debugged {
+            (Stage::WindingDown, DEBUG_WITHIN)
         } else {
             (Stage::WindingDown, WIND_DOWN_WITHIN)
         };
         Self {
             outcome: Ok(()),
             stage,
-            deadline: now + limit,
+            deadline: context.now + limit,
         }
     }
 

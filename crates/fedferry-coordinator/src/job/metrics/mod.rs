@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use fedferry_core::Value;
 use fedferry_job::proto::job::NumberedBatch;
+use fedferry_job::support::names::SERVER;
 use fedferry_job::support::{Limits, counted};
 use fedferry_pipe::{
     DataType, JsonLinesWriter, Metric, MetricBatch, MetricsReceiver, TensorBoardWriter,
@@ -18,7 +19,7 @@ use parking_lot::Mutex;
 
 use super::scores::{Numbers, SHOWN, Scores};
 use quota::Quota;
-use rollback::Redone;
+use rollback::{Redone, Whose};
 
 pub(crate) use rollback::Lengths;
 
@@ -52,8 +53,8 @@ struct Files {
 struct SiteMetrics {
     /// A batch with a lower number is a repeat.
     next_batch: u64,
-    /// The latest round whose scores stand in the files.
-    scored_round: Option<u64>,
+    /// The id of the latest task whose scores stand in the files.
+    scored_task: Option<String>,
     quota: Quota,
 }
 
@@ -87,7 +88,7 @@ impl MetricsLog {
             folder,
             &kept,
             &Redone {
-                site: None,
+                whose: Whose::Everyone,
                 from_round,
             },
         )?;
@@ -105,6 +106,26 @@ impl MetricsLog {
         })
     }
 
+    /// For a workflow, which learns only from its script in which round it goes on. No site may have begun.
+    pub(crate) fn redo_from(&self, from_round: u64) -> Result<()> {
+        let mut state = self.state.lock();
+        let redone = Redone {
+            whose: Whose::AllSites,
+            from_round,
+        };
+        state.files = Files::open(&self.folder, &state.kept, &redone)?;
+        Ok(())
+    }
+
+    /// Takes a point that the workflow has logged.
+    pub(crate) fn append_own(&self, point: Metric) -> Result<()> {
+        self.append(
+            &mut self.state.lock(),
+            SERVER,
+            MetricBatch::new(vec![point], 0),
+        )
+    }
+
     /// For a site that starts the job again. It numbers its batches afresh, and repeats the rounds from `from_round`.
     pub(crate) fn forget(&self, site: &str, from_round: u64) -> Result<()> {
         let mut state = self.state.lock();
@@ -112,12 +133,12 @@ impl MetricsLog {
             return Ok(());
         };
         earlier.next_batch = 0;
-        earlier.scored_round = None;
+        earlier.scored_task = None;
         match Files::open(
             &self.folder,
             &state.kept,
             &Redone {
-                site: Some(site),
+                whose: Whose::Site(site),
                 from_round,
             },
         ) {
@@ -139,10 +160,16 @@ impl MetricsLog {
     }
 
     /// Takes the scores that came with a site's result, unless that result has come before.
-    pub(crate) fn append_scores(&self, site: &str, round: u64, scores: &Scores) -> Result<()> {
+    pub(crate) fn append_scores(
+        &self,
+        site: &str,
+        task_id: &str,
+        round: u64,
+        scores: &Scores,
+    ) -> Result<()> {
         let mut state = self.state.lock();
-        let scored_round = &mut state.sites.entry(site.into()).or_default().scored_round;
-        if scored_round.replace(round) == Some(round) {
+        let scored_task = &mut state.sites.entry(site.into()).or_default().scored_task;
+        if scored_task.replace(task_id.into()).as_deref() == Some(task_id) {
             return Ok(());
         }
         let scores = scores
@@ -170,6 +197,7 @@ impl MetricsLog {
         let numbers = batch
             .metrics
             .iter()
+            .filter(|_| site != SERVER) // the workflow logs a round once that has had its line
             .filter_map(|metric| Some((&metric.tag, metric.value.as_f64()?)));
         for (tag, value) in numbers.collect::<BTreeMap<_, _>>() {
             state
@@ -233,6 +261,13 @@ impl State {
     }
 }
 
+/// A point of one of the workflow's own curves.
+pub(crate) fn own_point(tag: &str, value: f64, round: u64) -> Result<Metric> {
+    let mut point = Metric::new(tag, value, DataType::Scalar, Some(round))?;
+    point.round = Some(round);
+    Ok(point)
+}
+
 fn as_batch(site: &str, round: u64, scores: impl Iterator<Item = (String, Value)>) -> MetricBatch {
     let mut metrics = Vec::new();
     for (tag, value) in scores {
@@ -263,7 +298,8 @@ mod tests {
             MetricsLog::open(folder.path(), Lengths::default(), 0, Limits::default()).unwrap();
         let scores = Scores::new(&fedferry_core::Map::new().with("loss", 0.5)).unwrap();
         let lines_after = |round| {
-            log.append_scores("a", round, &scores).unwrap();
+            log.append_scores("a", &format!("{round}"), round, &scores)
+                .unwrap();
             let lines = std::fs::read_to_string(folder.path().join(LINES)).unwrap();
             lines.lines().count()
         };

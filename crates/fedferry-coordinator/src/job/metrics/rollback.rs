@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use fedferry_core::{Map, Value};
 use fedferry_job::support::files;
+use fedferry_job::support::names::SERVER;
 use fedferry_pipe::{DataType, Metric, MetricsWriter};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
@@ -23,15 +24,25 @@ pub(crate) struct Lengths {
 
 /// The metrics that will be logged again.
 pub(super) struct Redone<'a> {
-    /// Those of one site, or with `None` of all.
-    pub(super) site: Option<&'a str>,
+    pub(super) whose: Whose<'a>,
     /// Those of this round and later ones, and those that a trainer logs before its first task.
     pub(super) from_round: u64,
 }
 
+pub(super) enum Whose<'a> {
+    Site(&'a str),
+    AllSites,
+    /// And the workflow's own, of whatever round.
+    Everyone,
+}
+
 impl Redone<'_> {
     fn covers(&self, site: &str) -> bool {
-        self.site.is_none_or(|only| only == site)
+        match self.whose {
+            Whose::Site(only) => only == site,
+            Whose::AllSites => site != SERVER,
+            Whose::Everyone => true,
+        }
     }
 }
 
@@ -125,10 +136,8 @@ fn keep_line(
     };
     if redone.covers(site) {
         // A trainer may log in a round after it has sent that round's result.
-        if point["round"]
-            .as_u64()
-            .is_none_or(|round| round >= redone.from_round)
-        {
+        let round = point["round"].as_u64().filter(|_| site != SERVER);
+        if round.is_none_or(|round| round >= redone.from_round) {
             return Ok(());
         }
         if let Some(metric) = metric_of(&point) {

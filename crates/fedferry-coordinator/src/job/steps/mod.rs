@@ -28,8 +28,9 @@ pub(crate) trait Workflow: Send {
 
     fn observer(&self) -> Arc<dyn Observer>;
 
-    /// The job is done once this returns. A step fails only if the job has, and then this must return too.
-    fn run(self, steps: &mut Steps) -> impl Future<Output = Result<()>> + Send;
+    /// The job is done once this returns. Unless a step has [`TooFew`] results, it fails only if the job has, and then
+    /// this must return too.
+    fn run(self, steps: Steps) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// The side of a workflow that the job may call at any time. It must not block.
@@ -51,6 +52,15 @@ pub(crate) struct Steps {
     pub(super) ended: CancellationToken,
     /// By name: the models of the step before, which the sites are likely to have.
     pub(super) previous: BTreeMap<String, Model>,
+}
+
+/// How a step fails that [may](Step::may_fail).
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub(crate) struct TooFew {
+    pub(crate) cause: String,
+    /// The sites that were asked and have no usable result, each with the cause.
+    pub(crate) failures: BTreeMap<String, String>,
 }
 
 /// How an exchange has ended.
@@ -83,6 +93,11 @@ impl Steps {
         ended.await?.closed()
     }
 
+    /// Cancelled once the job has ended.
+    pub(crate) fn ended(&self) -> CancellationToken {
+        self.ended.clone()
+    }
+
     /// Says that no step follows, if the workflow has long work left.
     pub(crate) fn finish(&self) {
         self.inbox.tell(Event::LastExchangeDone);
@@ -102,13 +117,16 @@ impl Steps {
             label: request.step.label.clone(),
             sites: request.step.sites.keys().cloned().collect(),
             close: request.step.close,
-            terms,
+            terms: Terms {
+                may_fail: request.step.may_fail,
+                ..terms
+            },
             request: request.clone(),
         }));
-        let ended = self.collect(&request, combine).await?;
+        let ended = self.collect(&request, combine).await;
         // An upload that has stopped short may still hold the file which the site's next one needs.
         self.receiver.clear().await;
-        Ok(ended)
+        ended
     }
 
     async fn collect<C: Combine>(
@@ -155,6 +173,10 @@ impl Steps {
                     };
                     return Ok(Ended::Closed(results, combined));
                 }
+                Report::Failed { error, left_out } => bail!(TooFew {
+                    cause: error.to_string(),
+                    failures: left_out,
+                }),
                 Report::Lost { site, may_return } => return Ok(Ended::Lost { site, may_return }),
             }
         }

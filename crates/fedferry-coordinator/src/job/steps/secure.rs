@@ -88,8 +88,8 @@ pub(in crate::job) fn terms_of_announcing(earlier_roster: Option<BTreeSet<String
             needed_by: "secure aggregation",
         }),
         needs_presence: true,
-        ends_at_loss: false,
         required: earlier_roster.map(sum_of),
+        ..Terms::default()
     }
 }
 
@@ -153,6 +153,7 @@ fn masking_step(steps: &Steps, step: &Step, announced: &Results) -> Result<Step>
             deadline: step.close.deadline,
         },
         logs_scores: false,
+        may_fail: step.may_fail,
         judge: Arc::new(Unreadable),
         sites,
     })
@@ -162,8 +163,11 @@ fn masking_step(steps: &Steps, step: &Step, announced: &Results) -> Result<Step>
 struct Unreadable;
 
 impl Judge for Unreadable {
-    fn judge(&self, _: &str, _: &TaskResult, _: &mut SiteResult) -> Result<Option<f64>, String> {
-        Ok(None)
+    fn judge(&self, _: &str, sent: &TaskResult, _: &mut SiteResult) -> Result<Option<f64>, String> {
+        match sent.params {
+            Some(_) if sent.models.is_empty() => Ok(None),
+            _ => Err("it is not one masked update".into()),
+        }
     }
 }
 

@@ -145,20 +145,7 @@ impl Aggregation {
 
     /// What follows the cause for which the result of `site` was refused, if that lacks some tensors.
     fn remedy(&self, results: &SiteResults, site: &str) -> Option<String> {
-        let expected = self.start.model.layout();
-        let untied = results
-            .get(site)?
-            .models
-            .get(MODEL)?
-            .less_tied(expected)
-            .ok()?;
-        let line = self
-            .study
-            .job
-            .tensors
-            .line_to_freeze(expected, untied.layout())?;
-        Some(format!(
-            ". If what it lacks is not to be trained, put this into the job file:\n[tensors]\n{line}"
-        ))
+        let result = results.get(site)?.models.get(MODEL)?;
+        self.study.remedy_for_lacking(result, &self.start.model)
     }
 }

@@ -17,21 +17,30 @@ const BRANCH: &str = "A trainer tells its tasks apart like this:
     flare.send(flare.FLModel(params=params), weight=count)";
 
 /// Each is given once in a run.
-pub(super) struct Warnings {
+pub(crate) struct Warnings {
     /// Of a trainer that trains when it is asked to evaluate.
-    pub(super) needless_training: Once,
+    needless_training: Once,
     /// Of one that does not return its local tensors.
-    pub(super) unkept_local: Once,
+    unkept_local: Once,
+}
+
+impl Default for Warnings {
+    fn default() -> Self {
+        Self {
+            needless_training: Once::new(),
+            unkept_local: Once::new(),
+        }
+    }
 }
 
 /// That of one step.
-pub(super) struct StudyJudge {
-    pub(super) kind: StepKind,
+pub(crate) struct StudyJudge {
+    pub(crate) kind: StepKind,
     /// The one that decides the best model.
-    pub(super) metric: Option<String>,
-    pub(super) most_tags: u64,
-    pub(super) recorder: Arc<Recorder>,
-    pub(super) warnings: Arc<Warnings>,
+    pub(crate) metric: Option<String>,
+    pub(crate) most_tags: u64,
+    pub(crate) recorder: Arc<Recorder>,
+    pub(crate) warnings: Arc<Warnings>,
 }
 
 impl Judge for StudyJudge {

@@ -4,20 +4,21 @@
 
 mod aggregation;
 pub(crate) mod checkpoint;
-mod judge;
-mod plan;
+pub(crate) mod judge;
+pub(crate) mod plan;
 pub(crate) mod recorder;
 pub(crate) mod scored;
 pub(crate) mod setup;
 pub(crate) mod tally;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use anyhow::Result;
 use fedferry_core::{Map, Value};
-use fedferry_job::proto::task::{DELIVER, DELIVER_BEST, MODEL, POSITIVE, TRAIN, VALIDATE};
-use fedferry_job::spec::Role;
+use fedferry_job::proto::task::{
+    DELIVER, DELIVER_BEST, MODEL, POSITIVE, START_ROUND, TRAIN, VALIDATE,
+};
 use fedferry_job::support::{Limits, Meters, blocking};
 
 use crate::job::machine::Need;
@@ -25,7 +26,7 @@ use crate::job::snapshot::{Label, Work};
 use crate::job::step::{Collect, Each, Input, Inputs, Output, Step};
 use crate::job::steps::{Observer, Steps, Workflow};
 use aggregation::Aggregation;
-use checkpoint::{Checkpoint, OutputFolder};
+use checkpoint::{Checkpoint, Made, OutputFolder};
 use judge::{StudyJudge, Warnings};
 use plan::{PlannedStep, StepKind};
 use recorder::Recorder;
@@ -38,6 +39,8 @@ pub(crate) struct StudyWorkflow {
     recorder: Arc<Recorder>,
     /// The latest: what the attempt started from, and then what each round has made.
     checkpoint: Checkpoint,
+    /// The first that this attempt trains.
+    start_round: u64,
     limits: Limits,
     meters: Meters,
     warnings: Arc<Warnings>,
@@ -52,7 +55,7 @@ impl Workflow for StudyWorkflow {
         self.recorder.clone()
     }
 
-    async fn run(mut self, steps: &mut Steps) -> Result<()> {
+    async fn run(mut self, mut steps: Steps) -> Result<()> {
         while let Some(planned) = self.study.plan().next_step(self.output.progress()) {
             let workflow = self.clone();
             let step = blocking(move || workflow.step(planned)).await?;
@@ -65,7 +68,8 @@ impl Workflow for StudyWorkflow {
                 steps.run(step, Each).await?.0
             };
             let (recorder, checkpoint) = (self.recorder.clone(), self.checkpoint.clone());
-            blocking(move || recorder.commit(planned, results, &checkpoint)).await?;
+            blocking(move || recorder.commit(planned, results, Made::Checkpoint(&checkpoint)))
+                .await?;
         }
         // The model is published before any site is told of the end, or waited for.
         steps.finish();
@@ -83,14 +87,12 @@ impl StudyWorkflow {
         Self {
             study: recorder.study.clone(),
             output: recorder.output.clone(),
+            start_round: recorder.output.progress().rounds_done,
             recorder,
             checkpoint: start,
             limits,
             meters,
-            warnings: Arc::new(Warnings {
-                needless_training: Once::new(),
-                unkept_local: Once::new(),
-            }),
+            warnings: Arc::default(),
         }
     }
 
@@ -115,10 +117,8 @@ impl StudyWorkflow {
             StepKind::Deliver => (DELIVER, Work::Saving),
         };
         let trains = kind == StepKind::Train;
-        let output = Output {
-            like: self.checkpoint.model.clone(),
-            folder: self.output.result_files().folder().into(),
-        };
+        let folder = self.output.result_files().folder_for(MODEL);
+        let output = Output::like(self.checkpoint.model.clone(), folder);
         let positive = self
             .study
             .positive
@@ -133,7 +133,9 @@ impl StudyWorkflow {
             },
             total_rounds: job.rounds,
             sites: self.inputs(planned)?,
-            for_sites: Map::new().with(POSITIVE, Value::from_iter(positive)),
+            for_sites: Map::new()
+                .with(POSITIVE, Value::from_iter(positive))
+                .with(START_ROUND, self.start_round.min(round)),
             outputs: trains.then(|| (MODEL.into(), output)).into_iter().collect(),
             collect: match job.secure_aggregation {
                 Some(_) if trains => Collect::Masked,
@@ -141,6 +143,7 @@ impl StudyWorkflow {
             },
             close: self.study.close_rule(kind),
             logs_scores: trains,
+            may_fail: false,
             judge: Arc::new(StudyJudge {
                 kind,
                 metric: self.study.metric().map(String::from),
@@ -157,21 +160,15 @@ impl StudyWorkflow {
             StepKind::DeliverBest => (self.output.best_checkpoint()?, sources.best, sources.latest),
             _ => (self.checkpoint.model.clone(), sources.latest, sources.best),
         };
-        let mut models = BTreeMap::from([(MODEL.into(), Input::new(shared)?)]);
-        if !self.study.job.tensors.is_whole_model() {
-            for role in [Role::Frozen, Role::Local] {
-                models.insert(
-                    role.name().into(),
-                    Input::new(self.study.part(role).clone())?,
-                );
-            }
-        }
+        let mut models = self.study.fixed_inputs()?;
+        models.insert(MODEL.into(), Input::new(shared)?);
         let inputs_of = |site: String| {
             let inputs = Inputs {
                 models: models.clone(),
                 values: Map::new(),
                 after: after.get(&site).cloned(),
                 kept: kept.get(&site).cloned(),
+                state: self.output.state_of(&site),
             };
             (site, inputs)
         };

@@ -9,7 +9,7 @@ use fedferry_job::support::{counted, linux, size};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::checkpoint::{
-    Checkpoint, EvaluationLine, EvaluationRecord, LeftOut, OutputFolder, RoundRecord, SiteScore,
+    Commit, EvaluationLine, EvaluationRecord, LeftOut, Made, OutputFolder, RoundRecord, SiteScore,
     StoredRun,
 };
 use super::plan::{PlannedStep, StepKind};
@@ -33,7 +33,7 @@ impl Results {
     }
 
     /// A site that has given the weight 0 is not missed in them.
-    fn means(&self) -> Means {
+    pub(crate) fn means(&self) -> Means {
         let weights = weights_of(&self.sites);
         let expected = self
             .sites
@@ -50,9 +50,9 @@ impl Results {
 }
 
 pub(crate) struct Recorder {
-    pub(super) study: Arc<Study>,
-    pub(super) output: Arc<OutputFolder>,
-    metrics: Arc<MetricsLog>,
+    pub(crate) study: Arc<Study>,
+    pub(crate) output: Arc<OutputFolder>,
+    pub(crate) metrics: Arc<MetricsLog>,
     /// That of a round whose evaluation is still to come.
     waiting_line: Mutex<Option<RoundLine>>,
     tally: Mutex<Tally>,
@@ -94,20 +94,15 @@ impl Recorder {
         self.tally.lock()
     }
 
-    /// Records the step for good. `checkpoint` is as of its end.
-    pub(super) fn commit(
-        &self,
-        step: PlannedStep,
-        closed: Results,
-        checkpoint: &Checkpoint,
-    ) -> Result<()> {
+    /// Records the step for good, with what it has `made`.
+    pub(crate) fn commit(&self, step: PlannedStep, closed: Results, made: Made<'_>) -> Result<()> {
         self.output.result_files().recycle();
         for (site, result) in &closed.sites {
             self.output.note_overridden(site, &result.overridden)?;
         }
         match step.kind {
-            StepKind::Train => self.commit_round(step.round, &closed, checkpoint)?,
-            StepKind::Evaluate => self.commit_evaluation(step.round, &closed)?,
+            StepKind::Train => self.commit_round(step.round, &closed, made)?,
+            StepKind::Evaluate => self.commit_evaluation(step.round, &closed, made)?,
             StepKind::DeliverBest | StepKind::Deliver => {
                 self.commit_delivery(step.kind, &closed)?
             }
@@ -116,7 +111,18 @@ impl Recorder {
         Ok(())
     }
 
-    fn commit_round(&self, round: u64, closed: &Results, checkpoint: &Checkpoint) -> Result<()> {
+    fn commit_of<'a>(&self, closed: &'a Results, made: Made<'a>) -> Result<Commit<'a>> {
+        let states = closed.sites.iter();
+        let states = states.filter_map(|(site, it)| Some((site.clone(), it.state.clone()?)));
+        Ok(Commit {
+            task_id: &closed.task_id,
+            states: states.collect(),
+            metrics: self.metrics.sync()?,
+            made,
+        })
+    }
+
+    fn commit_round(&self, round: u64, closed: &Results, made: Made<'_>) -> Result<()> {
         let mut numbers = closed.means();
         for (tag, value) in self.metrics.take_latest() {
             numbers.values.entry(tag).or_insert(value);
@@ -133,7 +139,7 @@ impl Recorder {
             timing: closed.timing.clone(),
         };
         self.output
-            .commit_round(&record, &closed.task_id, checkpoint, self.metrics.sync()?)?;
+            .commit_round(&record, self.commit_of(closed, made)?)?;
         self.tally.lock().add_round(&record);
         let mut remarks = self.remarks.lock();
         remarks.on_answers(&closed.sites);
@@ -146,6 +152,7 @@ impl Recorder {
             numbers,
         };
         let next = self.study.plan().next_step(self.output.progress());
+        let next = next.filter(|_| !self.study.job.runs_workflow());
         if next.is_some_and(|step| step.kind == StepKind::Evaluate) {
             *self.waiting_line.lock() = Some(line);
         } else {
@@ -155,7 +162,7 @@ impl Recorder {
         Ok(())
     }
 
-    fn commit_evaluation(&self, round: u64, closed: &Results) -> Result<()> {
+    fn commit_evaluation(&self, round: u64, closed: &Results, made: Made<'_>) -> Result<()> {
         let means = closed.means();
         let weights = weights_of(&closed.sites);
         let mut lines = Vec::new();
@@ -182,9 +189,12 @@ impl Recorder {
             withheld: closed.withheld(),
         };
         let deciding = closed.scores_in(self.study.metric());
-        let is_best =
-            self.output
-                .commit_evaluation(&record, &lines, deciding, self.metrics.sync()?)?;
+        let is_best = self.output.commit_evaluation(
+            &record,
+            &lines,
+            deciding,
+            self.commit_of(closed, made)?,
+        )?;
         self.tally.lock().add_evaluation(&record);
         let mut remarks = self.remarks.lock();
         remarks.on_answers(&closed.sites);
@@ -256,10 +266,11 @@ impl Recorder {
             format!("{} in", size(line.traffic.received)),
         ];
         parts.extend(line.numbers.shown(None));
+        let rounds = self.study.job.rounds;
+        let count = (round < rounds).then(|| format!(" ({} of {rounds})", round + 1));
         format!(
-            "round {round} ({} of {}): {}",
-            round + 1,
-            self.study.job.rounds,
+            "round {round}{}: {}",
+            count.unwrap_or_default(),
             parts.join(", ")
         )
     }
@@ -288,7 +299,10 @@ impl Observer for Recorder {
                 kind,
             };
             snapshot.usual_seconds = tally.usual_seconds(kind);
-            snapshot.seconds_left = tally.seconds_left(&self.study.plan(), step, seconds);
+            // Nobody knows which steps a script has left.
+            if !self.study.job.runs_workflow() {
+                snapshot.seconds_left = tally.seconds_left(&self.study.plan(), step, seconds);
+            }
         }
     }
 

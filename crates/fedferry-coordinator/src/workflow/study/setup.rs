@@ -1,6 +1,6 @@
 //! A job together with its starting model, and what follows from the two.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use fedferry_tensor::{Error, Model, Optimizer, Quantized};
 
 use super::plan::{Plan, PlannedStep, Progress, Sampling, StepKind};
 use crate::job::machine::{CloseRule, Need};
+use crate::job::step::Input;
 
 /// The rounds whose needs are looked at have at most this many sites to draw from, taken together.
 const MAX_CANDIDATES: usize = 100_000;
@@ -31,7 +32,10 @@ pub(crate) struct Study {
 
 impl Study {
     pub(crate) fn open(job: JobSpec) -> Result<Self> {
-        let initial = open_model(&job.model)?.aligned()?;
+        let initial = match job.has_model() {
+            true => open_model(&job.model)?.aligned()?,
+            false => Model::empty()?,
+        };
         job.check_patterns(initial.layout())?;
         let shared = job.tensors.select(&initial, Role::Shared)?;
         if let Some(bits) = job.transfer.bits()
@@ -72,7 +76,32 @@ impl Study {
         if self.job.tensors.is_whole_model() {
             return Ok(shared.clone());
         }
-        self.initial.overlay(shared)
+        self.frozen.overlay(&self.local)?.overlay(shared)
+    }
+
+    /// The models that go with every task and never change, by name.
+    pub(crate) fn fixed_inputs(&self) -> Result<BTreeMap<String, Input>, Error> {
+        let roles = [Role::Frozen, Role::Local].into_iter();
+        let roles = roles.filter(|_| !self.job.tensors.is_whole_model());
+        let input = |role: Role| Ok((role.name().into(), Input::new(self.part(role).clone())?));
+        roles.map(input).collect()
+    }
+
+    /// What follows the cause for which `result` was refused, if that lacks some tensors of `sent`.
+    pub(crate) fn remedy_for_lacking(&self, result: &Model, sent: &Model) -> Option<String> {
+        let untied = result.less_tied(sent.layout()).ok()?;
+        let line = self
+            .job
+            .tensors
+            .line_to_freeze(sent.layout(), untied.layout())?;
+        Some(format!(
+            ". If what it lacks is not to be trained, put this into the job file:\n[tensors]\n{line}"
+        ))
+    }
+
+    /// The most that a float may change by under masks.
+    pub(crate) fn masked_range(&self) -> f64 {
+        self.job.secure_aggregation.unwrap_or_default().range()
     }
 
     /// Whether whole models are written only when the job ends or stops, since writing one would dwarf a round.
@@ -102,24 +131,45 @@ impl Study {
 
     /// The sites that are asked in a step.
     pub(super) fn sites_of(&self, step: PlannedStep) -> BTreeSet<String> {
-        let sampling = Sampling {
-            sites_per_round: self.job.sites_per_round(),
-            seed: self.job.seed,
-        };
         match step.kind {
-            StepKind::Train => sampling.draw(&self.job.sites, step.round),
+            StepKind::Train => self.draw(step.round),
             _ => self.job.sites.iter().cloned().collect(),
         }
     }
 
-    pub(super) fn close_rule(&self, kind: StepKind) -> CloseRule {
+    /// Those that train in a round.
+    pub(crate) fn draw(&self, round: u64) -> BTreeSet<String> {
+        let sampling = Sampling {
+            sites_per_round: self.job.sites_per_round(),
+            seed: self.job.seed,
+        };
+        sampling.draw(&self.job.sites, round)
+    }
+
+    pub(crate) fn close_rule(&self, kind: StepKind) -> CloseRule {
+        self.close_rule_for(match kind {
+            StepKind::Train => self.job.sites_per_round(),
+            _ => self.job.sites.len(),
+        })
+    }
+
+    /// That of a step which asks so many `sites`.
+    pub(crate) fn close_rule_for(&self, sites: usize) -> CloseRule {
+        let job = &self.job;
+        let unless_debugged = |seconds| {
+            if job.is_debugged {
+                Duration::MAX
+            } else {
+                span(seconds)
+            }
+        };
         CloseRule {
-            quorum: match kind {
-                StepKind::Train => self.job.min_sites(),
-                _ => self.job.min_sites.unwrap_or(self.job.sites.len()),
-            },
-            grace: self.job.grace.map(span),
-            deadline: self.job.deadline.map_or(Duration::MAX, span),
+            quorum: job.min_sites.unwrap_or(sites).min(sites),
+            grace: job
+                .grace
+                .or(job.is_debugged.then_some(0.0))
+                .map(unless_debugged),
+            deadline: job.deadline.map_or(Duration::MAX, unless_debugged),
         }
     }
 
@@ -151,6 +201,6 @@ impl Study {
     }
 }
 
-fn span(seconds: f64) -> Duration {
+pub(crate) fn span(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }

@@ -29,9 +29,11 @@ __all__ = [
     "is_submit_model",
     "is_train",
     "log",
+    "previous_state_dir",
     "receive",
     "send",
     "shutdown",
+    "state_dir",
     "system_info",
     "train",
 ]
@@ -99,7 +101,9 @@ is_running = _with_context(client.is_running)
 is_submit_model = _with_context(client.is_submit_model)
 is_train = _with_context(client.is_train)
 log = _with_context(client.log)
+previous_state_dir = _with_context(client.previous_state_dir)
 receive = _with_context(client.receive)
 send = _with_context(client.send)
 shutdown = _with_context(client.shutdown)
+state_dir = _with_context(client.state_dir)
 system_info = _with_context(client.system_info)

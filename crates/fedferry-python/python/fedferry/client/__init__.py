@@ -11,7 +11,8 @@ import functools
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from fedferry._native import Error
@@ -38,9 +39,11 @@ __all__ = [
     "is_train",
     "job_config",
     "log",
+    "previous_state_dir",
     "receive",
     "send",
     "shutdown",
+    "state_dir",
     "system_info",
     "train",
 ]
@@ -76,15 +79,28 @@ def receive(timeout: float | None = None) -> FLModel | None:
     return _current().receive(timeout)
 
 
-def send(model: FLModel, clear_cache: bool = True, *, weight: float | None = None) -> None:
+def send(
+    model: FLModel, clear_cache: bool = True, *, weight: float | None = None, models: Mapping[str, Any] | None = None
+) -> None:
     """Answers the task. Its tensors may be changed again on return.
 
-    `weight` is how much the answer counts in the mean, usually the number of examples.
+    `weight` is how much the answer counts in the mean, usually the number of examples. `models` are further
+    dicts of tensors for a workflow, under the names that the job file lists.
 
     In a script of NVFlare's Client API, `clear_cache` drops the params of this model and of the received one.
     Without it, `receive()` gives the same model until `clear()`.
     """
-    _current().send(model, clear_cache, weight)
+    _current().send(model, clear_cache, weight, models)
+
+
+def state_dir() -> Path:
+    """An empty folder for this task. What it holds at `send` is kept at the site, if the answer counts."""
+    return _current().state_dir()
+
+
+def previous_state_dir() -> Path | None:
+    """The last `state_dir()` that was kept and not empty, to be read only. With no task at hand, it waits for one."""
+    return _current().previous_state_dir()
 
 
 def clear() -> None:

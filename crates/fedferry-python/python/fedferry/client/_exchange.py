@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fedferry import _outline, _tensors
+from fedferry import _native, _outline, _tensors
 
 # A site sets this only for an app of NVFlare's Client API.
 EXCHANGE = "FEDFERRY_EXCHANGE"
@@ -20,10 +21,14 @@ class Task(NamedTuple):
     id: str
     name: str
     round: int
+    start_round: int
     total_rounds: int | None
     model: Path
     frozen: Path | None
+    models: dict[str, Path]
     result: Path
+    state_dir: Path
+    previous_state_dir: Path | None
     meta: dict[str, Any]
     outline: dict[str, Any] | None
 
@@ -54,19 +59,37 @@ def settings() -> dict[str, Any]:
     return usual | given
 
 
+def _is_for_torch() -> bool:
+    return bool(settings()["exchange_format"] == "pytorch")
+
+
+def read_further(task: Task) -> dict[str, dict[str, Any]]:
+    """The models that a workflow has sent beside the main one."""
+    return {name: _tensors.load(file, None, _is_for_torch())[0] for name, file in task.models.items()}
+
+
+def write_further(task: Task, models: Mapping[str, Any], given: _tensors.Layout) -> None:
+    for name, tensors in models.items():
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            raise ValueError(f"{name!r} cannot be an output's name; use one that the job file lists")
+        if not isinstance(tensors, Mapping):
+            raise TypeError(f"models[{name!r}] is a {type(tensors).__name__}; pass a dict of tensors")
+        _tensors.save(_native.Link.result_of(task.result, name), tensors, given)
+
+
 class TrainerExchange:
     """For an app whose executor is `fedferry.Trainer`: params are the tensors of a model file."""
 
     def __init__(self) -> None:
-        self._layout = _tensors.Layout()
+        self.layout = _tensors.Layout()
         self._results = 0
 
     def read(self, task: Task) -> dict[str, Any]:
         """The arguments of the task's FLModel."""
-        params, self._layout = _tensors.load(task.model, task.frozen, settings()["exchange_format"] == "pytorch")
+        params, self.layout = _tensors.load(task.model, task.frozen, _is_for_torch())
         return {
             "params": params or None,
-            "start_round": task.meta.get("start_round", 0),
+            "start_round": task.start_round,
             "current_round": task.round,
             "total_rounds": task.total_rounds,
             "meta": task.meta,
@@ -80,7 +103,7 @@ class TrainerExchange:
         # with them, and the last.
         compares = self._results.bit_count() == 1 or task.round + 1 == task.total_rounds
         frozen = _tensors.ModelFile(task.frozen) if task.frozen and compares else None
-        _tensors.save(task.result, params, self._layout, frozen)
+        _tensors.save(task.result, params, self.layout, frozen)
         return Answer(is_difference, meta)
 
 
@@ -89,6 +112,7 @@ class ClientApiExchange:
 
     def __init__(self) -> None:
         given = settings()
+        self.layout = _tensors.Layout()
         self._sends_difference = given["transfer_type"] == "DIFF"
         script, wire = _outline.TYPES.get(given["exchange_format"]), _outline.TYPES.get(given["server_expected_format"])
         self._usual = wire or "numpy"

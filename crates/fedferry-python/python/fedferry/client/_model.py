@@ -45,6 +45,8 @@ class FLModel:
     current_round: int | None = None
     total_rounds: int | None = None
     meta: dict[str, Any] = field(default_factory=dict)
+    models: dict[str, Any] = field(default_factory=dict, repr=False)
+    """A workflow's further models by name, each a dict of tensors like `params`."""
 
     def __post_init__(self) -> None:
         if self.params_type is not None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from fedferry import _native
-from fedferry.client._exchange import EXCHANGE, ClientApiExchange, Task, TrainerExchange
+from fedferry.client._exchange import EXCHANGE, ClientApiExchange, Task, TrainerExchange, read_further, write_further
 from fedferry.client._model import FLModel, ParamsType
 
 # Set once a process speaks for the site. Its children inherit it, and so know that they do not.
@@ -22,7 +23,7 @@ NOT_IN_JOB = (
 
 class Session:
     def __init__(self, rank: int | str | None) -> None:
-        if "FEDFERRY_PIPE" not in os.environ:
+        if not {"FEDFERRY_PIPE", "FEDFERRY_SITE"} <= os.environ.keys():
             raise _native.Error(NOT_IN_JOB)
         self.site, self.job = os.environ["FEDFERRY_SITE"], os.environ["FEDFERRY_JOB"]
         self.exchange = ClientApiExchange() if EXCHANGE in os.environ else TrainerExchange()
@@ -35,6 +36,8 @@ class Session:
         # What `receive` gives. It outlasts its task if the script asks for that.
         self.model: FLModel | None = None
         self.task_name = ""
+        # The further models that have come with the task. A script that sends its FLModel back does not mean these.
+        self.given_models: dict[str, Any] = {}
         # What a function under `@evaluate` has returned, for the one under `@train` to send.
         self.scores: dict[str, Any] | None = None
         # None in a process that does not speak for the site, or no longer does.
@@ -50,7 +53,7 @@ class Session:
             except TimeoutError:
                 return None
             if given:
-                self.task = Task(*given)
+                self.task = Task(**given)
                 self.task_name = self.task.name
                 self.model = self._model_of(self.task)
         return self.model
@@ -60,6 +63,8 @@ class Session:
         if model.metrics is None:
             model.metrics = model.meta.get("initial_metrics")
         model.meta |= self._own_meta()
+        self.given_models = read_further(task)
+        model.models = dict(self.given_models)
         return model
 
     def _own_meta(self) -> dict[str, str]:
@@ -74,7 +79,29 @@ class Session:
                     del meta[key]
         return meta
 
-    def send(self, model: FLModel, clear_cache: bool, weight: float | None = None) -> None:
+    def _outputs_of(self, model: FLModel, models: Mapping[str, Any] | None) -> dict[str, Any]:
+        own = getattr(model, "models", None) or {}
+        return {name: it for name, it in own.items() if it is not self.given_models.get(name)} | dict(models or {})
+
+    def state_dir(self) -> Path:
+        self._check_speaks("state_dir()")
+        if not self.task:
+            raise _native.Error("state_dir() belongs to a task: write into it after receive() and before send()")
+        return self.task.state_dir
+
+    def previous_state_dir(self) -> Path | None:
+        self._check_speaks("previous_state_dir()")
+        if not self.task:
+            # Only the next task says whether the last answer has counted.
+            self.clear()
+            self.receive(None)
+        return self.task.previous_state_dir if self.task else None
+
+    def _check_speaks(self, call: str) -> None:
+        if not self.link:
+            raise _native.Error(f"{call} is only for the process that speaks for the site; broadcast from rank 0")
+
+    def send(self, model: FLModel, clear_cache: bool, weight: float | None, models: Mapping[str, Any] | None) -> None:
         if not self.link:
             return
         if not self.task:
@@ -82,16 +109,19 @@ class Session:
             raise _native.Error(f"there is no task to answer: call {advice} before each send()")
         _check(model)
         meta = _with_weight(self._meta_of(model), weight)
-        if model.params is None and model.metrics is None and meta.get(WEIGHT) != 0:
+        outputs = self._outputs_of(model, models)
+        if model.params is None and model.metrics is None and not outputs and meta.get(WEIGHT) != 0:
             raise ValueError("the FLModel has neither params nor metrics")
         is_difference = model.params_type == ParamsType.DIFF
         try:
             answer = self.exchange.write(self.task, model.params, is_difference, meta)
+            write_further(self.task, outputs, self.exchange.layout)
         except _native.Error as error:
             self.link.explain(str(error))  # in our own words, such as that the disk is full
             raise
-        self.link.submit(self.task.id, answer.is_difference, dict(model.metrics or {}), answer.meta, answer.outline)
-        self.task = None
+        scores = dict(model.metrics or {})
+        self.link.submit(self.task.id, answer.is_difference, scores, answer.meta, answer.outline, list(outputs))
+        self.task, self.given_models = None, {}
         if self.follows_nvflare and clear_cache:
             for each in filter(None, (model, self.model)):
                 each.params = each.optimizer_params = None

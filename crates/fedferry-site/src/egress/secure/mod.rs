@@ -1,5 +1,6 @@
 //! A site's part in secure aggregation: it announces its update, checks the roster, and masks the update with it.
 
+mod round;
 mod statement;
 mod sums;
 #[cfg(test)]
@@ -10,12 +11,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
-use fedferry_core::{Map, msgpack};
+use fedferry_core::{Map, Value, msgpack};
 use fedferry_job::app::Native;
 use fedferry_job::kit::{Fingerprint, Kit, KnownRevocations, SitePolicy};
 use fedferry_job::proto::admin::JobDetails;
+use fedferry_job::proto::bundle::BundleTerms;
 use fedferry_job::proto::secure::{Announced, Announcement, Roster};
-use fedferry_job::proto::task::Task;
 use fedferry_job::spec::SecureAggregation;
 use fedferry_job::support::hashes;
 use fedferry_tensor::Model;
@@ -23,9 +24,13 @@ use fedferry_tensor::masks::{MaskKey, Update};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::store::tasks::{Entry, StoredResult, TaskStore};
+use super::packing::TaskInputs;
+use crate::store::model_parts::ModelParts;
+use crate::store::tasks::{ResultFiles, StoredResult, TaskStore};
+use round::Summand;
 use statement::{JobTerms, RoundTerms, Statement, Terms};
 
+pub(crate) use round::Round;
 pub use sums::{SumRecord, SumRecords};
 
 /// What a job's masks hang on.
@@ -51,26 +56,6 @@ pub(crate) struct Masker {
     fixed: OnceLock<String>,
     is_last_round: AtomicBool,
     waiting: Mutex<Option<Waiting>>,
-}
-
-/// A task whose result is to be masked.
-pub(crate) struct Round {
-    pub(super) terms: RoundTerms,
-    pub(super) start: Model,
-    /// The trainer's answer, unless that is the one that was kept before.
-    pub(super) to_keep: Option<StoredResult>,
-    /// One for each of [`Masker::apps`]. They are the same when the round is repeated, and otherwise not.
-    update_ids: Vec<String>,
-    entry: Entry,
-}
-
-impl Round {
-    /// Returns once the answer whose tensors are in `file` is on disk, since the site may mask no other in its place.
-    pub(super) fn keep_result(self, file: &Path) -> Result<()> {
-        let id = self.update_ids.first().context("the job has no app")?;
-        let keep = |result| self.entry.keep_result(id, &self.terms.model, file, result);
-        self.to_keep.map_or(Ok(()), keep)
-    }
 }
 
 /// An update that waits for its roster. Its key is nowhere but here.
@@ -125,36 +110,47 @@ impl Masker {
         Ok(masker)
     }
 
-    /// `start` is the task's model, and `settings` the hash of the trainer's. A task that wants only scores has no round.
-    pub(super) fn begin(
-        &self,
-        task: &Task,
-        start: Model,
-        fixed: Option<Model>,
-        settings: &str,
-        entry: Entry,
-    ) -> Result<Option<Round>> {
+    /// `start` is the task's model. A task that wants only scores has no round.
+    pub(super) fn begin(&self, start: Model, inputs: TaskInputs) -> Result<Option<Round>> {
+        let TaskInputs {
+            task,
+            further,
+            parts,
+            settings,
+            entry,
+            ..
+        } = inputs;
         self.waiting.lock().take(); // its round has gone on without it
-        let model = start.fingerprint()?;
+        let mut model = start.fingerprint()?;
+        for (name, other) in further {
+            model = hashes::of_bytes(format!("{model} {name} {}", other.fingerprint()?).as_bytes());
+        }
         entry.discard_result_unless_of(&model)?;
+        let fixed = parts.as_ref().map(ModelParts::fixed).transpose()?;
         if task.wants_scores_only() {
             return Ok(None);
         }
         if let (Some(fixed), None) = (fixed, self.fixed.get()) {
             _ = self.fixed.set(fixed.fingerprint()?); // only this sets it
         }
-        let told = Map::new()
+        let bundle = BundleTerms::read(&task.for_site);
+        let mut told = Map::new()
             .with("name", &task.name)
             .with("rounds", task.total_rounds)
             .with("meta", task.meta.clone());
+        if let Some(bundle) = &bundle {
+            told.insert("round", task.round);
+            told.insert("unweighted", Value::from_iter(&bundle.unweighted));
+        }
         let is_last = task.total_rounds == task.round.checked_add(1);
         self.is_last_round.store(is_last, Ordering::Relaxed);
         let terms = RoundTerms {
-            round: task.round,
+            round: bundle.as_ref().map_or(task.round, |bundle| bundle.step),
             task: task.id.clone(),
             model,
             told: hashes::of_bytes(&msgpack::encode(&told.into())?),
             fixed: self.fixed.get().cloned(),
+            ..RoundTerms::default()
         };
         // A kept result is found by this, so its parts and their order must stay.
         let id_with = |app: &String| {
@@ -174,20 +170,21 @@ impl Masker {
             update_ids: self.apps.iter().map(id_with).collect(),
             terms,
             start,
+            bundle,
             to_keep: None,
             entry,
         }))
     }
 
-    /// The answer that the round has had before, if any. Its tensors are then in `file`.
+    /// The answer that the round has had before, if any. Its files are then in `scratch`.
     pub(super) fn earlier_result(
         &self,
         round: &Round,
-        file: &Path,
-    ) -> Result<Option<StoredResult>> {
+        scratch: &Path,
+    ) -> Result<Option<(StoredResult, ResultFiles)>> {
         let earlier = round
             .entry
-            .earlier_result(&round.update_ids, file)
+            .earlier_result(&round.update_ids, scratch)
             .unwrap_or_else(|error| {
                 tracing::warn!("the stored update cannot be used: {error:#}");
                 None
@@ -221,26 +218,24 @@ impl Masker {
     }
 
     /// Checks the update against the range.
-    pub(crate) fn announce(
-        &self,
-        round: RoundTerms,
-        start: Model,
-        result: Model,
-        is_difference: bool,
-        weight: f64,
-    ) -> Result<Announced> {
+    pub(super) fn announce(&self, summand: Summand, weight: f64) -> Result<Announced> {
+        let round = summand.terms;
         ensure!(
             weight.is_finite() && weight >= 0.0,
             "its weight must be a number, 0 or more"
         );
-        let check = if is_difference {
+        let check = if summand.is_difference {
             Update::of_difference
         } else {
             Update::new
         };
         let seed = round.round.to_le_bytes();
-        let update = check(start, result, self.job.range)?.with_seed(&seed);
-        let sums = self.sums.find(&round.model, &self.apps)?;
+        let update = check(summand.start, summand.result, self.job.range)?
+            .with_seed(&seed)
+            .with_unweighted(summand.unweighted);
+        let mut sums = self.sums.find(&round.model, &self.apps)?;
+        // A sum of no outputs tells nothing, and so binds nobody.
+        sums.retain(|_| !round.weighting.is_empty());
         let key = MaskKey::generate()?;
         let terms = Terms {
             job: self.job.clone(),
@@ -292,7 +287,9 @@ impl Masker {
         )?;
         let sum = SumRecord::new(&announced.terms, &verified);
         let sites = sum.sites();
-        self.sums.enter(sum, &self.apps)?;
+        if !announced.terms.round.weighting.is_empty() {
+            self.sums.enter(sum, &self.apps)?;
+        }
         Ok((masked, sites))
     }
 }

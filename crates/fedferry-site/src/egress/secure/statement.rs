@@ -1,5 +1,7 @@
 //! What each site signs, and the checks of a roster.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_job::kit::{Fingerprint, Kind, Kit};
 use fedferry_job::proto::membership::check_not_revoked;
@@ -26,17 +28,24 @@ pub(crate) struct JobTerms {
     pub(crate) app: String,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct RoundTerms {
+    /// For a workflow, the number of its step.
     pub(crate) round: u64,
     /// The task's id, which is new when a round is repeated.
     pub(crate) task: String,
     /// A hash of what else the trainer is told: the task's name and meta, and the number of rounds.
     pub(crate) told: String,
-    /// The hash of the task's model.
+    /// The hash of the task's model, together with any further ones.
     pub(crate) model: String,
     /// The hash of the starting model's frozen and local tensors, if the job has any.
     pub(crate) fixed: Option<String>,
+    /// For each output in the sum: whether it is weighted.
+    #[serde(rename = "set of outputs")]
+    pub(crate) weighting: BTreeMap<String, bool>,
+    /// For a workflow: a hash of the names, types and shapes of their tensors.
+    #[serde(rename = "set of tensors in its outputs")]
+    pub(crate) layout: Option<String>,
 }
 
 /// What all sites of a roster must agree on.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use fedferry_job::proto::task::MODEL;
 use fedferry_job::support::files;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,13 @@ pub struct SumRecord {
     weighted: BTreeSet<String>,
     /// Each study and round for which the site has masked an update of this model.
     masked_in: BTreeSet<(String, u64)>,
+    /// For each output that it has added: whether that was weighted. Two weightings of one output tell more than either.
+    #[serde(default = "weighted_model")]
+    weighting: BTreeMap<String, bool>,
+}
+
+fn weighted_model() -> BTreeMap<String, bool> {
+    [(MODEL.into(), true)].into()
 }
 
 impl SumRecord {
@@ -45,6 +53,7 @@ impl SumRecord {
             keys: roster.iter().map(key_of).collect(),
             weighted: weighted.map(|it| it.statement.site.clone()).collect(),
             masked_in: [(terms.job.study.clone(), terms.round.round)].into(),
+            weighting: terms.round.weighting.clone(),
         }
     }
 
@@ -126,6 +135,12 @@ impl SumRecords {
                 "for this model and app the site has added to a sum of {} with the keys that they had then, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {id}`",
                 Vec::from_iter(earlier.weighted).join(", ")
             );
+            for (output, was_weighted) in earlier.weighting {
+                ensure!(
+                    *sum.weighting.entry(output.clone()).or_insert(was_weighted) == was_weighted,
+                    "for this model and app the site has added its output {output} to a sum with another weighting, and two such sums may reveal a site; only its operator can lift that, with `fedferry forget KIT {id}`"
+                );
+            }
             sum.masked_in.extend(earlier.masked_in);
         }
         files::create_durable_folder(&self.folder)?;

@@ -58,8 +58,18 @@ impl Federation {
     }
 
     fn announce(&self, site: &Masker, task: &str, weight: f64) -> Announcement {
-        let announced = site.announce(round(task), self.model(0.0), self.model(1.0), false, weight);
-        announced.unwrap().announcement
+        self.announce_under(site, round(task), weight)
+    }
+
+    fn announce_under(&self, site: &Masker, terms: RoundTerms, weight: f64) -> Announcement {
+        let summand = Summand {
+            terms,
+            start: self.model(0.0),
+            result: self.model(1.0),
+            is_difference: false,
+            unweighted: Default::default(),
+        };
+        site.announce(summand, weight).unwrap().announcement
     }
 
     fn roster(&self, sites: &[Masker]) -> Vec<Announcement> {
@@ -83,11 +93,10 @@ fn is_first_update(site: &Masker) -> bool {
 
 fn round(task: &str) -> RoundTerms {
     RoundTerms {
-        round: 0,
         task: task.into(),
         model: "model".into(),
-        told: String::new(),
-        fixed: None,
+        weighting: [("model".into(), true)].into(),
+        ..RoundTerms::default()
     }
 }
 
@@ -208,4 +217,26 @@ fn a_bond_of_format_1_still_holds() {
         sums.find("model", &["app".into()]).unwrap()[0].sites(),
         SITES
     );
+}
+
+#[test]
+fn an_output_is_never_added_under_a_second_weighting() {
+    let federation = Federation::new();
+    let sites = federation.sites("job-1");
+    let mask = |step, output: &str, is_weighted| {
+        let terms = RoundTerms {
+            round: step,
+            weighting: [(output.into(), is_weighted)].into(),
+            ..round("task")
+        };
+        let announce = |site| federation.announce_under(site, terms.clone(), 1.0);
+        sites[0].mask(of(&sites.each_ref().map(announce))).map(drop)
+    };
+    mask(0, "model", true).unwrap();
+    mask(1, "dc", false).unwrap();
+    mask(2, "model", true).unwrap();
+    for (output, is_weighted) in [("model", false), ("dc", true)] {
+        let error = mask(3, output, is_weighted).unwrap_err().to_string();
+        assert!(error.contains("another weighting"), "{error}");
+    }
 }

@@ -34,7 +34,6 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 self.decline(task, reply, TaskFailure::new(cause)).await?;
                 continue;
             }
-            task.check_outputs()?;
             if self.native.client_api.is_none() {
                 task.check_brings_weights()?;
             }

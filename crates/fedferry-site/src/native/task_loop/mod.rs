@@ -2,26 +2,30 @@
 
 mod fetch;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use fedferry_job::app::Native;
 use fedferry_job::proto::outcome::{ExitReport, code};
-use fedferry_job::proto::task::{DELIVER, MODEL, Task};
+use fedferry_job::proto::task::{DELIVER, MODEL, START_ROUND, Task};
 use fedferry_job::spec::Role;
 use fedferry_job::support::{blocking, files, names};
-use fedferry_pipe::{self as pipe, Outcome};
+use fedferry_pipe as pipe;
+use fedferry_tensor::Model;
 
 use super::config::TrainerConfig;
 use super::job_cell::JobCell;
 use super::metrics::MetricsQueue;
 use super::trainer::Trainer;
-use super::upstream::Upstream;
+use super::upstream::{Held, Upstream};
 use crate::egress::{Cleared, Egress, OutgoingResult, Packer, TaskInputs, Trained};
 use crate::jobs::RunningJob;
 use crate::store::model_parts::ModelParts;
 use crate::store::studies::{StudyFiles, save_model};
-use crate::store::tasks::{Entry, StoredResult};
+use crate::store::tasks::{Entry, ResultFiles, StoredResult};
+use crate::store::trainer_state::TrainerState;
 use crate::store::workspace::file_for;
 
 pub(super) struct TaskLoop<'a, U> {
@@ -32,6 +36,7 @@ pub(super) struct TaskLoop<'a, U> {
     /// Where the trainer writes.
     pub(super) results: PathBuf,
     pub(super) study_files: &'a StudyFiles,
+    pub(super) state: Arc<TrainerState>,
     pub(super) config: &'a TrainerConfig,
     pub(super) cell: &'a JobCell,
     pub(super) upstream: &'a U,
@@ -73,6 +78,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             // A trainer that still has it mapped keeps its content.
             if let Some(older) = latest_model.replace(model.clone())
                 && older != model
+                && self.upstream.held(MODEL).is_none_or(|it| it.file != older)
             {
                 discard(older).await?;
             }
@@ -129,48 +135,59 @@ impl<U: Upstream> TaskLoop<'_, U> {
         entry: Entry,
     ) -> Result<()> {
         let mut given = self.for_trainer(&task, parts.as_ref()).await?;
+        let further = self.further_models(&task)?.into_iter();
         let inputs = TaskInputs {
+            start: match self.upstream.held(MODEL) {
+                Some(held) if task.inputs.contains_key(MODEL) => Some(held.model),
+                _ => U::CAN_GO_ON.then(Model::empty).transpose()?,
+            },
+            further: further.map(|(name, held)| (name, held.model)).collect(),
             task: task.clone(),
-            start: self.upstream.held(MODEL).map(|held| held.model),
             parts: parts.clone(),
             settings: self.config.hash.clone(),
             entry,
         };
-        let stored_file = file_for(self.folder, "stored", &task.id);
-        let (packing, file) = (self.egress.packing().clone(), stored_file.clone());
+        let (packing, scratch) = (self.egress.packing().clone(), self.folder.to_owned());
         let (mut packer, earlier) = blocking(move || {
             let packer = packing.begin(inputs)?;
-            let earlier = packer.earlier_result(&file);
+            let earlier = packer.earlier_result(&scratch);
             Ok((packer, earlier))
         })
         .await?;
-        let outcome = match earlier {
-            Ok(Some(StoredResult { outcome, logged })) => {
+        let (answer, files) = match earlier {
+            Ok(Some((answer, files))) => {
                 tracing::info!(
                     "round {}: it is repeated with the stored update",
                     task.round
                 );
-                given.result = stored_file;
-                self.metrics.add_copies(logged);
-                outcome
+                self.metrics.add_copies(answer.logged.clone());
+                (answer, files)
             }
-            Ok(None) => match self.ask_trainer(trainer, &mut given, &mut packer).await {
+            Ok(None) => match self
+                .ask_trainer(trainer, &task, &mut given, &mut packer)
+                .await
+            {
                 // The next task has a new process, and may fare better.
                 Err(error) if trainer.is_for_one_task() => {
                     trainer.retire(false).await;
                     return self.return_result(self.egress.refuse(task, error)?).await;
                 }
-                outcome => outcome?,
+                answered => answered?,
             },
             Err(error) => return self.return_result(self.egress.refuse(task, error)?).await,
         };
 
         self.job.note_wait("the server to take the result");
         self.metrics.flush(self.cell, self.upstream).await; // so that the round's checkpoint has them
-        let is_joined = given.trainable != self.model_file(&task);
+        let mut used: Vec<_> = files.values().cloned().collect();
+        used.push(given.result.clone());
+        used.extend(Some(given.trainable.clone()).filter(|it| *it != self.model_file(&task)));
         let trained = Trained {
-            outcome,
-            task: given.clone(),
+            outcome: answer.outcome,
+            task: given,
+            files,
+            state: answer.state,
+            outputs: self.native.outputs.clone(),
             transfer: self.native.transfer_type(),
             parts,
         };
@@ -182,10 +199,19 @@ impl<U: Upstream> TaskLoop<'_, U> {
             self.job.note_wait("its trainer to end");
             trainer.retire(true).await;
         }
-        if is_joined {
-            discard(given.trainable).await?;
+        for file in used {
+            discard(file).await?;
         }
-        discard(given.result).await
+        Ok(())
+    }
+
+    fn further_models(&self, task: &Task) -> Result<BTreeMap<String, Held>> {
+        let held = |name: &String| {
+            let held = self.upstream.held(name);
+            let held = held.with_context(|| format!("the model {name:?} has not arrived"))?;
+            Ok((name.clone(), held))
+        };
+        task.further_inputs().map(held).collect()
     }
 
     async fn for_trainer(&self, task: &Task, parts: Option<&ModelParts>) -> Result<pipe::Task> {
@@ -193,10 +219,17 @@ impl<U: Upstream> TaskLoop<'_, U> {
         given.id = task.id.clone();
         given.name = task.name.clone();
         given.round = task.round;
+        given.start_round = task
+            .for_site
+            .u64(START_ROUND)
+            .or(task.meta.u64(START_ROUND))
+            .unwrap_or(0);
         given.total_rounds = task.total_rounds;
         given.meta = task.meta.clone();
         given.outline = task.outline.clone();
         given.trainable = self.model_file(task);
+        let further = self.further_models(task)?.into_iter();
+        given.models = further.map(|(name, held)| (name, held.file)).collect();
         given.result = file_for(&self.results, "result", &task.id);
         let Some(parts) = parts else {
             return Ok(given);
@@ -215,9 +248,12 @@ impl<U: Upstream> TaskLoop<'_, U> {
     async fn ask_trainer(
         &self,
         trainer: &mut Trainer,
-        task: &mut pipe::Task,
+        task: &Task,
+        given: &mut pipe::Task,
         packer: &mut Packer,
-    ) -> Result<Outcome> {
+    ) -> Result<(StoredResult, ResultFiles)> {
+        let (state, named, mut prepared) = (self.state.clone(), task.state.clone(), given.clone());
+        *given = blocking(move || state.prepare(named, &mut prepared).map(|()| prepared)).await?;
         tracing::info!(
             "round {}: the trainer has the task {}",
             task.round,
@@ -230,20 +266,36 @@ impl<U: Upstream> TaskLoop<'_, U> {
             .note_wait("its trainer to connect, as `init()` does");
         trainer.wait_until_connected().await?;
         self.job.note_wait("its trainer to answer the task");
-        let outcome = trainer.run(task).await?;
-        task.result = trainer.take_result(&task.result)?;
-        if packer.keeps_result() {
-            packer.keep(StoredResult {
-                outcome: outcome.clone(),
-                logged: self.metrics.take_copies(),
-            });
+        let outcome = trainer.run(given).await?;
+        let mut files = ResultFiles::new();
+        if outcome.params.is_some() || outcome.outline.is_some() {
+            files.insert(MODEL.into(), trainer.take_result(&given.result)?);
         }
-        Ok(outcome)
+        // Only a name that the app lists is safe in a path.
+        let listed = self.native.outputs.names();
+        for name in listed.filter(|name| outcome.models.contains(*name)) {
+            names::check_segment("an output's name", name)?;
+            files.insert(name.clone(), trainer.take_result(&given.result_of(name))?);
+        }
+        let (state, answered) = (self.state.clone(), given.clone());
+        let mut answer = StoredResult {
+            state: blocking(move || state.keep(&answered)).await?,
+            logged: Vec::new(),
+            outcome,
+        };
+        if packer.keeps_result() {
+            answer.logged = self.metrics.take_copies();
+            packer.keep(answer.clone());
+        }
+        Ok((answer, files))
     }
 
     async fn return_result(&self, outgoing: Cleared<OutgoingResult>) -> Result<()> {
         let delivery = self.deliver(&outgoing).await;
         let is_taken = matches!(delivery, Ok(true));
+        if let Some(state) = outgoing.result.state.clone().filter(|_| is_taken) {
+            self.state.note_taken(state);
+        }
         self.egress.after_sending(&outgoing, is_taken).await?;
         delivery.map(drop)
     }

@@ -24,12 +24,16 @@ pub(super) trait Upstream: Sync {
     /// Whether a site whose trainer has failed stays in the job, and answers each task with that failure.
     const AWAITS_ANSWERS: bool;
 
+    /// Whether a later attempt can go on with a job. Each task then names the trainer's state that it starts from.
+    const CAN_GO_ON: bool;
+
     fn ask_for_task(&self) -> impl Future<Output = Result<Self::TaskMessage, Error>> + Send;
 
     /// The message in a reply.
     fn message(reply: &Self::TaskMessage) -> &Shareable;
 
-    /// Returns once the task's own model is in `file`, and any others that go with it are [held](Self::held).
+    /// Returns once the task's own model is in `file`, and any others that go with it are [held](Self::held). For a
+    /// task without one, the file has no tensors.
     fn receive_model(
         &self,
         reply: Self::TaskMessage,

@@ -121,6 +121,9 @@ pub struct Sending {
     pub(crate) meta: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) tags: Vec<String>,
+    /// A result's further models, each with its bytes. `tensors` and `bytes` count these too.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) outputs: BTreeMap<String, u64>,
     /// The sites of a masked result's sum.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) roster: Vec<String>,
@@ -135,6 +138,9 @@ pub struct Sent {
     /// The fingerprint of a result's tensors.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) hash: Option<String>,
+    /// And that of each of its further models.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) outputs: BTreeMap<String, String>,
     /// Whether the server has taken a result.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) taken: Option<bool>,

@@ -76,6 +76,11 @@ impl MaskedTensor {
     fn fill_whole_values(&self, position: u64, out: &mut [u8]) -> Result<(), Error> {
         let (update, part) = &*self.whole;
         let width = self.format.width;
+        let share = if update.unweighted.contains(&self.name) {
+            part.equal_share
+        } else {
+            part.share
+        };
         let mut run = Run::default();
         let mut mask = Vec::new();
         for (position, out) in (position..).step_by(PIECE).zip(out.chunks_mut(PIECE)) {
@@ -85,7 +90,7 @@ impl MaskedTensor {
             encode(
                 &run.changes,
                 self.format,
-                part.share,
+                share,
                 self.dither.skip(first),
                 out,
             );

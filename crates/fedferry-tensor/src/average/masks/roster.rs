@@ -99,6 +99,8 @@ pub(super) struct Part {
     pub(super) name: String,
     /// Of the weight.
     pub(super) share: f64,
+    /// If all members count alike.
+    pub(super) equal_share: f64,
     pub(super) streams: Vec<Stream>,
 }
 
@@ -196,6 +198,7 @@ impl Roster {
         Ok(Part {
             name: own.name.clone(),
             share: own.weight / self.total_weight,
+            equal_share: 1.0 / self.members.len() as f64,
             streams: others.map(stream_with).collect::<Result<_, _>>()?,
         })
     }

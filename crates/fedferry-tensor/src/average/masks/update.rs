@@ -1,5 +1,7 @@
 //! A site's update, checked against the range.
 
+use std::collections::BTreeSet;
+
 use multiversion::multiversion;
 
 use super::fixed::{FixedPoint, Format};
@@ -19,6 +21,7 @@ pub struct Update {
     pub(super) fixed_point: FixedPoint,
     is_wide: bool,
     pub(super) seed: Option<Vec<u8>>,
+    pub(super) unweighted: BTreeSet<String>,
 }
 
 impl Update {
@@ -49,6 +52,12 @@ impl Update {
         }
     }
 
+    /// This with tensors in whose mean every site counts alike, whatever its weight. All sites must name the same, and
+    /// none may add the same values to a weighted sum as well, since the two together tell more than either.
+    pub fn with_unweighted(self, unweighted: BTreeSet<String>) -> Self {
+        Self { unweighted, ..self }
+    }
+
     fn checked(
         start: Model,
         result: Model,
@@ -68,6 +77,7 @@ impl Update {
             fixed_point: FixedPoint::new(range)?,
             is_wide: false,
             seed: None,
+            unweighted: BTreeSet::new(),
         };
         let mut run = Run::default();
         for tensor in start.layout().tensors() {

@@ -186,6 +186,7 @@ impl Harness {
             sites: names(study.sites),
             needs: steps.iter().map(need).collect(),
             restarts: study.restarts,
+            is_debugged: false,
             absence: Duration::from_secs(ABSENCE),
             may_have_leftovers: study.may_have_leftovers,
             waits_for_busy_sites: false,
@@ -279,6 +280,7 @@ impl Harness {
                 self.steps.pop_front();
                 self.next_step()
             }
+            Report::Failed { .. } => unreachable!("no exchange of a study may fail"),
             Report::Lost { .. } => Event::Open(Exchange {
                 id: format!("{} again", open.id),
                 terms: terms_of_announcing(Some(open.sites)),

@@ -25,6 +25,7 @@ pub(super) struct Attempt {
     pub(super) state: State,
     pub(super) start: Checkpoint,
     pub(super) has_app_lost_files: bool,
+    pub(super) changes: Vec<String>,
 }
 
 /// Checks that the job can go on from what the folder holds, and records its settings.
@@ -50,7 +51,7 @@ pub(super) fn begin(
     }
     state.home = Some(home);
     let mut history = History::read(&files.private(HISTORY))?;
-    history.go_on(
+    let changes = history.go_on(
         Period::new(&state, study.job.settings(), app),
         left_out,
         &state,
@@ -64,6 +65,7 @@ pub(super) fn begin(
         state,
         start,
         has_app_lost_files: history.has_app_lost_files(),
+        changes,
     })
 }
 
@@ -85,6 +87,7 @@ fn going_on(earlier: State, fresh: State, is_copy: bool) -> State {
     }
     if !has_begun {
         state.local_from = fresh.local_from;
+        state.journal = fresh.journal;
     }
     if state.delivery_was_missed {
         state.forget_deliveries();
@@ -129,7 +132,7 @@ fn check_records(files: &OutputFiles, state: &State) -> Result<()> {
     let mut rounds = 0;
     records::scan(&path, 0..state.rounds_bytes, |_: RoundRecord| rounds += 1)?;
     ensure!(
-        rounds == state.rounds_done,
+        rounds == state.round_records(),
         "{} is damaged; {AFRESH}",
         path.display()
     );
@@ -184,7 +187,11 @@ impl Checkpoint {
     /// Opens the one that `state` names, and checks that it is whole and has the tensors of `initial`.
     pub(super) fn open(files: &OutputFiles, state: &State, initial: &Model) -> Result<Self> {
         let done = state.rounds_done;
-        if done == 0 {
+        let best = state.evaluations.best.as_ref();
+        if let Some(best) = best.filter(|it| it.number() != done || state.journal.is_some()) {
+            open_checked(&files.model_after(best.number()), best.checkpoint.as_ref())?;
+        }
+        if done == 0 || state.journal.is_some() {
             return Ok(Self {
                 model: initial.clone(),
                 optimizer: None,
@@ -197,14 +204,6 @@ impl Checkpoint {
             "its {} started from another model, with other names, dtypes or shapes; {AFRESH}",
             counted(done, "round")
         );
-        if let Some(best) = state
-            .evaluations
-            .best
-            .as_ref()
-            .filter(|best| best.rounds() != done)
-        {
-            open_checked(&files.model_after(best.rounds()), best.checkpoint.as_ref())?;
-        }
         let optimizer = state
             .optimizer
             .as_ref()
@@ -221,7 +220,7 @@ impl Checkpoint {
     }
 }
 
-fn open_checked(path: &Path, recorded: Option<&String>) -> Result<Model> {
+pub(crate) fn open_checked(path: &Path, recorded: Option<&String>) -> Result<Model> {
     let model = Model::open(path)?;
     if let Some(recorded) = recorded {
         ensure!(

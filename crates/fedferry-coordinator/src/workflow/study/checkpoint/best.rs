@@ -34,6 +34,9 @@ pub(crate) struct Best {
     pub(crate) by_site: BTreeMap<String, SiteScore>,
     /// The fingerprint of the checkpoint after that round, which is kept.
     pub(crate) checkpoint: Option<String>,
+    /// For a workflow, which may score several models in one round: the number in that file's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) kept_as: Option<u64>,
     /// By site: the task that had made its local tensors by then. Format 3 has none.
     pub(crate) local_from: Option<BTreeMap<String, String>>,
 }
@@ -64,6 +67,11 @@ impl Best {
             };
             weighted_mean(&Vec::from_iter(round.by_site.iter().filter_map(in_common)))
         })
+    }
+
+    /// That of the checkpoint which has its model.
+    pub(super) fn number(&self) -> u64 {
+        self.kept_as.unwrap_or(self.rounds())
     }
 
     /// How many rounds had been run by then.
@@ -113,6 +121,7 @@ mod tests {
             value: 0.0,
             by_site,
             checkpoint: None,
+            kept_as: None,
             local_from: None,
         }
     }
@@ -147,6 +156,7 @@ mod tests {
             value,
             by_site: [(site.into(), SiteScore { value, weight: 1.0 })].into(),
             checkpoint: None,
+            kept_as: None,
             local_from: None,
         };
         assert_eq!(

@@ -80,14 +80,19 @@ impl Export {
         Ok(export)
     }
 
-    /// The latest model and the best, each made whole from its checkpoint.
+    /// The latest model and the best, each made whole from its checkpoint, or what a workflow has saved so far.
     fn add_models_so_far(&mut self, run: &StoredRun, initial: &Path) -> Result<()> {
-        let latest = (LATEST, run.state.rounds_done, &run.state.checkpoint);
+        let latest = Some((LATEST, run.state.rounds_done, &run.state.checkpoint));
+        let latest = latest.filter(|_| run.state.journal.is_none());
+        for file in run.saved().values() {
+            self.models
+                .insert(files::name_of(file).into(), Model::open(file)?);
+        }
         let best = run
             .best()
-            .map(|best| (BEST, best.rounds(), &best.checkpoint));
+            .map(|best| (BEST, best.number(), &best.checkpoint));
         let mut shared = Vec::new();
-        for (name, rounds, hash) in best.into_iter().chain([latest]).filter(|it| it.1 > 0) {
+        for (name, rounds, hash) in best.into_iter().chain(latest).filter(|it| it.1 > 0) {
             shared.push((name, Model::open(&run.files.model_after(rounds))?, hash));
         }
         for (name, shared, hash) in shared {
@@ -95,12 +100,10 @@ impl Export {
                 Some(shared.fingerprint()?) == *hash,
                 "the checkpoint for {name} is damaged: its hash is not the one recorded"
             );
-            let initial = Model::open(initial)?;
-            let is_whole = shared.layout().tensors().len() == initial.layout().tensors().len();
-            let whole = if is_whole {
-                shared
+            let whole = if run.has_parts() {
+                Model::open(initial)?.overlay(&shared)?
             } else {
-                initial.overlay(&shared)?
+                shared
             };
             self.models.insert(name.into(), whole);
         }

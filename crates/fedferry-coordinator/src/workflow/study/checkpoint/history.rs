@@ -138,7 +138,7 @@ fn is_within(key: &str, table: &str) -> bool {
     key.split('.').next() == Some(table)
 }
 
-fn listed(changes: &[String]) -> String {
+pub(super) fn listed(changes: &[String]) -> String {
     match changes.split_at_checked(CHANGES_SHOWN) {
         Some((shown, rest @ [_, ..])) => format!("{}; and {} more", shown.join("; "), rest.len()),
         _ => changes.join("; "),
@@ -179,14 +179,16 @@ impl History {
             .is_some_and(|period| period.has_lost_files)
     }
 
-    /// Adds `next` and says what it changes, unless the job may not go on with it.
+    /// Adds `next` and says what it changes, unless the job may not go on with it. For a workflow, which may have no step
+    /// left, it returns the changes that would shape results instead.
     pub(super) fn go_on(
         &mut self,
         mut next: Period,
         left_out: &[Omitted],
         state: &State,
         study: &Study,
-    ) -> Result<()> {
+    ) -> Result<Vec<String>> {
+        let mut changes = Vec::new();
         next.has_lost_files = self
             .periods
             .last()
@@ -204,16 +206,16 @@ impl History {
                 .last()
                 .cloned()
                 .unwrap_or_else(|| next.unrecorded());
-            check_and_announce(&before, &next, left_out, state, study, was_to_evaluate)?;
+            changes = check_and_announce(&before, &next, left_out, state, study, was_to_evaluate)?;
             if (&before.app, &before.settings) == (&next.app, &next.settings) {
-                return Ok(());
+                return Ok(changes);
             }
         }
         for period in self.periods.iter_mut().rev().skip(1) {
             period.files.clear();
         }
         self.periods.push(next);
-        Ok(())
+        Ok(changes)
     }
 }
 
@@ -224,7 +226,7 @@ fn check_and_announce(
     state: &State,
     study: &Study,
     was_to_evaluate: bool,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let done = state.rounds_done;
     let plan = study.plan();
     ensure!(
@@ -246,7 +248,7 @@ fn check_and_announce(
         );
     }
 
-    let only_evaluates = plan.rounds == 0;
+    let only_evaluates = study.job.only_evaluates();
     let secure = study.job.secure_aggregation.zip(before.settings.get(RANGE));
     let is_range_as_written = secure.is_some_and(|(it, recorded)| it.was_recorded_as(recorded));
     let is_shaping = |key: &str| {
@@ -259,6 +261,9 @@ fn check_and_announce(
     let files = next.changed_files(before, left_out);
     let mut changes = files.edits;
     changes.extend(next.changed_settings(before, is_shaping));
+    if study.job.runs_workflow() {
+        return Ok(changes);
+    }
     let progress = state.progress();
     let has_rounds_left = done < plan.rounds && !plan.stops_early(progress);
     let step = plan.next_step(progress);
@@ -295,5 +300,5 @@ fn check_and_announce(
             listed(&changes)
         ),
     }
-    Ok(())
+    Ok(Vec::new())
 }

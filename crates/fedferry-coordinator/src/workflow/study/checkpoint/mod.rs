@@ -8,6 +8,7 @@ mod home;
 mod names;
 mod publish;
 mod records;
+mod saved;
 mod state;
 mod stored;
 
@@ -31,13 +32,15 @@ use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
 use publish::Publisher;
 use state::State;
 
-pub(crate) use attempt::{Checkpoint, check_nothing_is_replaced};
+pub(crate) use attempt::{Checkpoint, check_nothing_is_replaced, open_checked};
 pub(crate) use best::{Best, SiteScore};
 pub(crate) use export::Export;
 pub(crate) use history::Period;
 pub(crate) use names::ResultFolder;
 pub(crate) use names::{OutputFiles, is_output};
+pub(crate) use records::append as append_records;
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
+pub(crate) use saved::JournalMark;
 pub(crate) use state::{AFRESH, RunOutcome};
 pub(crate) use stored::StoredRun;
 
@@ -47,6 +50,22 @@ pub(crate) struct LocalSources {
     pub(crate) best: BTreeMap<String, String>,
 }
 
+/// What the folder's state takes over from a step that has closed.
+pub(crate) struct Commit<'a> {
+    pub(crate) task_id: &'a str,
+    /// By site: the state that its trainer has left there, if any.
+    pub(crate) states: BTreeMap<String, String>,
+    pub(crate) metrics: Lengths,
+    pub(crate) made: Made<'a>,
+}
+
+/// What a later attempt goes on from. It is on disk.
+pub(crate) enum Made<'a> {
+    Checkpoint(&'a Checkpoint),
+    /// After an evaluation, with the model that it has scored.
+    Journal(JournalMark, Option<&'a Model>),
+}
+
 pub(crate) struct OutputFolder {
     files: OutputFiles,
     study: Arc<Study>,
@@ -54,6 +73,8 @@ pub(crate) struct OutputFolder {
     /// As it is on disk.
     state: Mutex<State>,
     has_app_lost_files: bool,
+    /// For a workflow: how the app and the settings that shape results differ from those of its finished steps.
+    changes: Vec<String>,
     _lock: File,
 }
 
@@ -77,16 +98,21 @@ impl OutputFolder {
             mut state,
             start,
             has_app_lost_files,
+            changes,
         } = attempt::begin(&files, &study, app, left_out, kit)
             .with_context(|| format!("cannot go on in {shown}"))?;
         let done = state.rounds_done;
-        state.checkpoint = (done > 0).then(|| start.model.fingerprint()).transpose()?;
+        let has_checkpoint = done > 0 && state.journal.is_none();
+        state.checkpoint = has_checkpoint
+            .then(|| start.model.fingerprint())
+            .transpose()?;
         let output = Self {
-            results: ResultFolder::new(files.private("results"), &study.job.sites),
+            results: ResultFolder::new(files.private("results"), &study.job),
             files,
             study,
             state: Mutex::new(state),
             has_app_lost_files,
+            changes,
             _lock: lock,
         };
         output.update(|_| {})?;
@@ -97,7 +123,7 @@ impl OutputFolder {
         if output.progress().is_delivered && !is_final {
             output.update(State::forget_deliveries)?; // the sites' final models have just been set aside
         }
-        files::create_folder(output.results.folder())?;
+        output.results.create()?;
         if done > 0 && !output.is_finished() {
             tracing::info!(
                 "{shown} holds {}; going on from there",
@@ -135,8 +161,9 @@ impl OutputFolder {
         self.state.lock().progress()
     }
 
+    /// Only its script could tell that of a workflow.
     pub(crate) fn is_finished(&self) -> bool {
-        self.study.plan().next_step(self.progress()).is_none()
+        !self.study.job.runs_workflow() && self.study.plan().next_step(self.progress()).is_none()
     }
 
     pub(crate) fn best(&self) -> Option<Best> {
@@ -146,7 +173,7 @@ impl OutputFolder {
     /// The shared tensors of the best round.
     pub(crate) fn best_checkpoint(&self) -> Result<Model> {
         let best = self.best().context("there is no best model")?;
-        Ok(Model::open(&self.files.model_after(best.rounds()))?)
+        Ok(Model::open(&self.files.model_after(best.number()))?)
     }
 
     pub(crate) fn local_sources(&self) -> LocalSources {
@@ -155,6 +182,11 @@ impl OutputFolder {
             latest: state.local_from.clone(),
             best: state.best_local_from().cloned().unwrap_or_default(),
         }
+    }
+
+    /// The id of the state that the trainer of `site` goes on from.
+    pub(crate) fn state_of(&self, site: &str) -> Option<String> {
+        self.state.lock().state_from.get(site).cloned()
     }
 
     /// Records that a site has given other values to these `keys` of the job's `[config]`.
@@ -193,37 +225,36 @@ impl OutputFolder {
         self.results.clone()
     }
 
-    /// Finishes a round whose checkpoint is on disk.
-    pub(crate) fn commit_round(
-        &self,
-        record: &RoundRecord,
-        task_id: &str,
-        checkpoint: &Checkpoint,
-        metrics: Lengths,
-    ) -> Result<()> {
-        let model = checkpoint.model.fingerprint()?;
-        let fingerprint =
-            |model: &Option<Model>| model.as_ref().map(Model::fingerprint).transpose();
-        let optimizer = fingerprint(&checkpoint.optimizer)?;
-        let rounding_error = fingerprint(&checkpoint.rounding_error)?;
+    /// Finishes a round.
+    pub(crate) fn commit_round(&self, record: &RoundRecord, commit: Commit<'_>) -> Result<()> {
+        let fingerprint = |model: Option<&Model>| model.map(Model::fingerprint).transpose();
+        let (checkpoint, mark) = match commit.made {
+            Made::Checkpoint(checkpoint) => (Some(checkpoint), None),
+            Made::Journal(mark, _) => (None, Some(mark)),
+        };
+        let model = fingerprint(checkpoint.map(|it| &it.model))?;
+        let optimizer = fingerprint(checkpoint.and_then(|it| it.optimizer.as_ref()))?;
+        let rounding_error = fingerprint(checkpoint.and_then(|it| it.rounding_error.as_ref()))?;
         let len = self.state.lock().rounds_bytes;
         let len = records::append(&self.files.private(ROUNDS), len, &[record])?;
         self.update(|state| {
             state.closed = false;
             state.forget_deliveries();
             state.evaluations.is_current = false;
-            state.checkpoint = Some(model);
+            state.checkpoint = model;
             state.optimizer = optimizer;
             state.rounding_error = rounding_error;
-            state.rounds_done = record.round + 1;
+            state.journal = mark;
+            state.rounds_done = state.rounds_done.max(record.round + 1);
             state.rounds_bytes = len;
-            state.metrics = metrics;
+            state.metrics = commit.metrics;
+            state.state_from.extend(commit.states);
             if self.study.job.has_state_at_sites() {
                 state.local_from.extend(
                     record
                         .sites
                         .iter()
-                        .map(|site| (site.clone(), task_id.into())),
+                        .map(|site| (site.clone(), commit.task_id.into())),
                 );
             }
         })?;
@@ -237,7 +268,7 @@ impl OutputFolder {
         record: &EvaluationRecord,
         lines: &[EvaluationLine],
         deciding: BTreeMap<String, SiteScore>,
-        metrics: Lengths,
+        commit: Commit<'_>,
     ) -> Result<bool> {
         let mut evaluations = self.state.lock().evaluations.clone();
         evaluations.lines_bytes =
@@ -250,18 +281,30 @@ impl OutputFolder {
         files::sync_folder(self.files.folder())?;
         evaluations.count += 1;
         evaluations.is_current = true;
-        let candidate = self.candidate(record.round, deciding);
+        let mut candidate = self.candidate(record.round, deciding);
+        let (mark, scored) = match commit.made {
+            Made::Journal(mark, scored) => (Some(mark), scored),
+            Made::Checkpoint(_) => (None, None),
+        };
+        if let Some((candidate, scored)) = candidate.as_mut().zip(scored) {
+            candidate.kept_as = Some(evaluations.count);
+            candidate.checkpoint = Some(scored.fingerprint()?);
+        }
         let is_best = candidate
             .zip(self.study.job.evaluate.as_ref())
             .is_some_and(|(candidate, rule)| evaluations.judge(candidate, rule));
         if is_best {
+            let file = self.files.model_after(evaluations.count);
+            scored.map(|model| model.save(&file)).transpose()?;
             self.publishing(|publisher| publisher.before_better())?;
         }
         self.update(|state| {
             state.closed = false;
             state.best_delivered &= !is_best;
             state.evaluations = evaluations;
-            state.metrics = metrics;
+            state.metrics = commit.metrics;
+            state.state_from.extend(commit.states);
+            state.journal = mark;
         })?;
         if is_best {
             self.publishing(|publisher| publisher.after_better())?;
@@ -290,6 +333,7 @@ impl OutputFolder {
             value: weighted_mean(&scores),
             by_site,
             checkpoint: state.checkpoint.clone(),
+            kept_as: None,
             local_from: Some(state.local_from.clone()),
         })
     }
@@ -364,9 +408,10 @@ impl OutputFolder {
             self.files.optimizer_after(done),
             self.files.rounding_error_after(done),
         ];
+        kept.retain(|_| !self.study.job.runs_workflow());
         kept.extend(
             self.best()
-                .map(|best| self.files.model_after(best.rounds())),
+                .map(|best| self.files.model_after(best.number())),
         );
         let before = self.files.model_after(done.saturating_sub(1));
         if !kept.contains(&before) {
@@ -402,10 +447,11 @@ impl OutputFolder {
             Some(job) => format!("`fedferry resume KIT {}`", job.id),
             None => format!("again with --out {}", self.files.folder().display()),
         };
-        let advice = format!(
-            "the model after {} is kept; to go on from it, run {how}",
-            counted(done, "round")
-        );
+        let rounds = counted(done, "round");
+        let advice = match self.study.job.runs_workflow() {
+            true => format!("the steps of {rounds} are kept; to go on from them, run {how}"),
+            false => format!("the model after {rounds} is kept; to go on from it, run {how}"),
+        };
         Unfinished {
             cause: error,
             advice,

@@ -4,6 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fedferry_job::proto::task;
+use fedferry_job::spec::JobSpec;
 use fedferry_job::support::names::SERVER;
 use fedferry_job::support::{files, spare};
 
@@ -78,6 +80,30 @@ impl OutputFiles {
         self.public(EVALUATION)
     }
 
+    /// A model that a workflow has saved.
+    pub(crate) fn saved(&self, name: &str) -> PathBuf {
+        self.public(&format!("{name}.safetensors"))
+    }
+
+    pub(crate) fn journal(&self) -> PathBuf {
+        self.private("journal.jsonl")
+    }
+
+    /// The folder of the models that a workflow holds.
+    pub(crate) fn held_models(&self) -> PathBuf {
+        self.private("held")
+    }
+
+    /// And of those that it has read into its own memory.
+    pub(crate) fn read_models(&self) -> PathBuf {
+        self.private("read")
+    }
+
+    /// Where a submitted workflow's app is while that runs.
+    pub(crate) fn app_copy(&self) -> PathBuf {
+        self.private("app")
+    }
+
     /// The shared tensors after `rounds` rounds.
     pub(crate) fn model_after(&self, rounds: u64) -> PathBuf {
         self.private(&format!("{MODEL_AFTER}{rounds}.safetensors"))
@@ -120,14 +146,40 @@ pub(super) fn is_our_model_or_draft(name: &str) -> bool {
 pub(crate) struct ResultFolder {
     folder: PathBuf,
     sites: Arc<[String]>,
+    /// Their names, with that of the main model.
+    outputs: Arc<[String]>,
 }
 
 impl ResultFolder {
-    pub(super) fn new(folder: PathBuf, sites: &[String]) -> Self {
+    pub(super) fn new(folder: PathBuf, job: &JobSpec) -> Self {
+        let further = Vec::from_iter(job.outputs().names().cloned());
         Self {
             folder,
-            sites: sites.into(),
+            sites: job.sites.clone().into(),
+            outputs: further.into_iter().chain([task::MODEL.into()]).collect(),
         }
+    }
+
+    pub(super) fn create(&self) -> anyhow::Result<()> {
+        let mut folders = self.outputs.iter().map(|it| self.folder_for(it));
+        folders.try_for_each(|folder| files::create_folder(&folder))
+    }
+
+    pub(crate) fn folder_for(&self, output: &str) -> PathBuf {
+        match output {
+            task::MODEL => self.folder.clone(),
+            _ => self.folder.join(output),
+        }
+    }
+
+    pub(crate) fn files_for(&self, output: &str, site: &str) -> ResultFiles {
+        ResultFiles::of(&self.folder_for(output), site)
+    }
+
+    /// Those of every site, for every output.
+    fn all_files(&self) -> impl Iterator<Item = ResultFiles> {
+        let both = itertools::iproduct!(self.outputs.iter(), self.sites.iter());
+        both.map(|(output, site)| self.files_for(output, site))
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -150,8 +202,8 @@ impl ResultFolder {
 
     /// Makes spares of a finished round's results.
     pub(crate) fn recycle(&self) {
-        for site in self.sites.iter() {
-            spare::keep(&self.files_of(site).whole, &self.files_of(site).spare);
+        for result in self.all_files() {
+            spare::keep(&result.whole, &result.spare);
         }
     }
 
@@ -159,17 +211,19 @@ impl ResultFolder {
     pub(super) fn discard_whole(&self) {
         files::discard(&self.spare_checkpoint());
         files::discard(&self.spare_optimizer());
-        for site in self.sites.iter() {
-            files::discard(&self.files_of(site).whole);
-            files::discard(&self.files_of(site).spare);
+        for result in self.all_files() {
+            files::discard(&result.whole);
+            files::discard(&result.spare);
         }
     }
 
     pub(super) fn discard_all(&self) {
         self.discard_whole();
-        for site in self.sites.iter() {
-            files::discard(&self.files_of(site).partial);
+        for result in self.all_files() {
+            files::discard(&result.partial);
         }
-        _ = fs::remove_dir(&self.folder); // it stays if it holds files that are not ours
+        for output in self.outputs.iter() {
+            _ = fs::remove_dir(self.folder_for(output)); // it stays if it holds files that are not ours
+        }
     }
 }

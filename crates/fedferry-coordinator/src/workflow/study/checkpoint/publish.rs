@@ -28,7 +28,10 @@ pub(super) fn claim_names(
     let trains = !study.job.only_evaluates();
     let is_folder = study.job.model.is_dir();
     let wanted = [
-        (EVALUATION, study.job.evaluate.is_some()),
+        (
+            EVALUATION,
+            study.job.evaluate.is_some() || study.job.runs_workflow(),
+        ),
         (BEST, study.selects_best()),
         (LATEST, study.defers_whole_models()),
         (BEST_FOLDER, is_folder && study.selects_best()),
@@ -64,6 +67,9 @@ impl Publisher<'_> {
     /// At an attempt's start: leaves no model that could pass for this attempt's result and is not, and loses none.
     /// The checkpoint `is_final` if no round or evaluation is left.
     pub(super) fn begin(&self, checkpoint: &Model, is_final: bool) -> Result<()> {
+        if self.state.journal.is_some() {
+            return self.after_better(); // an earlier attempt may have been killed before it wrote that
+        }
         let done = self.state.rounds_done;
         let stem = format!("model-after-{done}");
         let model = self.files.model();
@@ -136,6 +142,9 @@ impl Publisher<'_> {
         if self.study.job.only_evaluates() {
             return Ok(());
         }
+        if self.state.journal.is_some() {
+            return self.stop();
+        }
         // If it is there, an earlier attempt has written all of these, and the user may have edited them since.
         let was_finished = self.files.model().exists();
         let is_due = |name: &str| !was_finished || !self.files.public(name).exists();
@@ -160,10 +169,13 @@ impl Publisher<'_> {
 
     /// When the job has stopped short.
     pub(super) fn stop(&self) -> Result<()> {
-        if self.state.rounds_done == 0 || !self.study.defers_whole_models() {
+        if self.state.steps_done() == 0 || !self.study.defers_whole_models() {
             return Ok(());
         }
         self.write_best()?;
+        if self.state.checkpoint.is_none() {
+            return Ok(());
+        }
         self.write_file(&self.whole_after(self.state.rounds_done)?, LATEST)?;
         tracing::info!(
             "the latest whole model is {}",
@@ -189,9 +201,19 @@ impl Publisher<'_> {
         let Some(best) = &self.state.evaluations.best else {
             return Ok(());
         };
-        let model = self.whole_after(best.rounds())?;
+        let model = self.whole_after(best.number())?;
         self.write_file(&model, BEST)?;
         self.write_folder(&model, BEST_FOLDER);
+        Ok(())
+    }
+
+    /// For a workflow's `job.save`.
+    pub(super) fn write_saved(&self, model: &Model, name: &str) -> Result<()> {
+        let file = format!("{name}.safetensors");
+        self.write_file(model, &file)?;
+        if file == MODEL && self.claimed(MODEL_FOLDER).is_some() {
+            self.write_folder(&Model::open(&self.files.model())?, MODEL_FOLDER);
+        }
         Ok(())
     }
 

@@ -102,7 +102,7 @@ impl EvaluationLine {
 }
 
 /// Writes `records` after the `len` bytes that count, durably, and returns the file's new length.
-pub(super) fn append(path: &Path, len: u64, records: &[impl Serialize]) -> Result<u64> {
+pub(crate) fn append(path: &Path, len: u64, records: &[impl Serialize]) -> Result<u64> {
     let write = || -> io::Result<u64> {
         let mut lines = Vec::new();
         for record in records {

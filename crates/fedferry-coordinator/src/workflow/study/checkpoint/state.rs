@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::best::{Best, Evaluations};
 use super::home::Home;
+use super::saved::{JOURNAL_VERSION, JournalMark};
 use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
 
@@ -46,6 +47,12 @@ pub(super) struct State {
     /// If the job has local tensors or `bits`: the latest task of each site whose result has counted.
     #[serde(default)]
     pub(super) local_from: BTreeMap<String, String>,
+    /// By site: the id of the latest state that its trainer has left with a result that counted.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) state_from: BTreeMap<String, String>,
+    /// If a workflow runs in the folder. It has no checkpoints, and `rounds_done` is one more than its highest round.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) journal: Option<JournalMark>,
     /// Whether the sites have been given the model after those rounds as the final one.
     #[serde(default)]
     pub(super) delivered: bool,
@@ -102,6 +109,11 @@ impl State {
             rounding_error: None,
             evaluations: Evaluations::default(),
             local_from: job.scored_study.clone().unwrap_or_default().local_from,
+            state_from: BTreeMap::new(),
+            journal: job.runs_workflow().then(|| JournalMark {
+                format_version: JOURNAL_VERSION,
+                ..JournalMark::default()
+            }),
             delivered: false,
             best_delivered: false,
             overridden: BTreeMap::new(),
@@ -122,6 +134,16 @@ impl State {
             "{} counts too many attempts",
             path.display()
         );
+        if let Some(journal) = &state.journal {
+            files::check_version(journal.format_version.into(), JOURNAL_VERSION)
+                .with_context(|| format!("cannot use the journal that {} names", path.display()))?;
+            let mut own_files = journal
+                .kept
+                .keys()
+                .chain(&journal.saved)
+                .chain(&journal.last_saved);
+            own_files.try_for_each(|name| names::check_segment("a model's name", name))?;
+        }
         // Format 3 counts evaluations with no number too.
         if state.evaluations.best.is_none() {
             state.evaluations.since_best = 0;
@@ -137,7 +159,14 @@ impl State {
     }
 
     pub(super) fn steps_done(&self) -> u64 {
-        self.rounds_done.saturating_add(self.evaluations.count)
+        self.round_records().saturating_add(self.evaluations.count)
+    }
+
+    /// How many lines of `rounds.jsonl` count.
+    pub(super) fn round_records(&self) -> u64 {
+        self.journal
+            .as_ref()
+            .map_or(self.rounds_done, |it| it.rounds)
     }
 
     pub(super) fn progress(&self) -> Progress {
@@ -167,7 +196,7 @@ impl State {
         }
         let done = self.rounds_done;
         let rounds = counted(done, "round");
-        if done == 0 {
+        if done == 0 && self.journal.is_none() {
             let is_same = job.only_evaluates()
                 && self.initial_model == wanted.initial_model
                 && self.local_from == wanted.local_from;
@@ -182,6 +211,10 @@ impl State {
             "it holds {rounds}, and --evaluate needs a folder of its own; use another --out"
         );
         ensure!(
+            self.journal.is_some() == wanted.journal.is_some(),
+            "it holds {rounds}, and a job cannot gain or lose its workflow after those; {AFRESH}"
+        );
+        ensure!(
             self.name == wanted.name,
             "it holds {rounds} of the job {:?}; {AFRESH}",
             self.name
@@ -191,7 +224,7 @@ impl State {
             "its {rounds} started from another model; {AFRESH}"
         );
         ensure!(
-            done <= job.rounds,
+            done <= job.rounds || job.runs_workflow(),
             "it holds {rounds}, more than the job's {}; {AFRESH}",
             job.rounds
         );

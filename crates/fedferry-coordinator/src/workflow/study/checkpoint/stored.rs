@@ -1,7 +1,7 @@
 //! An output folder as a reader sees it, who takes no lock and changes nothing. Its job may be running.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fedferry_job::spec::FlatSettings;
@@ -76,6 +76,23 @@ impl StoredRun {
     pub(crate) fn has_local_tensors(&self) -> bool {
         self.settings()
             .is_some_and(|it| it.contains_key("tensors.local"))
+    }
+
+    /// Whether its checkpoints may have only some of the model's tensors.
+    pub(super) fn has_parts(&self) -> bool {
+        let mut keys = self.settings().into_iter().flat_map(FlatSettings::keys);
+        keys.any(|key| key.starts_with("tensors."))
+    }
+
+    pub(crate) fn has_workflow(&self) -> bool {
+        self.state.journal.is_some()
+    }
+
+    /// The files of the models that its workflow has saved, by name.
+    pub(crate) fn saved(&self) -> BTreeMap<String, PathBuf> {
+        let names = self.state.journal.iter().flat_map(|it| &it.saved);
+        let files = names.map(|name| (name.clone(), self.files.saved(name)));
+        files.filter(|(_, file)| file.exists()).collect()
     }
 
     /// BLAKE3 of the starting model's tensor data.
