@@ -20,6 +20,10 @@ pub enum Error {
     /// The coordinator does not do what its workflow has called for.
     #[error("{0}")]
     Refused(String),
+    /// A workflow has asked for a new norm or product amid its finished steps, whose models are no longer on disk. It
+    /// can go on if it only meant to log that.
+    #[error("{0}")]
+    ModelIsGone(String),
     /// A workflow's step has closed without enough answers.
     #[error("{cause}")]
     #[non_exhaustive]

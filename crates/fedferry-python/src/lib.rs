@@ -22,6 +22,13 @@ pyo3::create_exception!(
     "A step has closed without enough answers. `failures` has the cause for each site that gave none."
 );
 
+pyo3::create_exception!(
+    fedferry.workflow,
+    ModelIsGone,
+    Error,
+    "A finished step's model is no longer on disk."
+);
+
 fn failure(error: impl ToString) -> PyErr {
     Error::new_err(error.to_string())
 }
@@ -32,6 +39,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add_class::<trainer::Link>()?;
     module.add("TooFewAnswers", module.py().get_type::<TooFewAnswers>())?;
+    module.add("ModelIsGone", module.py().get_type::<ModelIsGone>())?;
     module.add_class::<workflow::Job>()?;
     module.add_class::<workflow::Handle>()?;
     module.add_class::<workflow::Results>()?;

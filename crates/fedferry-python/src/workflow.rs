@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict};
 
 use crate::values::{to_dict, to_map};
-use crate::{TooFewAnswers, failure};
+use crate::{ModelIsGone, TooFewAnswers, failure};
 
 /// A tensor's name, dtype, shape and bytes.
 type Tensor<T> = (String, String, Vec<u64>, T);
@@ -25,6 +25,7 @@ fn call<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T, Error> + Send)
             error.value(py).setattr("failures", failures)?;
             Err(error)
         }
+        Err(Error::ModelIsGone(cause)) => Err(ModelIsGone::new_err(cause)),
         other => other.map_err(failure),
     }
 }

@@ -1,7 +1,6 @@
 """A Python trainer at a site whose operator has a policy."""
 
 import json
-import socket
 
 import pytest
 from safetensors.numpy import load_file
@@ -30,9 +29,7 @@ def serve(place):
     sites = []
 
     def run(policy, ok=True):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        place.fedferry("provision", "kits", "--server", f"127.0.0.1:{port}", "--sites", "site-1")
+        place.provision("--sites", "site-1")
         local = place.path / "kits/site-1/local"
         (local / "policy.toml").write_text(f"approve = false\n{policy}")
         resources = json.loads((local / "resources.json").read_text())

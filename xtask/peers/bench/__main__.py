@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 
-from bench import finetune, reports, rounds, sites, slow, small, soak, standing, studies, table, tenfold, transfers
+from bench import finetune, reports, rounds, sites, slow, small, soak, standing, studies, table, tenfold, transfers, workflows
 from bench.common import TARGET
 
 USUAL = {
@@ -19,6 +19,7 @@ USUAL = {
     "secure": sites.secure,
     "sandbox": sites.sandbox,
     "studies": studies.studies,
+    "workflows": workflows.workflows,
     "standing": standing.standing,
     "reports": reports.reports,
     "averaging": small.averaging,

@@ -64,12 +64,16 @@ impl JobRow {
         let row = |job: &Self| {
             let waiting = job.waiting.as_ref().map(|it| format!("waiting for {it}"));
             let error = job.error.as_deref().map(first_line);
+            let rounds = match job.rounds {
+                0 => job.rounds_done.to_string(),
+                planned => format!("{} of {planned}", job.rounds_done),
+            };
             vec![
                 job.id.to_string(),
                 job.name.clone(),
                 job.owner.clone(),
                 job.state.to_string(),
-                format!("{} of {}", job.rounds_done, job.rounds),
+                rounds,
                 waiting.or(error).unwrap_or_default(),
             ]
         };

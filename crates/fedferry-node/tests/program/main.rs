@@ -38,3 +38,4 @@ mod standing;
 mod strangers;
 mod studies;
 mod watching;
+mod workflows;

@@ -6,6 +6,7 @@ use crate::cluster::Cluster;
 use crate::federation::{ONE_GPU, SERVE};
 use crate::harness::{Place, Running, is_alive, until};
 use crate::policy::POLICY;
+use crate::workflows::{after_rounds, scaffold};
 
 const SLURM: &str = "approve = false\n[launcher]\nkind = 'slurm'\noptions = ['--partition=main', '--time', '1:00:00']\nsetup = 'export FROM_SETUP=yes'";
 /// It stalls for as long as the file `stall` is there.
@@ -112,6 +113,17 @@ fn neither_an_abort_nor_a_killed_site_leaves_a_job_behind() {
     serve.ends_with(0);
     assert_eq!(place.values("out/model.safetensors"), [1.0, 2.0]);
     assert!(cluster.jobs().is_empty());
+}
+
+#[test]
+fn a_trainer_finds_its_state_again_in_the_next_slurm_job() {
+    let (cluster, place) = cluster_and_place();
+    let _sites = ["site-1", "site-3"].map(|it| start(&cluster, &place, &format!("site kits/{it}")));
+    for rounds in [2, 4] {
+        scaffold(&place, rounds, "", "");
+        place.ok(SERVE);
+    }
+    assert_eq!(place.values("out/model.safetensors"), after_rounds(4, 4.0));
 }
 
 #[test]

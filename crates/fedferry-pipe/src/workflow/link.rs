@@ -71,6 +71,7 @@ impl Turn<'_> {
         sent.inspect_err(|_| lock(&self.link.released).extend(request.released))?;
         match wire::decode(&self.pipe.receive(FOREVER)?, "the coordinator")? {
             (Reply::Refused(cause), _) => Err(Error::Refused(cause)),
+            (Reply::Gone(cause), _) => Err(Error::ModelIsGone(cause)),
             (Reply::TooFew { cause, failures }, _) => Err(Error::TooFewAnswers { cause, failures }),
             answered => Ok(answered),
         }

@@ -77,6 +77,7 @@ pub enum Reply {
     Means(BTreeMap<String, f64>),
     Arrays(Vec<ArrayInfo>),
     Refused(String),
+    Gone(String),
     TooFew {
         cause: String,
         failures: BTreeMap<String, String>,

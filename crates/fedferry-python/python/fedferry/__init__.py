@@ -1,5 +1,25 @@
-"""Federated learning for PyTorch and NumPy. A trainer imports `fedferry.client`."""
+"""Federated learning for PyTorch and NumPy.
 
+A trainer imports `fedferry.client`, and a workflow `fedferry.workflow`. What is here runs jobs from Python.
+"""
+
+from fedferry._control.outcome import Best, Fetched, Outcome, Round
+from fedferry._control.program import run
+from fedferry._control.server import JobState, ListedJob, ListedSite, Server, Submitted, connect
 from fedferry._native import Error, __version__
 
-__all__ = ["Error", "__version__"]
+__all__ = [
+    "Best",
+    "Error",
+    "Fetched",
+    "JobState",
+    "ListedJob",
+    "ListedSite",
+    "Outcome",
+    "Round",
+    "Server",
+    "Submitted",
+    "__version__",
+    "connect",
+    "run",
+]

@@ -5,6 +5,8 @@ __version__: str
 
 class Error(RuntimeError): ...
 
+class ModelIsGone(Error): ...
+
 class TooFewAnswers(Error):
     failures: dict[str, str]
 

@@ -2,7 +2,7 @@
 
 use fedferry_job::spec::{Patterns, Role};
 use fedferry_job::support::a_few;
-use fedferry_pipe::workflow::wire::{Operator, Term};
+use fedferry_pipe::workflow::wire::{Operator, Reply, Term};
 use fedferry_tensor::{Error, Model, Operand, Operation};
 
 use super::failure::{Failure, Outcome};
@@ -134,11 +134,11 @@ impl Session {
         })
     }
 
-    pub(super) fn norm(&mut self, node: Node) -> Outcome<f64> {
+    pub(super) fn norm(&mut self, node: Node) -> Outcome<Reply> {
         self.measure("norm", &[node], |models| models[0].norm())
     }
 
-    pub(super) fn dot(&mut self, left: Node, right: Node) -> Outcome<f64> {
+    pub(super) fn dot(&mut self, left: Node, right: Node) -> Outcome<Reply> {
         self.measure("dot", &[left, right], |models| models[0].dot(&models[1]))
     }
 
@@ -147,10 +147,18 @@ impl Session {
         operation: &str,
         operands: &[Node],
         reduce: impl FnOnce(&[Model]) -> Result<f64, Error>,
-    ) -> Outcome<f64> {
+    ) -> Outcome<Reply> {
         let id = Id::made_by(operation, operands);
         if let Some(Learnt::Number(bits)) = self.journal.recall(&id) {
-            return Ok(f64::from_bits(*bits));
+            return Ok(Reply::Number(f64::from_bits(*bits)));
+        }
+        let is_new = self.journal.recall(&id).is_none();
+        if is_new && operands.iter().any(Node::is_gone) {
+            let does =
+                format!("first needs a new {operation} of a model that is no longer on disk");
+            if let Err(cause) = self.journal.check_is_replayed(&does) {
+                return Ok(Reply::Gone(cause.to_string()));
+            }
         }
         let number = self.unless_refused(&id, |_| {
             let models = operands.iter().map(Node::model);
@@ -160,6 +168,6 @@ impl Session {
             Ok(number)
         })?;
         self.journal.learn(id, Learnt::Number(number.to_bits()))?;
-        Ok(number)
+        Ok(Reply::Number(number))
     }
 }

@@ -91,7 +91,11 @@ impl Session {
         let file = folder.join(format!("{id}.safetensors"));
         let model = match self.journal.recall(&id) {
             Some(Learnt::Arrays(fingerprint)) => open_checked(&file, Some(fingerprint))?,
-            _ => {
+            recalled => {
+                if recalled.is_none() && node.is_gone() {
+                    let does = "first reads another model, which is no longer on disk";
+                    self.journal.check_is_replayed(does)?;
+                }
                 let model = self.unless_refused(&id, |_| {
                     files::create_durable_folder(&folder)?;
                     Ok(node.model()?.save(&file)?)

@@ -146,8 +146,8 @@ impl Session {
             Call::Select(model, patterns) => {
                 self.hand_out(|it| it.select(it.node(model)?, patterns))?
             }
-            Call::Norm(model) => Reply::Number(self.norm(self.node(model)?)?),
-            Call::Dot(a, b) => Reply::Number(self.dot(self.node(a)?, self.node(b)?)?),
+            Call::Norm(model) => self.norm(self.node(model)?)?,
+            Call::Dot(a, b) => self.dot(self.node(a)?, self.node(b)?)?,
             Call::Create(arrays) => Reply::Arrays(self.create(arrays)?),
             Call::Write => self.transfer.write(&data)?,
             Call::Finish => self.hand_out(Self::finish_creating)?,

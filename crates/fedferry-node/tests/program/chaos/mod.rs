@@ -1,4 +1,4 @@
-//! A job whose coordinator, sites, trainers and links are killed at seeded moments. `cargo xtask chaos` runs more seeds.
+//! A job whose coordinator, workflow, sites, trainers and links are killed at seeded moments. `cargo xtask chaos` runs more seeds.
 
 mod standing;
 
@@ -19,6 +19,7 @@ use crate::harness::{LONG, Place, Running, gpu_0, until};
 use crate::policy::POLICY;
 use crate::relay::Relay;
 use crate::studies::EVALUATE;
+use crate::workflows::scaffold;
 
 const SITES: [&str; 4] = ["site-1", "site-3", "site-4", "site-5"];
 const ROUNDS: u32 = 10;
@@ -75,6 +76,8 @@ const CONFINED: u64 = 32;
 const BITS: u64 = 64;
 const MEDIAN: u64 = 128;
 const ALL_FEATURES: u64 = 255;
+/// It takes the place of the built-in rounds, and goes with only a few features.
+const WORKFLOW: u64 = 256;
 
 /// Seed 0 has no feature, and the next go through every other choice, those with the most features first.
 fn features_of(seed: u64) -> u64 {
@@ -83,6 +86,13 @@ fn features_of(seed: u64) -> u64 {
     let mut choices: Vec<_> = (0..=ALL_FEATURES).filter(is_possible).collect();
     choices[1..].sort_by_key(|features| std::cmp::Reverse(features.count_ones()));
     choices[seed as usize % choices.len()]
+}
+
+/// Seed 0 has all that a workflow can have.
+fn features_of_workflow(seed: u64) -> u64 {
+    let choices = [SAMPLING, SECURE, CONFINED].into_iter().enumerate();
+    let chosen = choices.filter(|(bit, _)| seed >> bit & 1 == 0);
+    WORKFLOW + EVALUATION + chosen.map(|(_, feature)| feature).sum::<u64>()
 }
 
 /// Writes the job with these features, and the sites' policies.
@@ -104,7 +114,11 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
         with(BITS, "[transfer]\nbits = 4"),
         with(MEDIAN, "[strategy]\nname = 'median'"),
     ];
-    place.study(ROUNDS, &keys, &(tables.concat() + ONE_GPU));
+    let write = match features & WORKFLOW {
+        0 => Place::study,
+        _ => scaffold,
+    };
+    write(place, ROUNDS, &keys, &(tables.concat() + ONE_GPU));
     place.edit(
         "job.toml",
         "['site-1', 'site-3']",
@@ -149,9 +163,8 @@ impl Outcome {
     }
 }
 
-fn run(kits: &Kits, seed: u64, mut faults: u32) -> Outcome {
+fn run(kits: &Kits, seed: u64, features: u64, mut faults: u32) -> Outcome {
     let (place, mut dice, mut struck) = (Place::new(), fastrand::Rng::with_seed(seed), 0);
-    let features = features_of(seed);
     let has = |feature: u64| features & feature != 0;
     let names = &SITES[..2 + usize::from(has(SECURE)) + usize::from(has(SAMPLING))];
     let port = kits.copy_into(&place, dice.usize(..SCHEMES.len()));
@@ -159,10 +172,9 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> Outcome {
         .map(|index| (index % 9973) as f32 / 7001.0)
         .collect();
     write_job(&place, features, names);
-    place.tensors(
-        "start.safetensors",
-        &[("body", &[1.0]), ("head", &[2.0]), ("w", &values)],
-    );
+    let tensors = [("body", &[1.0][..]), ("head", &[2.0]), ("w", &values)];
+    let unused = if has(WORKFLOW) { 2 } else { 0 };
+    place.tensors("start.safetensors", &tensors[unused..]);
     let relay_for = |site: &&str| {
         give_a_gpu(&place, site);
         Relay::for_site(&place, site, port)
@@ -181,10 +193,15 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> Outcome {
         match serve.exit() {
             Some(exit) if exit.success() => break,
             Some(exit) => {
-                // Of all the faults, only a killed trainer may fail the job.
-                let is_trainer = exit.code() == Some(1)
-                    && serve.log.contains("the trainer was killed by signal 9");
-                assert!(exit.signal() == Some(9) || is_trainer, "{exit}");
+                // Of all the faults, only a killed trainer or workflow may fail the job.
+                let was_killed = |it| {
+                    serve
+                        .log
+                        .contains(&format!("the {it} was killed by signal 9"))
+                };
+                let is_due =
+                    exit.code() == Some(1) && ["trainer", "workflow"].into_iter().any(was_killed);
+                assert!(exit.signal() == Some(9) || is_due, "{exit}");
                 keep_log("the coordinator", &serve);
                 serve = place.start(SERVE);
             }
@@ -209,10 +226,9 @@ fn run(kits: &Kits, seed: u64, mut faults: u32) -> Outcome {
                 1 => sites[which].kill(),
                 2 => _ = sites[which].signal(Signal::TERM),
                 3 => {
-                    _ = place
-                        .trainers()
-                        .get(which)
-                        .map(|pid| kill_process(*pid, Signal::KILL))
+                    // A workflow is among them.
+                    let chosen = dice.fork().choice(place.trainers());
+                    _ = chosen.map(|pid| kill_process(pid, Signal::KILL));
                 }
                 _ => relays[which].cut(),
             }
@@ -329,15 +345,24 @@ fn for_each_seed(usual: u64, share: u64, check: impl Fn(u64) -> u64 + Sync) {
     println!("{runs} runs with {struck:?} faults in all gave the undisturbed files");
 }
 
-#[test]
-fn every_disturbed_run_ends_as_the_undisturbed_one() {
+fn disturb(usual: u64, share: u64, features_of: fn(u64) -> u64) {
     let kits = Kits::default();
-    let undisturbed: Vec<_> = (0..=ALL_FEATURES).map(|_| OnceLock::new()).collect();
-    for_each_seed(2, 1, |seed| {
-        let outcome = run(&kits, seed, 6);
-        outcome.assert_same_as(
-            undisturbed[features_of(seed) as usize].get_or_init(|| run(&kits, seed, 0)),
-        );
+    let undisturbed: Vec<_> = (0..2 * WORKFLOW).map(|_| OnceLock::new()).collect();
+    for_each_seed(usual, share, |seed| {
+        let features = features_of(seed);
+        let outcome = run(&kits, seed, features, 6);
+        let undisturbed = &undisturbed[features as usize];
+        outcome.assert_same_as(undisturbed.get_or_init(|| run(&kits, seed, features, 0)));
         outcome.struck
     });
+}
+
+#[test]
+fn every_disturbed_run_ends_as_the_undisturbed_one() {
+    disturb(2, 1, features_of);
+}
+
+#[test]
+fn every_disturbed_workflow_ends_as_the_undisturbed_one() {
+    disturb(1, 4, features_of_workflow);
 }

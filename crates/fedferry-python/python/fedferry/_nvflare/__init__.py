@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,6 +31,11 @@ STAND_INS = {
     "nvflare.app_common.app_constant": ["AlgorithmConstants", "AppConstants", "ModelName", "ValidateType"],
     "nvflare.app_common.np.constants": ["NPConstants"],
 }
+# The module of this package that lets each `patch()` go on with a job.
+ADAPTED = {
+    "nvflare.app_opt.hf.api": "hugging_face",
+    "nvflare.app_opt.lightning.api": "lightning",
+}
 
 
 def find_spec(name: str, asker: object) -> ModuleSpec | None:
@@ -39,6 +46,10 @@ def find_spec(name: str, asker: object) -> ModuleSpec | None:
         if real and name == "nvflare.client":
             spec.submodule_search_locations = [str(real / "client")]
         return spec
+    # The jobs of an NVFlare server, which have this variable, cannot go on.
+    if real and name in ADAPTED and "FEDFERRY_EXCHANGE" not in os.environ:
+        file = str(real.parent.joinpath(*name.split(".")).with_suffix(".py"))
+        return spec_from_file_location(name, file, loader=AdaptingLoader(name, file))
     if real:
         return None
     is_package = any(served.startswith(f"{name}.") for served in STAND_INS)
@@ -66,6 +77,12 @@ class ClientLoader(Loader):
         vars(module)["__all__"] = ours.__all__
         # For what changes, or is imported only when it is asked for.
         vars(module)["__getattr__"] = ours.late_attribute
+
+
+class AdaptingLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        importlib.import_module(f"{__name__}.{ADAPTED[module.__name__]}").adapt(module)
 
 
 class StandInLoader(Loader):

@@ -18,6 +18,7 @@ from fedferry import _native, _tensors
 from fedferry._native import TooFewAnswers
 from fedferry.workflow._model import Model, handle_of
 from fedferry.workflow._results import Result, Results
+from fedferry.workflow._unknown import Unknown
 
 __all__ = ["Job", "Model", "Result", "Results", "TooFewAnswers", "init"]
 
@@ -91,7 +92,8 @@ class Job:
 
     def log(self, tag: str, value: SupportsFloat, round: int | None = None) -> None:
         """Adds a point to a curve. `round` defaults to the latest step's."""
-        self._job.log(tag, float(value), round)
+        if not isinstance(value, Unknown):
+            self._job.log(tag, float(value), round)
 
     def save(self, model: Model, name: str = "model") -> None:
         """Writes NAME.safetensors in the output folder. "model" has the types and frozen tensors of the job's own."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from fedferry import _native, _tensors
+from fedferry.workflow._unknown import Unknown
 
 
 class Model:
@@ -61,10 +62,10 @@ class Model:
 
     def norm(self) -> float:
         """The Euclidean length of all its values together."""
-        return self._handle.norm()
+        return _measured(self._handle.norm)
 
     def dot(self, other: Model) -> float:
-        return self._handle.dot(handle_of(other, "other"))
+        return _measured(lambda: self._handle.dot(handle_of(other, "other")))
 
     def zeros_like(self) -> Model:
         return Model(self._handle.zeros_like())
@@ -78,8 +79,15 @@ class Model:
         return _tensors.to_numpy(self._handle.tensors())
 
 
+def _measured(measure: Callable[[], float]) -> float:
+    try:
+        return measure()
+    except _native.ModelIsGone as error:
+        return cast(float, Unknown(str(error)))
+
+
 def _number(value: Any) -> float:
-    if not isinstance(value, Real):
+    if not isinstance(value, Real | Unknown):
         kind = type(value).__name__
         raise TypeError(f"a model goes with a number or a model, not a {kind}; job.from_numpy() makes a model")
     return float(value)
