@@ -151,7 +151,9 @@ def test_too_few_answers_can_be_caught_and_are_met_again(place):
         job.ask("train", job.model, each=bad)
     job.save(results.mean("d"))
     """
-    place.workflow(flow, ADD.replace("np.full_like(it, number)", "np.full(it.shape, number, 'f4')"), OUTPUTS, sites=SITES)
+    place.workflow(
+        flow, ADD.replace("np.full_like(it, number)", "np.full(it.shape, number, 'f4')"), OUTPUTS, sites=SITES
+    )
     assert load_file(run(place)["model"])["w"][0, 0] == pytest.approx(17 / 5)
     error = run(place, "--set", "rounds=2", ok=False)["error"]
     assert "NaN" in error and "flow.py" in error
@@ -167,9 +169,9 @@ def test_a_script_goes_on_only_if_it_asks_for_the_same(place):
         job.log("size", x.norm())
     job.save(x)
     """
-    place.workflow(flow, ADD, OUTPUTS, sites=["a", "b"], rounds=4)
+    place.workflow(flow, ADD, OUTPUTS, sites=["a", "b"], rounds=5)
     straight = place.fedferry("run", "job.toml")
-    run(place, "--set", "rounds=3")
+    run(place, "--set", "rounds=4")
     script = place.path / "app/flow.py"
     text = script.read_text()
     for old, new, words in [("0.5", "0.25", ["step 1", "its model"]), ("random.random()", "1", ["step 0", '"more"'])]:
@@ -186,8 +188,8 @@ def test_a_script_goes_on_only_if_it_asks_for_the_same(place):
     result = run(place)
     assert Path(result["model"]).read_bytes() == Path(straight["model"]).read_bytes()
     sizes = [[it["value"] for it in place.metrics(each) if it["tag"] == "size"] for each in (result, straight)]
-    assert sizes[0] == sizes[1] and len(sizes[0]) == 4
-    assert [it["round"] for it in place.metrics(result) if it["tag"] == "new"] == [2, 3]
+    assert sizes[0] == sizes[1] and len(sizes[0]) == 5
+    assert [it["round"] for it in place.metrics(result) if it["tag"] == "new"] == [3, 4]
 
 
 def test_a_site_is_not_sent_what_it_holds(place):
@@ -206,7 +208,11 @@ def test_a_site_is_not_sent_what_it_holds(place):
 
 @pytest.mark.parametrize(
     ("outputs", "words"),
-    [('outputs = ["d"]', "does not list"), ('outputs = ["d", "free"]', "not shaped like"), (OUTPUTS, "that free_outputs allows")],
+    [
+        ('outputs = ["d"]', "does not list"),
+        ('outputs = ["d", "free"]', "not shaped like"),
+        (OUTPUTS, "that free_outputs allows"),
+    ],
 )
 def test_only_what_the_job_file_names_leaves_a_site(place, outputs, words):
     flow = 'job.ask("train", job.model, models={"given": job.from_numpy({"v": np.ones(500)})})'

@@ -4,7 +4,21 @@ import contextlib
 import os
 import sys
 
-from bench import finetune, reports, rounds, sites, slow, small, soak, standing, studies, table, tenfold, transfers, workflows
+from bench import (
+    finetune,
+    reports,
+    rounds,
+    sites,
+    slow,
+    small,
+    soak,
+    standing,
+    studies,
+    table,
+    tenfold,
+    transfers,
+    workflows,
+)
 from bench.common import TARGET
 
 USUAL = {

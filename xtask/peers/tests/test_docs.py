@@ -72,10 +72,12 @@ def test_every_block_is_one_that_is_run_below():
         "docs/machines.md": "sh sh sh ini sh sh sh toml",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
+        "docs/python.md": "python",
         "docs/secure.md": "toml toml",
         "docs/studies.md": "sh toml python sh",
         "docs/submitting.md": "sh sh",
         "docs/watching.md": "sh",
+        "docs/workflows.md": "sh python toml toml",
     }
 
 
@@ -111,6 +113,27 @@ def test_fine_tuning_a_published_model(shell, tmp_path):
     lines = map(json.loads, next(tmp_path.rglob("metrics.jsonl")).read_text().splitlines())
     scores = [line["value"] for line in lines if "accuracy" in line["tag"]]
     assert scores[0] < 0.3 and scores[-1] > 0.6
+
+
+def test_a_workflow_on_one_machine_and_from_a_notebook_on_a_server(shell, tmp_path):
+    page = "docs/workflows.md"
+    new, run = blocks(page)[0].splitlines()
+    shell(f"{new}\nfedferry provision kits --server 127.0.0.1:{free_port()} --sites a --researchers ana --no-approval")
+    outputs, policy = blocks(page, "toml")
+    job = (tmp_path / "mine/job.toml").read_text().replace('outputs = ["dc"]', outputs)
+    job = re.sub(r"sites = .*\nsites_per_round = 2", 'sites = ["a"]', job)
+    (tmp_path / "mine/job.toml").write_text(job)
+    (tmp_path / "mine/app/flow.py").write_text(blocks(page, "python")[0])
+    (tmp_path / "kits/server/local").mkdir(exist_ok=True)
+    (tmp_path / "kits/server/local/policy.toml").write_text(policy)
+    notebook = blocks("docs/python.md", "python")[0].replace("job.toml", "mine/job.toml")
+    (tmp_path / "notebook.py").write_text(f"import fedferry, pandas\n{notebook}")
+    served = 'behind fedferry serve kits/server\nfedferry site kits/a\nPYTHONPATH="$PACKAGES" python notebook.py'
+    shell(f"{run}\n{served}", PACKAGES=sysconfig.get_path("purelib"))
+    here, there, slower = (
+        (tmp_path / it / "model.safetensors").read_bytes() for it in ("scaffold", "results", "slower")
+    )
+    assert here == there != slower
 
 
 def test_the_study_its_settings_and_fedprox(shell, tmp_path):

@@ -32,7 +32,7 @@ CASES = {
 @pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_a_patched_trainer_goes_on_as_if_it_had_not_stopped(case, tmp_path, monkeypatch):
-    from safetensors.torch import save_model
+    from safetensors.torch import save_file
 
     script, model, changes = CASES[case]
     shutil.copytree(SCRIPTS, tmp_path / "app")
@@ -43,7 +43,8 @@ def test_a_patched_trainer_goes_on_as_if_it_had_not_stopped(case, tmp_path, monk
     (tmp_path / "app" / script).write_text(text)
     monkeypatch.syspath_prepend(SCRIPTS)
     module, name = model.split(".")
-    save_model(getattr(__import__(module), name)(), tmp_path / "start.safetensors")
+    start = getattr(__import__(module), name)().state_dict()
+    save_file({key: it.clone() for key, it in start.items()}, tmp_path / "start.safetensors")
     keys = {"name": "job", "model": "start.safetensors", "rounds": 4, "sites": ["site-1"], "app": "app"}
     keys |= {"trainer": ["python3", script], "format": "pytorch"}
     (tmp_path / "job.toml").write_text("\n".join(f"{key} = {json.dumps(value)}" for key, value in keys.items()))

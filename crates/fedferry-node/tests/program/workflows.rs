@@ -30,7 +30,8 @@ fn a_stored_workflow_goes_on_with_its_variates() {
         place.values("out/model-after-2.safetensors"),
         after_rounds(2, 4.0)
     );
-    assert_eq!(result["best"]["round"], 3);
+    // From that round on, the model lies between the two targets.
+    assert_eq!(result["best"]["round"], 2);
     let lines = place.lines("out/metrics.jsonl");
     let sizes = lines.iter().filter(|line| line["tag"] == "size");
     assert!(

@@ -4,7 +4,6 @@ from typing import Any
 __version__: str
 
 class Error(RuntimeError): ...
-
 class ModelIsGone(Error): ...
 
 class TooFewAnswers(Error):

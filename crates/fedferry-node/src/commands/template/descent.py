@@ -1,6 +1,7 @@
 """Gradient descent. Every site runs this on its own data, and only the model and its scores leave the site."""
 
 import fedferry.client as flare
+
 from regression import Site
 
 flare.init()

@@ -31,7 +31,7 @@ def run(
 
 def call(command: str, arguments: list[AnyPath], flags: list[str] | None = None) -> dict[str, Any]:
     """Returns the fields that the command prints with `--json`. Its log goes to `sys.stderr`, as a notebook needs."""
-    words = [_program(), "--json", command, *(flags or []), "--", *map(os.fspath, arguments)]
+    words = [_program(), "--json", command, *(flags or []), "--", *(os.fspath(it) for it in arguments)]
     search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     with tempfile.TemporaryFile() as printed:
         status, last_lines = _wait_for(words, os.environ | {"PATH": search_path}, printed)

@@ -7,6 +7,7 @@ So they are also kept in the trainer's `state_dir()`.
 from __future__ import annotations
 
 import functools
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,14 @@ from pytorch_lightning import Callback
 from fedferry import client
 
 KEPT = "lightning.pt"
+# Those of the fit loop. Loading its whole state would have it catch up on a half epoch, where a new round begins one.
+COUNTERS = [
+    "epoch_progress",
+    "epoch_loop.batch_progress",
+    "epoch_loop.scheduler_progress",
+    "epoch_loop.automatic_optimization.optim_progress",
+    "epoch_loop.manual_optimization.optim_step_progress",
+]
 
 
 def adapt(api: Any) -> None:
@@ -37,29 +46,27 @@ def _callback(trainer: Any, kind: type) -> Any:
 class KeepState(Callback):  # type: ignore[misc]
     def __init__(self, api: Any) -> None:
         self._exchange, self._restorer = api.FLCallback, api.RestoreState
-        self._is_new = True
+        # The trainer's `max_epochs` and `max_steps` as the script has set them, from the first fit on.
+        self._per_round: tuple[int, int] | None = None
 
     def on_fit_start(self, trainer: Any, _: Any) -> None:
-        if self._is_new:
-            self._is_new = False
+        if self._per_round is None:
+            self._per_round = (trainer.max_epochs or -1, trainer.max_steps)
             if state := trainer.strategy.broadcast(_kept() if trainer.is_global_zero else None):
                 self._restore(trainer, state)
+        # NVFlare raises these from their values in the last round, and so doubles `max_steps` each time.
+        if _callback(trainer, self._exchange)._update_fit_loop:
+            epochs, steps = self._per_round
+            if epochs > 0:
+                trainer.fit_loop.max_epochs = trainer.current_epoch + epochs
+            if steps > 0:
+                trainer.fit_loop.epoch_loop.max_steps = trainer.global_step + steps
 
     def _restore(self, trainer: Any, state: dict[str, Any]) -> None:
         if restorer := _callback(trainer, self._restorer):
             vars(restorer).update(state["restorer"])
-        trainer.fit_loop.load_state_dict(state["loop"])
-        # The last round has run to its end, so there is no half epoch to catch up on.
-        trainer.fit_loop.restarting = False
-        exchange = _callback(trainer, self._exchange)
-        if not exchange._update_fit_loop:
-            return
-        if (trainer.max_epochs or 0) > 0:
-            exchange.max_epochs_per_round = trainer.max_epochs
-            trainer.fit_loop.max_epochs += trainer.current_epoch
-        if trainer.max_steps > 0:
-            exchange.max_steps_per_round = trainer.max_steps
-            trainer.fit_loop.epoch_loop.max_steps += trainer.global_step
+        for name, counts in state["counters"].items():
+            attrgetter(name)(trainer.fit_loop).load_state_dict(counts)
 
     def on_train_end(self, trainer: Any, _: Any) -> None:
         if not (trainer.is_global_zero and _callback(trainer, self._exchange)._is_training):
@@ -71,7 +78,8 @@ class KeepState(Callback):  # type: ignore[misc]
                 "scaler_states": [trainer.scaler.state_dict()] if trainer.scaler else [],
                 "lr_scheduler_states": [it.scheduler.state_dict() for it in trainer.lr_scheduler_configs],
             }
-        torch.save({"restorer": restorer, "loop": trainer.fit_loop.state_dict()}, client.state_dir() / KEPT)
+        counters = {name: attrgetter(name)(trainer.fit_loop).state_dict() for name in COUNTERS}
+        torch.save({"restorer": restorer, "counters": counters}, client.state_dir() / KEPT)
 
 
 def _kept() -> Any:

@@ -2,6 +2,7 @@
 
 import fedferry.client as flare
 import numpy as np
+
 from points import load
 
 flare.init()

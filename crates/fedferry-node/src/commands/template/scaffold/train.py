@@ -2,6 +2,7 @@
 
 import fedferry.client as flare
 import numpy as np
+
 from regression import Site
 
 flare.init()

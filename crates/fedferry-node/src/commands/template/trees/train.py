@@ -3,6 +3,7 @@
 import fedferry.client as flare
 import numpy as np
 import xgboost
+
 from regression import Site
 
 flare.init()
