@@ -5,7 +5,8 @@ use std::path::Path;
 
 const MAX_TYPE: usize = 100;
 /// Any line may follow a frame, so only what is plainly the name of a type is taken for one.
-const TYPE_ENDINGS: [&str; 7] = [
+const TYPE_ENDINGS: [&str; 8] = [
+    "TooFewAnswers",
     "Error",
     "Exception",
     "Exit",

@@ -54,10 +54,14 @@ fn convert(object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
     } else if object.is_instance_of::<PyBool>() {
         object.is_truthy()?.into()
     } else if object.is_instance_of::<PyInt>() {
-        object
+        let unsigned = || object.extract::<u64>().map(Value::from);
+        let whole = object
             .extract::<i64>()
             .map(Value::from)
-            .or_else(|_| object.extract::<f64>().map(Value::from))?
+            .or_else(|_| unsigned());
+        whole.map_err(|_| {
+            PyValueError::new_err("it has an integer of more than 64 bits; pass a float or a text")
+        })?
     } else if let Ok(text) = object.cast::<PyString>() {
         text.to_string_lossy().into_owned().into()
     } else if let Ok(bytes) = object.cast::<PyBytes>() {

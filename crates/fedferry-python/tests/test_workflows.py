@@ -79,6 +79,8 @@ def test_results_and_arithmetic_give_what_numpy_does(place):
         x + w
     with refused("choose another"):
         job.ask("fit", x, models={"frozen": x})
+    with refused("64 bits", ValueError):
+        job.ask("fit", x, meta={"seed": 2**64})
     with refused("name"):
         job.save(x, "../outside")
 
@@ -190,6 +192,24 @@ def test_a_script_goes_on_only_if_it_asks_for_the_same(place):
     sizes = [[it["value"] for it in place.metrics(each) if it["tag"] == "size"] for each in (result, straight)]
     assert sizes[0] == sizes[1] and len(sizes[0]) == 5
     assert [it["round"] for it in place.metrics(result) if it["tag"] == "new"] == [3, 4]
+
+
+def test_a_changed_save_is_written_and_the_last_failures_are_asked_again(place):
+    flow = """
+    x = job.ask("train", job.model).mean()
+    with refused('lacks "v"'):
+        job.save(x.select("w"))
+    job.save(x * 2)
+    job.ask("train", x)
+    with contextlib.suppress(fedferry.workflow.TooFewAnswers):
+        job.save(job.ask("train", x, meta={"fails": not os.path.exists("../mended")}).mean(), "last")
+    """
+    save_file({"v": np.zeros(1, "f4"), "w": np.zeros(1, "f4")}, place.path / "start.safetensors")
+    place.workflow(flow, ADD, OUTPUTS, sites=["a"])
+    assert list(run(place)["saved"]) == ["model"]
+    (place.path / "mended").touch()
+    place.workflow(flow.replace("x * 2", "x * 3"), ADD, OUTPUTS, sites=["a"])
+    assert {name: load_file(file)["w"][0] for name, file in run(place)["saved"].items()} == {"model": 3, "last": 2}
 
 
 def test_a_site_is_not_sent_what_it_holds(place):

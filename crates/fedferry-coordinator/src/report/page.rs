@@ -295,6 +295,8 @@ fn settings_table(period: &Period, before: Option<&Period>) -> Markup {
         .settings
         .keys()
         .filter(|key| is_news(key))
+        // Every job records a strategy, and a workflow has none.
+        .filter(|key| *key != "strategy.name" || !period.settings.contains_key("workflow"))
         .chain(removed)
         .collect();
     let most = if before.is_some() {

@@ -102,7 +102,10 @@ impl Run {
     }
 
     pub(super) fn seconds(&self) -> f64 {
-        self.rounds.list.iter().map(|round| round.seconds).sum()
+        self.rounds
+            .list
+            .iter()
+            .fold(0.0, |sum, round| sum + round.seconds)
     }
 
     /// The mean over the sites of a logged tag.

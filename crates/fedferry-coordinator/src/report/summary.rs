@@ -45,7 +45,7 @@ impl Finished {
         let mut run = StoredRun::open(folder)?;
         let mut rounds = Vec::new();
         run.new_rounds(|record| rounds.push(record))?;
-        let mut seconds: f64 = rounds.iter().map(|round| round.seconds).sum();
+        let mut seconds = rounds.iter().fold(0.0, |sum, round| sum + round.seconds);
         run.new_evaluations(|record| seconds += record.seconds)?;
         let mut scores = Vec::new();
         run.new_scores(|line| add_to_its_round(&mut scores, line))?;

@@ -167,9 +167,13 @@ pub(super) fn explain(source: &Source<'_>, error: &toml::de::Error) -> Error {
         _ if line.contains(['“', '”', '‘', '’']) => "; use straight quotes",
         _ if line.contains('\u{a0}') => "; replace its non-breaking spaces",
         _ if line.contains('\\') && is_of_escape => "; write paths with /",
-        _ if line.starts_with("trainer") || line.starts_with("workflow") => {
+        _ if line.starts_with("trainer") => {
             r#"; write one word an item, as in ["python3", "train.py"]"#
         }
+        _ if line.starts_with("workflow") => {
+            r#"; write one word an item, as in ["python3", "flow.py"]"#
+        }
+        _ if line.starts_with("free_outputs") => r#"; write it as in {trees = "10MiB"}"#,
         _ if !wants_list => "",
         _ if line.starts_with("outputs") => r#"; write a list, as in ["dc"]"#,
         _ if line.starts_with("sites") => r#"; write a list, as in ["site-1", "site-2"]"#,

@@ -114,7 +114,7 @@ impl JobSpec {
                 command
                     .first()
                     .is_some_and(|it| Path::new(it).is_absolute()),
-                "workflow names no file in the app's folder; set app, put the script there, and write its path from there, as in {EXAMPLE}"
+                "workflow = {command:?} names no file in the app's folder; set app, put the script there, and write its path from there, as in {EXAMPLE}"
             );
             return Ok(None);
         };

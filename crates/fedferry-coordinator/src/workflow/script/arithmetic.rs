@@ -153,12 +153,11 @@ impl Session {
             return Ok(Reply::Number(f64::from_bits(*bits)));
         }
         let is_new = self.journal.recall(&id).is_none();
-        if is_new && operands.iter().any(Node::is_gone) {
-            let does =
-                format!("first needs a new {operation} of a model that is no longer on disk");
-            if let Err(cause) = self.journal.check_is_replayed(&does) {
-                return Ok(Reply::Gone(cause.to_string()));
-            }
+        if is_new && self.journal.is_replaying() && operands.iter().any(Node::is_gone) {
+            return Ok(Reply::Gone(format!(
+                "this {operation} is unknown: the workflow did not ask for it before its step {} when that first ran, and its model is no longer on disk. It can only be logged; use it from a later round on, or undo the change",
+                self.journal.steps()
+            )));
         }
         let number = self.unless_refused(&id, |_| {
             let models = operands.iter().map(Node::model);

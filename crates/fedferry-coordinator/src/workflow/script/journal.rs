@@ -160,7 +160,7 @@ impl Journal {
 
     fn differs(&self, recorded: &Question, difference: &str) -> anyhow::Error {
         anyhow::anyhow!(
-            "the workflow does not repeat what it has done before. Its step {} was {recorded}, and {difference}. Up to its last finished step it must ask for the same, so change that back, and take no value from the clock or from unseeded randomness; {AFRESH}",
+            "the workflow does not repeat what it has done before. Its step {} was {recorded}, and {difference}. Up to its last finished step it must ask for the same, so change that back, also if more rounds now come before that step, and take no value from the clock or from unseeded randomness; {AFRESH}",
             self.steps
         )
     }
@@ -219,6 +219,19 @@ impl Journal {
         );
         self.waiting.push(line);
         Ok(())
+    }
+
+    /// At the script's end. No later step hangs on the failures that wait, so the next run asks the sites again.
+    pub(super) fn forget_failures(&mut self) {
+        let is_failure = |line: &Line| {
+            matches!(
+                line,
+                Line::Step(_) | Line::Learnt(_, Learnt::Refused(Refusal::TooFew { .. }))
+            )
+        };
+        if let Some(first) = self.waiting.iter().position(is_failure) {
+            self.waiting.truncate(first);
+        }
     }
 
     /// Returns once the waiting lines are on disk. They count once the folder's state has the changed `mark`.

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fedferry_job::proto::task::MODEL;
-use fedferry_job::support::names;
+use fedferry_job::spec::Role;
+use fedferry_job::support::{a_few, names};
 use fedferry_pipe::workflow::wire::Reply;
+use fedferry_tensor::Model;
 
 use super::failure::{Failure, Outcome, require};
 use super::node::{Id, Node};
@@ -51,44 +53,64 @@ impl Session {
         })?;
         let id = Id::made_by(&format!("save {name}"), std::slice::from_ref(node));
         self.unless_refused(&id, |session| {
-            let node = match name {
-                MODEL => session.as_main(node)?,
-                _ => node.clone(),
-            };
+            session.saves.missed.remove(name);
             if !session.journal.is_replaying() {
-                session.saves.missed.remove(name);
-                session.write_saved(&node, name)?;
+                session.write_saved(node, name)?;
                 session.saves.recent.insert(name.into());
-            } else if !session.recorder.output.has_saved(name) {
-                session.saves.missed.insert(name.into(), node);
+            } else if !session.recorder.output.has_saved(name, node.id().as_str()) {
+                session.saves.missed.insert(name.into(), node.clone());
             }
             Ok(Reply::Done)
         })
     }
 
-    fn write_saved(&self, node: &Node, name: &str) -> Outcome<()> {
-        let (output, mut model) = (&self.recorder.output, node.model()?);
+    fn write_saved(&mut self, node: &Node, name: &str) -> Outcome<()> {
+        let output = self.recorder.output.clone();
         let saved = output.journal().saved;
         require(saved.len() < MAX_NAMES || saved.contains(name), || {
             format!("the workflow is past the limit of {MAX_NAMES} saved models")
         })?;
-        if name == MODEL {
-            model = self.recorder.study.whole(&model)?;
-        }
+        let model = match name {
+            MODEL => self.whole_model(node)?,
+            _ => node.model()?,
+        };
         let saving = output.save(name, &model, self.saves.rounds_before);
         saving.map_err(|error| match error.downcast::<fedferry_tensor::Error>() {
-            Ok(of_values) => of_values.into(),
+            Ok(of_values) => Failure::from(of_values),
             Err(error) => error.into(),
-        })
+        })?;
+        Ok(output.note_saved(name, node.id().as_str())?)
     }
 
-    /// Once the steps have been replayed: writes what a save among them has lost since, or has never written.
+    /// In the types of the job's model, and with its frozen tensors. A mere part of that must not pass for it.
+    fn whole_model(&mut self, node: &Node) -> Outcome<Model> {
+        let (model, study) = (self.as_main(node)?.model()?, &self.recorder.study);
+        let names = study
+            .part(Role::Shared)
+            .layout()
+            .tensors()
+            .iter()
+            .map(|it| &it.name);
+        let (kept, lacking): (Vec<_>, Vec<_>) =
+            names.partition(|it| model.layout().tensor(it).is_some());
+        let is_free = study.job.outputs().free.contains_key(MODEL);
+        require(is_free || kept.is_empty() || lacking.is_empty(), || {
+            format!(
+                "the model to be saved lacks {} of the job's model; save that part under another name, or name the tensors to train under [tensors]",
+                a_few(lacking.iter().map(|name| format!("{name:?}")))
+            )
+        })?;
+        Ok(study.whole(&model)?)
+    }
+
+    /// Once the steps have been replayed: writes what a save among them has lost since, or has never written as it is now.
     pub(super) fn catch_up_on_saves(&mut self) -> Outcome<()> {
         for (name, node) in std::mem::take(&mut self.saves.missed) {
             if node.is_gone() {
                 tracing::warn!(
                     "{name}.safetensors is not written, since the workflow saves it amid finished steps whose models are no longer on disk"
                 );
+                self.recorder.output.set_aside_saved(&name, None)?;
             } else {
                 self.write_saved(&node, &name)?;
             }

@@ -271,6 +271,7 @@ impl Session {
             Failure::Caught(_) => anyhow!("a model cannot be saved"),
         })?;
         let mut mark = output.journal();
+        self.journal.forget_failures();
         self.journal.write(&mut mark)?;
         mark.last_saved = self.saves.since_last_step();
         output.commit_end(mark, self.recorder.metrics.sync()?)?;

@@ -19,12 +19,13 @@ NOT_IN_JOB = (
     "this script is a trainer, and must be started by a site: name it under `trainer` in a job file, and start that "
     "with `fedferry run JOB.toml`. `fedferry new DIR` writes an example"
 )
+IN_WORKFLOW = "this script is the job's workflow, so begin it with job = fedferry.workflow.init()"
 
 
 class Session:
     def __init__(self, rank: int | str | None) -> None:
         if not {"FEDFERRY_PIPE", "FEDFERRY_SITE"} <= os.environ.keys():
-            raise _native.Error(NOT_IN_JOB)
+            raise _native.Error(IN_WORKFLOW if "FEDFERRY_SEED" in os.environ else NOT_IN_JOB)
         self.site, self.job = os.environ["FEDFERRY_SITE"], os.environ["FEDFERRY_JOB"]
         self.exchange = ClientApiExchange() if EXCHANGE in os.environ else TrainerExchange()
         # Whether `send` treats `clear_cache` as NVFlare does. Scripts written for fedferry do not expect that.

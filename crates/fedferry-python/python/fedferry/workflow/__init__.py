@@ -81,6 +81,9 @@ class Job:
         """
         if isinstance(sites, str):
             raise TypeError(f"sites is one text; pass a list, such as [{sites!r}]")
+        for name, number in [("round", round), ("min_sites", min_sites)]:
+            if number is not None and number < 0:
+                raise ValueError(f"{name} cannot be below 0, as {number} is")
         named = None if sites is None else list(sites)
         own = {site: _inputs_of(site, given) for site, given in (each or {}).items()}
         inputs = _inputs(model, models, meta)

@@ -23,12 +23,15 @@ class Unknown:
     def _spread(self, other: object = 0) -> Unknown:
         return self if isinstance(other, Real | Unknown) else self._refuse()
 
+    def __array_ufunc__(self, *_: object) -> Unknown:
+        return self
+
     def __format__(self, _: str) -> str:
         return repr(self)
 
     def __repr__(self) -> str:
         return "unknown"
 
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __neg__ = __abs__ = _spread
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __neg__ = __abs__ = __round__ = _spread
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = _spread
     __float__ = __int__ = __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

@@ -30,6 +30,9 @@ pub(crate) struct JournalMark {
     pub(crate) kept: BTreeMap<String, String>,
     /// The names under which it has saved models.
     pub(crate) saved: BTreeSet<String>,
+    /// By name: the id of the model that the file has.
+    #[serde(default)]
+    pub(super) saved_from: BTreeMap<String, String>,
     /// Those whose files it has written after its last step, and then ended. They are never replaced.
     pub(crate) last_saved: BTreeSet<String>,
 }
@@ -46,10 +49,20 @@ impl OutputFolder {
         })
     }
 
-    pub(crate) fn has_saved(&self, name: &str) -> bool {
+    /// Whether the model with this `id` is saved under `name`.
+    pub(crate) fn has_saved(&self, name: &str, id: &str) -> bool {
         let state = self.state.lock();
-        let is_ours = state.journal.iter().any(|it| it.saved.contains(name));
-        is_ours && self.files.saved(name).exists()
+        let saved = state
+            .journal
+            .as_ref()
+            .and_then(|it| it.saved_from.get(name));
+        saved.is_some_and(|it| it == id) && self.files.saved(name).exists()
+    }
+
+    pub(crate) fn note_saved(&self, name: &str, id: &str) -> Result<()> {
+        let mut mark = self.journal();
+        mark.saved_from.insert(name.into(), id.into());
+        self.update(|state| state.journal = Some(mark))
     }
 
     /// Only the script's own saves along the way are replaced. Any other file is set aside, unless it is the same.
@@ -88,7 +101,7 @@ impl OutputFolder {
     }
 
     /// `rounds` are those that it was made by, if that is known.
-    fn set_aside_saved(&self, name: &str, rounds: Option<u64>) -> Result<()> {
+    pub(crate) fn set_aside_saved(&self, name: &str, rounds: Option<u64>) -> Result<()> {
         let stem = match rounds {
             Some(rounds) => format!("{name}-after-{rounds}"),
             None => format!("{name}-earlier"),
