@@ -34,6 +34,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| match TARGET.as_str() {
     "membership" => membership(data),
     "audit" => audit(data),
     "app" => app_config(data),
+    "tables" => table(data),
     "blocks" => blocks::receive(data),
     other => panic!("there is no target {other}"),
 });
@@ -42,6 +43,38 @@ fn file(name: &str, content: &[u8]) -> PathBuf {
     fs::create_dir_all(FOLDER.join(name).parent().unwrap()).unwrap();
     support::files::write(&FOLDER.join(name), content).unwrap();
     FOLDER.join(name)
+}
+
+/// Each kind of analysis, on its first three columns.
+fn table(data: &[u8]) {
+    use fedferry_stats::{Analysis, Answers, Dataset, Family, Kind, Scratch, Site, conduct};
+    let dataset = Dataset::at(file("table.csv", data));
+    _ = dataset.read_through();
+    let names = dataset.column_names().unwrap_or_default();
+    let [a, b, c, ..] = &names[..] else { return };
+    for kind in [Kind::Describe, Kind::Glm, Kind::Cox, Kind::KaplanMeier] {
+        let mut analysis = Analysis::new(kind, "fuzzed");
+        let [a, b, c] = [a, b, c].map(|name| Some(name.clone()));
+        match kind {
+            Kind::Describe => {
+                (analysis.columns, analysis.categories, analysis.by) =
+                    (Vec::from_iter(a), Vec::from_iter(c), b)
+            }
+            Kind::Glm => {
+                (analysis.columns, analysis.outcome, analysis.family) =
+                    (Vec::from_iter(a), b, Some(Family::Poisson))
+            }
+            Kind::Cox => {
+                (analysis.time, analysis.event, analysis.categories) = (a, b, Vec::from_iter(c))
+            }
+            _ => (analysis.time, analysis.event, analysis.by) = (a, b, c),
+        }
+        if let Ok(mut site) = Site::open("a", &analysis, &dataset, &Scratch::in_folder(&*FOLDER)) {
+            _ = conduct(&analysis, |question| {
+                Answers::of_sites([("a".into(), site.answer(question))])
+            });
+        }
+    }
 }
 
 fn frame(data: &[u8]) {

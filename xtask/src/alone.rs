@@ -8,18 +8,19 @@ use anyhow::{Context, Result, bail, ensure};
 use toml::Table;
 use xtask::{cargo, output, root, run, target};
 
-pub(crate) const LIBRARIES: [&str; 7] = [
+pub(crate) const LIBRARIES: [&str; 8] = [
     "fedferry-core",
     "fedferry-resource",
     "fedferry-pipe",
     "fedferry-admin",
     "fedferry-tensor",
     "fedferry-net",
+    "fedferry-stats",
     "fedferry",
 ];
 
 /// Each example, and what a user's project needs for it: one crate of ours with any feature, and other crates.
-const EXAMPLES: [(&str, &str, &str); 11] = [
+const EXAMPLES: [(&str, &str, &str); 12] = [
     ("fedferry-core/examples/stream.rs", "fedferry-core", ""),
     (
         "fedferry-resource/examples/seats.rs",
@@ -46,6 +47,11 @@ const EXAMPLES: [(&str, &str, &str); 11] = [
         "fedferry-tensor/net",
         TOKIO,
     ),
+    (
+        "fedferry-stats/examples/regression.rs",
+        "fedferry-stats",
+        "",
+    ),
     ("fedferry/examples/together.rs", "fedferry", ""),
 ];
 const TOKIO: &str = r#"tokio = { version = "1", features = ["macros", "rt"] }"#;
@@ -66,13 +72,14 @@ const NETWORK: &[&str] = &["tokio", "rustls", "fedferry-net"];
 
 /// Each crate with its features, and how the names of crates begin that it must not depend on. Someone who depends on a
 /// library must not get the network with it, and the two sides know neither each other nor the terminal.
-const LAYERS: [(&str, &str, &[&str]); 7] = [
+const LAYERS: [(&str, &str, &[&str]); 8] = [
     ("core", "--all-features", NETWORK),
     (
         "resource",
         "--all-features",
         &["tokio", "rustls", "fedferry"],
     ),
+    ("stats", "--all-features", &["tokio", "rustls", "fedferry"]),
     ("pipe", "--all-features", NETWORK),
     ("admin", "--all-features", NETWORK),
     ("tensor", "--no-default-features", NETWORK),

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use xtask::{cargo, output, root, run, target};
 
 /// Each target, and the samples under `crates` that it starts from.
-const TARGETS: [(&str, &[&str]); 14] = [
+const TARGETS: [(&str, &[&str]); 15] = [
     ("frames", &["fedferry-core/tests/vectors/frames"]),
     ("fobs", &["fedferry-core/tests/vectors/fobs"]),
     ("streams", &["fedferry-core/tests/vectors/frames"]),
@@ -29,14 +29,16 @@ const TARGETS: [(&str, &[&str]); 14] = [
     ("audit", &["fedferry-node/tests/golden/audit-v1"]),
     ("app", &["fedferry-node/tests/golden/apps-v1"]),
     ("blocks", &[]),
+    ("tables", &[]),
 ];
 
 /// Further samples, for those that have too few files.
-const SAMPLES: [(&str, &[u8]); 6] = [
+const SAMPLES: [(&str, &[u8]); 7] = [
     ("policy", b"approve = true\nmay_vary = ['lr']\nmetrics = ['val_*']\nsecure_aggregation = true\npeers = []\n[launcher]\nkind = 'slurm'\noptions = ['--time=1']"),
     ("membership", include_bytes!("../fuzz/request.pem")),
     ("app", br#"{"n": 1, "executors": [{"tasks": ["train"], "executor": {"path": "nvflare.app_common.executors.client_api_executor.ClientAPIExecutor", "args": {"execution_mode": "external_process", "command": "python3 {JOB_CUSTOM_DIR}/train.py {n}"}}}]}"#),
     ("blocks", b"\x04\x04\x80\x3f\0\0\0\0\0\0\0\0\0\0\0\0\xff\xff|\x12\x34|\x01"),
+    ("tables", include_bytes!("../fuzz/table.csv")),
     ("npy", b"\x93NUMPY\x01\0\x39\0{'descr': '>u2', 'fortran_order': True, 'shape': (2, 2)}\n12345678"),
     ("pipe", b"\x82\xa5topic\xa1t\xa4data\x82\xa7dropped\0\xa7metrics\x91\x96\xa1x\x01\xa6SCALAR\x02\x03\x04"),
 ];

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use fedferry_job::app::{self, Contents, FileHashes, Native, Omitted, Packed, TransferType};
+use fedferry_job::proto::analysis::ANALYSE;
 use fedferry_job::proto::outcome::tells_of_missing_file;
 use fedferry_job::proto::task::{TRAIN, VALIDATE};
 use fedferry_job::spec::JobSpec;
@@ -28,7 +29,10 @@ pub(crate) fn native_of(job: &JobSpec) -> Native {
         secure_aggregation: job.secure_aggregation,
         transfer: job.transfer,
         outputs: job.outputs(),
+        datasets: job.dataset_names(),
+        analysis: job.analysis.clone(),
         tasks: match job.workflow {
+            _ if job.analysis.is_some() => vec![ANALYSE.into()],
             Some(_) => vec!["*".into()],
             None => vec![TRAIN.into(), VALIDATE.into()],
         },

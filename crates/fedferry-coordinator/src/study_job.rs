@@ -20,6 +20,7 @@ use crate::job::{AppZip, Job, Storage, Ticket};
 use crate::report::{self, Finished, LocalJob, Viewers};
 use crate::server::Server;
 use crate::wire::{ScriptFile, Submission};
+use crate::workflow::analysis::AnalysisWorkflow;
 use crate::workflow::script::{ScriptSource, ScriptWorkflow, SubmittedScript};
 use crate::workflow::study::StudyWorkflow;
 use crate::workflow::study::checkpoint::{AFRESH, Checkpoint, OutputFolder, RunOutcome};
@@ -239,13 +240,25 @@ impl StudyJob {
             first_round,
             limits,
         )?);
-        let recorder = Arc::new(Recorder::open(study, output.clone(), metrics.clone())?);
+        let recorder = Arc::new(Recorder::open(
+            study.clone(),
+            output.clone(),
+            metrics.clone(),
+        )?);
         let storage = Storage {
             metrics: metrics.clone(),
             results: output.result_files().folder().into(),
             may_have_leftovers: !output.was_closed(),
         };
-        if runs_workflow {
+        if let Some(analysis) = study.job.analysis.clone() {
+            let files = output.files().clone();
+            let workflow = AnalysisWorkflow {
+                publish: move |outcome: &_| report::publish(outcome, &files),
+                analysis,
+                study,
+            };
+            job.run(workflow, storage, stop).await?;
+        } else if runs_workflow {
             let workflow = ScriptWorkflow {
                 source: script,
                 recorder: recorder.clone(),

@@ -10,6 +10,7 @@
 )]
 
 pub mod app;
+pub mod datasets;
 pub mod kit;
 pub mod proto;
 pub mod spec;

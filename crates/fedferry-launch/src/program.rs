@@ -30,6 +30,9 @@ pub struct Program {
     pub job_folder: PathBuf,
     /// For its sockets, its settings and its models.
     pub scratch: PathBuf,
+    /// Those of its job, and the site's others, which a sandbox hides.
+    pub datasets: Vec<PathBuf>,
+    pub other_datasets: Vec<PathBuf>,
     pub log: PathBuf,
     pub log_limit: u64,
     /// The user's own folder, if `folder` is a copy of that. Tracebacks name it instead.

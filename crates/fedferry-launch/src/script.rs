@@ -77,6 +77,8 @@ impl Script {
         ];
         let folder = std::path::absolute(&self.folder)?;
         Ok(Program {
+            datasets: Vec::new(),
+            other_datasets: Vec::new(),
             command: self.command.clone(),
             app: folder.clone(),
             job_folder: folder.clone(),

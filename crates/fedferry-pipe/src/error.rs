@@ -17,6 +17,9 @@ pub enum Error {
         "this program is a workflow and must be started by a coordinator: name it under `workflow` in a job file, and start that with `fedferry run`"
     )]
     NotAWorkflow,
+    /// A trainer has asked for a dataset that its job does not list.
+    #[error("the job does not list the dataset {0:?}; put that into datasets in its job file")]
+    UnlistedDataset(String),
     /// The coordinator does not do what its workflow has called for.
     #[error("{0}")]
     Refused(String),

@@ -1,4 +1,5 @@
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 use std::{env, fs};
@@ -46,6 +47,8 @@ impl Trainer {
     pub const FORMAT_VARIABLE: &str = "FEDFERRY_FORMAT";
     /// The environment variable in which a site names the file of the job's settings, a msgpack map.
     pub const CONFIG_VARIABLE: &str = "FEDFERRY_CONFIG";
+    /// The environment variable in which a site gives the job's datasets, each in a line `NAME=PATH`.
+    pub const DATASETS_VARIABLE: &str = "FEDFERRY_DATASETS";
     /// The environment variable in which a site says for how many seconds it may be silent.
     pub const SILENCE_VARIABLE: &str = "FEDFERRY_SILENCE";
     /// Where launchers other than torchrun put a process's rank: those that set only a local one, Slurm, and MPI's.
@@ -72,6 +75,15 @@ impl Trainer {
             .ok()
             .and_then(Value::into_map);
         config.ok_or_else(|| Error::Malformed("the job's settings are not a map".into()))
+    }
+
+    /// The path of one of the job's `datasets` at this site. Any of a trainer's processes may ask, connected or not.
+    pub fn dataset(name: &str) -> Result<PathBuf, Error> {
+        let lines = env::var(Self::DATASETS_VARIABLE).map_err(|_| Error::NotInJob)?;
+        let mut datasets = lines.lines().filter_map(|line| line.split_once('='));
+        let found = datasets.find(|(listed, _)| *listed == name);
+        let (_, path) = found.ok_or_else(|| Error::UnlistedDataset(name.into()))?;
+        Ok(path.into())
     }
 
     /// Whether this is the process that should connect, if a launcher has started several. A second one fails the job.

@@ -138,6 +138,11 @@ impl Link {
         to_dict(py, &Trainer::job_config().map_err(failure)?)
     }
 
+    #[staticmethod]
+    fn dataset(name: &str) -> PyResult<std::ffi::OsString> {
+        Ok(Trainer::dataset(name).map_err(failure)?.into())
+    }
+
     fn explain(&self, cause: &str) {
         _ = self.trainer.explain(cause); // a site that is gone needs no cause
     }

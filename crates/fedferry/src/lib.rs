@@ -10,5 +10,7 @@ pub use fedferry_net as net;
 pub use fedferry_pipe as pipe;
 #[cfg(feature = "resource")]
 pub use fedferry_resource as resource;
+#[cfg(feature = "stats")]
+pub use fedferry_stats as stats;
 #[cfg(feature = "tensor")]
 pub use fedferry_tensor as tensor;

@@ -5,6 +5,7 @@ import os
 import sys
 
 from bench import (
+    analyses,
     finetune,
     reports,
     rounds,
@@ -34,6 +35,7 @@ USUAL = {
     "sandbox": sites.sandbox,
     "studies": studies.studies,
     "workflows": workflows.workflows,
+    "analyses": analyses.analyses,
     "standing": standing.standing,
     "reports": reports.reports,
     "averaging": small.averaging,

@@ -74,6 +74,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/operating.md": "sh ini sh",
         "docs/python.md": "python",
         "docs/secure.md": "toml toml",
+        "docs/statistics.md": "toml sh toml",
         "docs/studies.md": "sh toml python sh",
         "docs/submitting.md": "sh sh",
         "docs/watching.md": "sh",
@@ -152,6 +153,34 @@ def test_the_study_its_settings_and_fedprox(shell, tmp_path):
     trainer.write_text(re.sub(loop, blocks(page, "python")[0], trainer.read_text()))
     shell("fedferry run study/job.toml --out prox --set rounds=1 --set=config.{lr=0.1,steps=5,mu=1}")
     assert loss("prox", 0) > loss("plain", 0)
+
+
+def test_an_analysis_here_and_on_real_sites_and_a_trainer_s_dataset(shell, tmp_path):
+    job, entry = blocks("docs/statistics.md", "toml")
+    (tmp_path / "job.toml").write_text(job)
+    names, random = ["cleveland", "hungarian", "va"], np.random.default_rng(0)
+    shell(f"fedferry provision kits --server 127.0.0.1:{free_port()} --sites {','.join(names)} --researchers ana")
+    for name in names:
+        rows = random.integers([30, 150, 0, 1, 0], [80, 350, 2, 5, 2], (200, 5))
+        np.savetxt(tmp_path / f"{name}.csv", rows, "%d", ",", header="age,chol,sex,cp,disease", comments="")
+        own = entry.replace("/data/heart/cleveland", str(tmp_path / name))
+        (tmp_path / f"kits/{name}/local/datasets.toml").write_text(own)
+    (tmp_path / "notebook.py").write_text(
+        "import fedferry\nserver = fedferry.connect('kits/ana')\njob = server.submit('job.toml')\nserver.watch(job)\n"
+        "print(server.fetch(job, 'there').result['n'], server.datasets()[2]['datasets'][0]['columns'])"
+    )
+    sites = "".join(f"fedferry site kits/{name}\n" for name in names)
+    printed = shell(f"{blocks('docs/statistics.md')[0]}behind fedferry serve kits/server\n{sites}python notebook.py")
+    assert printed.endswith("600 ['age', 'chol', 'sex', 'cp', 'disease']\n")
+    assert (tmp_path / "risk/result.json").read_text() == (tmp_path / "there/result.json").read_text()
+
+    shell("fedferry new mine")
+    job, trainer = tmp_path / "mine/job.toml", tmp_path / "mine/app/train.py"
+    files = "site_datasets = { site-1.heart = '../va.csv', site-2.heart = '../hungarian.csv' }"
+    job.write_text(f"datasets = ['heart']\n{files}\n{job.read_text()}")
+    trainer.write_text(f"{trainer.read_text()}\nimport fedferry.client\nprint(fedferry.client.dataset('heart'))")
+    shell("fedferry run mine/job.toml --out out --set rounds=1")
+    assert "/hungarian.csv" in (tmp_path / "out/logs/site-2.trainer.log").read_text()
 
 
 def test_fewer_bits(shell, tmp_path):

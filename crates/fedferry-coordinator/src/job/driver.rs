@@ -213,6 +213,10 @@ impl Driver {
     fn say(&self, notice: &Notice) {
         match notice {
             Notice::WaitingForResources { .. } if !self.place.may_reserve() => {}
+            Notice::Started { site } if self.spec.analysis.is_some() => {
+                tracing::info!("{site} has started the analysis")
+            }
+            Notice::Ended { .. } if self.spec.analysis.is_some() => {}
             Notice::Started { .. } if self.spec.requirement().iter().next().is_some() => {
                 tracing::info!("{notice}, with a lease on {}", self.spec.requirement())
             }

@@ -28,6 +28,7 @@ pub(crate) enum Work {
     Sending,
     Evaluating,
     Saving,
+    Analysing,
 }
 
 impl Label {
@@ -37,6 +38,7 @@ impl Label {
             Work::Training | Work::Sending => Phase::Aggregating,
             Work::Evaluating => Phase::Evaluating,
             Work::Saving => Phase::Delivering,
+            Work::Analysing => Phase::Analysing,
         }
     }
 
@@ -46,13 +48,14 @@ impl Label {
             Work::Sending => SiteActivity::Sending,
             Work::Evaluating => SiteActivity::Evaluating,
             Work::Saving => SiteActivity::Saving,
+            Work::Analysing => SiteActivity::Analysing,
         }
     }
 
     pub(super) fn result_noun(&self) -> &'static str {
         match self.work {
             Work::Training | Work::Sending => "update",
-            Work::Evaluating | Work::Saving => "answer",
+            Work::Evaluating | Work::Saving | Work::Analysing => "answer",
         }
     }
 }
@@ -94,6 +97,7 @@ pub(crate) enum Phase {
     Aggregating,
     Evaluating,
     Delivering,
+    Analysing,
     Finishing,
 }
 
@@ -133,6 +137,7 @@ pub(crate) enum SiteActivity {
     Evaluating,
     /// The final model, with its local tensors.
     Saving,
+    Analysing,
     Sending,
     Done,
     /// It was not drawn for this round.
@@ -154,6 +159,7 @@ impl SiteActivity {
             Self::Training => "training",
             Self::Evaluating => "evaluating",
             Self::Saving => "saving the final model",
+            Self::Analysing => "analysing",
             Self::Sending => "sending",
             Self::Done => "done",
             Self::Idle => "not drawn for this round",
@@ -191,6 +197,7 @@ impl Snapshot {
             Phase::Aggregating => "aggregating the results",
             Phase::Evaluating => "evaluating",
             Phase::Delivering => "delivering the final model",
+            Phase::Analysing => "analysing",
             Phase::Finishing => "finishing",
         };
         let mut line = match self.round.filter(|round| *round < self.rounds) {

@@ -164,7 +164,7 @@ pub(crate) struct SiteResult {
     /// The keys of the job's `[config]` to which the site has given other values.
     pub(crate) overridden: Vec<String>,
     /// Values of the site's own, which are from no trainer.
-    pub(super) from_site: Map,
+    pub(crate) from_site: Map,
     pub(super) arrived: Instant,
     pub(super) timing: Option<Timing>,
 }

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use fedferry_job::kit::Kit;
 use fedferry_job::support::{Limits, Meters, Summary};
 
-use crate::wire::{Ask, AskOfJob, JobId, JobRow, News, SiteRow};
+use crate::wire::{Ask, AskOfJob, JobId, JobRow, News, SiteDatasets, SiteRow};
 use link::Link;
 
 pub use fetched::check_can_fetch_into;
@@ -45,6 +45,11 @@ impl Remote {
     pub async fn sites(&self) -> Result<Summary> {
         let sites: Vec<_> = self.link.ask(&Ask::Sites).await?;
         Ok(SiteRow::summary_of(&sites))
+    }
+
+    pub async fn datasets(&self) -> Result<Summary> {
+        let sites: Vec<_> = self.link.ask(&Ask::Datasets).await?;
+        Ok(SiteDatasets::summary_of(&sites))
     }
 
     pub async fn job(&self, id: &JobId) -> Result<JobRow> {

@@ -128,9 +128,12 @@ impl Ended {
         let mut json = json!(snapshot);
         json["id"] = json!(job.id);
         json["state"] = json!(job.state);
+        let work = match job.rounds_done {
+            0 => String::new(),
+            rounds => format!(", after {}", counted(rounds, "round")),
+        };
         let text = format!(
-            "The job has finished, after {}. `fedferry fetch KIT {} --out DIR` brings its results.",
-            counted(job.rounds_done, "round"),
+            "The job has finished{work}. `fedferry fetch KIT {} --out DIR` brings its results.",
             job.id
         );
         Ok(Summary::ok(text, json))

@@ -40,7 +40,15 @@ pub(super) enum Style {
 }
 
 impl Style {
-    fn class(self) -> String {
+    /// For an area in the line's colour.
+    pub(super) fn band_class(self) -> String {
+        match self {
+            Self::Own(index) => format!("band c{}", index % STYLES),
+            Self::Crowd | Self::Mean => "band c7".into(),
+        }
+    }
+
+    pub(super) fn class(self) -> String {
         match self {
             Self::Own(index) => format!(
                 "line c{} d{}",
@@ -53,7 +61,7 @@ impl Style {
     }
 }
 
-struct Axis {
+pub(super) struct Axis {
     least: f64,
     greatest: f64,
     /// Between two ticks.
@@ -61,7 +69,7 @@ struct Axis {
 }
 
 impl Axis {
-    fn over(values: impl Iterator<Item = f64> + Clone, least_step: f64) -> Self {
+    pub(super) fn over(values: impl Iterator<Item = f64> + Clone, least_step: f64) -> Self {
         let mut least = values.clone().fold(f64::MAX, f64::min);
         let mut greatest = values.fold(least, f64::max);
         // Halves cannot overflow.
@@ -91,12 +99,12 @@ impl Axis {
     }
 
     /// From 0 to 1.
-    fn place(&self, value: f64) -> f64 {
+    pub(super) fn place(&self, value: f64) -> f64 {
         (value / 2.0 - self.least / 2.0) / (self.greatest / 2.0 - self.least / 2.0)
     }
 
     /// Each as its place in percent, and its label.
-    fn ticks(&self) -> Vec<(f64, String)> {
+    pub(super) fn ticks(&self) -> Vec<(f64, String)> {
         let first = (self.least / self.step).ceil();
         let values =
             (0..3 * TICKS as u32).map(|index| (first + f64::from(index)) * self.step + 0.0);

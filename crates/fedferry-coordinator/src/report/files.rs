@@ -12,10 +12,10 @@ use maud::{Markup, html};
 use serde_json::json;
 use time::OffsetDateTime;
 
-use super::document::{self, table, text};
+use super::document::{self, some_of, table, text};
 use super::labels::Labels;
 use super::run::Run;
-use super::{comparison, page, scores_table};
+use super::{analysis, comparison, page, scores_table};
 use crate::workflow::study::checkpoint::{OutputFiles, RunOutcome, is_output};
 
 const COMPARISON: &str = "comparison.html";
@@ -60,6 +60,13 @@ pub fn write_reports(
         .iter()
         .map(|folder| Run::read(folder))
         .collect::<Result<Vec<_>>>()?;
+    if let Some(run) = runs.iter().find(|run| run.stored.is_of_analysis()) {
+        ensure!(
+            runs.len() == 1 && csv.is_none(),
+            "{} holds an analysis, which has no scores to compare or to list; its table is its result.csv",
+            run.stored.files.folder().display()
+        );
+    }
     let (page, usual_path) = match &runs[..] {
         [run] => (report(run)?, run.stored.files.report()),
         _ => (comparison::page(&runs)?, COMPARISON.into()),
@@ -91,17 +98,30 @@ pub fn write_reports(
 }
 
 fn report(run: &Run) -> Result<String> {
+    let body = match run.stored.is_of_analysis() {
+        true => of_analysis(run)?,
+        false => html! { (page::history(run)) (table_of_hashes(run)?) },
+    };
     let sections = html! {
         section #ending {
             h1 { (text(run.stored.name())) }
             (ending(run))
             @if let names @ [_, ..] = run.stored.submitters() { p { "Submitted by " (text(&names.join(", and later by "))) "." } }
         }
-        (page::history(run))
-        (table_of_hashes(run)?)
+        (body)
         section { p.note { "Written by fedferry " (env!("CARGO_PKG_VERSION")) " on " (OffsetDateTime::now_utc().date()) "." } }
     };
     Ok(document::whole(run.stored.name(), html! {}, sections))
+}
+
+fn of_analysis(run: &Run) -> Result<Markup> {
+    let Some(outcome) = analysis::read(&run.stored.files)? else {
+        return Ok(html! {});
+    };
+    Ok(html! {
+        p.headline { (text(&analysis::headline(&outcome))) " (" (some_of(run.rounds.weights.keys())) ")." }
+        (analysis::sections(&outcome))
+    })
 }
 
 fn ending(run: &Run) -> Markup {
@@ -114,6 +134,7 @@ fn ending(run: &Run) -> Markup {
     );
     html! {
         @match run.stored.outcome() {
+            Some(RunOutcome::Finished) if run.stored.is_of_analysis() => {},
             Some(RunOutcome::Finished) if count == 0 && !run.stored.has_workflow() => p.headline { strong { "Finished." } " It scored one model, and trained nothing." },
             Some(RunOutcome::Finished) => p.headline { strong { "Finished" } " after " (work) "." },
             Some(RunOutcome::StoppedEarly) => p.headline { strong { "Stopped early" } " after " (work) ", as the model no longer improved." },

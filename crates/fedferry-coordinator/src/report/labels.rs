@@ -13,11 +13,13 @@ const CHANGES_SHOWN: usize = 4;
 /// The keys that only say for how long a run goes on. Their earlier values have left no trace in it.
 const OF_LENGTH: [&str; 3] = ["rounds", "evaluate.patience", "evaluate.min_delta"];
 
-/// A setting's value as a page has it. Pages are passed around, and no site may see another's `[site_config]`.
+/// A setting's value as a page has it. Pages are passed around, and no site may see another's settings or paths.
 pub(super) fn shown<'a>(key: &str, value: Option<&'a String>) -> &'a str {
     match value {
         None => "not set",
-        Some(_) if key.starts_with("site_config.") => "not shown",
+        Some(_) if key.starts_with("site_config.") || key.starts_with("site_datasets.") => {
+            "not shown"
+        }
         Some(value) => value,
     }
 }

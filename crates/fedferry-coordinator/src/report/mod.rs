@@ -1,5 +1,6 @@
 //! What the user sees of a job: its snapshot while it runs, and its output folder as a page or a table.
 
+mod analysis;
 mod chart;
 mod comparison;
 mod curve;
@@ -15,6 +16,7 @@ mod scores_table;
 mod summary;
 mod viewers;
 
+pub(crate) use analysis::publish;
 pub use files::write_reports;
 pub(crate) use files::{leave, withdraw};
 pub(crate) use monitor::{LocalJob, Shown};

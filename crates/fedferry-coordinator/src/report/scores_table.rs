@@ -102,7 +102,7 @@ fn cell(value: Option<&Json>) -> String {
 
 /// With an apostrophe before what a spreadsheet would take for a formula. One that splits at semicolons or tabs would
 /// begin a cell after those too.
-fn as_text(text: &str) -> String {
+pub(super) fn as_text(text: &str) -> String {
     let guard = |piece: &str| {
         let is_formula = piece
             .trim_start_matches(|char: char| char.is_whitespace() || char == '"')

@@ -7,8 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use fedferry_job::support::names::{BEST_MODEL, SITES};
 use fedferry_job::support::{Summary, a_few, counted, printable};
+use fedferry_stats::Outcome;
 use serde_json::json;
 
+use super::analysis;
 use super::run::add_to_its_round;
 use crate::job::metrics;
 use crate::job::scores::{self, Means};
@@ -22,6 +24,8 @@ pub struct Finished {
     model: Option<PathBuf>,
     /// If it has a workflow: the models that that has saved, by name.
     saved: Option<BTreeMap<String, PathBuf>>,
+    /// If it is an analysis: its result, once it has one.
+    result: Option<Option<Outcome>>,
     files: OutputFiles,
     report: Option<PathBuf>,
     rounds: Vec<RoundRecord>,
@@ -53,6 +57,10 @@ impl Finished {
         Ok(Self {
             model: scored.or(made.into_iter().find(|path| path.exists())),
             saved: run.has_workflow().then(|| run.saved()),
+            result: run
+                .is_of_analysis()
+                .then(|| analysis::read(&run.files))
+                .transpose()?,
             report,
             rounds,
             seconds,
@@ -83,6 +91,16 @@ impl Finished {
     }
 
     fn text(&self) -> Result<String> {
+        match &self.result {
+            Some(Some(outcome)) => {
+                let [json, table] = [self.files.result(), self.files.result_table()];
+                let (json, table) = (json.display(), table.display());
+                let shown = analysis::as_text(outcome);
+                return Ok(format!("{shown}\n\n  result:  {json}\n  table:   {table}"));
+            }
+            Some(None) => return Ok("The analysis has not finished.".into()),
+            None => {}
+        }
         match &self.model {
             _ if self.saved.is_some() => {}
             None => return Ok("It has no finished round.".into()),
@@ -211,6 +229,9 @@ impl Finished {
             "scores": self.scores,
             "report": self.report.as_ref().map(|path| path.to_string_lossy()),
         });
+        if let Some(result) = &self.result {
+            json["result"] = json!(result);
+        }
         if let Some(saved) = &self.saved {
             let saved = saved
                 .iter()

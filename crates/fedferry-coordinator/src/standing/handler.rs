@@ -133,6 +133,7 @@ impl Asking {
         match ask {
             Ask::Jobs => answer(&queue.rows(person).await),
             Ask::Sites => answer(&queue.sites().await),
+            Ask::Datasets => answer(&queue.datasets().await),
             Ask::SiteNames => answer(&Vec::from_iter(queue.sites_now().sites.into_keys())),
             Ask::Submit(signed) => {
                 self.claim_models(&signed)?;

@@ -11,10 +11,12 @@ use anyhow::{Context, Result, ensure};
 use fedferry_admin::AdminMessage;
 use fedferry_job::kit::KnownSites;
 use fedferry_job::proto::admin::{CHANNEL, FREE_RESOURCES};
-use fedferry_job::support::{Limits, files};
+use fedferry_job::proto::analysis::LIST_DATASETS;
+use fedferry_job::support::{Limits, files, first_line};
 use fedferry_net::Message;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -26,11 +28,13 @@ use super::person::Person;
 use super::stored_job::StoredJob;
 use crate::job::snapshot::Snapshot;
 use crate::server::Server;
-use crate::wire::{BlobId, JobId, JobRow, SiteRow};
+use crate::wire::{BlobId, JobId, JobRow, SiteDatasets, SiteRow};
 
 /// A list does not wait longer for one job or site, and shows what else it knows of that.
 const JOB_ANSWERS_WITHIN: Duration = Duration::from_secs(1);
 const SITE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+/// To list its datasets, a site reads the start of each.
+const SITE_LISTS_WITHIN: Duration = Duration::from_secs(20);
 /// Opening a job reads its whole model.
 const OPENED_AT_ONCE: usize = 4;
 const ERROR_OF_ANOTHER: &str = "only its owner can see the cause";
@@ -170,33 +174,50 @@ impl Queue {
     pub(super) async fn sites(&self) -> Vec<SiteRow> {
         let present = &self.server.sites.present();
         let row = |(name, version): (String, Option<String>)| async move {
-            let connected = present.contains(&name);
-            let mut free = None;
-            if connected {
-                let answer = timeout(SITE_ANSWERS_WITHIN, self.ask_for_free(&name)).await;
-                free = answer
-                    .ok()
-                    .flatten()
-                    .and_then(|text| serde_json::from_str(&text).ok());
-            }
             SiteRow {
+                free: self
+                    .ask_site(&name, FREE_RESOURCES, SITE_ANSWERS_WITHIN)
+                    .await
+                    .ok(),
+                connected: present.contains(&name),
                 name,
-                connected,
                 version,
-                free,
             }
         };
         join_all(self.sites_now().sites.into_iter().map(row)).await
     }
 
-    async fn ask_for_free(&self, site: &str) -> Option<String> {
-        let command = Message::new(AdminMessage::new(FREE_RESOURCES, ()));
-        let asked = self
-            .server
-            .cell
-            .request(site, CHANNEL, CHANNEL, command, SITE_ANSWERS_WITHIN);
-        let reply = AdminMessage::try_from(&asked.await.ok()?.body.value().await.ok()?).ok()?;
-        reply.body.as_str().map(String::from)
+    pub(super) async fn datasets(&self) -> Vec<SiteDatasets> {
+        let row = |name: String| async move {
+            let answer = self.ask_site(&name, LIST_DATASETS, SITE_LISTS_WITHIN).await;
+            SiteDatasets {
+                name,
+                error: answer.as_ref().err().map(|it| first_line(&it.to_string())),
+                datasets: answer.ok(),
+            }
+        };
+        join_all(self.sites_now().sites.into_keys().map(row)).await
+    }
+
+    /// Gives a site a command whose reply is JSON.
+    async fn ask_site<T: DeserializeOwned>(
+        &self,
+        site: &str,
+        topic: &str,
+        limit: Duration,
+    ) -> Result<T> {
+        let cell = &self.server.cell;
+        ensure!(cell.is_connected(site), "it is not connected");
+        let ask = async {
+            let command = Message::new(AdminMessage::new(topic, ()));
+            let reply = cell.request(site, CHANNEL, CHANNEL, command, limit).await?;
+            anyhow::Ok(AdminMessage::try_from(&reply.body.value().await?)?)
+        };
+        let reply = timeout(limit, ask).await.context("it does not answer")??;
+        reply.refusal().map_or(Ok(()), Err)?;
+        Ok(serde_json::from_str(
+            reply.body.as_str().unwrap_or_default(),
+        )?)
     }
 
     /// Ends the jobs' present attempts.

@@ -1,8 +1,9 @@
-//! The lists of a standing server's jobs and sites, as JSON and as tables.
+//! The lists of a standing server's jobs, sites and their datasets, as JSON and as tables.
 
 use std::fmt;
 
-use fedferry_job::support::{Summary, first_line, printable};
+use fedferry_job::proto::analysis::ListedDataset;
+use fedferry_job::support::{Summary, columns, first_line, printable};
 use fedferry_resource::Share;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -79,7 +80,7 @@ impl JobRow {
         };
         let text = match jobs {
             [] => "The server has no job.".into(),
-            _ => table(
+            _ => columns(
                 &["ID", "NAME", "OWNER", "STATE", "ROUNDS", ""],
                 jobs.iter().map(row),
             ),
@@ -122,13 +123,68 @@ impl SiteRow {
         };
         let text = match sites {
             [] => "No site has connected yet.".into(),
-            _ => table(
+            _ => columns(
                 &["NAME", "CONNECTED", "VERSION", "FREE"],
                 sites.iter().map(row),
             ),
         };
         Summary::ok(text, json!({"sites": sites}))
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SiteDatasets {
+    pub(crate) name: String,
+    /// `None` unless the site has answered.
+    pub(crate) datasets: Option<Vec<ListedDataset>>,
+    pub(crate) error: Option<String>,
+}
+
+impl SiteDatasets {
+    pub(crate) fn summary_of(sites: &[Self]) -> Summary {
+        let mut lines = Vec::new();
+        for site in sites {
+            lines.push(match (&site.error, site.datasets.as_deref()) {
+                (Some(error), _) => format!("{}: unknown, since {error}", site.name),
+                (None, None | Some([])) => format!("{}: none", site.name),
+                (None, Some(_)) => format!("{}:", site.name),
+            });
+            lines.extend(site.datasets.iter().flatten().flat_map(describe_dataset));
+        }
+        if lines.is_empty() {
+            lines.push("No site has connected yet.".into());
+        }
+        let text = lines.iter().map(|line| printable(line)).join("\n");
+        Summary::ok(text, json!({"sites": sites}))
+    }
+}
+
+fn describe_dataset(dataset: &ListedDataset) -> Vec<String> {
+    let mut lines = vec![
+        format!("  {}  {}", dataset.name, dataset.description)
+            .trim_end()
+            .into(),
+    ];
+    if !dataset.analyses.is_empty() {
+        let kinds = dataset.analyses.iter().map(|it| it.name()).join(", ");
+        lines.push(format!(
+            "    open to {kinds}, with min_count {}",
+            dataset.min_count
+        ));
+    }
+    lines.extend(
+        dataset
+            .columns
+            .iter()
+            .map(|it| format!("    columns: {}", it.join(", "))),
+    );
+    lines.extend(
+        dataset
+            .error
+            .iter()
+            .map(|it| format!("    it cannot be used: {it}")),
+    );
+    lines
 }
 
 /// What `status` shows of a standing server.
@@ -144,22 +200,4 @@ impl Overview {
         let jobs = JobRow::summary_of(&self.jobs).text;
         Summary::ok(format!("{sites}\n\n{jobs}"), json!(self))
     }
-}
-
-fn table(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
-    /// A longer cell pushes only its own row aside.
-    const WIDEST: usize = 40;
-    let mut all = vec![headings.iter().map(|it| it.to_string()).collect_vec()];
-    all.extend(rows.map(|row| row.iter().map(|cell| printable(cell)).collect()));
-    let width_of = |column: usize| all.iter().map(|row| row[column].chars().count()).max();
-    let widths = (0..headings.len()).map(|column| width_of(column).unwrap_or(0).min(WIDEST));
-    let widths = widths.collect_vec();
-    let line = |row: &Vec<String>| {
-        let mut cells = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{cell:width$}"));
-        cells.join("  ").trim_end().to_owned()
-    };
-    all.iter().map(line).join("\n")
 }

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::snapshot::Snapshot;
 
 pub use listing::JobRow;
-pub(crate) use listing::{JobState, Overview, SiteRow};
+pub(crate) use listing::{JobState, Overview, SiteDatasets, SiteRow};
 pub(crate) use submission::{
     APP, Blob, BlobId, Evaluation, ModelFiles, ScriptFile, Signed, Source, Submission,
 };
@@ -93,6 +93,8 @@ pub(crate) enum Ask {
     Jobs,
     /// A list of [`SiteRow`].
     Sites,
+    /// A list of [`SiteDatasets`].
+    Datasets,
     /// A list of their names, for which no site is asked.
     SiteNames,
     /// A [`Receipt`].

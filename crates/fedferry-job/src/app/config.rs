@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use fedferry_stats::Analysis;
 use hocon::{Token, TokenKind};
 use serde::Deserialize;
 use serde_json::Value as Json;
@@ -57,6 +58,14 @@ impl Runs {
         match self {
             Self::OnlyNatively(native) | Self::EitherWay(native) => &native.command,
             Self::OnlyInWorker(_) => &[],
+        }
+    }
+
+    /// The analysis that it is, if it is one.
+    pub fn analysis(&self) -> Option<&Analysis> {
+        match self {
+            Self::OnlyNatively(native) => native.analysis.as_ref(),
+            _ => None,
         }
     }
 
@@ -139,10 +148,20 @@ impl Config {
         }
         let mut native: Native = serde_json::from_value(ours["args"].clone())
             .with_context(|| format!("in the args of {NATIVE_EXECUTOR}"))?;
-        ensure!(
-            !native.command.is_empty(),
-            "the command of {NATIVE_EXECUTOR} is empty"
-        );
+        match &native.analysis {
+            // One that needs no approval must not bring a command along.
+            Some(analysis) => {
+                analysis.check()?;
+                ensure!(
+                    native.command.is_empty() && native.datasets == [analysis.dataset.as_str()],
+                    "an analysis has no command, and only its own dataset"
+                );
+            }
+            None => ensure!(
+                !native.command.is_empty(),
+                "the command of {NATIVE_EXECUTOR} is empty"
+            ),
+        }
         native.tasks = task_names(self.executors.iter().map(|entry| &entry["tasks"]));
         ensure!(
             !native.tasks.is_empty(),

@@ -63,7 +63,7 @@ impl Contents {
             let is_idle = |pattern: &&IncludePattern| !lister.used_patterns.contains(&pattern.text);
             if let Some(IncludePattern { text, .. }) = job.app_include.iter().find(is_idle) {
                 bail!(
-                    "{text:?} in app_include matches nothing that can go. Within a folder that is left out, a pattern must begin with that folder's path; output folders, the workflow's script and job files with [site_config] never go"
+                    "{text:?} in app_include matches nothing that can go. Within a folder that is left out, a pattern must begin with that folder's path; output folders, datasets, the workflow's script and job files with [site_config] or [site_datasets] never go"
                 );
             }
             Ok(lister.contents)

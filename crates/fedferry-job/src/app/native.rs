@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use fedferry_stats::Analysis;
 use glob::Pattern;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
@@ -31,6 +32,12 @@ pub struct Native {
     pub transfer: Transfer,
     #[serde(default, skip_serializing_if = "Outputs::is_empty")]
     pub outputs: Outputs,
+    /// The names of those that it may read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub datasets: Vec<String>,
+    /// With this it has no command, and the site's own program does its tasks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub analysis: Option<Analysis>,
     /// The names of the tasks that it takes. A `*` stands for any text.
     #[serde(skip)]
     pub tasks: Vec<String>,
@@ -70,6 +77,7 @@ impl Native {
             .map(|_| "secure aggregation")
             .or(bits)
             .or(outputs)
+            .or(self.analysis.as_ref().map(|_| "an analysis"))
     }
 
     /// Masking and quantising take the difference themselves, from the result as the trainer has written it.
@@ -80,7 +88,7 @@ impl Native {
         }
     }
 
-    /// What decides which tensors leave a site and in what form, each in words by its name.
+    /// What decides which data it reads, what leaves a site and in what form, each in words by its name.
     pub fn protections(&self) -> BTreeMap<&'static str, String> {
         let masks = if self.secure_aggregation.is_some() {
             "on"
@@ -92,8 +100,17 @@ impl Native {
         } else {
             json!(self.tensors).to_string()
         };
-        let mut all =
-            BTreeMap::from([("secure aggregation", masks.into()), ("[tensors]", tensors)]);
+        let mut all = BTreeMap::from([("secure aggregation", masks.into())]);
+        match &self.analysis {
+            Some(analysis) => all.extend([
+                ("analysis", analysis.to_string()),
+                ("what leaves", analysis.what_leaves().into()),
+            ]),
+            None => all.extend([("[tensors]", tensors)]),
+        }
+        if !self.datasets.is_empty() {
+            all.insert("datasets", self.datasets.join(", "));
+        }
         if !self.outputs.is_empty() {
             all.insert("further outputs", self.outputs.to_string());
         }

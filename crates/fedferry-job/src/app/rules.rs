@@ -31,6 +31,8 @@ pub enum Why {
     Cache,
     /// No site may see another's settings.
     SiteSettings,
+    /// What `[site_datasets]` names.
+    Dataset,
     Output,
     /// It runs at the coordinator.
     Workflow,
@@ -54,7 +56,10 @@ impl fmt::Display for Why {
             Self::Backup => "a backup",
             Self::JobFile => "a job file",
             Self::Cache => "Python's cache",
-            Self::SiteSettings => "a job file with [site_config], which never goes",
+            Self::SiteSettings => {
+                "a job file with [site_config] or [site_datasets], which never goes"
+            }
+            Self::Dataset => "a site's dataset, which never goes",
             Self::Output => "an output folder, which never goes",
             Self::Workflow => "the workflow's script, which never goes",
             Self::Reserved => "Git's or NVFlare's own, which never goes",
@@ -67,6 +72,7 @@ pub(super) struct Rules<'a> {
     /// With no links in it, as `app` has none.
     job_file: Option<PathBuf>,
     script: Option<PathBuf>,
+    datasets: Vec<PathBuf>,
     is_output: &'a dyn Fn(&Path) -> bool,
     app: PathBuf,
     /// The highest folder whose `.gitignore` counts.
@@ -82,7 +88,13 @@ impl<'a> Rules<'a> {
         is_output: &'a dyn Fn(&Path) -> bool,
     ) -> Result<Self> {
         let script = job.script()?.map(|name| app.join(name).canonicalize());
+        let mut datasets = Vec::new();
+        for site in job.site_datasets.keys() {
+            let of_site = job.datasets_of(site)?;
+            datasets.extend(of_site.iter().flat_map(|(_, it)| it.path.canonicalize()));
+        }
         Ok(Self {
+            datasets,
             job_file: job.file.canonicalize().ok(),
             script: script.transpose()?,
             is_output,
@@ -120,6 +132,10 @@ impl<'a> Rules<'a> {
         if self.script.is_some() && path.canonicalize().ok() == self.script {
             return Ok(Some(Why::Workflow));
         }
+        let is_dataset = |real: PathBuf| self.datasets.contains(&real);
+        if !self.datasets.is_empty() && path.canonicalize().is_ok_and(is_dataset) {
+            return Ok(Some(Why::Dataset));
+        }
         let by_name = match name.as_str() {
             "__pycache__" => Some(Why::Cache),
             name if is_backup(name) => Some(Why::Backup),
@@ -142,7 +158,9 @@ impl<'a> Rules<'a> {
         let is_job = is_this_job
             || (has_lines_of_a_job(&text) && (is_named_so || text.parse::<toml::Table>().is_ok()));
         Ok(match is_job {
-            true if text.contains("site_config") => Some(Why::SiteSettings),
+            true if text.contains("site_config") || text.contains("site_datasets") => {
+                Some(Why::SiteSettings)
+            }
             true => Some(Why::JobFile),
             false => None,
         })
@@ -172,9 +190,8 @@ fn has_lines_of_a_job(text: &str) -> bool {
         words.find(|word| !word.is_empty())
     });
     let starts: Vec<_> = starts.collect();
-    ["name", "sites", "trainer"]
-        .iter()
-        .all(|key| starts.contains(key))
+    let has = |key| starts.contains(&key);
+    has("name") && has("sites") && (has("trainer") || has("analysis"))
 }
 
 /// The root of the app's repository, if any, and never the home folder: a `.gitignore` there is the user's global one.

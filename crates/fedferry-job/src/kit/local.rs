@@ -17,6 +17,7 @@ use super::policy::{POLICY, SitePolicy};
 use super::provision::rights_to_run_jobs;
 use super::resources::{self, Component, Inventory};
 use super::{Kit, Route};
+use crate::datasets::Datasets;
 use crate::support::files;
 
 pub struct Local {
@@ -102,7 +103,8 @@ impl Local {
 
     pub fn read(kit: &Kit) -> Result<(Self, Resources)> {
         let context = |path: &Path| format!("cannot use {}", path.display());
-        // Each job reads these two afresh, but a mistake should show now.
+        // Each job reads these three afresh, but a mistake should show now.
+        Datasets::read(&kit.folder)?;
         read_own_config(&kit.folder)?;
         let site_policy = SitePolicy::read(&kit.folder, kit.federation)?;
         site_policy.warn_of_idle_keys();

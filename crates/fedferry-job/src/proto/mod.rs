@@ -6,6 +6,7 @@
 use fedferry_core::{Map, Shareable, Value};
 
 pub mod admin;
+pub mod analysis;
 pub mod bundle;
 pub mod job;
 pub mod membership;

@@ -30,6 +30,7 @@ impl JobSpec {
             "name",
             "name is empty; give the job one",
         )?;
+        self.check_analysis(written)?;
         require(
             self.has_model() || !written("model"),
             "model",
@@ -45,7 +46,7 @@ impl JobSpec {
             .first()
             .is_some_and(|program| !program.is_empty());
         require(
-            has_program,
+            has_program || self.analysis.is_some(),
             "trainer",
             r#"trainer must be a command, such as ["python", "train.py"]"#,
         )?;
@@ -69,6 +70,7 @@ impl JobSpec {
             )?;
         }
         self.check_sites(sites_in_file)?;
+        self.check_datasets(sites_in_file)?;
         self.check_times()?;
         self.evaluate.iter().try_for_each(Evaluate::check)?;
         self.strategy.check()?;

@@ -128,6 +128,17 @@ impl Key {
         }
     }
 
+    /// Those of a table whose type is another crate's.
+    pub(super) const fn all_named<const N: usize>(names: [&'static str; N]) -> [Self; N] {
+        let mut keys = [Self::PLAIN; N];
+        let mut index = 0;
+        while index < N {
+            keys[index].name = names[index];
+            index += 1;
+        }
+        keys
+    }
+
     pub(super) const fn named(self, name: &'static str, keys: &'static [Key]) -> Self {
         Self { name, keys, ..self }
     }

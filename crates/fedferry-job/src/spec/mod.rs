@@ -1,5 +1,6 @@
 //! The job file. Each of its keys is declared once, in [`JobSpec`] or in the type of its table.
 
+mod analysis;
 mod check;
 pub mod config;
 mod diagnostics;
@@ -18,10 +19,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use fedferry_core::Map;
 use fedferry_resource::Requirement;
+use fedferry_stats::Analysis;
 use serde::{Deserialize, Serialize};
 use toml::Table;
 use toml::de::Deserializer;
 
+use crate::datasets::Datasets;
 use crate::support::files;
 use keys::OnChange::{Code, Fixed, Free, Shapes};
 use keys::UnderConfig::{Refused, Suspect};
@@ -47,7 +50,7 @@ keys! {
     #[serde(deny_unknown_fields)]
     pub struct JobSpec {
         pub name: String = Key::new(Free) => |_| (),
-        /// A job with a workflow may have none. Then it is empty, as `rounds` is 0.
+        /// A job with a workflow may have none, and an analysis has none. Then it is empty, as `rounds` is 0.
         #[serde(default)]
         pub model: PathBuf = Key::new(Fixed),
         #[serde(default)]
@@ -66,7 +69,15 @@ keys! {
         pub app: Option<PathBuf> = Key::new(Code),
         #[serde(default)]
         pub app_include: Vec<IncludePattern> = Key::new(Code),
+        #[serde(default)]
         pub trainer: Vec<String> = Key::new(Code),
+        #[serde(default)]
+        pub datasets: Vec<String> = Key::new(Shapes).under_config(Suspect)
+            => |job| Some(job.datasets.clone()).filter(|it| !it.is_empty()),
+        /// Only `run` uses them, and their paths are as they were written.
+        #[serde(default)]
+        pub site_datasets: BTreeMap<String, Datasets> = Key::new(Shapes),
+        pub analysis: Option<Analysis> = Key::new(Fixed),
         pub workflow: Option<Vec<String>> = Key::new(Free).under_config(Suspect),
         #[serde(default)]
         pub outputs: Vec<String> = Key::new(Code) => |job| Some(job.outputs.clone()).filter(|it| !it.is_empty()),
@@ -167,6 +178,7 @@ impl JobSpec {
     pub fn settings(&self) -> FlatSettings {
         let mut settings = FlatSettings::new();
         self.store("", &mut settings);
+        settings.retain(|key, _| self.analysis.is_none() || analysis::has_use_for(key));
         settings
     }
 
@@ -203,6 +215,10 @@ impl JobSpec {
     pub fn changed_text(&self, overrides: &[Override]) -> Result<JobText> {
         for set in overrides {
             ensure!(
+                set.path[0] != analysis::SITE_DATASETS,
+                "{set} is only for `run`; each site names its data in its own local/datasets.toml"
+            );
+            ensure!(
                 !["model", "app", "app_include", "workflow"].contains(&set.path[0].as_str()),
                 "{set} needs the job's files; give its job file too"
             );
@@ -222,9 +238,12 @@ impl JobSpec {
         diagnostics::check_keys(source, top)?;
         let mut job = Self::deserialize(Deserializer::from(table.clone())).map_err(explain)?;
         let written = |key: &str| top.contains_key(key);
-        if let Some(key) = ["model", "rounds"].into_iter().find(|key| !written(key))
-            && job.workflow.is_none()
-        {
+        let needed: &[_] = match (&job.analysis, &job.workflow) {
+            (Some(_), _) => &[],
+            (None, Some(_)) => &["trainer"],
+            (None, None) => &["trainer", "model", "rounds"],
+        };
+        if let Some(key) = needed.iter().find(|key| !written(key)) {
             return Err(explain(serde::de::Error::missing_field(key)));
         }
         job.check(&diagnostics::sites_in_file(text), &written)
@@ -233,13 +252,13 @@ impl JobSpec {
             .patterns()
             .filter_map(|(key, _)| Some((key, source.place_of(top, key)?)));
         job.places = places.collect();
-        job.written = JobText::new(text, overrides);
+        job.written = JobText::new(text, overrides).without(analysis::SITE_DATASETS)?;
         Ok(job)
     }
 
     fn resolve_paths(&mut self, folder: &Path, overrides: &[Override]) -> Result<()> {
         let resolve_key = |key: &str, written: &Path| {
-            let path = resolve(folder, written);
+            let path = files::resolve(folder, written);
             // A path on the command line may as well be meant from the working folder.
             if !overrides.iter().any(|set| set.path == [key]) || !written.exists() {
                 return Ok(path);
@@ -356,19 +375,4 @@ impl JobSpec {
         };
         Path::new("runs").join(format!("{safe:.48}{ending}"))
     }
-}
-
-/// A path as it is written, or else as it is meant if it starts with `~` or has Windows' backslashes.
-fn resolve(folder: &Path, written: &Path) -> PathBuf {
-    let turned = PathBuf::from(written.to_string_lossy().replace('\\', "/"));
-    let at_home = turned
-        .strip_prefix("~")
-        .ok()
-        .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    let mut readings = [folder.join(written), folder.join(turned)]
-        .into_iter()
-        .chain(at_home);
-    readings
-        .find(|path| path.exists())
-        .unwrap_or_else(|| folder.join(written))
 }

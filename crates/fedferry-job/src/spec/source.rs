@@ -28,6 +28,17 @@ impl JobText {
         }
     }
 
+    /// This with nothing of a top `key`, which is not to leave the machine. A text that had it loses its comments too.
+    pub(super) fn without(mut self, key: &str) -> Result<Self> {
+        let mut table: Table = self.text.parse()?;
+        if table.remove(key).is_some() {
+            self.text = table.to_string();
+        }
+        let is_of_key = |typed: &String| typed.parse().is_ok_and(|it: Override| it.path[0] == key);
+        self.set.retain(|typed| !is_of_key(typed));
+        Ok(self)
+    }
+
     pub(super) fn overrides(&self) -> Result<Vec<Override>> {
         let len = self.text.len() + self.set.iter().map(String::len).sum::<usize>();
         ensure!(

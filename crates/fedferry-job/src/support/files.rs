@@ -49,6 +49,21 @@ pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// A path as it is written, or else as it is meant if it starts with `~` or has Windows' backslashes.
+pub(crate) fn resolve(folder: &Path, written: &Path) -> PathBuf {
+    let turned = PathBuf::from(written.to_string_lossy().replace('\\', "/"));
+    let at_home = turned
+        .strip_prefix("~")
+        .ok()
+        .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    let mut readings = [folder.join(written), folder.join(turned)]
+        .into_iter()
+        .chain(at_home);
+    readings
+        .find(|path| path.exists())
+        .unwrap_or_else(|| folder.join(written))
+}
+
 /// The last part of a path, as text.
 pub fn name_of(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default();
@@ -139,7 +154,7 @@ pub fn draft_in(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
 }
 
 /// As [`write_durably`], for a file that holds no secret and may be copied to other users.
-pub(crate) fn write_public(path: &Path, content: &[u8]) -> Result<()> {
+pub fn write_public(path: &Path, content: &[u8]) -> Result<()> {
     write_durably(path, content)?;
     fs::set_permissions(path, Permissions::from_mode(0o644))
         .with_context(|| format!("cannot write {}", path.display()))
@@ -278,11 +293,8 @@ pub fn set_aside(path: &Path, stem: &str) -> Result<()> {
     if !path.is_symlink() && !is_there(path)? {
         return Ok(());
     }
-    let ending = if path.extension().is_some() {
-        ".safetensors"
-    } else {
-        ""
-    };
+    let ending = path.extension().map(|it| format!(".{}", it.display()));
+    let ending = ending.unwrap_or_default();
     let mut kept = path.with_file_name(format!("{stem}{ending}"));
     let mut copy = 1;
     while kept.symlink_metadata().is_ok() {
@@ -291,7 +303,7 @@ pub fn set_aside(path: &Path, stem: &str) -> Result<()> {
     }
     let rename = fs::rename(path, &kept).and_then(|()| path.parent().map_or(Ok(()), sync_folder));
     rename.with_context(|| format!("cannot rename {}", path.display()))?;
-    tracing::info!("the model that was there is kept as {}", kept.display());
+    tracing::info!("what was there is kept as {}", kept.display());
     Ok(())
 }
 

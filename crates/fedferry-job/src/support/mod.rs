@@ -20,7 +20,8 @@ use tracing::{Instrument, Span};
 
 pub use limits::Limits;
 pub use words::{
-    Meter, Meters, Summary, Unfinished, a_few, counted, first_line, job_span, printable, size, span,
+    Meter, Meters, Summary, Unfinished, a_few, columns, counted, first_line, job_span, printable,
+    size, span,
 };
 
 /// Runs blocking work off the async threads, as part of the same job in the log.

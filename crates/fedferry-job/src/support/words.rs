@@ -129,3 +129,22 @@ pub fn printable(text: &str) -> String {
         })
         .collect()
 }
+
+/// A table for a terminal. Each row has a cell for each heading.
+pub fn columns(headings: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    /// A longer cell pushes only its own row aside.
+    const WIDEST: usize = 40;
+    let mut all = vec![headings.iter().map(|it| it.to_string()).collect_vec()];
+    all.extend(rows.map(|row| row.iter().map(|cell| printable(cell)).collect()));
+    let width_of = |column: usize| all.iter().map(|row| row[column].chars().count()).max();
+    let widths = (0..headings.len()).map(|column| width_of(column).unwrap_or(0).min(WIDEST));
+    let widths = widths.collect_vec();
+    let line = |row: &Vec<String>| {
+        let mut cells = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:width$}"));
+        cells.join("  ").trim_end().to_owned()
+    };
+    all.iter().map(line).join("\n")
+}

@@ -159,6 +159,7 @@ impl Launcher for Sandbox {
         let (socket, connections) = listen(&program.scratch, number)?;
         let devices = Devices::of(&program.gpus)?;
         let mut view = self.view.clone();
+        view.add_datasets(program, &self.kit)?;
         view.add_job(program);
         view.add_devices(&devices.files);
         // NVFlare runs an in-process script in the kit, which is empty here.

@@ -46,6 +46,8 @@ const OWN: [&str; 2] = [PROCESSES, "/dev"];
 #[derive(Clone)]
 pub(super) struct View {
     arguments: Vec<OsString>,
+    /// Each folder or file that it shows of the machine, with the place that that really has.
+    shown: Vec<(PathBuf, PathBuf)>,
     /// Empty folders, which become read-only once all within them has been mounted.
     sealed: Vec<PathBuf>,
     /// The most that `/tmp` may hold, and `/dev/shm` too.
@@ -56,6 +58,7 @@ impl View {
     pub(super) fn new(kit: &Path, read: &[PathBuf], write: &[PathBuf]) -> Result<Self> {
         let mut view = Self {
             arguments: Vec::new(),
+            shown: Vec::new(),
             room: None,
             sealed: vec!["/".into()],
         };
@@ -79,17 +82,59 @@ impl View {
             // A Python within the kit stays hidden with it.
             if !real.starts_with(&real_kit) {
                 view.mount(how, path);
+                view.shown.push((path.into(), real.clone()));
             }
             covers.extend(real_kit.strip_prefix(&real).map(|rest| path.join(rest)));
         }
         covers.sort();
         covers.dedup();
-        for cover in covers {
-            view.arguments
-                .extend(["--tmpfs".into(), cover.clone().into()]);
-            view.sealed.push(cover);
-        }
+        covers.into_iter().for_each(|folder| view.cover(folder));
         Ok(view)
+    }
+
+    fn cover(&mut self, folder: PathBuf) {
+        self.arguments
+            .extend(["--tmpfs".into(), folder.clone().into()]);
+        self.sealed.push(folder);
+    }
+
+    /// Shows the job's datasets, and hides the site's others even within a folder that is shown. An error names no path.
+    pub(super) fn add_datasets(&mut self, program: &Program, kit: &Path) -> Result<()> {
+        let (kit, mut covers) = (kit.canonicalize()?, Vec::new());
+        let others = program
+            .other_datasets
+            .iter()
+            .flat_map(|it| it.canonicalize());
+        for dataset in others.filter(|it| !it.starts_with(&kit)) {
+            for (path, real) in &self.shown {
+                match dataset.strip_prefix(real) {
+                    Ok(rest) => covers.push(path.join(rest).components().collect()),
+                    Err(_) if real.starts_with(&dataset) => covers.push(path.clone()),
+                    Err(_) => {}
+                }
+            }
+        }
+        // Sorted, a folder comes right before all that is within it.
+        covers.sort();
+        covers.dedup_by(|later: &mut PathBuf, earlier| later.starts_with(earlier));
+        for path in covers {
+            if path.is_dir() {
+                self.cover(path);
+            } else {
+                self.arguments
+                    .extend(["--ro-bind".into(), "/dev/null".into(), path.into()]);
+            }
+        }
+        for dataset in &program.datasets {
+            let real = dataset.canonicalize().context("cannot find a dataset")?;
+            let own = kit.join("local");
+            ensure!(
+                !own.starts_with(&real) && (!real.starts_with(&kit) || real.starts_with(&own)),
+                "a dataset of the job holds the site's kit or is a part of it, which a sandbox cannot show; its operator must move it"
+            );
+            self.mount("--ro-bind", dataset);
+        }
+        Ok(())
     }
 
     fn mount(&mut self, how: &str, path: &Path) {

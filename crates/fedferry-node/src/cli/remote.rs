@@ -37,6 +37,12 @@ pub(crate) enum RemoteCommand {
         /// A researcher's kit, or the server's
         kit: PathBuf,
     },
+    /// List the datasets of a standing server's sites, or check a site's own and show how they are read
+    #[command(after_help = "Example:\n  fedferry datasets kits/ana")]
+    Datasets {
+        /// A researcher's kit, the server's, or a site's
+        kit: PathBuf,
+    },
     /// Follow a job on a standing server to its end; Ctrl-C leaves it running
     #[command(after_help = "Example:\n  fedferry watch kits/ana 3fa85f64 --monitor 8080")]
     Watch {
@@ -95,7 +101,10 @@ pub(crate) struct JobOnServer {
 impl RemoteCommand {
     pub(crate) fn kit(&self) -> &Path {
         match self {
-            Self::Submit { kit, .. } | Self::Jobs { kit } | Self::Sites { kit } => kit,
+            Self::Submit { kit, .. }
+            | Self::Jobs { kit }
+            | Self::Sites { kit }
+            | Self::Datasets { kit } => kit,
             Self::Watch { job, .. }
             | Self::Stop { job }
             | Self::Resume { job, .. }

@@ -61,7 +61,11 @@ pub(super) fn review(folder: &Path) -> Result<Summary> {
 
 fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String> {
     let app = &submission.app;
+    let protections = protections(submission);
     let command = match &app.command[..] {
+        [] if protections.contains_key("analysis") => {
+            "none; the site's own program computes it, within the dataset's min_count".into()
+        }
         [] => "NVFlare's worker, with the classes that the app's config names".into(),
         words => json!(words).to_string(),
     };
@@ -76,7 +80,7 @@ fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String
         format!("  command:   {command}"),
         format!("  read in:   {}", submission.folder.display()),
     ];
-    for (name, state) in protections(submission) {
+    for (name, state) in protections {
         lines.push(format!("  {name}: {state}"));
     }
     lines.extend(settings("settings", &app.settings));

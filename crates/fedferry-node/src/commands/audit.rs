@@ -63,7 +63,20 @@ fn describe_job(job: &JobSummary) -> Vec<String> {
             format!("  ran:       from {started} to {ended}, and failed: {error}")
         }
     });
-    if job.way.as_deref() == Some("stock") {
+    if !job.datasets.is_empty() {
+        lines.push(format!("  datasets:  {}", job.datasets.join(", ")));
+    }
+    if let Some(analysis) = &job.analysis {
+        lines.push(format!(
+            "  analysis:  {}, of the columns {}",
+            analysis.kind,
+            analysis.columns.join(", ")
+        ));
+        lines.push(format!(
+            "  sums:      {} left; {} masked",
+            job.sums, job.sums_masked
+        ));
+    } else if job.way.as_deref() == Some("stock") {
         lines.push("  NVFlare's worker ran it, and what that has sent is not on record.".into());
     } else {
         lines.extend(describe_sendings(job));

@@ -109,6 +109,7 @@ impl LocalSites {
             authority
                 .write_local_kit(&kit, name, server, &job.requirement())
                 .context("in [resources]")?;
+            job.datasets_of(name)?.write(&kit)?;
             if let Some(study) = &job.scored_study {
                 copy_local_tensors(name, &study.folder, &self.out)?;
             }
@@ -181,6 +182,24 @@ impl LocalSites {
             .collect();
         fedferry_site::end_orphans(&kits).await;
     }
+}
+
+/// Checks that the job file gives every site each of the job's datasets.
+pub(super) fn check_datasets(job: &JobSpec) -> Result<()> {
+    for name in job.dataset_names() {
+        for site in &job.sites {
+            let of_site = job.datasets_of(site)?;
+            let found = of_site.iter().find(|(listed, _)| **listed == name);
+            let (_, dataset) = found.with_context(|| {
+                format!(r#"{site} has no dataset {name}; add [site_datasets.{site}] with {name} = "PATH" to the job file"#)
+            })?;
+            dataset.path.metadata().with_context(|| {
+                let path = dataset.path.display();
+                format!("cannot find {path}, the dataset {name} of {site}; paths are relative to the job file")
+            })?;
+        }
+    }
+    Ok(())
 }
 
 /// Gives a site the local tensors that it has had in another output folder.

@@ -2,6 +2,7 @@
 
 mod approval;
 mod audit;
+mod datasets;
 mod demo;
 mod inspect;
 mod kept;
@@ -23,6 +24,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use fedferry_job::datasets::DATASETS;
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary, blocking, unless_stopped};
 use fedferry_launch::Console;
@@ -174,6 +176,16 @@ fn read_job(arguments: JobArguments) -> Result<JobSpec> {
         Some(model) => fedferry_coordinator::evaluating(job, model)?,
         None => job,
     })
+}
+
+fn read_job_for_real_sites(arguments: JobArguments) -> Result<JobSpec> {
+    let job = read_job(arguments)?;
+    if !job.site_datasets.is_empty() {
+        tracing::info!(
+            "[site_datasets] is only for `run`, and is not sent; each site reads what its own {DATASETS} names"
+        );
+    }
+    Ok(job)
 }
 
 async fn stop_when_stdin_closes(stop: CancellationToken) {

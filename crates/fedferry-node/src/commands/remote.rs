@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use fedferry_coordinator::{Ended, JobId, Remote, Viewers, check_can_fetch_into};
-use fedferry_job::kit::Kit;
+use fedferry_job::kit::{self, Kit};
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary, Unfinished, blocking, printable, unless_stopped};
 use serde_json::json;
@@ -26,6 +26,9 @@ pub(super) async fn run(
     stop: &CancellationToken,
 ) -> Result<Summary> {
     let kit = command.kit().to_owned();
+    if let (RemoteCommand::Datasets { .. }, Ok(of_site)) = (&command, kit::site_folder(&kit)) {
+        return unless_stopped(stop, blocking(move || super::datasets::check(&of_site))).await;
+    }
     let connect = Remote::connect(Kit::open(&kit)?, limits, ui::meters());
     let remote = unless_stopped(stop, connect).await?;
     let caller = Caller { remote, kit, stop };
@@ -40,9 +43,13 @@ impl Caller<'_> {
         match command {
             RemoteCommand::Submit {
                 job, out, monitor, ..
-            } => self.submit(super::read_job(job)?, out, monitor).await,
+            } => {
+                self.submit(super::read_job_for_real_sites(job)?, out, monitor)
+                    .await
+            }
             RemoteCommand::Jobs { .. } => unless_stopped(stop, remote.jobs()).await,
             RemoteCommand::Sites { .. } => unless_stopped(stop, remote.sites()).await,
+            RemoteCommand::Datasets { .. } => unless_stopped(stop, remote.datasets()).await,
             RemoteCommand::Watch { job, monitor } => {
                 let viewers = self.viewers(monitor).await?;
                 self.watch(&job.id, viewers).await?.summary()

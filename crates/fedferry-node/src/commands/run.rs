@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use fedferry_coordinator::{Finished, PreparedStudy, Server};
 use fedferry_job::kit::{Authority, Kit};
 use fedferry_job::spec::JobSpec;
@@ -32,6 +32,11 @@ pub(super) async fn run(
     stop: &CancellationToken,
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| unused(&job.default_folder()));
+    super::local_sites::check_datasets(&job)?;
+    ensure!(
+        job.analysis.is_none() || watching.debug.is_none(),
+        "an analysis has no code to step through; leave out --debug"
+    );
     let debugs_workflow = job.runs_workflow() && watching.debug.as_deref() == Some(WORKFLOW);
     let debugged_site = watching.debug.filter(|_| !debugs_workflow);
     if let Some(name) = debugged_site.as_ref().filter(|it| !job.sites.contains(it)) {

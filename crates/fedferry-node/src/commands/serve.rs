@@ -38,7 +38,7 @@ pub(super) async fn run(
         return Ok(Summary::done());
     };
 
-    let job = super::read_job(JobArguments {
+    let job = super::read_job_for_real_sites(JobArguments {
         job,
         set: arguments.set,
         evaluate: arguments.evaluate,

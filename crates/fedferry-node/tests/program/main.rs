@@ -1,6 +1,7 @@
 //! The program, run as its users run it.
 
 mod admin;
+mod analyses;
 mod apps;
 mod audit;
 mod bits;

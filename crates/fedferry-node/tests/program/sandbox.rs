@@ -29,7 +29,7 @@ can tmp mktemp
 exec "$ADD"
 "#;
 
-fn sandbox(place: &Place, read: &[&str]) {
+pub(crate) fn sandbox(place: &Place, read: &[&str]) {
     let program = Path::new(env!("CARGO_BIN_EXE_fedferry"));
     let mut read: Vec<_> = read.iter().map(|name| place.path(name)).collect();
     read.push(program.with_file_name("examples"));

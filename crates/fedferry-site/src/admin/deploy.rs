@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Person};
 use fedferry_job::app::{self, Runs, Variables};
+use fedferry_job::datasets::Datasets;
 use fedferry_job::kit::{Federation, KnownRevocations, SitePolicy};
 use fedferry_job::proto::admin::{self, Deploy, JobDetails, JobMeta};
 use fedferry_job::proto::membership::check_not_revoked;
@@ -34,6 +35,7 @@ pub(super) struct Deployed {
     pub(super) hash: String,
     /// The same at every site, since it leaves out the settings.
     pub(super) files_hash: String,
+    pub(super) needs_approval: bool,
     pub(super) way: ExecutionMode,
     /// The one that it was checked against.
     pub(super) policy: SitePolicy,
@@ -109,23 +111,31 @@ impl Deployer {
 
         let has_code =
             app.join(app::CUSTOM).exists() || meta.names_its_own_program(&self.site.kit.name);
+        let runs = self.runs(job, app, &policy);
+        // An analysis runs none of an app's files.
+        let is_analysis = runs.as_ref().is_ok_and(|it| it.analysis().is_some());
+        let may_run_code = || match is_analysis {
+            true => Ok(()),
+            false => self.check_right("byoc", &people),
+        };
         if has_code {
-            self.check_right("byoc", &people)?;
+            may_run_code()?;
         }
         if meta.uses_predeployed_flower() {
             self.check_right("server-predeployed-flwr", &people)?;
         }
-        let runs = self.runs(job, app, &policy)?;
+        let runs = runs?;
         reviewed.command = runs.command().to_vec();
         // Before the way is chosen, since that may start a Python which the app names.
-        self.gate.admit(&policy, job, &reviewed, app, details)?;
+        self.gate
+            .admit(&policy, job, &reviewed, app, details, runs.analysis())?;
         // A native app runs a command of the submitter's choice, with or without files of its own.
-        let right = self.check_right("byoc", &people);
-        let way = self.chooser.choose(runs, &policy, meta, right)?;
+        let way = self.chooser.choose(runs, &policy, meta, may_run_code())?;
         Ok(has_code || way.native.is_some())
     }
 
-    /// Who can run the app. One that needs NVFlare's worker is refused if the policy cannot hold that.
+    /// Who can run the app. It is refused if the site lacks a dataset of it, or if it needs NVFlare's worker and the
+    /// policy cannot hold that.
     fn runs(&self, job: &str, app: &Path, policy: &SitePolicy) -> Result<Runs> {
         let runs = Runs::read(&Variables {
             site: &self.site.kit.name,
@@ -149,6 +159,14 @@ impl Deployer {
             bail!(forbidden(format!(
                 "it is a stock job, which NVFlare's worker runs, and that cannot be held to {key} in the site's policy; `fedferry inspect JOB_FOLDER` says what keeps it from running natively"
             )));
+        }
+        if let Runs::OnlyNatively(native) = &runs
+            && !native.datasets.is_empty()
+        {
+            let datasets = Datasets::read_for_command(&self.site.kit.folder)?;
+            for name in &native.datasets {
+                datasets.get(name)?;
+            }
         }
         Ok(runs)
     }
@@ -241,7 +259,9 @@ impl Deployer {
         let runs = self.runs(job, &app, &policy)?;
         reviewed.command = runs.command().to_vec();
         reviewed.submitter = "unknown, since it has changed after its deploy".into();
-        self.gate.admit(&policy, job, &reviewed, &app, details)?;
+        let needs_approval =
+            self.gate
+                .admit(&policy, job, &reviewed, &app, details, runs.analysis())?;
         // Chosen again, since the site may have been started anew, or its Python changed, since the deploy.
         let right = deployed
             .is_byoc()
@@ -253,6 +273,7 @@ impl Deployer {
             app,
             hash: reviewed.hash(),
             files_hash: reviewed.files_hash(),
+            needs_approval,
             way,
             policy,
             app_name: files::read_text(&folder.join(MARKER))?,

@@ -77,9 +77,10 @@ impl Engine {
         job.counters = site.counters.clone();
         job.meters = site.options.meters.clone();
         job.why = Some(way.why);
-        job.approved_app = policy.needs_approval().then(|| deployed.hash.clone());
+        job.approved_app = deployed.needs_approval.then(|| deployed.hash.clone());
         job.worker = way.native.is_none().then(watch::Sender::default);
         let job = Arc::new(job);
+        let native = way.native.as_ref();
         let entry = Entry::Start {
             job: job.id.clone(),
             name: short(&name),
@@ -88,6 +89,8 @@ impl Engine {
             policy: Some(&policy.text)
                 .filter(|text| !text.is_empty())
                 .map(|text| hashes::of_bytes(text.as_bytes())),
+            datasets: native.iter().flat_map(|it| it.datasets.clone()).collect(),
+            analysis: native.and_then(|it| it.analysis.as_ref()).map(Into::into),
         };
         // In every job, so that a server cannot hide a revocation later by leaving out its list.
         KnownRevocations::of_kit(&site.kit).learn(details.revoked.as_deref())?;

@@ -9,11 +9,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_admin::{App, Approvals, Check, Code, Decision, Refusal};
+use fedferry_job::datasets::Datasets;
 use fedferry_job::kit::{Kit, SitePolicy};
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::spec::{FlatSettings, check_size, config, of_config};
 use fedferry_net::{Cell, DialFailure};
 use fedferry_resource::{Manager, Misfit};
+use fedferry_stats::Analysis;
 use parking_lot::Mutex;
 
 use crate::jobs::JobTable;
@@ -49,6 +51,7 @@ struct SeenJob {
     hash: String,
     /// The text of the policy that the hash was made under.
     policy: String,
+    analysis: Option<Analysis>,
 }
 
 impl Gate {
@@ -77,12 +80,24 @@ impl Gate {
         let job = seen
             .iter()
             .find(|job| job.id == check.job_id && job.policy == policy.text);
-        let hash = &job.ok_or_else(needs_app)?.hash;
+        let SeenJob { hash, analysis, .. } = job.ok_or_else(needs_app)?;
+        if self.is_exempt(hash, analysis.as_ref()).map_err(forbidden)? {
+            return Ok(());
+        }
         let Some(decision) = self.approvals.decision(hash).map_err(forbidden)? else {
             self.check_has_room()?;
             return Err(needs_app());
         };
         self.check_approved(decision, hash, true)
+    }
+
+    /// Whether it is an analysis of a kind that its dataset lists, and one that the operator has not rejected.
+    fn is_exempt(&self, hash: &str, analysis: Option<&Analysis>) -> Result<bool> {
+        let Some(analysis) = analysis else {
+            return Ok(false);
+        };
+        let is_rejected = matches!(self.approvals.decision(hash)?, Some(Decision::Rejected(_)));
+        Ok(!is_rejected && Datasets::read_for_command(&self.kit.folder)?.is_open_to(analysis))
     }
 
     /// A standing server may have more jobs than can wait for approval here. The others wait at the server.
@@ -94,7 +109,8 @@ impl Gate {
         Ok(())
     }
 
-    /// Fails unless `app`, which is in `folder`, may start. One that needs approval is kept for its review.
+    /// Fails unless `app`, which is in `folder`, may start, and says whether that takes an approval. Such an app is kept
+    /// for its review.
     pub(crate) fn admit(
         &self,
         policy: &SitePolicy,
@@ -102,7 +118,8 @@ impl Gate {
         app: &App,
         folder: &Path,
         details: &JobDetails,
-    ) -> Result<()> {
+        analysis: Option<&Analysis>,
+    ) -> Result<bool> {
         if let Some(metric) = &details.sealed.metric {
             ensure!(
                 policy.lets_out(metric),
@@ -112,14 +129,18 @@ impl Gate {
             );
         }
         if !policy.needs_approval() {
-            return Ok(());
+            return Ok(false);
         }
         let hash = app.hash();
         self.remember(SeenJob {
             id: job.into(),
             hash: hash.clone(),
             policy: policy.text.clone(),
+            analysis: analysis.cloned(),
         });
+        if self.is_exempt(&hash, analysis)? {
+            return Ok(false);
+        }
         if details.waits_for_approval && self.approvals.decision(&hash)?.is_none() {
             self.check_has_room()?;
         }
@@ -131,7 +152,8 @@ impl Gate {
                 self.kit_as_typed()
             );
         }
-        Ok(self.check_approved(decision, &hash, details.waits_for_approval)?)
+        self.check_approved(decision, &hash, details.waits_for_approval)?;
+        Ok(true)
     }
 
     fn remember(&self, job: SeenJob) {

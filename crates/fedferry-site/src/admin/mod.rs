@@ -1,6 +1,7 @@
 //! The server's admin commands. `fedferry-admin` serves those about resources, starts and aborts; the rest are here.
 
 mod control;
+mod datasets;
 mod deploy;
 mod engine;
 pub(crate) mod gate;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Dispatcher, Refusal, topic};
 use fedferry_job::proto::admin::{self, FREE_RESOURCES, SHELL};
+use fedferry_job::proto::analysis::LIST_DATASETS;
 use fedferry_job::support::blocking;
 use fedferry_job::support::names::SERVER;
 use fedferry_net::{Fault, Message, Request};
@@ -41,7 +43,15 @@ const COMMANDS: [(&str, Processor<String>); 7] = [
 ];
 
 /// Those whose reply is JSON.
-const QUERIES: [(&str, Processor<Json>); 9] = [
+const QUERIES: [(&str, Processor<Json>); 10] = [
+    (LIST_DATASETS, |it, _| {
+        let kit = &it.site.kit;
+        ensure!(
+            kit.federation.is_fedferry(),
+            "only fedferry's server may ask that"
+        );
+        Ok(serde_json::to_value(datasets::list(&kit.folder)?)?)
+    }),
     (FREE_RESOURCES, |it, _| {
         Ok(describe_shares(&it.site.resources.report().free))
     }),

@@ -48,9 +48,13 @@ impl Chooser {
         let native = match runs {
             Runs::OnlyNatively(native) => {
                 self.check_native(scope, right)?;
+                let why = match native.analysis {
+                    Some(_) => "it is an analysis",
+                    None => "its executor is fedferry.Trainer",
+                };
                 return Ok(ExecutionMode {
                     native: Some(native),
-                    why: "its executor is fedferry.Trainer".into(),
+                    why: why.into(),
                 });
             }
             Runs::EitherWay(native) => self.check_native(scope, right).map(|()| native),

@@ -1,5 +1,5 @@
-//! A site's way out. All that a native job produces passes here before it leaves: tensors, scores, meta, metrics, and
-//! the text of its failure.
+//! A site's way out. All that a native job produces passes here before it leaves: tensors, scores, meta, metrics, an
+//! analysis's sums, and the text of its failure.
 //!
 //! A result passes the fixed `stages`, and then gets its line in the audit record.
 //!
@@ -13,6 +13,7 @@ mod quantize;
 mod record;
 mod secure;
 mod stages;
+mod sums;
 
 use std::io::ErrorKind;
 use std::ops::Deref;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use fedferry_job::kit::{Local, MetricKinds, SitePolicy};
+use fedferry_job::proto::analysis;
 use fedferry_job::proto::job::{LogFile, NumberedBatch};
 use fedferry_job::proto::outcome::{ExitReport, JobOutcome};
 use fedferry_job::proto::secure::Roster;
@@ -33,12 +35,14 @@ use parking_lot::Mutex;
 use crate::store::audit::{Audit, Entry, Kind, short};
 use filter::Filter;
 use record::Record;
+use secure::Masked;
 
 pub use filter::WITHHELD;
 pub(crate) use packing::{Packer, Packing, Residual, TaskInputs};
 pub(crate) use secure::SecureJob;
 pub use secure::{SumRecord, SumRecords};
 pub(crate) use stages::{OutgoingResult, Trained};
+pub(crate) use sums::Analysed;
 
 /// Of a log that is sent to the server, this much of the end.
 const MAX_LOG: u64 = 8 << 20;
@@ -179,7 +183,18 @@ impl Egress {
                 .mask(Roster::decode(&roster)?)
         };
         match blocking(mask).await {
-            Ok((model, roster)) => {
+            Ok((Masked::Sums { count, bytes }, roster)) => {
+                let result = TaskResult {
+                    for_coordinator: analysis::encode_masked(bytes),
+                    ..TaskResult::answering(task)
+                };
+                self.clear(OutgoingResult {
+                    sums: count,
+                    roster,
+                    ..OutgoingResult::bare(result, Kind::Masked)
+                })
+            }
+            Ok((Masked::Update(model), roster)) => {
                 let result = TaskResult {
                     params: Some(Params::Difference),
                     ..TaskResult::answering(task)

@@ -103,8 +103,12 @@ impl Packing {
 
     /// What answers `task`, if that asks for tensors which have stayed behind.
     pub(super) fn masker_for(&self, task: &Task) -> Option<Arc<Masker>> {
+        self.masker().filter(|_| task.name == MASK)
+    }
+
+    pub(super) fn masker(&self) -> Option<Arc<Masker>> {
         match self {
-            Self::Masked(masker) if task.name == MASK => Some(masker.clone()),
+            Self::Masked(masker) => Some(masker.clone()),
             _ => None,
         }
     }

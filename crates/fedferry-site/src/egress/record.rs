@@ -56,6 +56,7 @@ impl Record {
             tensors: layouts().map(|it| it.tensors().len() as u64).sum(),
             bytes: layouts().map(|it| it.data_len()).sum(),
             outputs: outgoing.further.iter().map(size_of).collect(),
+            sums: outgoing.sums as u64,
             scores: names_in(&result.scores),
             meta: names_in(&result.meta),
             roster: outgoing.roster.iter().map(|name| short(name)).collect(),

@@ -64,6 +64,8 @@ pub(crate) struct OutgoingResult {
     pub(super) kind: Kind,
     /// The sites of the sum that `model` is for, if it can be read only in that.
     pub(super) roster: Vec<String>,
+    /// How many numbers of an analysis its result holds.
+    pub(super) sums: usize,
 }
 
 impl Trained {
@@ -248,6 +250,7 @@ impl OutgoingResult {
             residual: None,
             kind,
             roster: Vec::new(),
+            sums: 0,
         }
     }
 }

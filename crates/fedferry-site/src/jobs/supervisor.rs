@@ -20,8 +20,8 @@ use crate::store::audit::{Entry, short};
 
 /// A job whose processes have been started.
 pub(crate) struct Started {
-    /// The latest, where a job starts one group after another.
-    pub(crate) processes: watch::Receiver<Processes>,
+    /// The latest, where a job starts one group after another. An analysis has none.
+    pub(crate) processes: Option<watch::Receiver<Processes>>,
     /// Runs the job, and says how it ended.
     pub(crate) work: Pin<Box<dyn Future<Output = ExitReport> + Send>>,
     /// A file that the server is to get afterwards.
@@ -77,13 +77,15 @@ impl Supervisor {
             Ok(None) => return, // the site has stopped
             Err(panic) => ExitReport::failed(code::EXCEPTION, panic),
         };
-        let processes = started.processes.borrow().clone();
-        processes.terminate().await;
+        let processes = started.processes.map(|latest| latest.borrow().clone());
+        if let Some(processes) = &processes {
+            processes.terminate().await;
+        }
         self.free(&lease); // only now, with nothing left that could be using a GPU
         let printed = if job.is_aborted() {
             None
         } else {
-            processes.log_tail()
+            processes.and_then(|it| it.log_tail())
         };
         self.report(&job, egress.outcome(ending, printed)).await;
         if let Some(log) = started.log_to_send.and_then(|path| egress.log_file(&path))

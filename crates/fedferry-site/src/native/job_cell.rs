@@ -19,6 +19,8 @@ use crate::site::Site;
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(10);
 const RETRY_AFTER: Duration = Duration::from_millis(500);
+/// NVFlare advises 2 s between requests for a task, which would add a second to the average round.
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const GREETINGS_PER_WARNING: u32 = 20;
 
 pub(super) struct JobCell {

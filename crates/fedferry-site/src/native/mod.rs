@@ -1,5 +1,6 @@
 //! A native job: the site fetches each task, hands it to the trainer, and sends the result back.
 
+mod analysis;
 mod config;
 mod job_cell;
 mod metrics;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fedferry_admin::Start;
 use fedferry_job::app::{CUSTOM, Native, Variables};
+use fedferry_job::datasets::Datasets;
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::proto::job::Hello;
 use fedferry_job::proto::outcome::{ExitReport, code};
@@ -50,6 +52,11 @@ pub(crate) fn start(
     order: &Start<'_>,
     egress: Egress,
 ) -> Result<Started> {
+    let datasets = Datasets::read_for_command(&site.kit.folder)?;
+    if let Some(analysis) = native.analysis {
+        let dataset = datasets.get(&analysis.dataset)?.clone();
+        return analysis::start(site, job, analysis, dataset, egress);
+    }
     let scratch = tempfile::tempdir_in(site.workspace.scratch())
         .context("cannot make the job's scratch folder")?;
     let details = JobDetails::decode(order.job_meta);
@@ -62,7 +69,8 @@ pub(crate) fn start(
     let sends_metrics = api.is_none_or(|api| api.sends_metrics);
     let lost = site.counters.metrics_lost.clone();
     let metrics = Arc::new(MetricsQueue::new(egress.clone(), sends_metrics, lost));
-    let program = program(site, job, app, &native, order, scratch.path(), config)?;
+    let mut program = program(site, job, app, &native, order, scratch.path(), config)?;
+    give_datasets(&mut program, &native.datasets, &datasets)?;
     files::create_folder(&program.results())?;
     let setup = Setup {
         launcher: site.launcher.clone(),
@@ -79,7 +87,7 @@ pub(crate) fn start(
         metrics: metrics.clone(),
     };
     let trainer = Trainer::spawn(Arc::new(setup), 0)?;
-    let processes = trainer.processes();
+    let processes = Some(trainer.processes());
     let run = NativeJob {
         job: job.clone(),
         native,
@@ -97,6 +105,19 @@ pub(crate) fn start(
         work: Box::pin(run.run(trainer)),
         log_to_send: None,
     })
+}
+
+fn give_datasets(program: &mut Program, listed: &[String], of_site: &Datasets) -> Result<()> {
+    let mut lines = String::new();
+    for name in listed {
+        let path = &of_site.get(name)?.path;
+        lines += &format!("{name}={}\n", path.display());
+        program.datasets.push(path.clone());
+    }
+    let others = of_site.iter().map(|(_, it)| it.path.clone());
+    program.other_datasets = others.filter(|it| !program.datasets.contains(it)).collect();
+    program.set_variable(fedferry_pipe::Trainer::DATASETS_VARIABLE, lines);
+    Ok(())
 }
 
 fn study_files(site: &Site, study: &str, job: &RunningJob, native: &Native) -> Result<StudyFiles> {
@@ -139,6 +160,8 @@ fn program(
         folder: app.join(CUSTOM),
         app: app.into(),
         scratch: scratch.into(),
+        datasets: Vec::new(),
+        other_datasets: Vec::new(),
         log: trainer_log.unwrap_or(job_folder.join(LOG)),
         log_limit: site.options.limits.log,
         own_folder: site.options.own_app.clone(),

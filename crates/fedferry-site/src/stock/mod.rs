@@ -79,7 +79,7 @@ pub(crate) fn start(
         workers: workers.clone(),
     };
     Ok(Started {
-        processes: watch::channel(processes).1,
+        processes: Some(watch::channel(processes).1),
         work: Box::pin(worker.watch(site.options.start_within)),
         log_to_send,
     })

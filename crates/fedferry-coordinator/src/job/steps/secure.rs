@@ -109,7 +109,7 @@ pub(in crate::job) fn sum_of(sites: BTreeSet<String>) -> RequiredSites {
         why: "The round can end only with all the sites of its roster, since two sums that differ by one site reveal that site",
         why_not_others: "the others have added to a sum of this model without it",
         if_impossible: format!(
-            "for this model and app it has added to a sum of {}, and may add to no other, since two sums that differ by one site reveal that site; run the round with just those sites, or ask its operator to lift that with `fedferry forget`",
+            "for this model and app, or this dataset, it has added to a sum of {}, and may add to no other, since two sums that differ by one site reveal that site; run it with just those sites, or ask its operator to lift that with `fedferry forget`",
             names.join(", ")
         ),
     }
@@ -140,7 +140,10 @@ fn masking_step(steps: &Steps, step: &Step, announced: &Results) -> Result<Step>
     Ok(Step {
         task: MASK.into(),
         label: Label {
-            work: Work::Sending,
+            work: match step.label.work {
+                Work::Analysing => Work::Analysing,
+                _ => Work::Sending,
+            },
             ..step.label.clone()
         },
         total_rounds: step.total_rounds,
@@ -154,20 +157,25 @@ fn masking_step(steps: &Steps, step: &Step, announced: &Results) -> Result<Step>
         },
         logs_scores: false,
         may_fail: step.may_fail,
-        judge: Arc::new(Unreadable),
+        judge: Arc::new(Unreadable {
+            has_model: !step.outputs.is_empty(),
+        }),
         sites,
     })
 }
 
 /// A masked update shows nothing that could be judged.
-struct Unreadable;
+struct Unreadable {
+    /// Otherwise what is masked is among the site's own values.
+    has_model: bool,
+}
 
 impl Judge for Unreadable {
     fn judge(&self, _: &str, sent: &TaskResult, _: &mut SiteResult) -> Result<Option<f64>, String> {
-        match sent.params {
-            Some(_) if sent.models.is_empty() => Ok(None),
-            _ => Err("it is not one masked update".into()),
+        if sent.params.is_some() != self.has_model || !sent.models.is_empty() {
+            return Err("it is not one masked update".into());
         }
+        Ok(None)
     }
 }
 
@@ -188,6 +196,7 @@ impl<C: Combine> Combine for WithAnnounced<C> {
         let mut results = self.announced.clone();
         for (result, masked) in results.values_mut().zip(masked.values()) {
             result.models.clone_from(&masked.models);
+            result.from_site.clone_from(&masked.from_site);
         }
         self.combine.combine(&results, ended)
     }

@@ -291,7 +291,7 @@ impl Observer for Recorder {
         if let Some((label, seconds)) = step.zip(snapshot.step_seconds) {
             let kind = match label.work {
                 Work::Training | Work::Sending => StepKind::Train,
-                Work::Evaluating => StepKind::Evaluate,
+                Work::Evaluating | Work::Analysing => StepKind::Evaluate,
                 Work::Saving => StepKind::Deliver,
             };
             let step = PlannedStep {

@@ -13,6 +13,10 @@ const LOCAL: &str = "tensors.local";
 /// `job`, changed so that it only scores the model at `path`. For an output folder, that is its best model, or its final
 /// one if it has none.
 pub fn evaluating(job: JobSpec, path: PathBuf) -> Result<JobSpec> {
+    ensure!(
+        job.analysis.is_none(),
+        "an analysis has no model to score; leave out --evaluate"
+    );
     if !is_output(&path) {
         return Ok(job.evaluating(path, None));
     }

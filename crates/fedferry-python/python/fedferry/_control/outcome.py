@@ -56,6 +56,7 @@ class Outcome:
     evaluation: Path | None
     metrics_file: Path
     saved: dict[str, Path]
+    result: Row | None = field(repr=False)
     rounds: list[Round] = field(repr=False)
     scores: list[Row] = field(repr=False)
     _evaluations: _Lines = field(repr=False)
@@ -72,6 +73,7 @@ class Outcome:
             evaluation=evaluation,
             metrics_file=metrics,
             saved={name: Path(file).absolute() for name, file in fields.get("saved", {}).items()},
+            result=fields.get("result"),
             rounds=[Round(**it) for it in fields["rounds"]],
             scores=fields["scores"],
             _evaluations=_Lines.of(evaluation),

@@ -45,6 +45,13 @@ class ListedSite:
     free: Any
 
 
+@dataclass(frozen=True)
+class SiteDatasets:
+    name: str
+    datasets: list[dict[str, Any]] | None
+    error: str | None
+
+
 class _HasId(Protocol):
     @property
     def id(self) -> str: ...
@@ -83,6 +90,9 @@ class Server:
 
     def sites(self) -> list[ListedSite]:
         return [ListedSite(**it) for it in call("sites", [self.kit])["sites"]]
+
+    def datasets(self) -> list[SiteDatasets]:
+        return [SiteDatasets(**it) for it in call("datasets", [self.kit])["sites"]]
 
     def watch(self, id: str | _HasId) -> JobState:
         """Shows the job's log until it ends, and raises `fedferry.Error` if it has failed or was stopped."""

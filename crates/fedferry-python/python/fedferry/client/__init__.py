@@ -27,6 +27,7 @@ __all__ = [
     "FLModel",
     "ParamsType",
     "clear",
+    "dataset",
     "evaluate",
     "get_config",
     "get_job_id",
@@ -91,6 +92,11 @@ def send(
     Without it, `receive()` gives the same model until `clear()`.
     """
     _current().send(model, clear_cache, weight, models)
+
+
+def dataset(name: str) -> Path:
+    """Where this site has one of the job's `datasets`. It needs no `init()`, and any process may ask."""
+    return Path(_Link.dataset(name))
 
 
 def state_dir() -> Path:

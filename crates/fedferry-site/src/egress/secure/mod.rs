@@ -19,8 +19,9 @@ use fedferry_job::proto::bundle::BundleTerms;
 use fedferry_job::proto::secure::{Announced, Announcement, Roster};
 use fedferry_job::spec::SecureAggregation;
 use fedferry_job::support::hashes;
+use fedferry_stats::Question;
 use fedferry_tensor::Model;
-use fedferry_tensor::masks::{MaskKey, Update};
+use fedferry_tensor::masks::{MaskKey, Update, mask_numbers};
 use parking_lot::Mutex;
 use serde_json::json;
 
@@ -32,6 +33,9 @@ use statement::{JobTerms, RoundTerms, Statement, Terms};
 
 pub(crate) use round::Round;
 pub use sums::{SumRecord, SumRecords};
+
+/// What all analyses go by in place of an app. So one dataset is bound to one set of sites, whatever is asked of it.
+const ANY_ANALYSIS: &str = "analysis";
 
 /// What a job's masks hang on.
 pub(crate) struct SecureJob<'a> {
@@ -62,8 +66,19 @@ pub(crate) struct Masker {
 struct Waiting {
     terms: Terms,
     announcement: Announcement,
-    update: Update,
+    unmasked: Unmasked,
     key: MaskKey,
+}
+
+enum Unmasked {
+    Update(Box<Update>),
+    /// Of an analysis.
+    Sums(Vec<f64>),
+}
+
+pub(crate) enum Masked {
+    Update(Model),
+    Sums { count: usize, bytes: Vec<u8> },
 }
 
 impl Masker {
@@ -95,7 +110,14 @@ impl Masker {
             study: job.details.study.clone().unwrap_or_default(),
             range: secure.as_written(job.details.sealed.is_range_unset).range(),
             tensors: hashes::of_bytes(json!(native.tensors).to_string().as_bytes()),
-            app: job.files_hash,
+            analysis: native
+                .analysis
+                .as_ref()
+                .map(|it| hashes::of_bytes(json!(it).to_string().as_bytes())),
+            app: native
+                .analysis
+                .as_ref()
+                .map_or(job.files_hash, |_| ANY_ANALYSIS.into()),
         };
         let mut masker = Self::new(
             job.kit.clone(),
@@ -233,6 +255,29 @@ impl Masker {
         let update = check(summand.start, summand.result, self.job.range)?
             .with_seed(&seed)
             .with_unweighted(summand.unweighted);
+        self.hold(Unmasked::Update(Box::new(update)), round, weight)
+    }
+
+    /// For the sums with which the site answers a `question` on a `dataset`.
+    pub(super) fn announce_sums(
+        &self,
+        task_id: &str,
+        dataset: &str,
+        question: &Question,
+        sums: Vec<f64>,
+    ) -> Result<Announced> {
+        let round = RoundTerms {
+            task: task_id.into(),
+            told: hashes::of_bytes(&serde_json::to_vec(question)?),
+            model: hashes::of_bytes(format!("the dataset {dataset}").as_bytes()),
+            weighting: [("sums".into(), false)].into(),
+            ..RoundTerms::default()
+        };
+        self.hold(Unmasked::Sums(sums), round, 1.0)
+    }
+
+    /// Keeps it until the roster comes.
+    fn hold(&self, unmasked: Unmasked, round: RoundTerms, weight: f64) -> Result<Announced> {
         let mut sums = self.sums.find(&round.model, &self.apps)?;
         // A sum of no outputs tells nothing, and so binds nobody.
         sums.retain(|_| !round.weighting.is_empty());
@@ -246,13 +291,13 @@ impl Masker {
             site: self.kit.name.clone(),
             weight,
             key: key.public(),
-            is_wide: update.is_wide(),
+            is_wide: matches!(&unmasked, Unmasked::Update(it) if it.is_wide()),
         };
         let announcement = statement.sign(&self.kit.identity)?;
         *self.waiting.lock() = Some(Waiting {
             terms,
             announcement: announcement.clone(),
-            update,
+            unmasked,
             key,
         });
         Ok(Announced {
@@ -263,7 +308,7 @@ impl Masker {
 
     /// Returns the masked update and the roster's sites, once the record of their sum is on disk. The key is used up even by a
     /// roster that is refused.
-    pub(crate) fn mask(&self, roster: Roster) -> Result<(Model, Vec<String>)> {
+    pub(crate) fn mask(&self, roster: Roster) -> Result<(Masked, Vec<String>)> {
         let announced = self
             .waiting
             .lock()
@@ -281,10 +326,14 @@ impl Masker {
             self.peers.as_deref(),
             revoked.as_ref(),
         )?;
-        let masked = announced.update.mask(
-            announced.key,
-            &statement::roster_of(&verified, &announced.terms)?,
-        )?;
+        let members = statement::roster_of(&verified, &announced.terms)?;
+        let masked = match announced.unmasked {
+            Unmasked::Update(update) => Masked::Update(update.mask(announced.key, &members)?),
+            Unmasked::Sums(sums) => Masked::Sums {
+                count: sums.len(),
+                bytes: mask_numbers(&sums, announced.key, &members)?,
+            },
+        };
         let sum = SumRecord::new(&announced.terms, &verified);
         let sites = sum.sites();
         if !announced.terms.round.weighting.is_empty() {

@@ -24,6 +24,8 @@ pub(crate) struct JobTerms {
     pub(crate) range: f64,
     /// The hash of `[tensors]` as JSON.
     pub(crate) tensors: String,
+    /// That of its analysis, if it is one.
+    pub(crate) analysis: Option<String>,
     /// The hash of the app's files.
     pub(crate) app: String,
 }

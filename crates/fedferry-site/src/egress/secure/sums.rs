@@ -132,7 +132,7 @@ impl SumRecords {
             let id = earlier.id();
             ensure!(
                 (&earlier.keys, &earlier.weighted) == (&sum.keys, &sum.weighted),
-                "for this model and app the site has added to a sum of {} with the keys that they had then, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {id}`",
+                "for this model and app, or this dataset, the site has added to a sum of {} with the keys that they had then, and two sums that differ by one site reveal that site; only its operator can lift that, with `fedferry forget KIT {id}`",
                 Vec::from_iter(earlier.weighted).join(", ")
             );
             for (output, was_weighted) in earlier.weighting {

@@ -42,6 +42,7 @@ impl Federation {
                 job: job.into(),
                 study: job.into(),
                 range: 16.0,
+                analysis: None,
                 tensors: "{}".into(),
                 app: "app".into(),
             };
@@ -181,7 +182,10 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
         let roster = federation.roster(&sites);
         let masked = sites
             .iter()
-            .map(|site| ("", site.mask(of(&roster)).unwrap().0));
+            .map(|site| match site.mask(of(&roster)).unwrap().0 {
+                Masked::Update(model) => ("", model),
+                Masked::Sums { .. } => unreachable!(),
+            });
         let average = Average::of_masked(federation.model(0.0), masked, 16.0).unwrap();
         let mean = average
             .write(&federation.0.path().join("mean"), |_| true)

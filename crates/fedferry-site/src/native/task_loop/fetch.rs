@@ -1,17 +1,13 @@
 //! Getting a task and its model, or declining it.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use fedferry_job::proto::task::{NextTask, Task};
 use tokio::time::sleep;
 
 use super::{TaskLoop, discard};
 use crate::egress::TaskFailure;
+use crate::native::job_cell::LONGEST_PAUSE;
 use crate::native::upstream::{Arrival, Upstream};
-
-/// NVFlare advises 2 s between questions, which would add a second to the average round.
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 impl<U: Upstream> TaskLoop<'_, U> {
     /// Waits for a task and its model, or returns `None` once the job is over.

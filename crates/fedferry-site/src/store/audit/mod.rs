@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use fedferry_admin::{AuditLog, StoreError};
 use fedferry_job::support::Limits;
+use fedferry_stats::Analysis;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
@@ -58,6 +59,10 @@ pub enum Entry {
         way: String,
         /// The SHA-256 of the policy that the job is held to, if the site has one.
         policy: Option<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        datasets: Vec<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        analysis: Option<RecordedAnalysis>,
     },
     End {
         job: String,
@@ -69,6 +74,24 @@ pub enum Entry {
     /// Written by the record itself, or by a later release.
     #[serde(other)]
     Other,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RecordedAnalysis {
+    pub kind: String,
+    /// All that it reads.
+    pub columns: Vec<String>,
+    pub in_words: String,
+}
+
+impl From<&Analysis> for RecordedAnalysis {
+    fn from(analysis: &Analysis) -> Self {
+        Self {
+            kind: analysis.kind.name().into(),
+            columns: analysis.used_columns().map(short).collect(),
+            in_words: short(&analysis.to_string()),
+        }
+    }
 }
 
 /// An admin command.
@@ -100,6 +123,8 @@ pub(crate) enum Kind {
     Announcement,
     /// A result without tensors.
     Scores,
+    /// An answer of an analysis.
+    Sums,
     Failure,
     Metrics,
     /// Text that a job has printed.
@@ -114,6 +139,9 @@ pub struct Sending {
     pub(crate) round: Option<u64>,
     pub(crate) tensors: u64,
     pub(crate) bytes: u64,
+    /// How many numbers of an analysis.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub(crate) sums: u64,
     /// Names, here and below. A metric's tag is listed only before it first leaves in a job.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) scores: Vec<String>,
@@ -127,6 +155,10 @@ pub struct Sending {
     /// The sites of a masked result's sum.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) roster: Vec<String>,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 #[derive(Default, Serialize, Deserialize)]

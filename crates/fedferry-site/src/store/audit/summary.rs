@@ -8,7 +8,7 @@ use fedferry_job::support::files;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Audit, Entry, FILE, Kind, Sending, Sent, Verdict};
+use super::{Audit, Entry, FILE, Kind, RecordedAnalysis, Sending, Sent, Verdict};
 
 #[derive(Default, Serialize)]
 pub struct AuditSummary {
@@ -50,6 +50,11 @@ pub struct JobSummary {
     pub hash: String,
     /// `None` if it never started.
     pub way: Option<String>,
+    pub datasets: Vec<String>,
+    pub analysis: Option<RecordedAnalysis>,
+    /// The numbers that an analysis has let out, and how many of those were masked.
+    pub sums: u64,
+    pub sums_masked: u64,
     pub started: Option<String>,
     pub ended: Option<String>,
     pub error: Option<String>,
@@ -147,12 +152,19 @@ impl AuditSummary {
                 job.submitter = submitter;
             }
             Entry::Start {
-                name, hash, way, ..
+                name,
+                hash,
+                way,
+                datasets,
+                analysis,
+                ..
             } => {
                 let job = self.job(id);
                 job.name = name;
                 job.hash = hash;
                 job.way = Some(way);
+                job.datasets = datasets;
+                job.analysis = analysis;
                 job.started.get_or_insert(time);
                 job.ended = None;
             }
@@ -188,6 +200,10 @@ impl JobSummary {
             self.results_masked += u64::from(sending.kind == Kind::Masked);
             self.tensors = self.tensors.saturating_add(sending.tensors);
             self.bytes = self.bytes.saturating_add(sending.bytes);
+        }
+        self.sums = self.sums.saturating_add(sending.sums);
+        if sending.kind == Kind::Masked {
+            self.sums_masked = self.sums_masked.saturating_add(sending.sums);
         }
         self.scores.extend(sending.scores);
         self.meta.extend(sending.meta);

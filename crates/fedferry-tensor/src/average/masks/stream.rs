@@ -36,13 +36,23 @@ impl Stream {
         buffer: &mut Vec<u8>,
     ) -> Result<(), Error> {
         let skipped = (position % AES_BLOCK) as usize;
+        self.read(position / AES_BLOCK, skipped + values.len(), buffer)?;
+        fixed::add(values, &buffer[skipped..], self.sign, width);
+        Ok(())
+    }
+
+    /// Fills `buffer` with `len` bytes of it, from one of its blocks on.
+    pub(super) fn read(&self, block: u64, len: usize, buffer: &mut Vec<u8>) -> Result<(), Error> {
         buffer.clear();
-        buffer.resize(skipped + values.len(), 0);
-        let counter = FixedLength::from(u128::from(position / AES_BLOCK).to_be_bytes());
+        buffer.resize(len, 0);
+        let counter = FixedLength::from(u128::from(block).to_be_bytes());
         self.key
             .less_safe_encrypt(buffer, EncryptionContext::Iv128(counter))
             .map_err(|_| Error::Invalid("a mask cannot be made".into()))?;
-        fixed::add(values, &buffer[skipped..], self.sign, width);
         Ok(())
+    }
+
+    pub(super) fn is_subtracted(&self) -> bool {
+        self.sign < 0
     }
 }

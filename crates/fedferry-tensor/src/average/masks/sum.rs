@@ -17,7 +17,7 @@ struct MaskedSum {
     updates: Vec<Model>,
 }
 
-fn uncancelled() -> Error {
+pub(super) fn uncancelled() -> Error {
     Error::Invalid("the masks do not cancel, so the updates were not all masked with one roster, or one is missing or false".into())
 }
 

@@ -161,9 +161,11 @@ impl OutputFolder {
         self.state.lock().progress()
     }
 
-    /// Only its script could tell that of a workflow.
+    /// Only its script could tell that of a workflow, and an analysis is done anew, since the data may have changed.
     pub(crate) fn is_finished(&self) -> bool {
-        !self.study.job.runs_workflow() && self.study.plan().next_step(self.progress()).is_none()
+        let job = &self.study.job;
+        let is_planned = !job.runs_workflow() && job.analysis.is_none();
+        is_planned && self.study.plan().next_step(self.progress()).is_none()
     }
 
     pub(crate) fn best(&self) -> Option<Best> {

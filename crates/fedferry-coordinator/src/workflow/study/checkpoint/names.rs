@@ -18,6 +18,9 @@ pub(super) const BEST_FOLDER: &str = "best_model";
 /// The whole model of a job that has stopped, if its checkpoint holds only a small part.
 pub(super) const LATEST: &str = "latest_model.safetensors";
 pub(super) const EVALUATION: &str = "evaluation.jsonl";
+/// Those of an analysis.
+pub(super) const RESULT: &str = "result.json";
+pub(super) const RESULT_TABLE: &str = "result.csv";
 pub(super) const CHECKPOINT: &str = "checkpoint";
 
 // These are in `checkpoint`.
@@ -78,6 +81,14 @@ impl OutputFiles {
 
     pub(crate) fn evaluation(&self) -> PathBuf {
         self.public(EVALUATION)
+    }
+
+    pub(crate) fn result(&self) -> PathBuf {
+        self.public(RESULT)
+    }
+
+    pub(crate) fn result_table(&self) -> PathBuf {
+        self.public(RESULT_TABLE)
     }
 
     /// A model that a workflow has saved.

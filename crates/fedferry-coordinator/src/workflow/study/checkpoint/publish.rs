@@ -9,7 +9,9 @@ use fedferry_job::support::files::{self, set_aside};
 use fedferry_job::support::names;
 use fedferry_tensor::Model;
 
-use super::names::{BEST, BEST_FOLDER, EVALUATION, LATEST, MODEL, MODEL_FOLDER, OutputFiles};
+use super::names::{
+    BEST, BEST_FOLDER, EVALUATION, LATEST, MODEL, MODEL_FOLDER, OutputFiles, RESULT, RESULT_TABLE,
+};
 use super::state::State;
 use crate::workflow::study::setup::Study;
 
@@ -36,6 +38,8 @@ pub(super) fn claim_names(
         (LATEST, study.defers_whole_models()),
         (BEST_FOLDER, is_folder && study.selects_best()),
         (MODEL_FOLDER, is_folder && trains),
+        (RESULT, study.job.analysis.is_some()),
+        (RESULT_TABLE, study.job.analysis.is_some()),
     ];
     for (name, _) in wanted.into_iter().filter(|(_, is_wanted)| *is_wanted) {
         let path = files.public(name);
@@ -67,6 +71,10 @@ impl Publisher<'_> {
     /// At an attempt's start: leaves no model that could pass for this attempt's result and is not, and loses none.
     /// The checkpoint `is_final` if no round or evaluation is left.
     pub(super) fn begin(&self, checkpoint: &Model, is_final: bool) -> Result<()> {
+        if self.state.is_of_analysis() {
+            let mut results = [RESULT, RESULT_TABLE].into_iter();
+            return results.try_for_each(|it| set_aside(&self.files.public(it), "result-earlier"));
+        }
         if self.state.journal.is_some() {
             return self.after_better(); // an earlier attempt may have been killed before it wrote that
         }

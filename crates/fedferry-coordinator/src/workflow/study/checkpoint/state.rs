@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::best::{Best, Evaluations};
 use super::home::Home;
+use super::names::RESULT;
 use super::saved::{JOURNAL_VERSION, JournalMark};
 use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
@@ -190,7 +191,18 @@ impl State {
         self.delivery_was_missed = false;
     }
 
+    pub(super) fn is_of_analysis(&self) -> bool {
+        self.claimed.contains(RESULT)
+    }
+
     pub(super) fn check_same_job(&self, wanted: &Self, job: &JobSpec) -> Result<()> {
+        match job.analysis {
+            Some(_) => ensure!(
+                self.steps_done() == 0,
+                "it holds a study's models or scores; {AFRESH}"
+            ),
+            None => ensure!(!self.is_of_analysis(), "it holds an analysis; {AFRESH}"),
+        }
         if self.steps_done() == 0 {
             return Ok(());
         }

@@ -84,6 +84,10 @@ impl StoredRun {
         keys.any(|key| key.starts_with("tensors."))
     }
 
+    pub(crate) fn is_of_analysis(&self) -> bool {
+        self.state.is_of_analysis()
+    }
+
     pub(crate) fn has_workflow(&self) -> bool {
         self.state.journal.is_some()
     }
