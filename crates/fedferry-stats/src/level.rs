@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const MAX_LEVELS: usize = 40;
 /// Of a level or a column's name, in bytes.
 pub(crate) const MAX_NAME: usize = 200;
+const EXACT_DIGITS: usize = 15;
 
 /// One value of a category. `1.0` is `1`, and letter case does not count. Numbers sort by value, and before any text.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -27,7 +28,14 @@ impl Level {
     /// The level that a cell with this text has.
     pub fn new(text: &str) -> Self {
         let text = unquoted(text);
-        number_in(text).map_or_else(|| Self(text.into()), Self::of_number)
+        Self::of_text(text, number_in(text))
+    }
+
+    /// A code of more digits than a float has stays as it is written.
+    pub(crate) fn of_text(text: &str, number: Option<f64>) -> Self {
+        let is_long_code = text.len() > EXACT_DIGITS && text.bytes().all(|it| it.is_ascii_digit());
+        let number = number.filter(|_| !is_long_code);
+        number.map_or_else(|| Self(text.into()), Self::of_number)
     }
 
     pub(crate) fn of_number(number: f64) -> Self {
@@ -87,7 +95,7 @@ impl fmt::Display for Level {
 impl Ord for Level {
     fn cmp(&self, other: &Self) -> Ordering {
         match (self.number(), other.number()) {
-            (Some(ours), Some(theirs)) => ours.total_cmp(&theirs),
+            (Some(ours), Some(theirs)) => ours.total_cmp(&theirs).then(self.0.cmp(&other.0)),
             (Some(_), None) => Ordering::Less,
             (None, Some(_)) => Ordering::Greater,
             (None, None) => self.0.to_lowercase().cmp(&other.0.to_lowercase()),

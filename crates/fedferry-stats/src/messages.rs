@@ -42,11 +42,21 @@ pub(crate) enum Ask {
     Grid { edges: Vec<Vec<f64>> },
     /// The log-likelihood, its gradient, and the triangle of the information.
     Step(Step),
-    /// For each number of intervals from 1 up: 1 if the site would refuse those curves, or else 0.
+    /// For each number of intervals from 1 up: 1 if the site would refuse those curves, or else 0. Then the same for curves
+    /// that defer censoring.
     Width { width: f64 },
     /// For each group, the events and the censored rows of each interval, and the rows beyond. Then the events less
     /// the expected ones of each group, and the triangle of their covariance.
-    Curves { width: f64, intervals: usize },
+    Curves(TimeGrid),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct TimeGrid {
+    pub(crate) width: f64,
+    pub(crate) intervals: usize,
+    /// Whether too few censored rows are counted in a later interval, together with others.
+    pub(crate) defers_censoring: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

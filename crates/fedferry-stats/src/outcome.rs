@@ -135,7 +135,7 @@ pub struct Numbers {
     pub n: Count,
     /// Those that have none.
     pub missing: Count,
-    /// Of the rows that are used.
+    /// Of the rows that are used. There is none if more than a twentieth are held back.
     pub mean: Option<f64>,
     /// The sample standard deviation of those.
     pub sd: Option<f64>,
@@ -227,6 +227,9 @@ pub struct Curves {
     pub n: u64,
     /// The width of the grid that every site has accepted.
     pub interval: f64,
+    /// Whether rows that are censored stay at risk until enough have been at their site, so that the grid is finer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub defers_censoring: bool,
     /// One for each level of `by`, or else one named `all`.
     pub curves: Vec<Curve>,
     /// Stratified by site, from the exact times. There is none if the sites cannot compare all groups.
@@ -257,4 +260,12 @@ pub struct Curve {
     pub median: Option<f64>,
     /// The rows that are still at risk after the last interval.
     pub beyond: u64,
+}
+
+impl Curve {
+    /// The true median is after this time: the start of its interval, or else the curve's end.
+    pub fn median_after(&self) -> f64 {
+        let before = self.times.iter().take_while(|it| Some(**it) != self.median);
+        before.last().copied().unwrap_or(0.0)
+    }
 }

@@ -1,4 +1,4 @@
-"""Analyses: a regression beside pandas and statsmodels on the pooled file, and a site's memory and time with many rows."""
+"""Analyses: a regression beside pandas and statsmodels on the pooled file, and a site with many rows."""
 
 from __future__ import annotations
 
@@ -83,8 +83,9 @@ def analyses() -> Iterator[Row]:
         for site, part in zip(sites, parts, strict=True):
             write_table(root / f"{site}.csv", [part])
         write_table(root / "one.csv", parts)
-        sides = {"ours": partial(regression, root, sites), "pooled": partial(pooled, root / "one.csv")}
-        ours, theirs = interleaved(sides).values()
+        ours, theirs = interleaved(
+            {"ours": partial(regression, root, sites), "pooled": partial(pooled, root / "one.csv")}
+        ).values()
         for figure in ("estimates", "se"):
             np.testing.assert_allclose(ours[0][figure], theirs[0][figure], rtol=1e-6)
         work = "A logistic regression on a million rows at four sites"

@@ -5,7 +5,7 @@ A trainer imports `fedferry.client`, and a workflow `fedferry.workflow`. What is
 
 from fedferry._control.outcome import Best, Fetched, Outcome, Round
 from fedferry._control.program import run
-from fedferry._control.server import JobState, ListedJob, ListedSite, Server, Submitted, connect
+from fedferry._control.server import JobState, ListedJob, ListedSite, Server, SiteDatasets, Submitted, connect
 from fedferry._native import Error, __version__
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Outcome",
     "Round",
     "Server",
+    "SiteDatasets",
     "Submitted",
     "__version__",
     "connect",

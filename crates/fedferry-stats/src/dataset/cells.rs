@@ -152,10 +152,7 @@ impl Column {
             .get(written.as_str())
             .cloned()
             .unwrap_or(written);
-        let is_missing = MISSING
-            .iter()
-            .any(|it| it.eq_ignore_ascii_case(level.as_str()));
-        Ok((!is_missing).then_some(level))
+        Ok((!means_missing(level.as_str())).then_some(level))
     }
 
     /// NaN for a missing value.
@@ -175,7 +172,7 @@ impl Column {
             _ => match self.level(cell, place)? {
                 None => return Ok(f64::NAN),
                 Some(level) => level.number().ok_or_else(|| {
-                    place.fault("the cell is no number; list the column under categories, mend the cell, or name its value under missing or recode in the dataset's entry")
+                    place.fault("the cell is no number; list the column under categories, mend the cell, remove a row of units, or name its value under missing or recode in the dataset's entry")
                 })?,
             },
         };
@@ -187,6 +184,17 @@ impl Column {
 }
 
 fn level_in(text: &str) -> Level {
-    let number = DecimalMark::read(unquoted(text));
-    number.map_or_else(|| Level::new(text), |(number, _)| Level::of_number(number))
+    let text = unquoted(text);
+    Level::of_text(text, DecimalMark::read(text).map(|(number, _)| number))
+}
+
+pub(super) fn means_missing(text: &str) -> bool {
+    MISSING.iter().any(|it| it.eq_ignore_ascii_case(text))
+}
+
+/// How a cell spells its `level`, unless that is another by `recode`. `1.0` spells it as `1` does.
+pub(super) fn spelling(cell: &[u8], level: &Level) -> Option<String> {
+    let text = unquoted(str::from_utf8(cell).ok()?).replace(',', ".");
+    let whole = text.strip_suffix(".0").or(text.strip_suffix(".00"));
+    (level.number().is_some() && level_in(&text) == *level).then(|| whole.unwrap_or(&text).into())
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use itertools::Itertools;
 
 use super::Dataset;
+use super::cells::means_missing;
 use super::records::Records;
 use crate::error::{Error, Result};
 use crate::level::{number_in, unquoted};
@@ -168,13 +169,16 @@ fn is_header(row: &Row, below: &[Row]) -> bool {
     if row.cells.iter().any(|cell| has_value(cell)) {
         return false;
     }
-    // In a table of nothing but words, only a word that comes again shows a row of values.
+    let has_name_above_value = |other: &Row| {
+        let mut pairs = row.cells.iter().zip(&other.cells);
+        pairs.any(|(above, cell)| !means_missing(above) && has_value(cell))
+    };
+    // Without that, only a word that comes again shows a row of values.
     let comes_again = |other: &Row| {
         let mut pairs = row.cells.iter().zip(&other.cells);
         other.cells != row.cells && pairs.any(|(a, b)| a == b && !a.is_empty())
     };
-    let mut cells_below = below.iter().flat_map(|it| &it.cells);
-    cells_below.any(|cell| has_value(cell)) || !below.iter().any(comes_again)
+    below.iter().any(has_name_above_value) || !below.iter().any(comes_again)
 }
 
 /// Whether a number or a date is in it, even if the delimiter is the wrong one.

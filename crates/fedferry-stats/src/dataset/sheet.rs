@@ -21,6 +21,8 @@ const TOTALS: [&str; 7] = [
     "mean",
     "average",
 ];
+/// Further such rows and a footer may follow it.
+const LAST_ROWS: u64 = 5;
 
 pub(super) struct Sheet {
     pub(super) dialect: Dialect,
@@ -80,7 +82,9 @@ impl Sheet {
             [] if is_garbled => format!(
                 r#"{header} has no column {name:?}, and is not UTF-8; set encoding in its entry, such as "windows-1252""#
             ),
-            [] => format!("{header} has no column {name:?}; `fedferry datasets` shows the columns"),
+            [] => format!(
+                "{header} has no column {name:?}; `fedferry datasets` shows the columns. If that is no header, set header_line or delimiter in its entry"
+            ),
             _ => format!(
                 "{header} has the column {name:?} twice, as the columns {} and {}; rename one",
                 places[0] + 1,
@@ -108,9 +112,11 @@ impl Sheet {
             return Ok(Some((*line, record)));
         }
         match self.first_total {
-            Some((line, row)) if row == self.rows => Err(Error::data(format!(
-                "line {line}, column 1: the last row seems to sum up the others; remove it"
-            ))),
+            Some((line, row)) if row > 1 && row + LAST_ROWS > self.rows => {
+                Err(Error::data(format!(
+                    "line {line}, column 1: the row seems to sum up the others; remove it, and any below it"
+                )))
+            }
             _ => Ok(None),
         }
     }

@@ -1,7 +1,9 @@
 //! The columns that an analysis uses, read from a dataset's files into rows of numbers.
 
+use std::collections::BTreeMap;
+
 use super::Dataset;
-use super::cells::{Column, DecimalMark, Place};
+use super::cells::{Column, DecimalMark, Place, spelling};
 use super::sheet::Sheet;
 use crate::analysis::{Analysis, Kind};
 use crate::error::{Error, Result};
@@ -38,6 +40,8 @@ struct Category {
     levels: Vec<Level>,
     /// Cells that have been met, each with its number in a row.
     known: Vec<(Vec<u8>, f64)>,
+    /// By the place of a level that is a number: how it was first written.
+    spellings: BTreeMap<usize, String>,
 }
 
 impl UsedColumns {
@@ -105,7 +109,16 @@ impl Category {
             return Ok(*number);
         }
         let number = match column.level(cell, place)? {
-            Some(level) => self.place_of(level, place)? as f64,
+            Some(level) => {
+                let written = spelling(cell, &level);
+                let index = self.place_of(level, place)?;
+                if written
+                    .is_some_and(|it| *self.spellings.entry(index).or_insert(it.clone()) != it)
+                {
+                    return Err(place.fault("the level is the same number as an earlier one and is written otherwise, as 042 and 42 are; write them alike, or put a letter before codes that differ"));
+                }
+                index as f64
+            }
             None => f64::NAN,
         };
         if self.known.len() < SPELLINGS && cell.len() <= MAX_NAME {

@@ -9,7 +9,7 @@ use super::grid::{round_step, tidy};
 use crate::error::{Error, Result};
 use crate::level::Level;
 use crate::matrix::{inverse, triangle_len, unfolded};
-use crate::messages::{Ask, MAX_INTERVALS, SumReader};
+use crate::messages::{Ask, MAX_INTERVALS, SumReader, TimeGrid};
 use crate::outcome::{Curve, Curves};
 
 /// The group of curves without `by`.
@@ -19,11 +19,13 @@ const USUAL_INTERVALS: f64 = 25.0;
 /// No grid is tried that is finer or coarser than the mean time by more than these.
 const FINEST: f64 = 1.0 / 2000.0;
 const COARSEST: f64 = 100.0;
+/// One early dropout can leave a single interval. Past this share of the mean time, deferring is the smaller error.
+const COARSEST_EXACT: f64 = 0.5;
 
 pub(super) fn estimate(asker: &mut Asker<'_>) -> Result<Curves> {
     let Totals { rows, means } = asker.totals()?;
-    let (width, intervals) = find_grid(asker, means[0])?;
-    let sums = asker.ask(Ask::Curves { width, intervals })?.pooled;
+    let grid = find_grid(asker, means[0])?;
+    let sums = asker.ask(Ask::Curves(grid))?.pooled;
     let mut reader = SumReader(&sums);
     let groups = asker
         .levels
@@ -32,8 +34,8 @@ pub(super) fn estimate(asker: &mut Asker<'_>) -> Result<Curves> {
         .unwrap_or(vec![Level::new(ALL)]);
     let mut curves = Vec::new();
     for group in &groups {
-        let ended = reader.take(2 * intervals)?.as_chunks().0;
-        curves.push(curve(group, width, ended, reader.number()?));
+        let ended = reader.take(2 * grid.intervals)?.as_chunks().0;
+        curves.push(curve(group, grid.width, ended, reader.number()?));
     }
     // Every site has accepted any number of empty intervals after its last row.
     let len_of = |curve: &Curve| curve.at_risk.iter().filter(|rows| **rows > 0).count();
@@ -53,15 +55,16 @@ pub(super) fn estimate(asker: &mut Asker<'_>) -> Result<Curves> {
     }
     Ok(Curves {
         n: rows.pooled.used,
-        interval: width,
+        interval: grid.width,
+        defers_censoring: grid.defers_censoring,
         log_rank_p: log_rank(&mut reader, groups.len())?,
         curves,
         rows,
     })
 }
 
-/// The width, and the most intervals of it that all sites accept.
-fn find_grid(asker: &mut Asker<'_>, rough_mean_time: f64) -> Result<(f64, usize)> {
+/// The finest width, and the most intervals of it that all sites accept.
+fn find_grid(asker: &mut Asker<'_>, rough_mean_time: f64) -> Result<TimeGrid> {
     let scale = Some(rough_mean_time)
         .filter(|it| it.is_normal() && *it > 0.0)
         .unwrap_or(1.0);
@@ -70,13 +73,26 @@ fn find_grid(asker: &mut Asker<'_>, rough_mean_time: f64) -> Result<(f64, usize)
         .interval
         .unwrap_or(round_step(scale / USUAL_INTERVALS));
     let mut multiple = (scale * FINEST / finest).ceil().max(1.0);
+    let mut deferring = None;
     loop {
         let width = tidy(finest * multiple);
         let refusals = asker.ask(Ask::Width { width })?;
-        let pooled = SumReader(&refusals.pooled).take(MAX_INTERVALS)?;
-        if let Some(last) = pooled.iter().rposition(|sites| *sites == 0.0) {
-            return Ok((width, last + 1));
+        let mut reader = SumReader(&refusals.pooled);
+        let mut accepted = |defers_censoring| {
+            let refusing = reader.take(MAX_INTERVALS)?;
+            let last = refusing.iter().rposition(|sites| *sites == 0.0);
+            Ok(last.map(|last| TimeGrid {
+                width,
+                intervals: last + 1,
+                defers_censoring,
+            }))
+        };
+        let is_coarse = width > scale * COARSEST_EXACT;
+        let exact = accepted(false)?;
+        if let Some(grid) = deferring.filter(|_| is_coarse).or(exact) {
+            return Ok(grid);
         }
+        deferring = deferring.or(accepted(true)?);
         if width > scale * COARSEST {
             let refusing = refusals.by_site.iter().filter(|(_, it)| !it.contains(&0.0));
             let sites = refusing.map(|(site, _)| site).join(", ");

@@ -10,6 +10,9 @@ use crate::level::Level;
 use crate::messages::{Ask, Bounds, Presence, SumReader};
 use crate::outcome::{Categories, Count, Description, Numbers, Quartile, Summary, Table, Tables};
 
+/// Rows are held back for their values, as when too few have died. A mean without more than this share would be biased.
+const MOST_LACKED: f64 = 0.05;
+
 /// Of all rows or of one group, at one site or at all.
 struct Block {
     rows: Bounds,
@@ -28,6 +31,10 @@ struct NumberColumn {
 }
 
 impl NumberColumn {
+    fn stands_for_its_rows(&self) -> bool {
+        self.used >= (1.0 - MOST_LACKED) * self.presence.n.least
+    }
+
     fn mean(&self) -> Option<f64> {
         (self.used > 0.0).then(|| self.sum / self.used)
     }
@@ -176,14 +183,15 @@ impl Block {
         count: fn(Bounds) -> Count,
     ) -> Table {
         let numbers = self.numbers.iter().map(|column| {
+            let shown = Some(column).filter(|it| it.stands_for_its_rows());
             Summary::Numbers(Numbers {
                 n: count(column.presence.n),
                 missing: count(column.presence.missing),
-                mean: column.mean(),
-                sd: column.sd(),
-                quartiles: column.quartiles,
+                mean: shown.and_then(NumberColumn::mean),
+                sd: shown.and_then(NumberColumn::sd),
+                quartiles: shown.and_then(|it| it.quartiles),
                 held_back: column.presence.is_held_back,
-                used: column.used as u64,
+                used: shown.map_or(0, |it| it.used as u64),
             })
         });
         let categories = self

@@ -6,7 +6,7 @@ use crate::analysis::Analysis;
 use crate::dataset::UsedColumns;
 use crate::error::{Error, Result};
 use crate::matrix::{add_products, add_scaled, triangle_len};
-use crate::messages::{Ask, MAX_INTERVALS, Question};
+use crate::messages::{Ask, MAX_INTERVALS, Question, TimeGrid};
 use crate::rows::Rows;
 
 /// The share of its rows that a site wants the intervals to hold. To accept a shorter grid would tell when its first
@@ -73,11 +73,21 @@ impl Lifetimes {
                 _ => 0.0,
             })),
             Ask::Width { width } if width > 0.0 => {
-                let accepted = self.accepted(&self.count(&groups, width)?);
-                Some(accepted.into_iter().map(|it| f64::from(!it)).collect())
+                let counts = self.count(&groups, width)?;
+                let accepted = [
+                    self.accepted(&counts),
+                    self.accepted(&self.deferred(counts)),
+                ];
+                Some(
+                    accepted
+                        .concat()
+                        .into_iter()
+                        .map(|it| f64::from(!it))
+                        .collect(),
+                )
             }
-            Ask::Curves { width, intervals } if (1..=MAX_INTERVALS).contains(&intervals) => {
-                Some(self.curves(&groups, width, intervals)?)
+            Ask::Curves(grid) if (1..=MAX_INTERVALS).contains(&grid.intervals) => {
+                Some(self.curves(&groups, grid)?)
             }
             _ => None,
         })
@@ -93,6 +103,18 @@ impl Lifetimes {
             ended.censored += u64::from(row[EVENT] == 0.0);
         })?;
         Ok(counts)
+    }
+
+    /// Censored rows wait for an interval in which they are enough together, or else for the end.
+    fn deferred(&self, mut counts: Vec<Vec<Ended>>) -> Vec<Vec<Ended>> {
+        for group in &mut counts {
+            for interval in 0..MAX_INTERVALS {
+                if is_rare(group[interval].censored, self.complete.min_count) {
+                    group[interval + 1].censored += std::mem::take(&mut group[interval].censored);
+                }
+            }
+        }
+        counts
     }
 
     /// For each number of intervals from 1 up: whether no count of such curves is rare, nor the rows beyond them.
@@ -113,14 +135,17 @@ impl Lifetimes {
         (0..MAX_INTERVALS).map(accepts).collect()
     }
 
-    fn curves(&self, groups: &Groups, width: f64, intervals: usize) -> Result<Vec<f64>> {
-        let counts = self.count(groups, width)?;
-        if !self.accepted(&counts)[intervals - 1] {
+    fn curves(&self, groups: &Groups, grid: TimeGrid) -> Result<Vec<f64>> {
+        let mut counts = self.count(groups, grid.width)?;
+        if grid.defers_censoring {
+            counts = self.deferred(counts);
+        }
+        if !self.accepted(&counts)[grid.intervals - 1] {
             return Err(Error::disclosure("the site has not accepted that grid"));
         }
         let mut sums = Vec::new();
         for group in &counts {
-            let (within, beyond) = group.split_at(intervals);
+            let (within, beyond) = group.split_at(grid.intervals);
             sums.extend(
                 within
                     .iter()

@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::stratum::Stratum;
 use super::tally::is_rare;
+use super::twins;
 use crate::analysis::Analysis;
 use crate::dataset::UsedColumns;
 use crate::error::{Error, Result};
@@ -90,6 +91,7 @@ impl Cohort {
         let empty = Stratum::new(analysis.columns.len(), &levels, min_count);
         let mut strata = vec![empty.clone(); groups.common.len() + 1];
         rows.scan(|row| strata[groups.stratum_of(row)].add(row))?;
+        twins::hold_back(&mut strata, &rows, |row| groups.stratum_of(row), min_count)?;
         strata.push(empty.unknown_if(groups.has_rare));
         Ok(Self {
             rows,

@@ -10,6 +10,7 @@ mod leverage;
 mod model;
 mod stratum;
 mod tally;
+mod twins;
 
 use itertools::Itertools;
 
@@ -135,20 +136,15 @@ impl Site {
             )));
         }
         let rules_out = |earlier: &Question| match (&earlier.ask, &question.ask) {
-            (Ask::Grid { .. } | Ask::Curves { .. }, _) => true,
+            (Ask::Grid { .. } | Ask::Curves(_), _) => true,
             (Ask::Width { width: before }, Ask::Width { width }) => {
                 *width < before * LEAST_WIDENING
             }
-            (Ask::Width { width: before }, Ask::Curves { width, .. }) => width < before,
             _ => false,
         };
-        let is_untried = |width: f64| {
-            self.asked
-                .last()
-                .is_none_or(|it| it.ask != Ask::Width { width })
-        };
+        let is_untried = |width: f64| self.asked.iter().all(|it| it.ask != Ask::Width { width });
         if self.asked.iter().any(rules_out)
-            || matches!(question.ask, Ask::Curves { width, .. } if is_untried(width))
+            || matches!(question.ask, Ask::Curves(grid) if is_untried(grid.width))
         {
             return Err(Error::disclosure(
                 "a grid may only get coarser, and an analysis has the counts of only one; run it again",

@@ -3,6 +3,8 @@
 //! A row is in one stratum, and the figures of all rows are only the sum of what the strata give. So nothing follows
 //! from subtracting one figure from another.
 
+use std::collections::BTreeSet;
+
 use itertools::Itertools;
 
 use super::tally::{Tally, is_rare};
@@ -22,6 +24,8 @@ pub(super) struct Stratum {
     counts: Vec<Vec<u64>>,
     /// Whether it stands for a group of which the site may have a few rows, or none.
     is_unknown: bool,
+    /// The places of the columns that would show rows beside another.
+    twins: BTreeSet<usize>,
 }
 
 impl Stratum {
@@ -32,6 +36,7 @@ impl Stratum {
             numbers: vec![Tally::default(); numbers],
             counts: levels.iter().map(|it| vec![0; it.len()]).collect(),
             is_unknown: false,
+            twins: BTreeSet::new(),
         }
     }
 
@@ -52,6 +57,21 @@ impl Stratum {
                 counts[*level as usize] += 1;
             }
         }
+    }
+
+    /// Of the column at this place in a row, only the number of values will leave.
+    pub(super) fn hold_back(&mut self, column: usize) {
+        self.twins.insert(column);
+    }
+
+    pub(super) fn categories(&self) -> usize {
+        self.counts.len()
+    }
+
+    /// Those whose level of a category is held back.
+    pub(super) fn hidden_rows(&self, category: usize) -> u64 {
+        let shown: u64 = self.shown_counts(category).into_iter().flatten().sum();
+        self.counts[category].iter().sum::<u64>() - shown
     }
 
     fn is_hidden(&self) -> bool {
@@ -80,9 +100,10 @@ impl Stratum {
     }
 
     /// That of one of `columns`, if it has values whose figures may leave.
-    fn shown(&self, column: usize) -> Option<&Tally> {
+    pub(super) fn shown(&self, column: usize) -> Option<&Tally> {
         let (tally, min_count) = (&self.numbers[column], self.min_count);
         let tells_too_much = tally.is_nearly_constant(min_count)
+            || self.twins.contains(&column)
             || tally.most_bins(min_count) == 0
             || (min_count > 1 && tally.has_outlier());
         (tally.n >= min_count && !tells_too_much).then_some(tally)
@@ -93,13 +114,14 @@ impl Stratum {
     pub(super) fn shown_counts(&self, category: usize) -> Vec<Option<u64>> {
         let counts = &self.counts[category];
         let mut shown: Vec<_> = counts.iter().copied().map(Some).collect();
+        let is_twin = self.twins.contains(&(self.numbers.len() + category));
         let mut hidden = 0;
         for (level, count) in counts
             .iter()
             .enumerate()
             .sorted_by_key(|(_, count)| **count)
         {
-            if *count < self.min_count || is_rare(hidden, self.min_count) {
+            if is_twin || *count < self.min_count || is_rare(hidden, self.min_count) {
                 shown[level] = None;
                 hidden += count;
             }
@@ -127,7 +149,7 @@ impl Stratum {
         for (category, counts) in self.counts.iter().enumerate() {
             let shown = self.shown_counts(category);
             let n = counts.iter().sum();
-            let hidden = n - shown.iter().flatten().sum::<u64>();
+            let hidden = self.hidden_rows(category);
             let presence = self.presence(n, hidden > 0);
             presence.write(&mut sums);
             // A level that the site lacks looks like a hidden one, or asking for a name would tell whether it is there.

@@ -3,7 +3,7 @@
 /// Past this many, different values are not counted.
 const FEW_VALUES: usize = 64;
 /// A row with this share of the squares about the mean can be read from them.
-pub(super) const MAX_LEVERAGE: f64 = 0.99;
+pub(super) const MAX_LEVERAGE: f64 = 0.9;
 
 #[derive(Clone)]
 pub(super) struct Tally {

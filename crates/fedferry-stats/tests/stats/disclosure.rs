@@ -71,6 +71,12 @@ fn a_mean_that_would_show_a_few_rows_is_held_back() {
             &[&column(values), &common],
         )
         .unwrap();
+        // Without half of the rows it would be biased.
+        let (mean, used) = if n.is_null() {
+            (json!(49.5), 20)
+        } else {
+            (Json::Null, 0)
+        };
         let (own, pooled) = (&result["sites"]["site-0"]["x"], &result["pooled"]["x"]);
         assert_eq!(
             json!([own["n"], own["mean"], own["sd"], own["quartiles"]]),
@@ -78,7 +84,7 @@ fn a_mean_that_would_show_a_few_rows_is_held_back() {
         );
         assert_eq!(
             json!([pooled["mean"], pooled["used"], pooled["held_back"]]),
-            json!([49.5, 20, true])
+            json!([mean, used, true])
         );
     }
     let all = run_with(
@@ -87,6 +93,78 @@ fn a_mean_that_would_show_a_few_rows_is_held_back() {
         "min_count = 1",
     );
     assert_eq!(all.unwrap()["pooled"]["x"]["mean"], 65.5);
+}
+
+#[test]
+fn of_two_columns_that_differ_in_a_few_rows_one_is_held_back() {
+    let shown = |keys: &str, odd_rows: usize| {
+        let text = table("kg,lb,given,stage,label,sex,born,age", 90, |row| {
+            let is_odd = row < odd_rows;
+            let kg = 50 + row * 7 % 41;
+            let lb = if is_odd {
+                String::new()
+            } else {
+                format!("{:.1}", kg as f64 * 2.2046)
+            };
+            let stage = if is_odd { 3 } else { row % 3 };
+            let label = ["I", "II", "III", "IV"][stage];
+            let (given, sex) = (kg + 9 * usize::from(is_odd), row / 45);
+            let born = sex + usize::from(is_odd);
+            format!(
+                "{kg},{lb},{given},{stage},{label},{sex},{born},{}",
+                row * 11 % 37
+            )
+        });
+        let result = run(&format!("kind = 'describe'; {keys}"), &[text]).unwrap();
+        let columns = result["pooled"].as_object().unwrap().values();
+        let is_shown = |it: &&Json| {
+            it["mean"].is_number() || it["counts"].as_object().is_some_and(|it| !it.is_empty())
+        };
+        columns.filter(is_shown).count()
+    };
+    for keys in [
+        "columns = ['kg', 'lb']",
+        "columns = ['kg', 'given']",
+        "columns = ['stage']; categories = ['label']",
+        "categories = ['sex', 'born']",
+        "columns = ['sex']; categories = ['born']",
+    ] {
+        assert_eq!(
+            [0, 1, 4, 5].map(|odd_rows| shown(keys, odd_rows)),
+            [2, 1, 1, 2],
+            "{keys}"
+        );
+    }
+    assert_eq!(
+        shown("columns = ['age', 'lb']; categories = ['label']", 1),
+        3
+    );
+}
+
+#[test]
+fn one_early_dropout_leaves_the_curve_its_grid() {
+    let mut random = fastrand::Rng::with_seed(4);
+    let text = table("days,died", 1000, |_| {
+        let days = (-900.0 * random.f64().ln()).ceil();
+        format!("{},{}", days.min(1825.0), u8::from(days < 1825.0))
+    });
+    let [whole, with_dropout] = [text.clone(), text + "40,0\n"].map(|text| {
+        run(
+            "kind = 'kaplan_meier'; time = 'days'; event = 'died'",
+            &[text],
+        )
+        .unwrap()
+    });
+    assert!(whole["defers_censoring"].is_null() && with_dropout["defers_censoring"] == true);
+    let (whole, curve) = (&whole["curves"][0], &with_dropout["curves"][0]);
+    for key in ["times", "events", "median"] {
+        assert_eq!(curve[key], whole[key]);
+    }
+    assert_eq!(
+        curve["at_risk"][5].as_u64(),
+        whole["at_risk"][5].as_u64().map(|it| it + 1)
+    );
+    assert!(curve["median"].as_f64() > Some(550.0) && curve["median"].as_f64() < Some(750.0));
 }
 
 #[test]
@@ -274,7 +352,7 @@ fn curves_get_coarser_until_no_count_is_rare() {
         assert!(!ask(json!({"width": {"width": 1}})).unwrap().contains(&0.0));
         assert_fails(ask(json!({"width": {"width": 0.5}})), &["only get coarser"]);
         assert_fails(
-            ask(json!({"curves": {"width": 1, "intervals": 900}})),
+            ask(json!({"curves": {"width": 1, "intervals": 900, "defers_censoring": false}})),
             &["not accepted"],
         );
     }

@@ -128,6 +128,15 @@ fn what_is_ambiguous_or_damaged_is_named_by_line_and_column_and_never_quoted() {
             &["line 42", "sum up"],
         ),
         (
+            format!("{clean}Mean,50,6,0\nSD,7,1,0\n"),
+            &["line 42", "sum up"],
+        ),
+        (with("P5,45,4.55,01"), &["line 7", "written otherwise"]),
+        (
+            with("P5,45,4.55,\"1,000\""),
+            &["line 7", "written otherwise"],
+        ),
+        (
             clean.replace("id,age,blood_sugar,sex", "Smith,61,5.5,1"),
             &["line 1", "columns = "],
         ),
@@ -186,6 +195,8 @@ fn a_row_of_values_never_passes_for_the_names_of_columns() {
         std::fs::write(&dataset.path, format!("{row}\n{others}\n{others}\n")).unwrap();
         assert_fails(dataset.column_names(), &["line 1 looks like values"]);
     }
+    std::fs::write(&dataset.path, "Smith,f,NA\nJones,f,61\n").unwrap();
+    assert_fails(dataset.column_names(), &["line 1 looks like values"]);
     std::fs::write(&dataset.path, "sugar\n4,5\n5,25\n6\n").unwrap();
     assert_eq!(
         dataset.read_through().unwrap().columns[0].range,
@@ -200,11 +211,12 @@ fn sites_may_spell_a_level_differently() {
         site("10", "Placebo"),
         site("10.0", "placebo "),
         site("9", "010"),
+        site("900000000000207008", "900000000000207009"),
     ];
     let result = run("kind = 'describe'; categories = ['arm']", &tables).unwrap();
     assert_eq!(
         result["pooled"]["arm"]["counts"],
-        serde_json::json!({"9": 6, "10": 18, "Placebo": 12})
+        serde_json::json!({"9": 6, "10": 18, "Placebo": 12, "900000000000207008": 6, "900000000000207009": 6})
     );
 }
 

@@ -81,7 +81,10 @@ fn table_one(title: String, cohorts: &[Cohort<'_>], analysis: &Analysis) -> Show
         let of_numbers = |label: String, cell: fn(&Numbers) -> Option<String>| {
             row(label, &|it| match it.table.get(name)? {
                 Summary::Numbers(it) if it.used == 0 && it.held_back => Some(HELD_BACK.into()),
-                Summary::Numbers(it) => Some(cell(it)? + if it.held_back { " *" } else { "" }),
+                Summary::Numbers(it) if it.held_back => {
+                    Some(format!("{} * of {}", cell(it)?, it.used))
+                }
+                Summary::Numbers(it) => cell(it),
                 Summary::Categories(_) => None,
             })
         };
@@ -123,7 +126,10 @@ fn table_one(title: String, cohorts: &[Cohort<'_>], analysis: &Analysis) -> Show
             cohorts.iter().any(holds_back),
             "A site holds back any figure that is of too few rows, or would give one away. A count that lacks such a part is a range.",
         ),
-        (has("*"), "* Without the rows that a site has held back."),
+        (
+            has("*"),
+            "* Of so many rows, since a site has held back the others.",
+        ),
         (
             has("≈"),
             "≈ Estimated from counts on a grid. The report and result.csv have the bounds.",

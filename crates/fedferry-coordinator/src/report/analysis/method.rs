@@ -12,7 +12,7 @@ pub(super) fn of(outcome: &Outcome) -> String {
     ];
     let of_kind = match analysis.kind {
         Kind::Describe => {
-            "Means and sample standard deviations are those of the pooled rows that have a value. Quartiles were interpolated from the sites' counts on a shared grid. Each site held back any count below its own minimum, and any figure from which such a count would follow."
+            "Means and sample standard deviations are those of the pooled rows that have a value, but for any that are marked as held back. Quartiles were interpolated from the sites' counts on a shared grid. Each site held back any count below its own minimum, and any mean that would have shown so few rows."
         }
         Kind::Glm if analysis.family == Some(Family::Gaussian) => {
             "Rows with a missing value were left out. The model was fitted by least squares on the sites' cross-products, which gives the estimates of the pooled rows. Intervals and p-values are from Student's t distribution."

@@ -92,9 +92,11 @@ fn of_curves(curves: &Curves, analysis: &Analysis) -> Shown {
             group_name(&curve.group, analysis),
             curve.at_risk.first().unwrap_or(&0).to_string(),
             events.to_string(),
-            curve.median.map_or("not reached".into(), |it| {
-                format!("{} to {it}", before(it, &curve.times))
-            }),
+            match curve.median {
+                Some(median) => format!("{} to {median}", curve.median_after()),
+                None if curve.beyond > 0 => format!("over {}", curve.median_after()),
+                None => "not reached".into(),
+            },
             format!("{:.3} ({:.3} to {:.3})", last[0], last[1], last[2]),
         ]
     });
@@ -111,6 +113,9 @@ fn of_curves(curves: &Curves, analysis: &Analysis) -> Shown {
         ),
         _ => format!("Times are rounded up to steps of {}.", curves.interval),
     });
+    notes.extend(curves.defers_censoring.then(|| {
+        "Where a site had too few censored rows in an interval, they count as at risk until it had enough.".into()
+    }));
     notes.extend(note_on_censoring(curves));
     notes.extend(analysis.by.as_ref().map(|_| {
         match curves.log_rank_p {
@@ -166,11 +171,6 @@ fn note_on_censoring(curves: &Curves) -> Option<String> {
             lower.join(" and ")
         )
     })
-}
-
-/// Where the interval begins that ends at `time`.
-fn before(time: f64, times: &[f64]) -> f64 {
-    times.iter().copied().rfind(|it| *it < time).unwrap_or(0.0)
 }
 
 pub(super) fn group_name(level: &str, analysis: &Analysis) -> String {
