@@ -12,6 +12,7 @@ mod console;
 mod group;
 mod launcher;
 mod orphans;
+mod plain;
 mod printed;
 mod processes;
 mod program;
@@ -50,7 +51,7 @@ pub async fn try_launcher(
         )
     };
     Ok(match settings {
-        LauncherSettings::Process {} => Arc::new(group::Plain),
+        LauncherSettings::Process {} => Arc::new(plain::Plain),
         LauncherSettings::Sandbox(settings) => {
             let sandbox = sandbox::Sandbox::try_out(settings, kit, python).await;
             Arc::new(sandbox.with_context(|| unusable("sandbox"))?)

@@ -9,9 +9,9 @@ use fedferry_pipe::workflow::Workflow;
 use tempfile::TempDir;
 
 use crate::console::Console;
-use crate::group;
 use crate::launcher::{Connections, listen};
 use crate::orphans::Mark;
+use crate::plain;
 use crate::processes::Processes;
 use crate::program::{Program, job_path};
 use crate::sandbox::Sandbox;
@@ -51,7 +51,7 @@ impl Script {
         let (socket, connections) = listen(scratch.path(), 0)?;
         let program = self.program(scratch.path())?;
         let processes = match &self.confinement {
-            None => group::spawn(&program, &socket)?,
+            None => plain::spawn(&program, &socket)?,
             Some(Confinement { kit, memory }) => {
                 let settings = SandboxSettings::default();
                 let sandbox = Sandbox::try_out(&settings, kit, PYTHON.as_ref()).await;

@@ -4,11 +4,14 @@ use std::cmp::Ordering;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 
 /// Of one column, at all sites together.
 pub(crate) const MAX_LEVELS: usize = 40;
 /// Of a level or a column's name, in bytes.
 pub(crate) const MAX_NAME: usize = 200;
+/// In any letter case.
+const MISSING: [&str; 9] = ["", "NA", "?", "N/A", "#N/A", "<NA>", "NaN", "NULL", "."];
 const EXACT_DIGITS: usize = 15;
 
 /// One value of a category. `1.0` is `1`, and letter case does not count. Numbers sort by value, and before any text.
@@ -35,7 +38,7 @@ impl Level {
     pub(crate) fn of_text(text: &str, number: Option<f64>) -> Self {
         let is_long_code = text.len() > EXACT_DIGITS && text.bytes().all(|it| it.is_ascii_digit());
         let number = number.filter(|_| !is_long_code);
-        number.map_or_else(|| Self(text.into()), Self::of_number)
+        number.map_or_else(|| Self(text.nfc().collect()), Self::of_number)
     }
 
     pub(crate) fn of_number(number: f64) -> Self {
@@ -57,6 +60,10 @@ pub(crate) fn number_in(text: &str) -> Option<f64> {
     text.parse().ok().filter(|number: &f64| number.is_finite())
 }
 
+pub(crate) fn means_missing(text: &str) -> bool {
+    MISSING.iter().any(|it| it.eq_ignore_ascii_case(text))
+}
+
 /// Without its spaces, and the quotes that a space after the delimiter has kept in it.
 pub(crate) fn unquoted(cell: &str) -> &str {
     let cell = cell.trim();
@@ -66,7 +73,7 @@ pub(crate) fn unquoted(cell: &str) -> &str {
 
 /// What is the same in all spellings of a column's name.
 pub(crate) fn column_key(name: &str) -> String {
-    let letters = name.chars().filter(|it| !it.is_whitespace() && *it != '_');
+    let letters = name.nfc().filter(|it| !it.is_whitespace() && *it != '_');
     letters.flat_map(char::to_lowercase).collect()
 }
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from answers import check_model
 
 from federation import SERVER, until
@@ -46,6 +47,7 @@ def test_the_admin_client_gets_sensible_answers(federate):
     assert federation.registered() == {"site-2"}
 
 
+@pytest.mark.long
 def test_a_site_carries_on_after_the_server_restarts(federate):
     federation = federate()
     federation.start(SERVER)

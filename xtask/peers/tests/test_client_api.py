@@ -44,6 +44,7 @@ def app(**args):
     return App(config, {"train.py": SCRIPT, "slow.py": SCRIPT, "shadow.py": SCRIPT, "statistics.py": ""})
 
 
+@pytest.mark.long
 def test_values_keep_their_form_and_failures_and_limits_answer_as_nvflare_s(federate):
     federation = federate()
     federation.start(SERVER)

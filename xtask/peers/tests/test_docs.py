@@ -167,7 +167,7 @@ def test_an_analysis_here_and_on_real_sites_and_a_trainer_s_dataset(shell, tmp_p
         (tmp_path / f"kits/{name}/local/datasets.toml").write_text(own)
     (tmp_path / "notebook.py").write_text(
         "import fedferry\nserver = fedferry.connect('kits/ana')\njob = server.submit('job.toml')\nserver.watch(job)\n"
-        "print(server.fetch(job, 'there').result['n'], server.datasets()[2]['datasets'][0]['columns'])"
+        "print(server.fetch(job, 'there').result['n'], server.datasets()[2].datasets[0]['columns'])"
     )
     sites = "".join(f"fedferry site kits/{name}\n" for name in names)
     printed = shell(f"{blocks('docs/statistics.md')[0]}behind fedferry serve kits/server\n{sites}python notebook.py")

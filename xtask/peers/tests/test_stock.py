@@ -69,6 +69,7 @@ class Tunnel(socketserver.BaseRequestHandler):
                 ready.data.sendall(data)
 
 
+@pytest.mark.long
 def test_a_site_whose_only_way_out_is_a_proxy(federate):
     federation = federate()
     config = federation.kit("site-1") / "startup/fed_client.json"
@@ -154,6 +155,7 @@ def test_the_gpu_comes_back_after_a_crash(federate):
     check_gpu_is_back(federation)
 
 
+@pytest.mark.long
 def test_a_killed_site_ends_its_worker_and_tells_the_server(federate):
     federation = with_one_gpu(federate)
     job = submit(federation, stock(script=STUBBORN, external=True))
@@ -167,6 +169,7 @@ def test_a_killed_site_ends_its_worker_and_tells_the_server(federate):
     assert federation.finish(submit(federation, native()))["status"] == "FINISHED:COMPLETED"
 
 
+@pytest.mark.long
 def test_the_gpu_comes_back_after_each_kind_of_failed_start(federate, tmp_path):
     python = tmp_path / "python"
     federation = with_one_gpu(federate, "--start-within", "2", python=str(python))

@@ -12,10 +12,11 @@ use fedferry_tensor::Model;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::wire::{BlobId, JobId, Manifest, check_is_inside};
+use crate::wire::{BlobId, JobId, Manifest};
 use crate::workflow::study::checkpoint::{
     Export, OutputFiles, StoredRun, check_nothing_is_replaced, is_output,
 };
+use fedferry_job::support::names::check_is_inside;
 
 const FORMAT_VERSION: u32 = 1;
 

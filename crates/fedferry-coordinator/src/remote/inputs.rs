@@ -10,9 +10,8 @@ use fedferry_net::Identity;
 use fedferry_tensor::Model;
 
 use crate::app;
-use crate::wire::{
-    Blob, BlobId, Evaluation, JobId, ModelFiles, ScriptFile, Signed, Source, Submission,
-};
+use crate::wire::{Blob, BlobId, Evaluation, JobId, ModelFiles, Signed, Source, Submission};
+use crate::workflow::script::ScriptFile;
 use crate::workflow::study::setup::Study;
 
 pub(super) type Sources = BTreeMap<BlobId, Source>;

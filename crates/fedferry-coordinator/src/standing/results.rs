@@ -15,8 +15,9 @@ use fedferry_tensor::net::{TensorSender, Topic};
 use parking_lot::Mutex;
 
 use super::stored_job::StoredJob;
-use crate::wire::{JobId, JobRow, Manifest, PIECE, check_is_inside};
+use crate::wire::{JobId, JobRow, Manifest, PIECE};
 use crate::workflow::study::checkpoint::{Export, is_output};
+use fedferry_job::support::names::check_is_inside;
 
 /// The models of each link's latest manifest. They stay as they were then, until that link ends.
 #[derive(Clone, Default)]

@@ -5,10 +5,10 @@ mod submission;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use fedferry_core::{Map, Protocol};
 use fedferry_job::kit::SUBMITTER_NAME;
@@ -22,7 +22,7 @@ use crate::job::snapshot::Snapshot;
 pub use listing::JobRow;
 pub(crate) use listing::{JobState, Overview, SiteDatasets, SiteRow};
 pub(crate) use submission::{
-    APP, Blob, BlobId, Evaluation, ModelFiles, ScriptFile, Signed, Source, Submission,
+    APP, Blob, BlobId, Evaluation, ModelFiles, Signed, Source, Submission,
 };
 
 /// Both the channel and the topic of every request.
@@ -176,16 +176,6 @@ pub(crate) struct Manifest {
     /// With their lengths.
     pub(crate) files: BTreeMap<PathBuf, u64>,
     pub(crate) texts: BTreeMap<PathBuf, String>,
-}
-
-/// Checks a path that the other end has given, before it is joined to a folder.
-pub(crate) fn check_is_inside(name: &Path) -> Result<()> {
-    let mut parts = name.components().peekable();
-    ensure!(
-        parts.peek().is_some() && parts.all(|part| matches!(part, Component::Normal(_))),
-        "{name:?} is not a path within a folder"
-    );
-    Ok(())
 }
 
 /// Whether the same request may succeed once the link or the server is back.

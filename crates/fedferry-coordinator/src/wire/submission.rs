@@ -1,8 +1,7 @@
 //! A job as a researcher has signed it. The server stores it just so, beside the files that it names.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,18 +10,19 @@ use bytes::Bytes;
 use fedferry_job::proto::seal::Seals;
 use fedferry_job::spec::{JobSpec, JobText, ScoredStudy};
 use fedferry_job::support::files;
+use fedferry_job::support::names::check_is_inside;
 use fedferry_net::{Certificate, Identity, Roots};
 use fedferry_tensor::Model;
 use serde::{Deserialize, Serialize};
 
-use super::{JobId, check_is_inside};
+use super::JobId;
 use crate::app::AppListing;
+use crate::workflow::script::ScriptFile;
 
 /// It stands before what is signed, so that no other signature by the same key can pass for this one.
 const LABEL: &[u8] = b"\0fedferry submission 1\n";
 /// With its signature, it must fit a file that is read as text.
 const MAX_BYTES: usize = 12 << 20;
-const MAX_SCRIPT: u64 = 4 << 20;
 const MAX_MODEL_FILES: usize = 10_000;
 
 /// The names of its files on the server.
@@ -47,44 +47,6 @@ pub(crate) struct Submission {
     /// For each file that the submitter has at hand: its [`proof`](Self::proof).
     #[serde(default)]
     pub(crate) proofs: BTreeMap<BlobId, String>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct ScriptFile {
-    /// Its path within the app's folder.
-    name: PathBuf,
-    /// In Base64.
-    content: String,
-}
-
-impl ScriptFile {
-    pub(crate) fn of(job: &JobSpec) -> Result<Option<Self>> {
-        let script = job.script()?.filter(|_| job.runs_workflow());
-        let Some((name, app)) = script.zip(job.app.as_ref()) else {
-            return Ok(None);
-        };
-        let path = app.join(&name);
-        let read = || {
-            ensure!(
-                path.metadata()?.len() <= MAX_SCRIPT,
-                "it is past the limit of {} MiB for a workflow's script",
-                MAX_SCRIPT >> 20
-            );
-            Ok(BASE64_STANDARD.encode(std::fs::read(&path)?))
-        };
-        let content = read().with_context(|| format!("cannot submit {}", path.display()))?;
-        Ok(Some(Self { name, content }))
-    }
-
-    pub(crate) fn write_in(&self, app: &Path) -> Result<()> {
-        check_is_inside(&self.name)?;
-        let path = app.join(&self.name);
-        files::write(&path, BASE64_STANDARD.decode(&self.content)?)?;
-        Ok(std::fs::set_permissions(
-            path,
-            Permissions::from_mode(0o755),
-        )?)
-    }
 }
 
 /// What `--evaluate` has named.

@@ -93,3 +93,13 @@ pub fn local_tensors_in(output: &Path, site: &str) -> PathBuf {
 pub fn rounding_errors_in(output: &Path, site: &str) -> PathBuf {
     output.join("checkpoint/rounding").join(site)
 }
+
+/// Checks a path that the other end has given, before it is joined to a folder.
+pub fn check_is_inside(name: &Path) -> Result<()> {
+    let mut parts = name.components().peekable();
+    ensure!(
+        parts.peek().is_some() && parts.all(|part| matches!(part, std::path::Component::Normal(_))),
+        "{name:?} is not a path within a folder"
+    );
+    Ok(())
+}

@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use super::LATEST;
 use super::folder::{LaunchFolder, Order, Report};
 use super::shared_pipe::SharedPipe;
-use crate::group;
 use crate::launcher::listen;
+use crate::plain;
 use crate::processes::Exit;
 use crate::program::Program;
 
@@ -61,7 +61,7 @@ async fn run_trainer(
 ) -> Result<(Exit, String)> {
     let on_this_node = tempfile::tempdir()?;
     let (socket, mut connections) = listen(on_this_node.path(), 0)?;
-    let processes = group::spawn(program, &socket)?;
+    let processes = plain::spawn(program, &socket)?;
     let site_is_gone = CancellationToken::new();
     let mut bridges = Vec::new();
     // The site ends a trainer whose second process connects, so a third is never needed.

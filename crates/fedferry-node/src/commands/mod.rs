@@ -18,7 +18,7 @@ mod transfer;
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -186,6 +186,16 @@ fn read_job_for_real_sites(arguments: JobArguments) -> Result<JobSpec> {
         );
     }
     Ok(job)
+}
+
+/// `folder`, or else the first of `folder-2`, `folder-3` and so on that does not exist.
+fn unused(folder: &Path) -> PathBuf {
+    let numbered = (2..u32::MAX).map(|number| format!("{}-{number}", folder.display()).into());
+    [folder.to_owned()]
+        .into_iter()
+        .chain(numbered)
+        .find(|folder| !folder.exists())
+        .unwrap_or_else(|| folder.into())
 }
 
 async fn stop_when_stdin_closes(stop: CancellationToken) {

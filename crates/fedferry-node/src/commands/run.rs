@@ -1,7 +1,7 @@
 //! `run`: the coordinator in this process, and each site in one of its own, over mutual TLS with throwaway kits.
 
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_coordinator::{Finished, PreparedStudy, Server};
@@ -31,7 +31,7 @@ pub(super) async fn run(
     options: &GlobalOptions,
     stop: &CancellationToken,
 ) -> Result<Finished> {
-    let out = out.unwrap_or_else(|| unused(&job.default_folder()));
+    let out = out.unwrap_or_else(|| super::unused(&job.default_folder()));
     super::local_sites::check_datasets(&job)?;
     ensure!(
         job.analysis.is_none() || watching.debug.is_none(),
@@ -87,14 +87,4 @@ pub(super) async fn run(
     server.shut_down().await;
     sites.stop().await;
     outcome
-}
-
-/// `folder`, or else the first of `folder-2`, `folder-3` and so on that does not exist.
-pub(super) fn unused(folder: &Path) -> PathBuf {
-    let numbered = (2..u32::MAX).map(|number| format!("{}-{number}", folder.display()).into());
-    [folder.to_owned()]
-        .into_iter()
-        .chain(numbered)
-        .find(|folder| !folder.exists())
-        .unwrap_or_else(|| folder.into())
 }

@@ -46,7 +46,7 @@ pub(super) async fn run(
     // Not the folder of `run`, or a rehearsal's rounds would count as the federation's.
     let out = arguments.out.unwrap_or_else(|| {
         if job.only_evaluates() {
-            super::run::unused(&job.default_folder())
+            super::unused(&job.default_folder())
         } else {
             job.default_folder().with_extension("served")
         }

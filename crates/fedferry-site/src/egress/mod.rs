@@ -7,6 +7,7 @@
 //! other ways: the replies to the server's own admin commands, and what NVFlare's worker sends for a stock job.
 
 mod filter;
+mod models;
 mod outputs;
 mod packing;
 mod quantize;
@@ -38,7 +39,8 @@ use record::Record;
 use secure::Masked;
 
 pub use filter::WITHHELD;
-pub(crate) use packing::{Packer, Packing, Residual, TaskInputs};
+pub(crate) use models::TaskInputs;
+pub(crate) use packing::{Packer, Packing, Residual};
 pub(crate) use secure::SecureJob;
 pub use secure::{SumRecord, SumRecords};
 pub(crate) use stages::{OutgoingResult, Trained};

@@ -1,7 +1,6 @@
 //! In what form a job's tensors leave: as they are, quantised, or under masks. This file alone tells the three apart, and
 //! all that it does blocks.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -11,12 +10,12 @@ use fedferry_job::app::Native;
 use fedferry_job::proto::secure::MASK;
 use fedferry_job::proto::task::{MODEL, Task, TaskResult};
 use fedferry_pipe::Params;
-use fedferry_tensor::{Bits, Model};
+use fedferry_tensor::Bits;
 
+use super::models::{TaskInputs, Tensors, Written};
 use super::quantize::ErrorFeedback;
 use super::secure::{Masker, Round, SecureJob};
-use crate::store::model_parts::ModelParts;
-use crate::store::tasks::{Entry, ResultFiles, StoredResult, TaskStore};
+use crate::store::tasks::{ResultFiles, StoredResult, TaskStore};
 
 pub(crate) use super::quantize::Residual;
 
@@ -34,34 +33,6 @@ pub(crate) enum Packer {
     Quantized(ErrorFeedback),
     /// A task that wants only scores has no round.
     Masked(Arc<Masker>, Option<Box<Round>>),
-}
-
-/// All that a task's result is made from.
-pub(crate) struct TaskInputs {
-    pub(crate) task: Task,
-    /// Its shared tensors, if fedferry's coordinator has sent them.
-    pub(crate) start: Option<Model>,
-    /// Those that a workflow has sent beside that, by name.
-    pub(crate) further: BTreeMap<String, Model>,
-    pub(crate) parts: Option<ModelParts>,
-    /// The hash of the trainer's settings.
-    pub(crate) settings: String,
-    pub(crate) entry: Entry,
-}
-
-pub(super) struct Tensors {
-    pub(super) kind: Params,
-    pub(super) model: Model,
-}
-
-/// All the models of a result.
-pub(super) struct Written {
-    pub(super) tensors: Option<Tensors>,
-    /// Whether those need not be like the task's model.
-    pub(super) is_free: bool,
-    pub(super) further: BTreeMap<String, Model>,
-    /// As the trainer has written them.
-    pub(super) files: ResultFiles,
 }
 
 pub(super) enum Packed {

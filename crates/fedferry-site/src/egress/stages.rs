@@ -15,8 +15,9 @@ use fedferry_pipe::{self as pipe, Outcome, Params};
 use fedferry_tensor::Model;
 
 use super::filter::{self, Filter};
+use super::models::{Tensors, Written};
 use super::outputs;
-use super::packing::{Packed, Packer, Residual, Tensors, Written};
+use super::packing::{Packed, Packer, Residual};
 use crate::store::audit::Kind;
 use crate::store::model_parts::ModelParts;
 use crate::store::tasks::ResultFiles;

@@ -5,10 +5,8 @@ use std::collections::BTreeMap;
 use super::sheet::Sheet;
 use super::{Dataset, dialect};
 use crate::error::{Error, Result};
-use crate::level::{Level, number_in, unquoted};
+use crate::level::{Level, means_missing, number_in, unquoted};
 
-/// In any letter case.
-const MISSING: [&str; 9] = ["", "NA", "?", "N/A", "#N/A", "<NA>", "NaN", "NULL", "."];
 /// Its square, summed over any number of rows, must fit an answer.
 const LARGEST: f64 = 1e30;
 
@@ -186,10 +184,6 @@ impl Column {
 fn level_in(text: &str) -> Level {
     let text = unquoted(text);
     Level::of_text(text, DecimalMark::read(text).map(|(number, _)| number))
-}
-
-pub(super) fn means_missing(text: &str) -> bool {
-    MISSING.iter().any(|it| it.eq_ignore_ascii_case(text))
 }
 
 /// How a cell spells its `level`, unless that is another by `recode`. `1.0` spells it as `1` does.

@@ -7,10 +7,9 @@ use std::path::Path;
 use itertools::Itertools;
 
 use super::Dataset;
-use super::cells::means_missing;
 use super::records::Records;
 use crate::error::{Error, Result};
-use crate::level::{number_in, unquoted};
+use crate::level::{means_missing, number_in, unquoted};
 
 /// A comma comes last, since it may be within the numbers of a file with any other.
 const DELIMITERS: [char; 4] = ['\t', ';', '|', ','];

@@ -287,7 +287,7 @@ impl Terms {
             .ok()
             .filter(|_| degrees < MANY_DEGREES);
         let normal = Normal::standard();
-        let reach = student.map_or_else(|| normal.inverse_cdf(0.975), |it| it.inverse_cdf(0.975));
+        let reach = student.map_or_else(|| normal.inverse_cdf(0.975), |it| reach_of(&it));
         let row = |((term, &estimate), variance): ((&Term, &f64), &f64)| {
             let se = variance.sqrt();
             let distance = (estimate / se).abs();
@@ -312,5 +312,32 @@ impl Terms {
             .zip(&variances)
             .map(row)
             .collect()
+    }
+}
+
+/// Of the 95% interval, by halving. The library's inverse loses its fifth digit at many degrees of freedom.
+fn reach_of(student: &StudentsT) -> f64 {
+    let (mut low, mut high) = (1.0, 13.0);
+    while high - low > 1e-13 {
+        let middle = f64::midpoint(low, high);
+        if student.sf(middle) > 0.025 {
+            low = middle;
+        } else {
+            high = middle;
+        }
+    }
+    high
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interval_has_its_width_at_any_degrees_of_freedom() {
+        for (degrees, reach) in [(1.0, 12.706204736), (500_000.0, 1.959968729)] {
+            let student = StudentsT::new(0.0, 1.0, degrees).unwrap();
+            assert!((reach_of(&student) - reach).abs() < 1e-7, "{degrees}");
+        }
     }
 }

@@ -211,12 +211,13 @@ fn sites_may_spell_a_level_differently() {
         site("10", "Placebo"),
         site("10.0", "placebo "),
         site("9", "010"),
+        site("é", "e\u{301}"),
         site("900000000000207008", "900000000000207009"),
     ];
     let result = run("kind = 'describe'; categories = ['arm']", &tables).unwrap();
     assert_eq!(
         result["pooled"]["arm"]["counts"],
-        serde_json::json!({"9": 6, "10": 18, "Placebo": 12, "900000000000207008": 6, "900000000000207009": 6})
+        serde_json::json!({"9": 6, "10": 18, "Placebo": 12, "é": 12, "900000000000207008": 6, "900000000000207009": 6})
     );
 }
 

@@ -4,17 +4,12 @@
 //! Models are known by ids that follow from how they were made, so that needs no tensors. Only those that the script
 //! held at its last step are on disk, in the `store`.
 
-mod answers;
-mod arithmetic;
-mod arrays;
-mod asking;
 mod failure;
+mod file;
 mod journal;
 mod node;
 mod process;
 mod question;
-mod receiving;
-mod saving;
 mod session;
 mod store;
 
@@ -31,6 +26,7 @@ use crate::job::steps::{Observer, Steps, Workflow};
 use process::ScriptProcess;
 use session::Session;
 
+pub(crate) use file::ScriptFile;
 pub(crate) use process::{ScriptSource, SubmittedScript};
 
 pub(crate) struct ScriptWorkflow {

@@ -17,9 +17,9 @@ use futures_util::StreamExt;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::file::ScriptFile;
 use super::session::LastWord;
 use crate::job::line::ScriptTurn;
-use crate::wire::ScriptFile;
 use crate::workflow::study::recorder::Recorder;
 
 const LOG: &str = "workflow.log";

@@ -25,7 +25,7 @@ use fedferry_tensor::masks::{MaskKey, Update, mask_numbers};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use super::packing::TaskInputs;
+use super::models::TaskInputs;
 use crate::store::model_parts::ModelParts;
 use crate::store::tasks::{ResultFiles, StoredResult, TaskStore};
 use round::Summand;

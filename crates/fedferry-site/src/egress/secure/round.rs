@@ -11,7 +11,7 @@ use fedferry_tensor::Model;
 use serde_json::json;
 
 use super::statement::RoundTerms;
-use crate::egress::packing::Written;
+use crate::egress::models::Written;
 use crate::store::tasks::{Entry, ResultFiles, StoredResult};
 
 pub(crate) struct Round {

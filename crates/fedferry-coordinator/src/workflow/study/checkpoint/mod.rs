@@ -40,8 +40,7 @@ pub(crate) use names::ResultFolder;
 pub(crate) use names::{OutputFiles, is_output};
 pub(crate) use records::append as append_records;
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
-pub(crate) use saved::JournalMark;
-pub(crate) use state::{AFRESH, RunOutcome};
+pub(crate) use state::{AFRESH, JournalMark, RunOutcome};
 pub(crate) use stored::StoredRun;
 
 /// By site: the tasks that have made its local tensors or rounding error, as of the latest round and of the best.

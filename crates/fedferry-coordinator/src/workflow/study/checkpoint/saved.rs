@@ -1,41 +1,17 @@
 //! What an output folder has for a researcher's own workflow: how far its journal goes, and the models that it saves.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use fedferry_job::proto::task::MODEL;
 use fedferry_job::support::files;
 use fedferry_tensor::Model;
-use serde::{Deserialize, Serialize};
 
 use super::OutputFolder;
 use super::history::listed;
 use super::names::MODEL_FOLDER;
-use super::state::AFRESH;
+use super::state::{AFRESH, JournalMark};
 use crate::job::metrics::Lengths;
-
-/// That of the journal, and of the ids of models.
-pub(super) const JOURNAL_VERSION: u32 = 1;
-
-/// A part of `state.json`.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct JournalMark {
-    pub(super) format_version: u32,
-    /// Those of the journal that count, and their hash.
-    pub(crate) bytes: u64,
-    pub(crate) hash: String,
-    /// How many steps have a line in `rounds.jsonl`. Several may have one round.
-    pub(crate) rounds: u64,
-    /// The fingerprint of each model that the script held at its last step, by id.
-    pub(crate) kept: BTreeMap<String, String>,
-    /// The names under which it has saved models.
-    pub(crate) saved: BTreeSet<String>,
-    /// By name: the id of the model that the file has.
-    #[serde(default)]
-    pub(super) saved_from: BTreeMap<String, String>,
-    /// Those whose files it has written after its last step, and then ended. They are never replaced.
-    pub(crate) last_saved: BTreeSet<String>,
-}
 
 impl OutputFolder {
     pub(crate) fn journal(&self) -> JournalMark {

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::best::{Best, Evaluations};
 use super::home::Home;
 use super::names::RESULT;
-use super::saved::{JOURNAL_VERSION, JournalMark};
 use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
 
@@ -82,6 +81,29 @@ pub(crate) enum RunOutcome {
     Finished,
     StoppedEarly,
     Failed(String),
+}
+
+/// That of the journal, and of the ids of models.
+const JOURNAL_VERSION: u32 = 1;
+
+/// A part of `state.json`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct JournalMark {
+    pub(super) format_version: u32,
+    /// Those of the journal that count, and their hash.
+    pub(crate) bytes: u64,
+    pub(crate) hash: String,
+    /// How many steps have a line in `rounds.jsonl`. Several may have one round.
+    pub(crate) rounds: u64,
+    /// The fingerprint of each model that the script held at its last step, by id.
+    pub(crate) kept: BTreeMap<String, String>,
+    /// The names under which it has saved models.
+    pub(crate) saved: BTreeSet<String>,
+    /// By name: the id of the model that the file has.
+    #[serde(default)]
+    pub(super) saved_from: BTreeMap<String, String>,
+    /// Those whose files it has written after its last step, and then ended. They are never replaced.
+    pub(crate) last_saved: BTreeSet<String>,
 }
 
 impl State {

@@ -12,8 +12,8 @@ use fedferry_tensor::{Average, Error, Model};
 use tokio_util::sync::CancellationToken;
 
 use super::answers::unmask;
-use super::store::sync;
 use crate::job::step::{Combine, Judge, SiteResult, SiteResults};
+use crate::workflow::script::store::sync;
 use crate::workflow::study::checkpoint::ResultFolder;
 use crate::workflow::study::setup::Study;
 

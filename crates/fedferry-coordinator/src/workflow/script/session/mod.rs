@@ -1,5 +1,13 @@
 //! One run of a script: what it holds, and which part of the coordinator answers each of its calls. All of it blocks.
 
+mod answers;
+mod arithmetic;
+mod arrays;
+mod asking;
+mod planning;
+mod receiving;
+mod saving;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,17 +19,17 @@ use fedferry_job::support::{Limits, Meters};
 use fedferry_pipe::Pipe;
 use fedferry_pipe::workflow::wire::{self, Call, JobFacts, Reply, Request, Values};
 
-use super::answers::StepResults;
-use super::arrays::Transfer;
 use super::failure::{Failure, Outcome, Refusal, require};
 use super::journal::{Journal, Learnt};
 use super::node::{Content, Id, Node};
-use super::question::check_round;
-use super::saving::Saves;
 use super::store::Store;
 use crate::job::steps::Steps;
 use crate::workflow::study::judge::Warnings;
 use crate::workflow::study::recorder::Recorder;
+use answers::StepResults;
+use arrays::Transfer;
+use planning::check_round;
+use saving::Saves;
 
 /// A script may think for as long as it likes.
 const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
@@ -42,22 +50,22 @@ pub(super) enum LastWord {
 }
 
 pub(super) struct Session {
-    pub(super) recorder: Arc<Recorder>,
-    pub(super) steps: Steps,
-    pub(super) journal: Journal,
-    pub(super) store: Store,
-    pub(super) limits: Limits,
-    pub(super) warnings: Arc<Warnings>,
-    pub(super) saves: Saves,
-    pub(super) transfer: Transfer,
+    recorder: Arc<Recorder>,
+    steps: Steps,
+    journal: Journal,
+    store: Store,
+    limits: Limits,
+    warnings: Arc<Warnings>,
+    saves: Saves,
+    transfer: Transfer,
     /// By task: how many steps it has had, less those that have failed.
-    pub(super) asked: HashMap<String, u64>,
+    asked: HashMap<String, u64>,
     /// That of the latest step.
-    pub(super) round: u64,
+    round: u64,
     /// That of the first step which was not replayed.
-    pub(super) start_round: Option<u64>,
+    start_round: Option<u64>,
     /// How many steps have failed since the last that did not.
-    pub(super) failures: u32,
+    failures: u32,
     held: BTreeMap<u64, Held>,
     numbers: u64,
 }
@@ -193,7 +201,7 @@ impl Session {
         self.hold(Held::Model(node)).map(Reply::Handle)
     }
 
-    pub(super) fn hold_results(&mut self, results: StepResults) -> Outcome<u64> {
+    fn hold_results(&mut self, results: StepResults) -> Outcome<u64> {
         self.hold(Held::Results(Arc::new(results)))
     }
 

@@ -5,10 +5,10 @@ use fedferry_job::support::a_few;
 use fedferry_pipe::workflow::wire::{Operator, Reply, Term};
 use fedferry_tensor::{Error, Model, Operand, Operation};
 
-use super::failure::{Failure, Outcome};
-use super::journal::Learnt;
-use super::node::{Content, Id, Node};
-use super::session::Session;
+use super::Session;
+use crate::workflow::script::failure::{Failure, Outcome};
+use crate::workflow::script::journal::Learnt;
+use crate::workflow::script::node::{Content, Id, Node};
 
 /// The operands of a longer formula are written to files first. Otherwise a loop could nest one without end.
 const MAX_OPERATIONS: usize = 32;

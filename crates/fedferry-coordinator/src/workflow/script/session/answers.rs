@@ -9,11 +9,11 @@ use fedferry_pipe::workflow::wire::{self, Combination};
 use fedferry_tensor::{Average, Error, Model, Reducer};
 use itertools::Itertools;
 
-use super::failure::{Failure, Outcome, require};
-use super::journal::{Answered, SiteAnswer};
-use super::node::{Content, Id, Node};
-use super::question::Question;
-use super::session::Session;
+use super::Session;
+use crate::workflow::script::failure::{Failure, Outcome, require};
+use crate::workflow::script::journal::{Answered, SiteAnswer};
+use crate::workflow::script::node::{Content, Id, Node};
+use crate::workflow::script::question::Question;
 
 pub(super) struct StepResults {
     /// How many steps have come before.

@@ -8,9 +8,9 @@ use fedferry_job::support::{a_few, names};
 use fedferry_pipe::workflow::wire::Reply;
 use fedferry_tensor::Model;
 
-use super::failure::{Failure, Outcome, require};
-use super::node::{Id, Node};
-use super::session::Session;
+use super::Session;
+use crate::workflow::script::failure::{Failure, Outcome, require};
+use crate::workflow::script::node::{Id, Node};
 use crate::workflow::study::checkpoint::OutputFolder;
 
 /// The output folder has files of its own under these names.

@@ -5,10 +5,10 @@ use fedferry_job::support::files;
 use fedferry_pipe::workflow::wire::{ArrayInfo, PIECE, Reply};
 use fedferry_tensor::{Dtype, Layout, Model, ModelWriter};
 
-use super::failure::{Failure, Outcome, require};
-use super::journal::Learnt;
-use super::node::{Id, Node};
-use super::session::Session;
+use super::Session;
+use crate::workflow::script::failure::{Failure, Outcome, require};
+use crate::workflow::script::journal::Learnt;
+use crate::workflow::script::node::{Id, Node};
 use crate::workflow::study::checkpoint::open_checked;
 
 pub(super) enum Transfer {
