@@ -16,7 +16,7 @@ use crate::workflow::study::checkpoint;
 
 /// What goes into a job's app and what does not, wherever its output may go.
 pub fn contents_of(job: &JobSpec) -> Result<Contents> {
-    Contents::of(job, &checkpoint::is_output)
+    Contents::of(job, &checkpoint::holds_results)
 }
 
 /// What a site is to make of the job.
@@ -31,6 +31,7 @@ pub(crate) fn native_of(job: &JobSpec) -> Native {
         outputs: job.outputs(),
         datasets: job.dataset_names(),
         analysis: job.analysis.clone(),
+        baselines: job.has_baselines,
         tasks: match job.workflow {
             _ if job.analysis.is_some() => vec![ANALYSE.into()],
             Some(_) => vec!["*".into()],
@@ -50,7 +51,7 @@ pub(crate) struct AppListing {
 /// Returns the app's zip. `out` is the folder that the job's results will go to.
 pub(crate) fn pack(job: &JobSpec, out: Option<&Path>) -> Result<(Bytes, AppListing)> {
     let out = out.and_then(|out| out.canonicalize().ok());
-    let is_output = |path: &Path| checkpoint::is_output(path) || out.as_deref() == Some(path);
+    let is_output = |path: &Path| checkpoint::holds_results(path) || out.as_deref() == Some(path);
     let contents = Contents::of(job, &is_output)?;
     let Packed { zip, files } = app::pack(&native_of(job), &contents)?;
     let left_out = contents.left_out;

@@ -10,6 +10,7 @@
 )]
 
 mod app;
+mod experiment;
 mod job;
 mod remote;
 mod report;
@@ -20,9 +21,10 @@ mod wire;
 mod workflow;
 
 pub use app::contents_of;
+pub use experiment::{Baselines, SweepFolder};
 pub use job::snapshot::Snapshot;
 pub use remote::{Ended, Remote, check_can_fetch_into};
-pub use report::{Finished, Viewers, ask_status, write_reports};
+pub use report::{Finished, Reports, Viewers, ask_status, write_reports};
 pub use server::{Server, ServerOptions};
 pub use standing::{JobLogs, StandingServer, describe_server_audit};
 pub use study_job::{PreparedStudy, SiteSupervisor, StudyJob};

@@ -188,15 +188,14 @@ impl StudyJob {
     pub async fn run(self, viewers: Viewers, stop: &CancellationToken) -> Result<Finished> {
         let span = self.span.clone();
         let shown = LocalJob::new(self.job.ticket.inbox.clone(), self.output.files().folder());
-        let work = async move {
-            let unrecorded = tokio::select! {
-                biased;
-                unrecorded = self.run_to_end(stop) => unrecorded,
-                never = viewers.show(&shown) => match never {},
-            };
-            blocking(move || unrecorded.record()).await
+        let work = async {
+            let name = self.study.job.name.clone();
+            let unrecorded = self.run_to_end(stop).await;
+            let outcome = blocking(move || unrecorded.record()).await;
+            shown.end(&name, &outcome);
+            outcome
         };
-        work.instrument(span).await
+        viewers.show_during(&shown, work).instrument(span).await
     }
 
     pub(crate) async fn run_to_end(mut self, stop: &CancellationToken) -> Unrecorded {
@@ -204,7 +203,8 @@ impl StudyJob {
             study: self.study.clone(),
             output: self.output.clone(),
             left_out: std::mem::take(&mut self.left_out),
-            outcome: self.run_steps(stop).await,
+            // On the heap, since each caller's frame would otherwise have room for a copy.
+            outcome: Box::pin(self.run_steps(stop)).await,
         }
     }
 

@@ -1,6 +1,6 @@
 //! A trainer with a known answer that uses all that a study offers: settings, evaluation and frozen tensors.
 //!
-//! It adds the setting `add` to every F32 value that it is given to train, and its answers have the weight `weight`.
+//! It adds the settings `add` and `seed` to every F32 value that it is given to train, and its answers have the weight `weight`.
 //! With `trains_frozen` it changes the frozen tensors too, as a trainer does that was not told of them.
 //! It scores a model by `distance`, which is how far the mean of all its F32 values is from the setting `target`.
 
@@ -17,6 +17,7 @@ fn main() -> Result<()> {
     let trainer = Trainer::connect()?;
     let config = Trainer::job_config()?;
     let add = config.f64("add").ok_or("[config] has no number `add`")?;
+    let add = add + config.f64("seed").unwrap_or(0.0);
     let target = config.f64("target").unwrap_or(0.0);
     let weight = config.f64("weight").unwrap_or(1.0);
 

@@ -6,6 +6,7 @@ mod handler;
 mod message;
 mod metrics;
 mod pipes;
+mod pooled;
 mod task;
 mod trainer;
 pub mod workflow;
@@ -20,6 +21,7 @@ pub use metrics::{
     MetricsSettings, MetricsWriter, TensorBoardWriter, Tracker,
 };
 pub use pipes::{FolderPipe, MemoryPipe, Pipe, UnixListener, UnixPipe};
+pub use pooled::{Auc, Pooled, without_pooling};
 pub use task::{Outcome, Params, Task};
 pub use trainer::Trainer;
 

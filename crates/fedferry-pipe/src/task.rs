@@ -160,6 +160,9 @@ impl Outcome {
     /// The key in `meta` of the result's weight in the average. Either every site's result has one, or none.
     pub const WEIGHT: &str = "NUM_STEPS_CURRENT_ROUND";
 
+    /// The key in its pipe message of how long the trainer has had the task.
+    pub const SECONDS: &str = "seconds";
+
     /// A trained model, which counts `weight` times in the average.
     pub fn weights(weight: f64) -> Self {
         Self {
@@ -185,7 +188,7 @@ impl Outcome {
         }
     }
 
-    pub(crate) fn into_message(self, task: &Task) -> Message {
+    pub(crate) fn into_message(self, task: &Task, seconds: Option<f64>) -> Message {
         let params = self.params.map(|params| {
             if params == Params::Full {
                 "full"
@@ -196,6 +199,7 @@ impl Outcome {
         let data = Map::new()
             .with("task", &task.id)
             .with("params", params)
+            .with(Self::SECONDS, seconds)
             .with("models", Value::from_iter(self.models))
             .with("metrics", self.metrics)
             .with("outline", self.outline);

@@ -1,7 +1,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
@@ -32,6 +32,8 @@ pub struct Trainer {
     job: String,
     events: Receiver<Event>,
     round: Mutex<Option<u64>>,
+    /// When it took its latest task.
+    taken: Mutex<Option<Instant>>,
     metrics: MetricsSender,
     handler: Handler,
 }
@@ -150,6 +152,7 @@ impl Trainer {
             job: job.into(),
             events,
             round: Mutex::new(None),
+            taken: Mutex::new(None),
             metrics,
             handler,
         }
@@ -177,6 +180,7 @@ impl Trainer {
                 Ok(Event::Message(message)) if message.topic == Task::TOPIC => {
                     let task = Task::try_from(&message.data)?;
                     *lock(&self.round) = Some(task.round);
+                    *lock(&self.taken) = Some(Instant::now());
                     return Ok(Some(task));
                 }
                 Ok(Event::Message(_)) => {}
@@ -190,7 +194,8 @@ impl Trainer {
     /// Answers a task, once its result file is whole. The metrics logged so far go first.
     pub fn submit(&self, task: &Task, outcome: Outcome) -> Result<(), Error> {
         self.metrics.flush(FLUSH_WITHIN);
-        self.handler.send(outcome.into_message(task))
+        let seconds = lock(&self.taken).map(|taken| taken.elapsed().as_secs_f64());
+        self.handler.send(outcome.into_message(task, seconds))
     }
 
     /// Says why the open task may go unanswered. If the trainer then fails, `cause` goes to the server, so it must hold

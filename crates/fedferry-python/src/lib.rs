@@ -1,6 +1,7 @@
 //! `fedferry._native`: the pipe and the model files, under the Python package that gives them NVFlare's names.
 
 mod files;
+mod metrics;
 mod trainer;
 mod values;
 mod workflow;
@@ -44,5 +45,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<workflow::Handle>()?;
     module.add_class::<workflow::Results>()?;
     module.add_class::<files::Writer>()?;
+    module.add_function(wrap_pyfunction!(metrics::auc, module)?)?;
+    module.add_function(wrap_pyfunction!(metrics::pooled, module)?)?;
     module.add_function(wrap_pyfunction!(files::read_layout, module)?)
 }

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -125,3 +126,27 @@ def test_the_coordinator_learns_how_many_values_a_site_has_withheld(place):
 def test_a_score_s_name_is_limited_with_all_that_it_expands_to(place):
     script = trainer("{'x' * 2**20: dict.fromkeys(map(str, range(50)), 1)}")
     assert "past the limit of 1024 bytes" in run(place, script, "[evaluate]", ok=False, sites=["site-1"])["error"]
+
+
+def test_pooled_scores_are_those_of_all_rows_even_where_a_site_has_one_class(place):
+    rows = """
+    from fedferry.metrics import Auc, Max, Ratio, Sum
+    def rows(site):
+        labels = (np.arange(200) % 3 < site).astype(int)
+        return labels, np.random.default_rng(site).normal(labels + site)
+    """
+    scores = "{'auc': Auc(*rows(site)), 'n': Sum(4115), 'top': Max(site), 'recall': Ratio(site, 10 * site**2)}"
+    result = run(place, rows + trainer(scores))
+    labels = np.concatenate([(np.arange(200) % 3 < site).astype(int) for site in (1, 2, 3)])
+    values = [np.random.default_rng(site).normal(labels[200 * site - 200 :][:200] + site) for site in (1, 2, 3)]
+    values = np.concatenate(values)
+    exact = (values[labels == 1][:, None] > values[labels == 0]).mean()
+    assert means(result)[0]["metrics"] == {
+        "auc": pytest.approx(exact, abs=0.005),
+        "n": 12345,
+        "top": 3,
+        "recall": 6 / 140,
+    }
+    assert result["best"]["value"] == means(result)[0]["metrics"]["auc"]
+    assert result["scores"][2]["metrics"] == {"auc": None, "n": 4115, "top": 3, "recall": 3 / 90}
+    assert "The pooled ROC curve" in page(result) and "12345" in page(result)

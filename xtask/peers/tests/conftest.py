@@ -1,6 +1,10 @@
+import shutil
+
 import pytest
+from playwright.sync_api import sync_playwright
 
 from federation import Federation
+from pages import QUIET, Studio
 
 
 @pytest.fixture
@@ -17,3 +21,17 @@ def federate(tmp_path):
         federation.stop()
     for log in [*tmp_path.glob("*.log"), *tmp_path.glob("kits/site-1/*/console.txt")]:
         print(f"--- {log}", *log.read_text().splitlines()[-60:], sep="\n")
+
+
+@pytest.fixture
+def studio(tmp_path):
+    studio = Studio(tmp_path)
+    yield studio
+    studio.close()
+
+
+@pytest.fixture
+def browser():
+    with sync_playwright() as playwright:
+        program = shutil.which("chromium") or shutil.which("chromium-browser")
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)

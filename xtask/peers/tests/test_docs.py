@@ -75,7 +75,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/python.md": "python",
         "docs/secure.md": "toml toml",
         "docs/statistics.md": "toml sh toml",
-        "docs/studies.md": "sh toml python sh",
+        "docs/studies.md": "sh sh toml python sh",
         "docs/submitting.md": "sh sh",
         "docs/watching.md": "sh",
         "docs/workflows.md": "sh python toml toml",
@@ -139,7 +139,10 @@ def test_a_workflow_on_one_machine_and_from_a_notebook_on_a_server(shell, tmp_pa
 
 def test_the_study_its_settings_and_fedprox(shell, tmp_path):
     page = "docs/studies.md"
-    printed = shell(blocks(page)[0])
+    printed = shell(
+        "".join(blocks(page)[:2]), {"1,2,3": "1,2", "0.1,0.02": "0.1", "--baselines": "--baselines --set rounds=1"}
+    )
+    assert "site-2 alone" in printed and "The seed had no effect" in printed
     assert "stopped early" in printed and "weighted mean: test_loss 0.0" in printed
 
     def loss(out, round):
@@ -191,7 +194,7 @@ def test_fewer_bits(shell, tmp_path):
 
 def test_watching_and_comparing_runs(shell, tmp_path):
     shell(blocks("docs/watching.md")[0], {"9470": free_port()})
-    assert "second: config.lr = 0.02" in (tmp_path / "comparison.html").read_text()
+    assert "config.lr = 0.02" in (tmp_path / "comparison.html").read_text()
     assert len((tmp_path / "scores.csv").read_text().splitlines()) == 1 + 2 * 10 * 3
 
 
@@ -199,7 +202,7 @@ def test_watching_and_comparing_runs(shell, tmp_path):
 def test_fine_tuning_with_lora(shell, tmp_path):
     example = "crates/fedferry-python/examples/lora"
     shutil.copytree(ROOT / example, tmp_path / example)
-    printed = shell(blocks("docs/studies.md")[1], PYTHONPATH=sysconfig.get_path("purelib"))
+    printed = shell(blocks("docs/studies.md")[2], PYTHONPATH=sysconfig.get_path("purelib"))
     lines = map(json.loads, (tmp_path / example / "out/evaluation.jsonl").read_text().splitlines())
     losses = [line["metrics"]["loss"] for line in lines if line["site"] is None]
     assert losses[-1] < losses[0] - 0.05 and "\nThe return statement " in printed

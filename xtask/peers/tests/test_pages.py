@@ -1,23 +1,20 @@
 """What a person sees of a job: its page and its report in a real browser, and its terminal."""
 
 import csv
-import json
 import os
 import pty
 import re
-import shutil
 import subprocess
 import termios
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
-from safetensors.numpy import save_file
 
 from federation import free_port
+from pages import visit
 
 TAG = "<script>window.ran = 1</script>"
 NAME = '<img src=x onerror="window.ran = 1">'
@@ -41,57 +38,12 @@ while model := flare.receive():
         flare.log({TAG!r}, 1000 if step == 123 else 1, global_step=400 * model.current_round + step)
     flare.send(flare.FLModel(params=model.params, meta=meta))
 """
-# Without these, Chromium calls its makers.
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
-expect.set_options(timeout=60_000)
-
-
-class Job:
-    def __init__(self, root):
-        self.root, self.processes = root, []
-        (root / "app").mkdir()
-        (root / "app/train.py").write_text(TRAINER)
-        save_file({"w": np.zeros(3, "f4")}, root / "start.safetensors")
-        keys = {"name": NAME, "model": "start.safetensors", "rounds": 7, "sites": SITES, "min_sites": 2, "app": "app"}
-        keys["trainer"] = ["python3", "train.py", str(root)]
-        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
-        (root / "job.toml").write_text("\n".join([*lines, "[evaluate]", 'metric = "accuracy"', 'mode = "max"']))
-
-    def start(self, *arguments, **settings):
-        programs = Path(os.environ["FEDFERRY_VENV"]) / "bin"
-        environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "no_proxy": "*", "TERM": "xterm"}
-        command = [programs / "fedferry", *map(str, arguments)]
-        self.processes.append(subprocess.Popen(command, cwd=self.root, env=environment, **settings))
-        return self.processes[-1]
-
-    def allow(self, rounds):
-        for round in range(rounds):
-            (self.root / f"allow-{round}").touch()
 
 
 @pytest.fixture
-def job(tmp_path):
-    job = Job(tmp_path)
-    yield job
-    for process in job.processes:
-        process.terminate()
-        process.wait(60)
-
-
-@pytest.fixture
-def browser():
-    with sync_playwright() as playwright:
-        program = shutil.which("chromium") or shutil.which("chromium-browser")
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
-
-
-def visit(browser, url):
-    """Each address gets a tab of its own, since a live page goes on asking until it is closed."""
-    page = browser.new_page()
-    page.requested = []
-    page.on("request", lambda request: page.requested.append(request.url))
-    page.goto(url)
-    return page
+def job(studio):
+    studio.write(TRAINER, name=NAME, rounds=7, sites=SITES, min_sites=2)
+    return studio
 
 
 def check_is_text_and_fits(page):
@@ -123,7 +75,7 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, browser):
     expect(page.locator(".headline")).to_contain_text(re.compile(r"Round 2 \(3 of 7\): training for .* left"))
     expect(row).to_contain_text("training for")
     expect(page.locator("#best")).to_contain_text("after round 1, counting from 0. Its accuracy is 0.75")
-    expect(page.locator("#evaluation figure").first.locator("path.line title")).to_have_text([*SITES, "weighted mean"])
+    expect(page.locator("#evaluation figure").first.locator("g > text")).to_have_text([*SITES, "weighted mean"])
     expect(page.locator("#time")).to_contain_text("Slowest site")
     check_is_text_and_fits(page)
     metrics = build_opener(ProxyHandler({})).open(url.replace("/?", "/metrics?")).read().decode()
@@ -136,7 +88,8 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, browser):
     job.allow(7)
     warning = "porto was left out of 5 of its 7 rounds, so the model has learnt little from its data. It has 36%"
     assert warning in serve.communicate(timeout=120)[1] and serve.returncode == 0
-    expect(page.locator("#offline")).to_be_visible()
+    expect(page.locator(".headline")).to_have_text("Finished, after 7 rounds")
+    expect(page.locator("#report")).to_contain_text(str(job.root / "out/report.html"))
     assert all(it.startswith(url.split("?")[0]) for it in page.requested)
 
     page.close()
@@ -146,6 +99,9 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, browser):
     expect(page.locator(".headline")).to_contain_text("Finished after 7 rounds with 3 sites")
     expect(page.locator("#warnings")).to_contain_text(warning)
     expect(page.locator("#attendance tr", has_text="porto").locator("td")).to_have_text(["2 of 7", "5", "36%", "0–1"])
+    expect(page.locator("#attendance")).to_contain_text(
+        "porto was last left out for this cause: the site is shutting down"
+    )
     assert page.requested == [report]
     paper = "getComputedStyle(document.body).backgroundColor"
     light = page.evaluate(paper)

@@ -117,7 +117,7 @@ impl Activity {
             down: seconds(task.assigned, arrived),
             training: seconds(arrived, set_out),
             up: seconds(set_out, now),
-            aggregating: 0.0,
+            ..Timing::default()
         })
     }
 

@@ -20,7 +20,7 @@ use super::machine::{
 };
 use super::metrics::MetricsLog;
 use super::request::Request;
-use super::snapshot::Snapshot;
+use super::snapshot::{Phase, Snapshot};
 use super::step::SiteResult;
 use super::steps::Observer;
 use super::transfers::Transfers;
@@ -44,6 +44,8 @@ pub(super) struct Driver {
     pub(super) behind: Option<String>,
     /// Whether it has shown the sites its app out of turn.
     pub(super) has_asked_ahead: bool,
+    /// Whether someone has stopped it before it could fail.
+    pub(super) is_stopped: bool,
 }
 
 impl Driver {
@@ -58,7 +60,7 @@ impl Driver {
         loop {
             self.stand_in_line();
             if let Some(outcome) = self.carry_out_actions().await {
-                self.inbox.leave_last(self.snapshot());
+                self.inbox.leave_last(self.snapshot(outcome.as_ref().err()));
                 return outcome;
             }
             let deadline = self.machine.next_deadline();
@@ -66,7 +68,7 @@ impl Driver {
                 biased;
                 () = stop.cancelled(), if !is_stopping => {
                     is_stopping = true;
-                    self.handle(Event::Stop { cause: "interrupted".into() });
+                    self.stop_on_request("interrupted".into());
                 }
                 Some(()) = wait_until(deadline) => self.handle(Event::Tick),
                 Some(input) = inputs.recv() => self.take(input).await,
@@ -96,6 +98,11 @@ impl Driver {
 
     fn handle(&mut self, event: Event) {
         self.machine.handle(Instant::now(), event);
+    }
+
+    fn stop_on_request(&mut self, cause: String) {
+        self.is_stopped |= self.machine.failure().is_none();
+        self.handle(Event::Stop { cause });
     }
 
     fn handle_site(&mut self, site: &str, event: SiteEvent) {
@@ -147,7 +154,8 @@ impl Driver {
                 });
                 reply(channel, ());
             }
-            Input::Snapshot(channel) => _ = reply(channel, self.snapshot()), // whoever asked may have given up
+            Input::StopOnRequest { cause } => self.stop_on_request(cause),
+            Input::Snapshot(channel) => _ = reply(channel, self.snapshot(self.machine.failure())), // whoever asked may have given up
         }
     }
 
@@ -165,8 +173,9 @@ impl Driver {
         }
     }
 
-    fn snapshot(&self) -> Snapshot {
+    fn snapshot(&self, failure: Option<&JobError>) -> Snapshot {
         let mut sites = self.machine.statuses();
+        sites.sort_by(|a, b| alphanumeric_sort::compare_str(&a.name, &b.name));
         sites
             .iter_mut()
             .for_each(|site| self.transfers.activity.refine(site));
@@ -184,6 +193,14 @@ impl Driver {
         };
         self.observer
             .describe(open.map(|(exchange, _)| &exchange.label), &mut snapshot);
+        if let Some(failure) = failure {
+            let phase = if self.is_stopped {
+                Phase::Stopped
+            } else {
+                Phase::Failed
+            };
+            snapshot.end(phase, Some(&failure.to_string()));
+        }
         snapshot
     }
 

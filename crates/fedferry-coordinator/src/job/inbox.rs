@@ -41,6 +41,10 @@ pub(crate) enum Input {
         reply: oneshot::Sender<()>,
     },
     Snapshot(oneshot::Sender<Snapshot>),
+    /// Someone wants the job stopped, which is no failure.
+    StopOnRequest {
+        cause: String,
+    },
 }
 
 /// The queue has no bound of its own. A peer can add to it only by requests, which its link limits.
@@ -81,6 +85,10 @@ impl Inbox {
         self.tell(Event::Stop {
             cause: format!("{cause:#}"),
         });
+    }
+
+    pub(crate) fn stop_on_request(&self, cause: String) {
+        self.send(Input::StopOnRequest { cause });
     }
 
     /// Sends the input that `make` builds around a channel for the reply, and returns that channel's end.

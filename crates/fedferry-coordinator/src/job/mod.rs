@@ -12,6 +12,7 @@ pub(crate) mod machine;
 pub(crate) mod metrics;
 mod request;
 pub(crate) mod scores;
+pub(crate) mod site_score;
 pub(crate) mod snapshot;
 pub(crate) mod step;
 pub(crate) mod steps;
@@ -151,6 +152,7 @@ impl Job {
             revoked: host.revoked.clone(),
             ended: CancellationToken::new(),
             previous: BTreeMap::new(),
+            is_first: true,
         };
         let driver = Driver {
             machine: Machine::new(Instant::now(), config),
@@ -171,6 +173,7 @@ impl Job {
             place,
             behind: None,
             has_asked_ahead: false,
+            is_stopped: false,
         };
         // Both to their ends, since the workflow's work on the output folder must be over before that is cleaned up.
         let (outcome, ()) = tokio::join!(driver.run(inputs, stop), run_workflow(workflow, steps));

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use fedferry_core::{Map, Value};
 use fedferry_job::support::{a_few, counted, printable};
+use fedferry_pipe::Pooled;
 use serde::{Deserialize, Serialize};
+
+use super::site_score::{Score, SiteScore, combined};
 
 /// How many numbers a log line shows, and how many tags an error lists.
 pub(crate) const SHOWN: usize = 4;
@@ -20,7 +23,11 @@ pub(crate) type Numbers = BTreeMap<String, f64>;
 
 /// What is in a nested map has a tag such as `dice/liver`. Lists and text are kept as they are.
 #[derive(Clone, Default)]
-pub(crate) struct Scores(Vec<(String, Value)>);
+pub(crate) struct Scores {
+    /// One that is pooled has the site's own value here.
+    values: Vec<(String, Value)>,
+    pub(crate) pooled: BTreeMap<String, Pooled>,
+}
 
 impl Scores {
     pub(crate) fn new(map: &Map) -> Result<Self> {
@@ -43,20 +50,26 @@ impl Scores {
                 "its metrics are past the limit of {} MiB",
                 MAX_BYTES >> 20
             );
-            match value.as_map().filter(|nested| !nested.is_empty()) {
-                Some(nested) => self.add(nested, &format!("{tag}/"), bytes)?,
-                None => self.0.push((tag, value.clone())),
+            let nested = value.as_map().filter(|nested| !nested.is_empty());
+            match (Pooled::in_value(value), nested) {
+                (Some(pooled), _) => {
+                    self.values.push((tag.clone(), pooled.value().into()));
+                    self.pooled
+                        .extend(pooled.can_be_pooled().then_some((tag, pooled)));
+                }
+                (None, Some(nested)) => self.add(nested, &format!("{tag}/"), bytes)?,
+                (None, None) => self.values.push((tag, value.clone())),
             }
         }
         Ok(())
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.values.is_empty()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&String, &Value)> {
-        self.0.iter().map(|(tag, value)| (tag, value))
+        self.values.iter().map(|(tag, value)| (tag, value))
     }
 
     pub(crate) fn numbers(&self) -> Numbers {
@@ -77,8 +90,8 @@ impl Scores {
             format!("{tag:?}{remark}")
         };
         let mut tags: Vec<_> = self.iter().take(LISTED).map(describe).collect();
-        if self.0.len() > LISTED {
-            tags.push(format!("and {} more", self.0.len() - LISTED));
+        if self.values.len() > LISTED {
+            tags.push(format!("and {} more", self.values.len() - LISTED));
         }
         if tags.is_empty() {
             "no metrics".into()
@@ -95,7 +108,7 @@ pub(crate) struct Partial {
     pub(crate) weight: f64,
 }
 
-/// The weighted means of one step's scores.
+/// The weighted means of one step's scores, or their pooled values.
 #[derive(Default)]
 pub(crate) struct Means {
     /// A mean is NaN if no site has a number for it.
@@ -103,31 +116,37 @@ pub(crate) struct Means {
     pub(crate) partial: BTreeMap<String, Partial>,
     /// Those that a whole mean is of.
     pub(crate) sites: Vec<String>,
+    /// By tag and site: what each mean is made of.
+    pub(crate) parts: BTreeMap<String, BTreeMap<String, SiteScore>>,
 }
 
 impl Means {
     /// Each tag's mean over the sites that have a weight above 0 and a number for it. A NaN is none, since a score such
-    /// as an AUC is not defined for all data. An infinity is one, or a model that is infinitely bad at one site could win.
+    /// as an AUC is not defined for all data. Where some site's score is pooled, only those of its kind count.
     pub(crate) fn of<'a>(sites: impl IntoIterator<Item = (&'a String, &'a Scores, f64)>) -> Self {
         let mut means = Self::default();
-        let mut by_tag = BTreeMap::<_, Vec<_>>::new();
         for (site, scores, weight) in sites {
             means.sites.push(site.clone());
-            for (tag, value) in scores.numbers().into_iter().filter(|_| weight > 0.0) {
-                let score = (!value.is_nan()).then_some((site, (value, weight)));
-                by_tag.entry(tag).or_default().extend(score);
+            for (tag, number) in scores.numbers().into_iter().filter(|_| weight > 0.0) {
+                let value = scores.pooled.get(&tag).cloned().map(Score::Pooled);
+                let value = value.or((!number.is_nan()).then_some(Score::Number(number)));
+                let part = value.map(|value| (site.clone(), SiteScore { value, weight }));
+                means.parts.entry(tag).or_default().extend(part);
             }
         }
-        for (tag, scores) in by_tag {
-            let (sites, values): (Vec<_>, Vec<_>) = scores.into_iter().unzip();
-            if (1..means.sites.len()).contains(&sites.len()) {
+        for (tag, parts) in &mut means.parts {
+            let first = parts.values().find_map(SiteScore::pooled).cloned();
+            parts.retain(|_, part| part.goes_with(first.as_ref()));
+            if (1..means.sites.len()).contains(&parts.len()) {
                 let partial = Partial {
-                    sites: sites.into_iter().cloned().collect(),
-                    weight: values.iter().map(|(_, weight)| weight).sum(),
+                    sites: parts.keys().cloned().collect(),
+                    weight: parts.values().map(|part| part.weight).sum(),
                 };
                 means.partial.insert(tag.clone(), partial);
             }
-            means.values.insert(tag, weighted_mean(&values));
+            means
+                .values
+                .insert(tag.clone(), combined(parts.values().cloned()));
         }
         means
     }
@@ -162,26 +181,44 @@ impl Partial {
     }
 }
 
-/// Of values with their weights. It is NaN if there are none.
-pub(crate) fn weighted_mean(values: &[(f64, f64)]) -> f64 {
-    match values {
-        // Exactly, so that a tie between two rounds does not hang on their weights.
-        [(first, _), rest @ ..] if rest.iter().all(|(value, _)| value == first) => *first,
-        _ => {
-            let sum: f64 = values.iter().map(|(value, weight)| value * weight).sum();
-            sum / values.iter().map(|(_, weight)| weight).sum::<f64>()
-        }
-    }
-}
-
-/// To four digits.
+/// To four digits, or to a whole number if that has more.
 pub(crate) fn rounded(value: f64) -> String {
+    if (1e3..1e15).contains(&value.abs()) {
+        return format!("{value:.0}");
+    }
     format!("{:?}", format!("{value:.3e}").parse().unwrap_or(value))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pooled_score_is_of_every_site_that_has_a_part_in_it() {
+        let sites = [
+            ("a", Pooled::Ratio(9.0, 10.0).into()),
+            ("b", Pooled::Ratio(0.0, 0.0).into()),
+            ("c", Pooled::Ratio(1.0, 30.0).into()),
+            ("d", Value::from(0.9)),
+        ]
+        .map(|(site, score)| {
+            (
+                site.to_owned(),
+                Scores::new(&Map::new().with("recall", score)).unwrap(),
+            )
+        });
+        let means = Means::of(sites.iter().map(|(site, scores)| (site, scores, 1.0)));
+        assert_eq!(means.values["recall"], 0.25);
+        assert_eq!(means.partial["recall"].sites, ["a", "b", "c"]);
+    }
+
+    #[test]
+    fn a_count_keeps_its_digits() {
+        assert_eq!(
+            [12345.0, 0.123456, 2e20].map(rounded),
+            ["12345", "0.1235", "2e20"]
+        );
+    }
 
     #[test]
     fn names_that_would_fill_the_memory_are_refused() {

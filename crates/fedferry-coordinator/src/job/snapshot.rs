@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use fedferry_job::proto::outcome::before_quoted_log;
 use fedferry_job::support::{counted, printable, span};
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +10,7 @@ use super::scores;
 
 /// How many sites a sentence names.
 const NAMED: usize = 8;
+const MAX_CAUSE: usize = 4000;
 
 /// What people are told of a step.
 #[derive(Debug, Clone)]
@@ -86,6 +88,30 @@ pub struct Snapshot {
     /// Of the models of finished steps.
     pub(crate) sent_bytes: u64,
     pub(crate) received_bytes: u64,
+    #[serde(default)]
+    pub(crate) resumed: Option<Resumed>,
+    /// Why it has failed or was stopped.
+    #[serde(default)]
+    pub(crate) error: Option<String>,
+    /// The path of its report, once that is written on this machine.
+    #[serde(default)]
+    pub(crate) report: Option<String>,
+}
+
+/// How a job has gone on from an earlier attempt.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Resumed {
+    pub(crate) rounds_done: u64,
+    /// Why that had ended.
+    pub(crate) cause: String,
+}
+
+/// How often a site's trainer has been started again.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Restarted {
+    pub(crate) times: u32,
+    /// Of the latest time.
+    pub(crate) cause: String,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -99,6 +125,15 @@ pub(crate) enum Phase {
     Delivering,
     Analysing,
     Finishing,
+    Finished,
+    Failed,
+    Stopped,
+}
+
+impl Phase {
+    pub(crate) fn is_end(self) -> bool {
+        matches!(self, Self::Finished | Self::Failed | Self::Stopped)
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -119,6 +154,8 @@ pub(crate) struct SiteStatus {
     pub(crate) seconds: Option<f64>,
     /// Whether the job is waiting for it.
     pub(crate) awaited: bool,
+    #[serde(default)]
+    pub(crate) restarted: Option<Restarted>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -186,6 +223,62 @@ impl SiteStatus {
 }
 
 impl Snapshot {
+    /// Whether it runs, or else how it has ended.
+    pub(crate) fn state(&self) -> &'static str {
+        match self.phase {
+            Phase::Finished => "finished",
+            Phase::Failed => "failed",
+            Phase::Stopped => "stopped",
+            _ => "running",
+        }
+    }
+
+    /// As users get it.
+    pub(crate) fn to_json(&self) -> serde_json::Value {
+        let mut json = serde_json::json!(self);
+        json["state"] = self.state().into();
+        json
+    }
+
+    /// Makes it that of a job which has ended in `phase`. What a trainer has printed is left out of the `cause`.
+    pub(crate) fn end(&mut self, phase: Phase, cause: Option<&str>) {
+        let cause = cause.map(|cause| before_quoted_log(cause).unwrap_or(cause));
+        self.error = cause.map(|cause| format!("{:.MAX_CAUSE$}", cause.trim_end()));
+        self.phase = phase;
+        self.round = None;
+        self.behind = None;
+        self.step_seconds = None;
+        self.usual_seconds = None;
+        self.seconds_left = None;
+        for site in &mut self.sites {
+            site.awaited = false;
+            if !matches!(site.state, SiteActivity::Away | SiteActivity::Failed) {
+                (site.state, site.cause) = (SiteActivity::Ended, None);
+                (site.percent, site.seconds) = (None, None);
+            }
+        }
+    }
+
+    /// A sentence on each time that the job or a trainer has begun again.
+    pub(crate) fn interruptions(&self) -> Vec<String> {
+        let of_job = self.resumed.iter().map(|it| {
+            let rounds = counted(it.rounds_done, "round");
+            format!(
+                "The job was resumed after {rounds}. Its earlier end: {}",
+                it.cause
+            )
+        });
+        let of_sites = self.sites.iter().filter_map(|site| {
+            let Restarted { times, cause } = site.restarted.as_ref()?;
+            let times = counted(times, "time");
+            Some(format!(
+                "The trainer of {} was restarted {times}. The latest cause: {cause}",
+                site.name
+            ))
+        });
+        of_job.chain(of_sites).map(|it| printable(&it)).collect()
+    }
+
     /// Such as `round 3 (4 of 10): training for 42 s, about 5 min left`.
     pub(crate) fn headline(&self) -> String {
         if let Some(behind) = &self.behind {
@@ -199,6 +292,9 @@ impl Snapshot {
             Phase::Delivering => "delivering the final model",
             Phase::Analysing => "analysing",
             Phase::Finishing => "finishing",
+            Phase::Finished => "finished",
+            Phase::Failed => "failed",
+            Phase::Stopped => "stopped",
         };
         let mut line = match self.round.filter(|round| *round < self.rounds) {
             Some(round) => format!(

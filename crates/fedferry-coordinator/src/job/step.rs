@@ -167,6 +167,8 @@ pub(crate) struct SiteResult {
     pub(crate) from_site: Map,
     pub(super) arrived: Instant,
     pub(super) timing: Option<Timing>,
+    /// How long its trainer has had the task.
+    pub(super) trainer_seconds: Option<f64>,
 }
 
 /// By site.
@@ -206,6 +208,9 @@ pub(crate) struct Timing {
     pub(crate) training: f64,
     pub(crate) up: f64,
     pub(crate) aggregating: f64,
+    /// In an attempt's first step: how much of it was the trainers' start.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) starting: Option<f64>,
 }
 
 /// Bytes of models that have gone out and come in during a step.

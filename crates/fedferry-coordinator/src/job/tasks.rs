@@ -158,6 +158,7 @@ impl TaskHandler {
             from_site: sent.for_coordinator.clone(),
             arrived: Instant::now(),
             timing: self.activity.timing(site),
+            trainer_seconds: sent.seconds,
         };
         Ok(Usable {
             weight: request.step.judge.judge(site, sent, &mut result)?,

@@ -28,6 +28,13 @@ struct Record {
     files: BTreeMap<PathBuf, Vec<String>>,
 }
 
+impl Record {
+    fn read(path: &Path) -> Result<Self> {
+        let read = serde_json::from_value(files::read_versioned(path, FORMAT_VERSION)?);
+        read.with_context(|| format!("cannot use {}", path.display()))
+    }
+}
+
 pub(super) struct Fetched {
     output: OutputFiles,
     arriving: PathBuf,
@@ -44,6 +51,18 @@ pub fn check_can_fetch_into(folder: &Path) -> Result<()> {
         folder.display()
     );
     Ok(())
+}
+
+/// The id of the job whose results go into `folder`. A new one is recorded before it is submitted, so that a command which
+/// is cut short and run again submits nothing twice.
+pub(super) fn claim(folder: &Path) -> Result<JobId> {
+    let path = OutputFiles::at(folder)?.fetch_record();
+    if files::is_there(&path)? {
+        return Ok(Record::read(&path)?.job);
+    }
+    let id = JobId::random();
+    Fetched::open(folder, &id)?.save(BTreeMap::new())?;
+    Ok(id)
 }
 
 fn hash_of(path: &Path) -> Result<String> {
@@ -68,8 +87,7 @@ impl Fetched {
         );
         let lock = files::lock_folder(&output.own_folder(), &taken)?;
         if files::is_there(&path)? {
-            let read = serde_json::from_value(files::read_versioned(&path, FORMAT_VERSION)?);
-            record = read.with_context(|| format!("cannot use {}", path.display()))?;
+            record = Record::read(&path)?;
         }
         ensure!(
             record.job == *id,

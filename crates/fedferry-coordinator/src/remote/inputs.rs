@@ -79,6 +79,7 @@ impl Inputs {
             model,
             app: listing,
             script: ScriptFile::of(job)?,
+            has_baselines: job.has_baselines,
             zip_bytes: zip.len() as u64,
             proofs: BTreeMap::new(),
             seals: Seals::new(job, hash_of_app(&zip), signer)?,

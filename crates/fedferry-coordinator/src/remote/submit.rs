@@ -1,6 +1,6 @@
 //! `submit` and `resume`. Whatever is signed here was read on this machine, or has been signed here before.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
@@ -15,12 +15,14 @@ use fedferry_tensor::net::{TensorSender, Topic};
 use serde_json::json;
 use tracing::Span;
 
-use super::Remote;
 use super::inputs::Inputs;
+use super::{Remote, fetched};
 use crate::app::native_of;
 use crate::wire::{
-    Ask, AskOfJob, BlobId, JobId, JobRow, PIECE, Receipt, Signed, Source, Submission,
+    Ask, AskOfJob, BlobId, JobId, JobRow, JobState, PIECE, Receipt, Signed, Source, Submission,
 };
+use crate::workflow::study::checkpoint::{StoredRun, is_output};
+use crate::workflow::study::setup::Study;
 
 /// A file that the server had may be removed, or found damaged, before the job is stored.
 const MAX_ROUNDS_OF_UPLOADS: usize = 10;
@@ -34,6 +36,49 @@ impl Remote {
         self.deliver(inputs, Ask::Submit).await?;
         self.warn_of_unknown(&sites).await;
         Ok(id)
+    }
+
+    /// Sees to it that `job` is run for the folder `out`, which may be that of an earlier call. It is `None` if the server
+    /// no longer has the job, and its results are all here.
+    pub async fn submit_or_go_on(&self, job: JobSpec, out: &Path) -> Result<Option<JobId>> {
+        let (folder, signer, spec) = (out.to_owned(), self.link.identity.clone(), job.clone());
+        let inputs =
+            blocking(move || Inputs::of(fetched::claim(&folder)?, spec, Some(&folder), &signer))
+                .await?;
+        let wanted = &inputs.submission;
+        let id = wanted.id.clone();
+        let jobs: Vec<JobRow> = self.link.ask(&Ask::Jobs).await?;
+        match jobs
+            .into_iter()
+            .find(|row| row.id == id)
+            .map(|row| row.state)
+        {
+            None if is_output(out) => {
+                let (run, app) = (StoredRun::open(out)?, wanted.app.files.clone());
+                ensure!(
+                    blocking(move || run.is_result_of(&Study::open(job)?, &app)).await?,
+                    "the server no longer has the job {id}, so it cannot go on; move {} away to run it afresh",
+                    out.display()
+                );
+                return Ok(None);
+            }
+            None => {
+                self.deliver(inputs, Ask::Submit).await?;
+                self.warn_of_unknown(&job.sites).await;
+            }
+            Some(state) => {
+                let is_same = self.signed(&id).await?.read()?.is_same_job(wanted);
+                ensure!(
+                    is_same || state.has_ended(),
+                    "the job {id} is {state} with an earlier job file or app; stop it first, or let it end"
+                );
+                if state.has_ended() && !(is_same && state == JobState::Finished) {
+                    let resume = |signed| Ask::About(id.clone(), AskOfJob::Resume(Some(signed)));
+                    self.deliver(inputs, resume).await?;
+                }
+            }
+        }
+        Ok(Some(id))
     }
 
     /// A job waits for a site with a misspelt name for ever.

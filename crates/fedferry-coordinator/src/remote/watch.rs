@@ -1,5 +1,6 @@
 //! `watch`: a job's log and its snapshot, shown as if it ran on this machine.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -22,6 +23,8 @@ struct RemoteJob<'a> {
     id: &'a JobId,
     /// `None` while the server does not answer.
     latest: Mutex<Option<Snapshot>>,
+    /// The latest that has arrived, in HTML.
+    history: Mutex<String>,
 }
 
 impl Shown for RemoteJob<'_> {
@@ -31,9 +34,11 @@ impl Shown for RemoteJob<'_> {
 
     async fn history(&self) -> Markup {
         let ask = Ask::About(self.id.clone(), AskOfJob::History);
-        let answer = self.remote.link.exchange(&ask, Bytes::new()).await;
-        // The page asks again each second.
-        PreEscaped(answer.map(|(html, _)| html).unwrap_or_default())
+        // If this fails, the page asks again in a second.
+        if let Ok((html, _)) = self.remote.link.exchange(&ask, Bytes::new()).await {
+            *self.history.lock() = html;
+        }
+        PreEscaped(self.history.lock().clone())
     }
 }
 
@@ -69,8 +74,9 @@ impl RemoteJob<'_> {
             }
             if news.is_over {
                 return Ok(Ended {
+                    snapshot: ending(&news.job, news.snapshot),
                     job: news.job,
-                    snapshot: news.snapshot,
+                    fetched: None,
                 });
             }
             if news.snapshot.is_some() {
@@ -81,24 +87,54 @@ impl RemoteJob<'_> {
     }
 }
 
+/// A job that has ended before it ran has no `last` snapshot.
+fn ending(job: &JobRow, last: Option<Snapshot>) -> Snapshot {
+    let mut snapshot = Snapshot {
+        job: job.name.clone(),
+        rounds: job.rounds,
+        rounds_done: job.rounds_done,
+        ..last.unwrap_or_default()
+    };
+    match job.state {
+        JobState::Finished => snapshot.end(Phase::Finished, None),
+        JobState::Stopped => snapshot.end(Phase::Stopped, snapshot.error.clone().as_deref()),
+        _ => snapshot.end(Phase::Failed, job.error.as_deref()),
+    }
+    snapshot
+}
+
 impl Remote {
-    /// Shows a job until it has ended, however long the server is away meanwhile.
-    pub async fn watch(&self, id: &JobId, viewers: Viewers) -> Result<Ended> {
+    /// Shows a job until it has ended, however long the server is away meanwhile. Then it fetches it into `out`.
+    pub async fn watch(&self, id: &JobId, viewers: Viewers, out: Option<&Path>) -> Result<Ended> {
         let job = RemoteJob {
             remote: self,
             id,
             latest: Mutex::default(),
+            history: Mutex::default(),
         };
-        tokio::select! {
-            ended = job.follow() => ended,
-            never = viewers.show(&job) => match never {},
-        }
+        let work = async {
+            let mut ended = job.follow().await?;
+            *job.latest.lock() = Some(ended.snapshot.clone());
+            if let Some(out) = out {
+                let fetched = self.fetch(id, out, false).await;
+                let report = fetched
+                    .as_ref()
+                    .ok()
+                    .and_then(|it| it.json["report"].as_str());
+                ended.snapshot.report = report.map(String::from);
+                ended.fetched = Some(fetched);
+                *job.latest.lock() = Some(ended.snapshot.clone());
+            }
+            Ok(ended)
+        };
+        viewers.show_during(&job, Box::pin(work)).await
     }
 }
 
 pub struct Ended {
     job: JobRow,
-    snapshot: Option<Snapshot>,
+    snapshot: Snapshot,
+    pub fetched: Option<Result<Summary>>,
 }
 
 impl Ended {
@@ -118,16 +154,8 @@ impl Ended {
     pub fn summary(self) -> Result<Summary> {
         self.check()?;
         let job = self.job;
-        let snapshot = self.snapshot.unwrap_or(Snapshot {
-            job: job.name,
-            phase: Phase::Finishing,
-            rounds: job.rounds,
-            rounds_done: job.rounds_done,
-            ..Snapshot::default()
-        });
-        let mut json = json!(snapshot);
+        let mut json = self.snapshot.to_json();
         json["id"] = json!(job.id);
-        json["state"] = json!(job.state);
         let work = match job.rounds_done {
             0 => String::new(),
             rounds => format!(", after {}", counted(rounds, "round")),

@@ -6,20 +6,40 @@ use fedferry_job::support::names::SERVER;
 
 use itertools::Itertools;
 
-/// The points of all of one chart's curves, and of all charts of a kind. A point takes 8 bytes of a page.
-const POINTS_IN_CHART: usize = 8_000;
+/// The points of all charts of a kind. A point takes 8 bytes of a page.
 const POINTS_IN_CHARTS: usize = 160_000;
 const LEAST_STRETCHES: usize = 4;
+const LEAST_STRETCHES_OF_MEAN: usize = 60;
 const MOST_STRETCHES: usize = 300;
 const MAX_CHARTS: usize = 24;
 const MAX_SITES: usize = 4_100;
 const MAX_UNCHARTED: usize = 10_000;
+
+/// What curves are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Detail {
+    Report,
+    /// Its charts are sent again and again.
+    Live,
+}
+
+impl Detail {
+    fn points_in_chart(self) -> usize {
+        match self {
+            Self::Report => 8_000,
+            Self::Live => 800,
+        }
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Point {
     pub(super) x: f64,
     pub(super) y: f64,
 }
+
+/// Points that a line may join. Between two pieces nothing was measured.
+pub(super) type Pieces = Vec<Vec<Point>>;
 
 pub(super) struct Curve {
     most_stretches: usize,
@@ -30,6 +50,8 @@ pub(super) struct Curve {
     latest: Option<(u64, Option<u64>)>,
     /// What is added to steps, once their count has begun again.
     offset: u64,
+    /// Whether a value is missing since the latest.
+    is_interrupted: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +64,7 @@ struct Stretch {
     sum: Point,
     count: f64,
     round: Option<u64>,
+    follows_gap: bool,
 }
 
 impl Stretch {
@@ -74,6 +97,12 @@ impl Default for Curve {
 }
 
 impl Curve {
+    /// For a chart of that many `lines`.
+    pub(super) fn one_of(lines: usize, detail: Detail) -> Self {
+        let stretches = detail.points_in_chart() / 2 / lines.max(1);
+        Self::new(stretches.clamp(LEAST_STRETCHES, MOST_STRETCHES))
+    }
+
     fn new(most_stretches: usize) -> Self {
         Self {
             most_stretches,
@@ -81,6 +110,7 @@ impl Curve {
             stretches: Vec::new(),
             latest: None,
             offset: 0,
+            is_interrupted: false,
         }
     }
 
@@ -96,7 +126,9 @@ impl Curve {
         }
         let x = step.saturating_add(self.offset);
         let point = Point { x: x as f64, y };
+        let follows_gap = std::mem::take(&mut self.is_interrupted);
         self.push(Stretch {
+            follows_gap,
             first_x: x,
             last_x: x,
             first_round: round,
@@ -111,6 +143,14 @@ impl Curve {
             for stretch in std::mem::take(&mut self.stretches) {
                 self.push(stretch);
             }
+        }
+    }
+
+    /// Adds a round's score, or a gap if it has none.
+    pub(super) fn add_score(&mut self, round: u64, score: Option<f64>) {
+        match score.filter(|score| score.is_finite()) {
+            Some(score) => self.add(round, Some(round), score),
+            None => self.is_interrupted = true,
         }
     }
 
@@ -132,6 +172,10 @@ impl Curve {
     }
 
     pub(super) fn points(&self) -> Vec<Point> {
+        self.pieces().concat()
+    }
+
+    pub(super) fn pieces(&self) -> Pieces {
         let extremes = |it: &Stretch| {
             if it.least.x <= it.greatest.x {
                 [it.least, it.greatest]
@@ -139,7 +183,10 @@ impl Curve {
                 [it.greatest, it.least]
             }
         };
-        self.stretches.iter().flat_map(extremes).dedup().collect()
+        let pieces = self.stretches.chunk_by(|_, later| !later.follows_gap);
+        pieces
+            .map(|piece| piece.iter().flat_map(extremes).dedup().collect())
+            .collect()
     }
 
     /// Its value at `x` and the round that this is in, if it reaches that far. It has none in rounds that the site
@@ -172,6 +219,9 @@ pub(super) struct Curves {
     pub(super) by_site: BTreeMap<String, Curve>,
     /// How many values were a NaN or an infinity.
     pub(super) not_finite: u64,
+    /// The latest round in which any site has had a value, and the one before.
+    latest_round: Option<u64>,
+    round_before: Option<u64>,
 }
 
 impl Curves {
@@ -181,7 +231,7 @@ impl Curves {
     }
 
     /// At the points of all the curves, over the sites that reach each. They count alike unless all have a `weight`.
-    pub(super) fn mean(&self, weight: impl Fn(&str, u64) -> Option<f64>) -> Vec<Point> {
+    pub(super) fn mean(&self, weight: impl Fn(&str, u64) -> Option<f64>) -> Pieces {
         let mean_at = |x: f64| -> f64 {
             let value_of = |(site, curve): (&String, &Curve)| {
                 let (y, round) = curve.at(x)?;
@@ -197,14 +247,15 @@ impl Curves {
         };
         let points = self.of_sites().flat_map(|(_, curve)| curve.points());
         let steps: BTreeSet<_> = points.map(|point| point.x as u64).collect();
-        let mut mean = Curve::default();
+        let finest = self.by_site.values().map(|it| it.most_stretches).max();
+        let mut mean = Curve::new(finest.unwrap_or(0).max(LEAST_STRETCHES_OF_MEAN));
         for step in steps {
             let y = mean_at(step as f64);
             if y.is_finite() {
                 mean.add(step, None, y);
             }
         }
-        mean.points()
+        mean.pieces()
     }
 }
 
@@ -217,10 +268,9 @@ pub(super) struct CurveSet {
 }
 
 impl CurveSet {
-    pub(super) fn for_sites(sites: usize) -> Self {
+    pub(super) fn for_sites(sites: usize, detail: Detail) -> Self {
         let sites = sites.max(1);
-        let stretches_per_site =
-            (POINTS_IN_CHART / 2 / sites).clamp(LEAST_STRETCHES, MOST_STRETCHES);
+        let stretches_per_site = Curve::one_of(sites, detail).most_stretches;
         Self {
             by_tag: BTreeMap::new(),
             uncharted: BTreeSet::new(),
@@ -230,8 +280,40 @@ impl CurveSet {
         }
     }
 
+    /// An empty one, for the mean in one of its charts.
+    pub(super) fn curve_for_mean(&self) -> Curve {
+        Curve::new(self.stretches_per_site.max(LEAST_STRETCHES_OF_MEAN))
+    }
+
+    /// `None` stands for a NaN, an infinity or an image. That leaves a gap, as does a round that only other sites have.
+    pub(super) fn add(
+        &mut self,
+        tag: &str,
+        site: &str,
+        step: u64,
+        round: Option<u64>,
+        y: Option<f64>,
+    ) {
+        let Some(curves) = self.curves(tag) else {
+            return;
+        };
+        curves.not_finite += u64::from(y.is_none());
+        if round > curves.latest_round {
+            curves.round_before = std::mem::replace(&mut curves.latest_round, round);
+        }
+        let round_before = curves.round_before.filter(|it| Some(*it) < round);
+        let Some(curve) = self.curve(tag, site) else {
+            return;
+        };
+        let has_missed = curve.latest.is_some_and(|(_, own)| own < round_before);
+        curve.is_interrupted |= has_missed || y.is_none();
+        if let Some(y) = y {
+            curve.add(step, round, y);
+        }
+    }
+
     /// The site's curve of a tag, if there is room for it.
-    pub(super) fn curve(&mut self, tag: &str, site: &str) -> Option<&mut Curve> {
+    fn curve(&mut self, tag: &str, site: &str) -> Option<&mut Curve> {
         let stretches = self.stretches_per_site;
         let by_site = &mut self.curves(tag)?.by_site;
         if !by_site.contains_key(site) && by_site.len() < MAX_SITES {
@@ -267,13 +349,6 @@ impl CurveSet {
         }
         self.by_tag.get_mut(tag)
     }
-
-    /// A null in JSON stands for a NaN, an infinity or an image.
-    pub(super) fn count_null(&mut self, tag: &str) {
-        if let Some(curves) = self.curves(tag) {
-            curves.not_finite += 1;
-        }
-    }
 }
 
 #[cfg(test)]
@@ -282,7 +357,33 @@ mod tests {
 
     fn mean_loss(set: &CurveSet, weight: impl Fn(&str, u64) -> Option<f64>) -> Vec<f64> {
         let mean = set.by_tag["loss"].mean(weight);
-        mean.iter().map(|point| point.y).collect()
+        mean.concat().iter().map(|point| point.y).collect()
+    }
+
+    #[test]
+    fn a_line_has_a_gap_where_its_site_has_no_value_and_others_have() {
+        let mut set = CurveSet::for_sites(2, Detail::Report);
+        for round in [0, 5, 10, 15, 20, 25] {
+            set.add("loss", "a", round, Some(round), Some(1.0));
+            if round != 10 {
+                set.add(
+                    "loss",
+                    "b",
+                    round,
+                    Some(round),
+                    (round != 20).then_some(1.0),
+                );
+            }
+        }
+        let lengths = |site: &str| {
+            Vec::from_iter(
+                set.by_tag["loss"].by_site[site]
+                    .pieces()
+                    .iter()
+                    .map(Vec::len),
+            )
+        };
+        assert_eq!([lengths("a"), lengths("b")], [vec![6], vec![2, 1, 1]]);
     }
 
     #[test]
@@ -315,7 +416,7 @@ mod tests {
 
     #[test]
     fn the_mean_is_weighted_and_does_not_jump_between_sites_that_log_at_other_steps() {
-        let mut set = CurveSet::for_sites(2);
+        let mut set = CurveSet::for_sites(2, Detail::Report);
         for (site, steps, y) in [("a", [0, 10, 20], 1.0), ("b", [0, 7, 14], 5.0)] {
             for step in steps {
                 set.curve("loss", site).unwrap().add(step, Some(0), y);
@@ -333,7 +434,7 @@ mod tests {
 
     #[test]
     fn the_mean_covers_every_round_and_only_the_sites_that_took_part() {
-        let mut set = CurveSet::for_sites(2);
+        let mut set = CurveSet::for_sites(2, Detail::Report);
         for (site, rounds, y) in [("a", vec![0, 1, 2, 3], 1.0), ("b", vec![1, 3], 5.0)] {
             for round in rounds {
                 set.curve("loss", site).unwrap().add(round, Some(round), y);
@@ -344,8 +445,8 @@ mod tests {
 
     #[test]
     fn a_spike_stays_in_the_mean_and_an_early_nan_is_counted() {
-        let mut set = CurveSet::for_sites(2);
-        set.count_null("loss");
+        let mut set = CurveSet::for_sites(2, Detail::Report);
+        set.add("loss", "a", 0, None, None);
         for step in 0..100_000 {
             set.curve("loss", "a")
                 .unwrap()
@@ -356,6 +457,7 @@ mod tests {
         assert!(
             curves
                 .mean(|_, _| None)
+                .concat()
                 .contains(&Point { x: 777.0, y: 5.0 })
         );
         assert_eq!(curves.not_finite, 1);

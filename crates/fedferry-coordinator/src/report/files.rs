@@ -4,30 +4,30 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use fedferry_job::proto::outcome::before_quoted_log;
-use fedferry_job::support::{Summary, counted, files, hashes, printable, span};
+use anyhow::{Context, Result, bail, ensure};
+use fedferry_job::spec::MAX_RUNS;
+use fedferry_job::support::{Summary, counted, files};
 use itertools::Itertools;
-use maud::{Markup, html};
 use serde_json::json;
-use time::OffsetDateTime;
 
-use super::document::{self, some_of, table, text};
-use super::labels::Labels;
+use super::comparison::Comparison;
+use super::curve::Detail;
+use super::drawing::{self, Chart, Drawing};
 use super::run::Run;
-use super::{analysis, comparison, page, scores_table};
-use crate::workflow::study::checkpoint::{OutputFiles, RunOutcome, is_output};
+use super::{analysis, charts, document, scores_table, whole};
+use crate::workflow::study::checkpoint::{OutputFiles, is_output};
 
 const COMPARISON: &str = "comparison.html";
-const MAX_RUNS: usize = 64;
-const MAX_FAILURE: usize = 64 << 10;
 
 /// Writes the report of a job that has ended. A failure to do so is no failure of the job.
 pub(crate) fn leave(output: &OutputFiles) -> Option<PathBuf> {
     let path = output.report();
     let write = || {
         check_page_may_go(&path)?;
-        files::write(&path, report(&Run::read(output.folder())?)?)
+        files::write(
+            &path,
+            whole::page(&Run::read(output.folder(), Detail::Report)?)?,
+        )
     };
     match write() {
         Ok(()) => Some(path),
@@ -45,46 +45,40 @@ pub(crate) fn withdraw(output: &OutputFiles) {
     }
 }
 
-/// Writes the report of one output folder or the comparison of several, and with `csv` their evaluations as a table.
-pub fn write_reports(
-    folders: &[PathBuf],
-    out: Option<PathBuf>,
-    csv: Option<PathBuf>,
-) -> Result<Summary> {
-    ensure!(
-        folders.len() <= MAX_RUNS,
-        "a page compares at most {MAX_RUNS} runs, not {}",
-        folders.len()
-    );
-    let runs = folders
-        .iter()
-        .map(|folder| Run::read(folder))
-        .collect::<Result<Vec<_>>>()?;
-    if let Some(run) = runs.iter().find(|run| run.stored.is_of_analysis()) {
-        ensure!(
-            runs.len() == 1 && csv.is_none(),
-            "{} holds an analysis, which has no scores to compare or to list; its table is its result.csv",
-            run.stored.files.folder().display()
-        );
-    }
-    let (page, usual_path) = match &runs[..] {
-        [run] => (report(run)?, run.stored.files.report()),
-        _ => (comparison::page(&runs)?, COMPARISON.into()),
+/// The files that `report` is to write.
+#[derive(Default)]
+pub struct Reports {
+    /// Without it, the page goes where it usually does.
+    pub page: Option<PathBuf>,
+    pub csv: Option<PathBuf>,
+    /// A folder for the charts.
+    pub figures: Option<PathBuf>,
+    /// Whether even one run gets a comparison.
+    pub compares_one: bool,
+}
+
+/// Writes the report of one output folder or the comparison of several.
+pub fn write_reports(folders: &[PathBuf], wanted: Reports) -> Result<Summary> {
+    let runs = read_runs(folders, &wanted)?;
+    let subject = match &runs[..] {
+        [run] if !wanted.compares_one => Subject::Run(run),
+        _ => Subject::Comparison(Comparison::of(&runs)?.into()),
     };
-    let path = std::path::absolute(out.unwrap_or(usual_path))?;
-    let csv = csv.map(std::path::absolute).transpose()?;
+    let path = std::path::absolute(wanted.page.unwrap_or(subject.usual_path()))?;
+    let csv = wanted.csv.map(std::path::absolute).transpose()?;
     ensure!(
         csv.as_deref().map(real_path) != Some(real_path(&path)),
         "the page and --csv name the same file; give each its own"
     );
     check_page_may_go(&path)?;
     csv.as_deref().map(check_table_may_go).transpose()?;
-    files::write(&path, page)?;
+    files::write(&path, subject.page()?)?;
     let mut text = format!("Wrote {}", path.display());
+    let mut json = json!({"report": path.to_string_lossy(), "csv": csv.as_ref().map(|csv| csv.to_string_lossy())});
 
     if let Some(csv) = &csv {
         check_table_may_go(csv)?; // a link may have led it to the page
-        let rows = scores_table::write(csv, folders, &Labels::of(&runs).all());
+        let rows = scores_table::write(csv, &runs);
         let rows = rows.with_context(|| format!("cannot write {}", csv.display()))?;
         if rows == 0 {
             tracing::warn!(
@@ -93,106 +87,126 @@ pub fn write_reports(
         }
         text += &format!("\nWrote {}, with {}", csv.display(), counted(rows, "row"));
     }
-    let json = json!({"report": path.to_string_lossy(), "csv": csv.as_ref().map(|csv| csv.to_string_lossy())});
+    if let Some(folder) = wanted.figures {
+        let folder = std::path::absolute(folder)?;
+        let written = write_figures(&folder, &subject.drawings()?)?;
+        text += &format!(
+            "\nWrote {} in {}",
+            counted(written.len(), "figure"),
+            folder.display()
+        );
+        json["figures"] = written.iter().map(|it| it.to_string_lossy()).collect();
+    }
+    if let Subject::Comparison(comparison) = &subject {
+        text = format!("{}\n\n{text}", comparison.as_text());
+        json["groups"] = comparison.groups_json();
+    }
     Ok(Summary::ok(text, json))
 }
 
-fn report(run: &Run) -> Result<String> {
-    let body = match run.stored.is_of_analysis() {
-        true => of_analysis(run)?,
-        false => html! { (page::history(run)) (table_of_hashes(run)?) },
-    };
-    let sections = html! {
-        section #ending {
-            h1 { (text(run.stored.name())) }
-            (ending(run))
-            @if let names @ [_, ..] = run.stored.submitters() { p { "Submitted by " (text(&names.join(", and later by "))) "." } }
-        }
-        (body)
-        section { p.note { "Written by fedferry " (env!("CARGO_PKG_VERSION")) " on " (OffsetDateTime::now_utc().date()) "." } }
-    };
-    Ok(document::whole(run.stored.name(), html! {}, sections))
-}
-
-fn of_analysis(run: &Run) -> Result<Markup> {
-    let Some(outcome) = analysis::read(&run.stored.files)? else {
-        return Ok(html! {});
-    };
-    Ok(html! {
-        p.headline { (text(&analysis::headline(&outcome))) " (" (some_of(run.rounds.weights.keys())) ")." }
-        (analysis::sections(&outcome))
-    })
-}
-
-fn ending(run: &Run) -> Markup {
-    let count = run.rounds.list.len();
-    let work = format!(
-        "{} with {}, in {}",
-        counted(count, "round"),
-        counted(run.rounds.weights.len(), "site"),
-        span(run.seconds())
+fn read_runs(folders: &[PathBuf], wanted: &Reports) -> Result<Vec<Run>> {
+    ensure!(
+        folders.len() <= MAX_RUNS,
+        "a page compares at most {MAX_RUNS} runs, not {}",
+        folders.len()
     );
-    html! {
-        @match run.stored.outcome() {
-            Some(RunOutcome::Finished) if run.stored.is_of_analysis() => {},
-            Some(RunOutcome::Finished) if count == 0 && !run.stored.has_workflow() => p.headline { strong { "Finished." } " It scored one model, and trained nothing." },
-            Some(RunOutcome::Finished) => p.headline { strong { "Finished" } " after " (work) "." },
-            Some(RunOutcome::StoppedEarly) => p.headline { strong { "Stopped early" } " after " (work) ", as the model no longer improved." },
-            Some(RunOutcome::Failed(cause)) => {
-                p.headline { strong { "Did not finish." } @if count > 0 { " It ran " (work) "." } " The cause:" }
-                @let before_log = before_quoted_log(&cause);
-                @let shown = before_log.unwrap_or(&cause);
-                pre { @for line in shown[..shown.floor_char_boundary(MAX_FAILURE)].lines() { (printable(line)) "\n" } }
-                @if before_log.is_some() { p.note { "The rest quotes that log, which may hold private data. The coordinator has printed all of it." } }
-            },
-            None => p.headline { strong { "Has not ended." } " It has run " (work) ", and is still running or has stopped without a record of why." },
+    if let Some(twice) = folders.iter().duplicates_by(|it| real_path(it)).next() {
+        bail!(
+            "{} is named twice, and would count as two runs; name it once",
+            twice.display()
+        );
+    }
+    let runs: Vec<_> = folders
+        .iter()
+        .map(|folder| Run::read(folder, Detail::Report))
+        .try_collect()?;
+    if let Some(run) = runs.iter().find(|run| run.stored.is_of_analysis()) {
+        ensure!(
+            runs.len() == 1 && wanted.csv.is_none(),
+            "{} holds an analysis, which has no scores to compare or to list; its table is its result.csv",
+            run.stored.files.folder().display()
+        );
+    }
+    Ok(runs)
+}
+
+/// What a page is about.
+enum Subject<'a> {
+    Run(&'a Run),
+    Comparison(Box<Comparison<'a>>),
+}
+
+impl Subject<'_> {
+    fn usual_path(&self) -> PathBuf {
+        match self {
+            Self::Run(run) => run.stored.files.report(),
+            Self::Comparison(_) => COMPARISON.into(),
         }
+    }
+
+    fn page(&self) -> Result<String> {
+        match self {
+            Self::Run(run) => whole::page(run),
+            Self::Comparison(comparison) => Ok(comparison.page()),
+        }
+    }
+
+    fn drawings(&self) -> Result<Vec<Drawing>> {
+        let charts = match self {
+            Self::Run(run) if run.stored.is_of_analysis() => {
+                let outcome = analysis::read(&run.stored.files)?;
+                return Ok(outcome.iter().filter_map(analysis::drawing).collect());
+            }
+            Self::Run(run) => charts::all(run),
+            Self::Comparison(comparison) => comparison.charts(),
+        };
+        Ok(charts.iter().filter_map(Chart::drawing).collect())
     }
 }
 
-fn table_of_hashes(run: &Run) -> Result<Markup> {
-    let output = &run.stored.files;
-    let row = |what: &str, kind: &str, hash: &str| {
-        html! { tr { th scope="row" { (what) br; span.note { (kind) } } td.words { code { (text(hash)) } } } }
-    };
-    let initial = run.stored.initial_model();
-    let mut rows = vec![row(
-        "The starting model",
-        "BLAKE3 of its tensor data",
-        initial,
-    )];
-    for period in run.stored.periods.iter().dedup_by(|a, b| a.app == b.app) {
-        let what = match period.from_round {
-            0 => "The app".into(),
-            round => format!("The app from round {round}"),
-        };
-        if let Some(hash) = &period.app {
-            rows.push(row(&what, "BLAKE3 of the list of its files' hashes", hash));
+/// Returns their files.
+fn write_figures(folder: &Path, drawings: &[Drawing]) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for drawing in drawings {
+        let words = drawing
+            .name
+            .split(|char: char| !char.is_alphanumeric() && char != '_');
+        let stem = words
+            .filter(|word| !word.is_empty())
+            .join("-")
+            .to_lowercase();
+        let mut path = folder.join(format!("{stem:.48}.svg"));
+        if paths.contains(&path) {
+            path.set_extension(format!("{}.svg", paths.len()));
         }
+        check(
+            &path,
+            begins_with(drawing::BEGINNING),
+            "a figure",
+            "--figures",
+        )?;
+        paths.push(path);
     }
-    let models = [
-        ("The final model", output.model()),
-        ("The best model", output.best_model()),
-        ("The latest model", output.latest_model()),
-    ];
-    for (what, path) in models.into_iter().filter(|(_, path)| path.is_file()) {
-        rows.push(row(what, "SHA-256 of its file", &hashes::of_file(&path)?));
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    for (path, drawing) in paths.iter().zip(drawings) {
+        files::write(path, drawing.as_file())?;
     }
-    let rows = html! { @for row in rows { (row) } };
-    Ok(html! { section #hashes { h2 { "Hashes" } (table(&["Of", "Hash"], rows)) } })
+    Ok(paths)
 }
 
 /// The endings of a job's models, scores and checkpoint.
 const OF_RECORDS: [&str; 3] = ["safetensors", "json", "jsonl"];
 
-fn check_page_may_go(path: &Path) -> Result<()> {
-    let is_page = |file: File| {
+fn begins_with(beginning: &str) -> impl FnOnce(File) -> io::Result<bool> {
+    move |file| {
         let mut start = Vec::new();
-        file.take(document::BEGINNING.len() as u64)
-            .read_to_end(&mut start)?;
-        Ok(start == document::BEGINNING.as_bytes())
-    };
-    check(path, is_page, "a page", "--out")
+        file.take(beginning.len() as u64).read_to_end(&mut start)?;
+        Ok(start == beginning.as_bytes())
+    }
+}
+
+fn check_page_may_go(path: &Path) -> Result<()> {
+    check(path, begins_with(document::BEGINNING), "a page", "--out")
 }
 
 fn check_table_may_go(path: &Path) -> Result<()> {
@@ -223,7 +237,7 @@ fn check(
     };
     ensure!(
         may_go.with_context(|| format!("cannot read {shown}"))?,
-        "{shown} was not written by fedferry as {what}; move it, or name another file with `fedferry report OUT {flag} FILE`"
+        "{shown} was not written by fedferry as {what}; move it, or name another file with `fedferry report OUT {flag} PATH`"
     );
     Ok(())
 }

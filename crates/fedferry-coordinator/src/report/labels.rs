@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use itertools::Itertools;
+use serde_json::{Value as Json, json};
 
 use super::run::Run;
 use crate::workflow::study::checkpoint::Period;
@@ -12,6 +13,21 @@ const KEYS_IN_LABEL: usize = 4;
 const CHANGES_SHOWN: usize = 4;
 /// The keys that only say for how long a run goes on. Their earlier values have left no trace in it.
 const OF_LENGTH: [&str; 3] = ["rounds", "evaluate.patience", "evaluate.min_delta"];
+/// These keys of a history have hashes for their values.
+const HASHES: [&str; 2] = ["app", "model"];
+const STRATEGY: &str = "strategy.name";
+
+/// Whether runs that differ only in this key are repeats.
+pub(super) fn is_seed(key: &str) -> bool {
+    key.rsplit('.').next() == Some("seed")
+}
+
+/// Those from which a run had other settings or another app, and not just more rounds.
+pub(super) fn rounds_of_change(run: &Run) -> Vec<u64> {
+    let history = history_of(run, u64::MAX);
+    let changes = history.values().flat_map(|values| values.0.iter().skip(1));
+    changes.map(|(round, _)| *round).sorted().dedup().collect()
+}
 
 /// A setting's value as a page has it. Pages are passed around, and no site may see another's settings or paths.
 pub(super) fn shown<'a>(key: &str, value: Option<&'a String>) -> &'a str {
@@ -29,6 +45,27 @@ pub(super) fn shown<'a>(key: &str, value: Option<&'a String>) -> &'a str {
 pub(super) struct Values(Vec<(u64, Option<String>)>);
 
 impl Values {
+    /// The one that it had in `round`, as the job file would have it.
+    pub(super) fn in_round(&self, key: &str, round: u64) -> Json {
+        let latest = self.0.iter().rfind(|(first, _)| *first <= round);
+        let Some((_, Some(value))) = latest else {
+            return Json::Null;
+        };
+        let text = shown(key, Some(value));
+        match text.parse::<toml::Value>() {
+            Ok(value) if !HASHES.contains(&key) => json!(value),
+            _ => text.into(),
+        }
+    }
+
+    /// Its one value, or else all of them in words.
+    pub(super) fn to_json(&self, key: &str) -> Json {
+        match self.0.len() {
+            1 => self.in_round(key, 0),
+            _ => self.describe(key, 200).into(),
+        }
+    }
+
     /// Such as `0.1, then 0.02 from round 8`, with each value of `key` cut to `width`.
     pub(super) fn describe(&self, key: &str, width: usize) -> String {
         let describe = |(place, (round, value)): (usize, &(u64, Option<String>))| {
@@ -88,7 +125,7 @@ pub(super) struct Labels<'a> {
     pub(super) histories: Vec<History>,
     pub(super) differing: Vec<String>,
     /// Those of them that go into a label.
-    telling: Vec<String>,
+    pub(super) telling: Vec<String>,
 }
 
 impl<'a> Labels<'a> {
@@ -103,10 +140,17 @@ impl<'a> Labels<'a> {
         let keys: BTreeSet<_> = recorded.iter().flat_map(|history| history.keys()).collect();
         let differs = |key: &&String| !recorded.iter().map(|it| it.get(*key)).all_equal();
         let differing: Vec<_> = keys.into_iter().filter(differs).cloned().collect();
-        // A number that differs only because other strategies lack it says no more than the strategy's name.
+        // A number that differs only between strategies says no more than the strategy's name.
         let is_telling = |key: &&String| {
-            let mut values = recorded.iter().filter_map(|history| history.get(*key));
-            !values.all_equal() || !key.starts_with("strategy.")
+            let differ_in_one_strategy = |(a, b): (&&History, &&History)| {
+                a.get(STRATEGY) == b.get(STRATEGY) && a.get(*key) != b.get(*key)
+            };
+            *key == STRATEGY
+                || !key.starts_with("strategy.")
+                || recorded
+                    .iter()
+                    .tuple_combinations()
+                    .any(differ_in_one_strategy)
         };
         Self {
             runs,
@@ -116,24 +160,13 @@ impl<'a> Labels<'a> {
         }
     }
 
-    /// Of each run, for all its rounds.
-    pub(super) fn all(&self) -> Vec<String> {
-        self.runs
-            .iter()
-            .map(|run| self.up_to(run, u64::MAX))
-            .collect()
-    }
-
-    /// Its name, and the settings that it had in the rounds up to `last`.
-    pub(super) fn up_to(&self, run: &Run, last: u64) -> String {
+    /// The settings other than seeds that tell a run from the others, in its rounds up to `last`.
+    pub(super) fn settings_up_to(&self, run: &Run, last: u64) -> String {
         let history = history_of(run, last);
         let setting =
             |key: &String| Some(format!("{key} = {}", history.get(key)?.describe(key, 30)));
-        let settings = self.telling.iter().filter_map(setting);
-        match settings.take(KEYS_IN_LABEL).join(", ") {
-            settings if settings.is_empty() => self.name_of(run),
-            settings => format!("{}: {settings}", self.name_of(run)),
-        }
+        let keys = self.telling.iter().filter(|key| !is_seed(key));
+        keys.filter_map(setting).take(KEYS_IN_LABEL).join(", ")
     }
 
     /// As much of the end of its folder's path as tells it from the others'.

@@ -9,7 +9,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::curve::CurveSet;
+use super::curve::{CurveSet, Detail};
 
 const BUFFER: usize = 1 << 18;
 
@@ -18,6 +18,7 @@ pub(super) struct LoggedMetrics {
     /// Lines that are not metrics.
     pub(super) damaged: u64,
     sites: usize,
+    detail: Detail,
     /// It stays open, so that no later file can have its inode.
     file: Option<File>,
     position: u64,
@@ -35,9 +36,10 @@ struct Line<'a> {
 }
 
 impl LoggedMetrics {
-    pub(super) fn for_sites(sites: usize) -> Self {
+    pub(super) fn for_sites(sites: usize, detail: Detail) -> Self {
         Self {
-            curves: CurveSet::for_sites(sites),
+            curves: CurveSet::for_sites(sites, detail),
+            detail,
             damaged: 0,
             sites,
             file: None,
@@ -54,7 +56,7 @@ impl LoggedMetrics {
         if let Some(earlier) = &self.file
             && earlier.metadata()?.ino() != file.metadata()?.ino()
         {
-            *self = Self::for_sites(self.sites);
+            *self = Self::for_sites(self.sites, self.detail);
         }
         let end = file.metadata()?.len();
         file.seek(SeekFrom::Start(self.position))?;
@@ -97,12 +99,10 @@ impl LoggedMetrics {
         } else {
             tag.into()
         };
-        if value.is_null() {
-            self.curves.count_null(tag);
-        } else if let Some(number) = value.as_f64()
-            && let Some(curve) = self.curves.curve(tag, &line.site)
-        {
-            curve.add(line.step.or(line.round).unwrap_or(0), line.round, number);
+        if value.is_null() || value.is_number() {
+            let step = line.step.or(line.round).unwrap_or(0);
+            self.curves
+                .add(tag, &line.site, step, line.round, value.as_f64());
         }
     }
 }
@@ -113,7 +113,7 @@ mod tests {
 
     #[test]
     fn a_score_with_the_tag_of_a_logged_curve_has_a_curve_of_its_own() {
-        let mut logged = LoggedMetrics::for_sites(1);
+        let mut logged = LoggedMetrics::for_sites(1, Detail::Report);
         for round in 0..3 {
             for step in (100 * round..100 * (round + 1)).chain([round]) {
                 logged.add(&Line {

@@ -1,25 +1,27 @@
 //! What the user sees of a job: its snapshot while it runs, and its output folder as a page or a table.
 
 mod analysis;
-mod chart;
+mod charts;
 mod comparison;
+mod cross_site;
 mod curve;
 mod document;
+mod drawing;
 mod files;
 mod labels;
+mod live;
 mod logged;
-mod monitor;
 mod page;
 mod rounds;
 mod run;
+mod scores;
 mod scores_table;
 mod summary;
-mod viewers;
+mod whole;
 
 pub(crate) use analysis::publish;
-pub use files::write_reports;
+pub use files::{Reports, write_reports};
 pub(crate) use files::{leave, withdraw};
-pub(crate) use monitor::{LocalJob, Shown};
+pub(crate) use live::{LocalJob, Shown, StatusSocket, history_of};
+pub use live::{Viewers, ask_status};
 pub use summary::Finished;
-pub(crate) use viewers::StatusSocket;
-pub use viewers::{Viewers, ask_status};

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use fedferry_job::proto::outcome::before_quoted_log;
 use fedferry_job::support::{size, span};
 use itertools::Itertools;
 use maud::{Markup, html};
 
-use super::chart::{Chart, Line, Style};
-use super::curve::Curve;
-use super::document::{table, text};
+use super::curve::{Curve, Detail};
+use super::document::{in_natural_order, name, prose, table, text};
+use super::drawing::{Chart, Line, Style};
 use super::run::{Round, Rounds};
 
 /// The parts of a round's time, each with what it means.
@@ -30,6 +31,9 @@ const SLOWEST: usize = 50;
 /// How many bars and ranges of rounds all sites have together, at most.
 const BARS: usize = 20_000;
 const RANGES: usize = 4_000;
+const LIVE_BARS: usize = 400;
+const LIVE_RANGES: usize = 100;
+const MAX_CAUSES: usize = 200;
 
 /// In the order of [`PARTS`].
 fn parts_of(round: &Round) -> Option<[f64; 6]> {
@@ -45,7 +49,7 @@ fn parts_of(round: &Round) -> Option<[f64; 6]> {
     ])
 }
 
-pub(super) fn time_and_bytes(rounds: &Rounds) -> Markup {
+pub(super) fn time_and_bytes(rounds: &Rounds, detail: Detail) -> Markup {
     let count = rounds.list.len();
     if count == 0 {
         return html! {};
@@ -61,13 +65,13 @@ pub(super) fn time_and_bytes(rounds: &Rounds) -> Markup {
             @if traffic.sent > 0 {
                 p { (size(traffic.sent)) " of models went down to the sites, and " (size(traffic.received)) " of results came up." }
             }
-            div.charts { (totals(rounds)) @if count > 1 { (chart(rounds).draw()) } }
+            div.charts { (totals(rounds)) @if let Some(chart) = chart(rounds, detail) { (chart.on_page()) } }
             @if count > LATEST { p { "The latest rounds:" } }
-            (table_of(rounds, count.saturating_sub(LATEST)..count))
-            @if count > LATEST {
+            (tables_of(rounds, count.saturating_sub(LATEST)..count))
+            @if count > LATEST && detail == Detail::Report {
                 details {
                     summary { @if unfolded.len() == count { "All rounds" } @else { "More of the latest rounds, and the slowest" } }
-                    (table_of(rounds, unfolded.into_iter()))
+                    (tables_of(rounds, unfolded.iter().copied()))
                 }
             }
         }
@@ -95,66 +99,70 @@ fn totals(rounds: &Rounds) -> Markup {
     )
 }
 
-fn chart(rounds: &Rounds) -> Chart {
+pub(super) fn chart(rounds: &Rounds, detail: Detail) -> Option<Chart> {
     let line = |label: &str, style, seconds_of: &dyn Fn(&Round) -> Option<f64>| {
-        let mut curve = Curve::default();
+        let mut curve = Curve::one_of(PARTS.len() + 1, detail);
         for round in &rounds.list {
             if let Some(seconds) = seconds_of(round) {
                 curve.add(round.number, None, seconds);
             }
         }
-        Line {
-            label: label.to_lowercase(),
-            style,
-            points: curve.points(),
-        }
+        Line::new(&label.to_lowercase(), style, curve.pieces())
     };
     let mut lines = Vec::new();
     for (index, (name, _)) in PARTS.iter().enumerate() {
         let seconds_of = |round: &Round| Some(parts_of(round)?[index]);
         lines.push(line(name, Style::Own(index), &seconds_of));
     }
-    lines.retain(|line| line.points.iter().any(|point| point.y > 0.0));
+    lines.retain(|line| line.points().any(|point| point.y > 0.0));
     lines.push(line("whole round", Style::Mean, &|round| {
         Some(round.seconds)
     }));
-    Chart {
+    (rounds.list.len() > 1).then(|| Chart {
+        kind: "time",
         title: "Seconds of each round".into(),
-        notes: Vec::new(),
         x_label: "round",
         lines,
-        best: None,
+        ..Chart::default()
+    })
+}
+
+/// Two, since paper is too narrow for one.
+fn tables_of(rounds: &Rounds, places: impl Iterator<Item = usize>) -> Markup {
+    let shown = places.map(|place| &rounds.list[place]).collect_vec();
+    let mut headings = vec!["Round", "Time"];
+    headings.extend(PARTS.map(|(name, _)| name));
+    let times = html! {
+        @for round in &shown {
+            tr {
+                td { (round.number) }
+                td { strong { (span(round.seconds)) } }
+                @if let Some(parts) = parts_of(round) {
+                    @for seconds in parts { td { (span(seconds)) } }
+                } @else {
+                    td.note colspan=(PARTS.len()) { "not recorded" }
+                }
+            }
+        }
+    };
+    let bytes = html! {
+        @for round in &shown {
+            tr {
+                td { (round.number) }
+                td { (round.sites) }
+                td { @if let Some(traffic) = round.traffic { (size(traffic.sent)) } }
+                td { @if let Some(traffic) = round.traffic { (size(traffic.received)) } }
+                td { (name(round.timing.as_ref().map_or("", |it| &it.slowest))) }
+            }
+        }
+    };
+    html! {
+        (table(&headings, times))
+        (table(&["Round", "Sites", "Bytes down", "Bytes up", "Slowest site"], bytes))
     }
 }
 
-fn table_of(rounds: &Rounds, numbers: impl Iterator<Item = usize>) -> Markup {
-    let mut headings = vec!["Round", "Sites", "Time"];
-    headings.extend(PARTS.map(|(name, _)| name));
-    headings.extend(["Bytes down", "Bytes up", "Slowest site"]);
-    table(
-        &headings,
-        html! {
-            @for number in numbers {
-                @let round = &rounds.list[number];
-                tr {
-                    td { (round.number) }
-                    td { (round.sites) }
-                    td { strong { (span(round.seconds)) } }
-                    @if let Some(parts) = parts_of(round) {
-                        @for seconds in parts { td { (span(seconds)) } }
-                    } @else {
-                        td.note colspan=(PARTS.len()) { "not recorded" }
-                    }
-                    td { @if let Some(traffic) = round.traffic { (size(traffic.sent)) } }
-                    td { @if let Some(traffic) = round.traffic { (size(traffic.received)) } }
-                    td { (text(round.timing.as_ref().map_or("", |it| &it.slowest))) }
-                }
-            }
-        },
-    )
-}
-
-pub(super) fn attendance(rounds: &Rounds) -> Markup {
+pub(super) fn attendance(rounds: &Rounds, detail: Detail) -> Markup {
     let count = rounds.list.len();
     if count == 0 {
         return html! {};
@@ -162,15 +170,25 @@ pub(super) fn attendance(rounds: &Rounds) -> Markup {
     let sites = rounds.weights.len().max(1);
     // Earlier releases recorded neither this nor who was left out.
     let is_recorded = rounds.list.iter().any(|round| round.timing.is_some());
+    let (most_bars, most_ranges) = match detail {
+        Detail::Report => (BARS, RANGES),
+        Detail::Live => (LIVE_BARS, LIVE_RANGES),
+    };
+    let dropped = rounds
+        .tally
+        .sites
+        .iter()
+        .filter(|(_, it)| !it.cause.is_empty());
+    let dropped = in_natural_order(dropped, |(site, _)| site);
     let rows = html! {
-        @for (site, weights) in &rounds.weights {
+        @for (site, weights) in in_natural_order(&rounds.weights, |(site, _)| site) {
             @let attendance = rounds.tally.sites.get(site);
             tr {
-                th scope="row" { (text(site)) }
+                th scope="row" { (name(site)) }
                 td { (weights.iter().filter(|it| !it.is_nan()).count()) " of " (count) }
                 td { @if is_recorded { (attendance.map_or(0, |it| it.left_out)) } @else { "not recorded" } }
                 td { (rounds.tally.share_of_weight(site).map_or("–".into(), |share| format!("{:.0}%", 100.0 * share))) }
-                td.words { (strip(weights, count, (BARS / sites).clamp(1, 200))) br; (ranges(rounds, weights, (RANGES / sites).clamp(1, 100))) }
+                td.words { (strip(weights, count, (most_bars / sites).clamp(1, 200))) br; (ranges(rounds, weights, (most_ranges / sites).clamp(1, 100))) }
             }
         }
     };
@@ -179,6 +197,10 @@ pub(super) fn attendance(rounds: &Rounds) -> Markup {
             h2 { "Who took part" }
             p.note { "A site is left out of a round if it was asked and its result came late, was refused or never came." }
             (table(&["Site", "Rounds", "Left out", "Share of weight", "Which rounds"], rows))
+            @for (site, it) in dropped.iter().take(MAX_CAUSES) {
+                p { strong { (text(site)) } " was last left out for this cause: " (prose(&text(before_quoted_log(&it.cause).unwrap_or(&it.cause)))) }
+            }
+            @if dropped.len() > MAX_CAUSES { p.note { "checkpoint/rounds.jsonl has the other sites' causes." } }
         }
     }
 }
@@ -189,9 +211,20 @@ fn strip(weights: &[f32], rounds: usize, most_bars: usize) -> Markup {
     let bar = |(index, chunk): (usize, &[f32])| {
         let len = width.min(rounds - index * width);
         let height = (9 * chunk.iter().filter(|weight| !weight.is_nan()).count()).div_ceil(len);
-        format!("V{}h{len}", 9 - height)
+        (height, len)
     };
-    let outline: String = weights.chunks(width).enumerate().map(bar).collect();
+    let join_level = |a: (usize, usize), b: (usize, usize)| match a.0 == b.0 {
+        true => Ok((a.0, a.1 + b.1)),
+        false => Err((a, b)),
+    };
+    let bars = weights
+        .chunks(width)
+        .enumerate()
+        .map(bar)
+        .coalesce(join_level);
+    let outline: String = bars
+        .map(|(height, len)| format!("V{}h{len}", 9 - height))
+        .collect();
     html! { svg.bar viewBox={ "0 0 " (rounds) " 9" } preserveAspectRatio="none" aria-hidden="true" { path d={ "M0 9" (outline) "V9Z" } {} } }
 }
 

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 
-use super::curve::{Curve, CurveSet, Point};
+use super::curve::{Curve, CurveSet, Detail, Pieces, Point};
 use super::logged::LoggedMetrics;
 use crate::job::metrics;
 use crate::job::step::{Timing, Traffic};
@@ -19,6 +20,7 @@ pub(super) struct Run {
     pub(super) rounds: Rounds,
     pub(super) scores: Scores,
     pub(super) logged: LoggedMetrics,
+    pub(super) detail: Detail,
 }
 
 #[derive(Default)]
@@ -45,17 +47,27 @@ pub(super) struct Round {
 
 pub(super) struct Scores {
     pub(super) of_sites: CurveSet,
-    /// The weighted means of the same tags.
-    pub(super) means: BTreeMap<String, Curve>,
-    /// By those tags: the sites that have answered an evaluation and have no part in its mean.
-    pub(super) left_out: BTreeMap<String, BTreeSet<String>>,
+    /// Of the same tags.
+    pub(super) means: BTreeMap<String, Mean>,
     /// The lines of the best round's evaluation, and of the latest.
     pub(super) best: Vec<EvaluationLine>,
     pub(super) latest: Vec<EvaluationLine>,
 }
 
+/// A score of all sites, round by round.
+#[derive(Default)]
+pub(super) struct Mean {
+    pub(super) curve: Curve,
+    /// Those of its values that are of fewer sites than the job had.
+    pub(super) partial: Curve,
+    /// The sites that those lack.
+    pub(super) without: BTreeSet<String>,
+    /// The first of its lowest values, and of its highest.
+    pub(super) extremes: Option<[Point; 2]>,
+}
+
 impl Run {
-    pub(super) fn read(folder: &Path) -> Result<Self> {
+    pub(super) fn read(folder: &Path, detail: Detail) -> Result<Self> {
         let mut stored = StoredRun::open(folder)?;
         let mut rounds = Rounds::default();
         for period in &stored.periods {
@@ -65,9 +77,8 @@ impl Run {
         stored.new_rounds(|record| rounds.add(&record))?;
         let sites = rounds.weights.len();
         let scores = Scores {
-            of_sites: CurveSet::for_sites(sites),
+            of_sites: CurveSet::for_sites(sites, detail),
             means: BTreeMap::new(),
-            left_out: BTreeMap::new(),
             best: Vec::new(),
             latest: Vec::new(),
         };
@@ -75,7 +86,8 @@ impl Run {
             stored,
             rounds,
             scores,
-            logged: LoggedMetrics::for_sites(sites),
+            logged: LoggedMetrics::for_sites(sites, detail),
+            detail,
         };
         run.read_new_records()?;
         Ok(run)
@@ -93,8 +105,20 @@ impl Run {
         self.stored.new_rounds(|record| self.rounds.add(&record))?;
         self.stored
             .new_evaluations(|record| self.rounds.add_evaluation(&record))?;
-        self.stored
-            .new_scores(|line| self.scores.add(line, best_round, deciding.as_deref()))?;
+        let periods = self.stored.periods.iter();
+        let sites_from: BTreeMap<_, _> = periods.map(|it| (it.from_round, it.sites())).collect();
+        self.stored.new_scores(|line| {
+            if line.site.is_some() {
+                self.scores.add_of_site(&line, deciding.as_deref());
+            } else {
+                let sites = sites_from.range(..=line.round).next_back();
+                self.scores.add_mean(&line, sites.map_or(&[], |it| it.1));
+            }
+            if best_round == Some(line.round) {
+                add_to_its_round(&mut self.scores.best, line.clone());
+            }
+            add_to_its_round(&mut self.scores.latest, line);
+        })?;
         let path = self.stored.files.folder().join(metrics::LINES);
         self.logged
             .catch_up(&path)
@@ -108,8 +132,21 @@ impl Run {
             .fold(0.0, |sum, round| sum + round.seconds)
     }
 
+    /// The site with the worst value of the deciding metric, in the best evaluation or else the latest.
+    pub(super) fn worst_site(&self) -> Option<&String> {
+        let goal = self.stored.goal()?;
+        let lines = self.scores.best_or_latest().iter();
+        let scores =
+            lines.filter_map(|line| Some((line.site.as_ref()?, line.number(&goal.metric)?)));
+        let ranked = scores.sorted_by(|a, b| goal.rank(b.1, a.1)).collect_vec();
+        match ranked[..] {
+            [(site, worst), (_, next), ..] if worst != next => Some(site),
+            _ => None,
+        }
+    }
+
     /// The mean over the sites of a logged tag.
-    pub(super) fn logged_mean(&self, tag: &str) -> Option<Vec<Point>> {
+    pub(super) fn logged_mean(&self, tag: &str) -> Option<Pieces> {
         let weight = |site: &str, round: u64| {
             let weights = self.rounds.weights.get(site)?;
             let weight = *weights.get(*self.rounds.places.get(&round)?)?;
@@ -166,44 +203,60 @@ impl Rounds {
 }
 
 impl Scores {
-    fn add(&mut self, line: EvaluationLine, best_round: Option<u64>, deciding: Option<&str>) {
+    pub(super) fn best_or_latest(&self) -> &[EvaluationLine] {
+        if self.best.is_empty() {
+            &self.latest
+        } else {
+            &self.best
+        }
+    }
+
+    fn add_of_site(&mut self, line: &EvaluationLine, deciding: Option<&str>) {
+        let site = line.site.as_deref().unwrap_or_default();
         // The deciding metric goes first, so that there is room for its chart.
-        let first = deciding.and_then(|tag| line.metrics.get_key_value(tag));
-        let others = line
+        let scores = line
             .metrics
             .iter()
-            .filter(|(tag, _)| Some(tag.as_str()) != deciding);
-        for (tag, value) in first.into_iter().chain(others) {
-            if line.site.is_some() && value.is_null() {
-                self.of_sites.count_null(tag);
-            }
-            let Some(number) = value.as_f64() else {
+            .sorted_by_key(|(tag, _)| Some(tag.as_str()) != deciding);
+        for (tag, value) in scores.filter(|(_, it)| it.is_null() || it.is_number()) {
+            self.of_sites
+                .add(tag, site, line.round, Some(line.round), value.as_f64());
+        }
+    }
+
+    /// `sites` are those of the job in that round. Their lines have come before.
+    fn add_mean(&mut self, line: &EvaluationLine, sites: &[String]) {
+        for tag in self.of_sites.by_tag.keys() {
+            let mean = self.means.entry(tag.clone()).or_insert_with(|| Mean {
+                curve: self.of_sites.curve_for_mean(),
+                partial: self.of_sites.curve_for_mean(),
+                ..Mean::default()
+            });
+            mean.curve.add_score(line.round, line.number(tag));
+            let Some(y) = line.number(tag) else {
                 continue;
             };
-            let curve = match &line.site {
-                Some(site) => self.of_sites.curve(tag, site),
-                None if self.of_sites.by_tag.contains_key(tag) => {
-                    Some(self.means.entry(tag.clone()).or_default())
-                }
-                None => None,
+            let point = Point {
+                x: line.round as f64,
+                y,
             };
-            if let Some(curve) = curve {
-                curve.add(line.round, Some(line.round), number);
+            let [least, greatest] = mean.extremes.get_or_insert([point; 2]);
+            if y < least.y {
+                *least = point;
+            }
+            if y > greatest.y {
+                *greatest = point;
+            }
+            let parts = EvaluationLine::parts_in(&self.latest, tag);
+            let without = sites
+                .iter()
+                .filter(|it| !parts.contains_key(*it))
+                .collect_vec();
+            if !without.is_empty() {
+                mean.partial.add_score(line.round, Some(y));
+                mean.without.extend(without.into_iter().cloned());
             }
         }
-        for (tag, partial) in line
-            .partial
-            .iter()
-            .filter(|(tag, _)| self.means.contains_key(*tag))
-        {
-            let answered = self.latest.iter().filter_map(|line| line.site.as_ref());
-            let others = answered.filter(|site| !partial.has(site)).cloned();
-            self.left_out.entry(tag.clone()).or_default().extend(others);
-        }
-        if best_round == Some(line.round) {
-            add_to_its_round(&mut self.best, line.clone());
-        }
-        add_to_its_round(&mut self.latest, line);
     }
 }
 

@@ -1,13 +1,15 @@
-//! `report --csv`: one row for each line of `evaluation.jsonl`, and one column for each score.
+//! `report --csv`: one row for each line of `evaluation.jsonl`, and one column for each setting that differs and each score.
 
 use std::collections::BTreeSet;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use itertools::Itertools;
 use serde_json::Value as Json;
 
+use super::labels::Labels;
+use super::run::Run;
 use crate::workflow::study::checkpoint::{EvaluationLine, StoredRun};
 
 const COLUMNS: [&str; 4] = ["run", "round", "site", "weight"];
@@ -17,48 +19,63 @@ const PARTIAL: &str = "partial";
 const MEAN: &str = "weighted mean";
 
 /// Returns the number of rows.
-pub(super) fn write(path: &Path, folders: &[PathBuf], labels: &[String]) -> Result<u64> {
+pub(super) fn write(path: &Path, runs: &[Run]) -> Result<u64> {
+    let labels = Labels::of(runs);
+    let keys = &labels.differing;
     let mut tags = BTreeSet::new();
     let mut has_partial = false;
-    for folder in folders {
-        StoredRun::open(folder)?.new_scores(|line| {
+    for run in runs {
+        StoredRun::open(run.stored.files.folder())?.new_scores(|line| {
             has_partial |= !line.partial.is_empty();
             tags.extend(line.metrics.into_keys());
         })?;
     }
-    let mut table = csv::Writer::from_path(path)?;
+    let mut table = csv::Writer::from_writer(Vec::new());
     let heading = |tag: &String| {
-        if COLUMNS.contains(&tag.as_str()) || (has_partial && tag == PARTIAL) {
-            format!("metrics.{tag}")
+        if COLUMNS.contains(&tag.as_str()) || keys.contains(tag) || (has_partial && tag == PARTIAL)
+        {
+            as_text(&format!("metrics.{tag}"))
         } else {
             as_text(tag)
         }
     };
     let mut headings = COLUMNS.map(String::from).to_vec();
+    headings.extend(keys.iter().map(|key| as_text(key)));
     headings.extend(tags.iter().map(heading));
     headings.extend(has_partial.then(|| PARTIAL.into()));
     table.write_record(headings)?;
     let mut rows = 0;
-    for (folder, label) in folders.iter().zip(labels) {
+    for (run, history) in runs.iter().zip(&labels.histories) {
+        let name = as_text(&labels.name_of(run));
         let mut outcome = Ok(());
-        StoredRun::open(folder)?.new_scores(|line| {
-            let start = [
-                as_text(label),
+        StoredRun::open(run.stored.files.folder())?.new_scores(|line| {
+            let mut row = vec![
+                name.clone(),
                 line.round.to_string(),
                 as_text(line.site.as_deref().unwrap_or(MEAN)),
                 line.weight.to_string(),
             ];
-            let values = tags.iter().map(|tag| cell(line.metrics.get(tag)));
-            let partial = has_partial.then(|| as_text(&partial_means(&line)));
+            let setting = |key: &String| history.get(key).map(|it| it.in_round(key, line.round));
+            row.extend(keys.iter().map(|key| cell(setting(key).as_ref())));
+            row.extend(tags.iter().map(|tag| cell(line.metrics.get(tag))));
+            row.extend(has_partial.then(|| as_text(&partial_means(&line))));
             if outcome.is_ok() {
-                outcome = table.write_record(start.into_iter().chain(values).chain(partial));
+                outcome = table.write_record(row);
                 rows += 1;
             }
         })?;
         outcome?;
     }
-    table.flush()?;
+    std::fs::write(path, for_excel(table.into_inner()?))?;
     Ok(rows)
+}
+
+/// Excel reads accents rightly only after a byte order mark. Other programs stumble on one, so plain ASCII gets none.
+pub(super) fn for_excel(mut table: Vec<u8>) -> Vec<u8> {
+    if !table.is_ascii() {
+        table.splice(..0, "\u{feff}".bytes());
+    }
+    table
 }
 
 /// Whether a file is such a table in every row.

@@ -11,6 +11,7 @@ use fedferry_stats::Outcome;
 use serde_json::json;
 
 use super::analysis;
+use super::cross_site::CrossSite;
 use super::run::add_to_its_round;
 use crate::job::metrics;
 use crate::job::scores::{self, Means};
@@ -37,9 +38,16 @@ pub struct Finished {
     /// Of the latest evaluation.
     scores: Vec<EvaluationLine>,
     deciding_metric: Option<String>,
+    cross_site: CrossSite,
 }
 
 impl Finished {
+    /// It writes the folder's report again, with what its baselines have found since.
+    pub fn of_folder(folder: &Path) -> Result<Self> {
+        let report = super::files::leave(&StoredRun::open(folder)?.files);
+        Self::read(folder, None, report)
+    }
+
     /// `scored` is the model of a job that only evaluates.
     pub(crate) fn read(
         folder: &Path,
@@ -67,6 +75,7 @@ impl Finished {
             best: run.best().cloned(),
             has_local: run.has_local_tensors(),
             outcome: run.outcome(),
+            cross_site: CrossSite::read(&run, &scores)?,
             scores,
             deciding_metric: run.deciding_metric(),
             files: run.files,
@@ -75,10 +84,17 @@ impl Finished {
 
     pub fn summary(&self) -> Result<Summary> {
         let mut text = self.text()?;
+        if let Some(table) = self.cross_site.as_text(self.deciding_metric.as_ref()) {
+            text = format!("{table}\n\n{text}");
+        }
         if let Some(report) = &self.report {
             write!(text, "\n  report:  {}", report.display())?;
         }
         Ok(Summary::ok(text, self.json()))
+    }
+
+    pub(crate) fn report(&self) -> Option<&Path> {
+        self.report.as_deref()
     }
 
     /// The weighted mean of a metric in the latest evaluation.
@@ -197,6 +213,7 @@ impl Finished {
                     None => sites.clone().collect(),
                     Some(_) => Vec::new(),
                 },
+                ..Means::default()
             };
             let shown = numbers.shown(self.deciding_metric.as_deref()).join(", ");
             write!(
@@ -229,6 +246,9 @@ impl Finished {
             "scores": self.scores,
             "report": self.report.as_ref().map(|path| path.to_string_lossy()),
         });
+        if let Some(cross_site) = self.cross_site.json() {
+            json["cross_site"] = cross_site;
+        }
         if let Some(result) = &self.result {
             json["result"] = json!(result);
         }

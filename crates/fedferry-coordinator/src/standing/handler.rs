@@ -18,7 +18,7 @@ use super::queue::{self, Queue};
 use super::results::{self, OpenModels};
 use super::stored_job::StoredJob;
 use super::uploads::Piece;
-use crate::report::Shown;
+use crate::report::{Shown, history_of};
 use crate::wire::{self, APP, Ask, AskOfJob, CHANNEL, News, Signed};
 
 #[derive(Clone)]
@@ -178,7 +178,7 @@ impl Asking {
             AskOfJob::Watch { log_from } => answer(&self.news(job, log_from).await?),
             AskOfJob::History => match job.live() {
                 Some(live) => answer(&live.shown.history().await.into_string()),
-                None => answer(&""),
+                None => answer(&history_of(job.out()).await.into_string()),
             },
             AskOfJob::Submission => answer(&blocking(move || job.signed()).await?),
             AskOfJob::ReadApp { offset } => {

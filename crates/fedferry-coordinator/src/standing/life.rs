@@ -259,7 +259,7 @@ impl Queue {
         });
         let saved = saved.await;
         live.inbox
-            .stop(format!("{} has stopped the job", person.name));
+            .stop_on_request(format!("{} has stopped the job", person.name));
         live.ended.cancelled().await;
         saved.context("the job is stopped, but may go on when the server is restarted")
     }

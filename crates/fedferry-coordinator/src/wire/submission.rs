@@ -42,6 +42,8 @@ pub(crate) struct Submission {
     /// That of its workflow, which is no part of the app.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) script: Option<ScriptFile>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_baselines: bool,
     pub(crate) zip_bytes: u64,
     pub(crate) seals: Seals,
     /// For each file that the submitter has at hand: its [`proof`](Self::proof).
@@ -143,6 +145,13 @@ impl Submission {
         })
     }
 
+    /// Whether it has the job file, the app, the model and the workflow of `other`.
+    pub(crate) fn is_same_job(&self, other: &Self) -> bool {
+        let content =
+            |it: &Self| serde_json::json!([it.job, it.seals.app, it.model.fingerprint, it.script]);
+        content(self) == content(other)
+    }
+
     /// A hash that only someone with the whole `content` can make, and that counts only for this job.
     pub(crate) fn proof(&self, content: &Source) -> Result<String> {
         let mut hasher = blake3::Hasher::new_derive_key("fedferry proof of holding 1");
@@ -211,6 +220,7 @@ impl Submission {
         }
         job.model = model;
         job.app = None;
+        job.has_baselines = self.has_baselines;
         job.file = self.file.clone().into();
         Ok(job)
     }

@@ -38,6 +38,9 @@ pub struct Native {
     /// With this it has no command, and the site's own program does its tasks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub analysis: Option<Analysis>,
+    /// Whether the model that a site has trained alone goes to the server, and to the other sites to be scored.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub baselines: bool,
     /// The names of the tasks that it takes. A `*` stands for any text.
     #[serde(skip)]
     pub tasks: Vec<String>,
@@ -110,6 +113,10 @@ impl Native {
         }
         if !self.datasets.is_empty() {
             all.insert("datasets", self.datasets.join(", "));
+        }
+        if self.baselines {
+            let words = "this site also trains a model alone, which goes to the server and to every other site";
+            all.insert("baselines", words.into());
         }
         if !self.outputs.is_empty() {
             all.insert("further outputs", self.outputs.to_string());

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use fedferry_core::Value;
-use fedferry_pipe::{DataType, Metric, without_arrays};
+use fedferry_pipe::{DataType, Metric, Pooled, without_arrays};
 use serde::Deserialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -24,7 +24,7 @@ impl MetricKind {
     }
 }
 
-/// Those that a policy lets out, or those that a value is made of. A single number is of none.
+/// Those that a policy lets out, or those that a value is made of. A single number is of none, and nor is a pooled score.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(transparent)]
 pub struct MetricKinds(BTreeSet<MetricKind>);
@@ -68,6 +68,7 @@ impl MetricKinds {
         match value {
             Value::Int(_) | Value::LargeInt(_) | Value::Float(_) | Value::Bool(_) | Value::Nil => {}
             Value::Str(_) => self.0.extend([MetricKind::Text]),
+            Value::Map(_) if Pooled::in_value(value).is_some() => {}
             Value::Map(map) => map.iter().for_each(|(_, value)| self.add_those_of(value)),
             Value::List(items) => {
                 self.0.insert(MetricKind::Arrays);

@@ -54,6 +54,7 @@ const OVERRIDDEN: &str = "fedferry_overridden";
 const WITHHELD_SCORES: &str = "fedferry_withheld_scores";
 const WITHHELD_VALUES: &str = "fedferry_withheld_values";
 const LACKS_LOCAL: &str = "fedferry_lacks_local";
+const SECONDS: &str = "fedferry_seconds";
 const WITHHELD: &str = "fedferry_withheld";
 /// Headers that the trainer gets in its meta.
 const FOR_THE_TRAINER: [&str; 4] = [
@@ -247,6 +248,8 @@ pub struct TaskResult {
     pub has_withheld_params: bool,
     /// Whether the trainer has returned none of the job's local tensors.
     pub lacks_local: bool,
+    /// How long the trainer has had the task, which leaves out its own start.
+    pub seconds: Option<f64>,
     pub scores: Map,
     pub meta: Map,
     pub withheld: Withheld,
@@ -321,6 +324,9 @@ impl TaskResult {
         if let Some(state) = &self.state {
             envelope = envelope.with_header(STATE, state);
         }
+        if let Some(seconds) = self.seconds {
+            envelope = envelope.with_header(SECONDS, seconds);
+        }
         if self.lacks_local {
             envelope = envelope.with_header(LACKS_LOCAL, true);
         }
@@ -373,6 +379,9 @@ impl TaskResult {
             models: texts(headers.list(MODELS)),
             state: headers.str(STATE).map(|id| format!("{id:.MAX_NAME$}")),
             has_withheld_params: headers.is_set(WITHHELD),
+            seconds: headers
+                .f64(SECONDS)
+                .filter(|it| it.is_finite() && *it >= 0.0),
             lacks_local: headers.is_set(LACKS_LOCAL),
             for_coordinator: headers.map(FOR_COORDINATOR).cloned().unwrap_or_default(),
             scores: scores.unwrap_or_default(),

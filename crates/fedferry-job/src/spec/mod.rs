@@ -10,6 +10,7 @@ mod patterns;
 mod secure;
 mod source;
 mod strategy;
+mod sweep;
 mod tensors;
 mod workflow;
 
@@ -40,6 +41,7 @@ pub use patterns::Patterns;
 pub use secure::SecureAggregation;
 pub use source::{JobText, Override};
 pub use strategy::{DEFAULT_TRIM, LEAST_TO_TRIM};
+pub use sweep::{Combination, MAX_RUNS, Sweep};
 pub use tensors::{Role, TensorRules, Transfer};
 pub use workflow::{MAX_MODELS, Outputs, Size, check_model_name};
 
@@ -115,6 +117,9 @@ keys! {
         /// Whether it trains nothing, and has every site score its model.
         #[serde(skip)]
         pub is_evaluation: bool,
+        /// Whether it is part of a run with `--baselines`, which its sites approve as a whole.
+        #[serde(skip)]
+        pub has_baselines: bool,
         /// Whether someone steps through its code, so that nothing may time out.
         #[serde(skip)]
         pub is_debugged: bool,

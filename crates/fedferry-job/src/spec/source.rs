@@ -187,7 +187,7 @@ fn set<'a>(table: &mut DeTable<'a>, change: DeTable<'a>, depth: usize) {
 pub struct Override {
     /// The tables that lead to the key, and then the key.
     pub(super) path: Vec<String>,
-    value: Value,
+    pub(super) value: Value,
     typed: String,
 }
 

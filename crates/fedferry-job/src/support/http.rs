@@ -33,8 +33,20 @@ const ONLY_OURS: &str = "default-src 'none'; style-src 'unsafe-inline'; script-s
 pub struct Request {
     pub method: Method,
     pub path: String,
+    pub query: String,
     pub host: Option<String>,
     pub access: Access,
+}
+
+impl Request {
+    /// The value of one name in its query, as it was sent.
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        let mut pairs = self
+            .query
+            .split('&')
+            .filter_map(|pair| pair.split_once('='));
+        pairs.find(|pair| pair.0 == name).map(|pair| pair.1)
+    }
 }
 
 /// What lets a request in.
@@ -173,6 +185,7 @@ impl Monitor {
             let reply = answer(Request {
                 method: request.method().clone(),
                 path: request.uri().path().into(),
+                query: request.uri().query().unwrap_or_default().into(),
                 host: header(HOST).map(String::from),
                 access: self.access(header(AUTHORIZATION), request.uri().query()),
             });

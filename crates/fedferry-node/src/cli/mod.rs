@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use fedferry_job::kit::Fingerprint;
-use fedferry_job::spec::Override;
+use fedferry_job::spec::{Override, Sweep};
 use fedferry_job::support::{counted, limits};
 use fedferry_net::{Scheme, Url};
 
@@ -63,6 +63,8 @@ pub(crate) enum Command {
     Run {
         #[command(flatten)]
         job: JobArguments,
+        #[command(flatten)]
+        experiment: Experiment,
         /// The output folder; one that was used before goes on from its last round [default: a new one under runs/]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
@@ -87,6 +89,9 @@ pub(crate) enum Command {
         /// Also write the evaluation as a table
         #[arg(long, value_name = "FILE")]
         csv: Option<PathBuf>,
+        /// Also save each chart as an SVG file in this folder
+        #[arg(long, value_name = "DIR")]
+        figures: Option<PathBuf>,
     },
     /// Write the kits for a coordinator, its sites and its researchers
     #[command(
@@ -397,7 +402,7 @@ pub(crate) struct AverageArguments {
 }
 
 /// What `run` and `submit` are to run.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(crate) struct JobArguments {
     /// The job file
     #[arg(value_name = "JOB.toml")]
@@ -408,6 +413,23 @@ pub(crate) struct JobArguments {
     /// Train nothing, and score this model, or the best one of this output folder, at every site
     #[arg(long, value_name = "MODEL")]
     pub(crate) evaluate: Option<PathBuf>,
+}
+
+/// What makes several jobs of one.
+#[derive(Args)]
+pub(crate) struct Experiment {
+    /// Run the job with each of these values of a key, and compare the runs; it may be given several times
+    #[arg(long, value_name = "KEY=A,B")]
+    pub(crate) sweep: Vec<Sweep>,
+    /// Also train each site alone, and have every site score every such model
+    #[arg(long, conflicts_with = "evaluate")]
+    pub(crate) baselines: bool,
+}
+
+impl Experiment {
+    pub(crate) fn is_one_job(&self) -> bool {
+        self.sweep.is_empty() && !self.baselines
+    }
 }
 
 /// Those that `new` can write.

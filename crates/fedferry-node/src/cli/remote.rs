@@ -7,7 +7,7 @@ use clap::{Args, Subcommand};
 use fedferry_coordinator::JobId;
 use fedferry_job::spec::Override;
 
-use super::{JobArguments, monitor};
+use super::{Experiment, JobArguments, monitor};
 
 #[derive(Subcommand)]
 pub(crate) enum RemoteCommand {
@@ -18,6 +18,8 @@ pub(crate) enum RemoteCommand {
         kit: PathBuf,
         #[command(flatten)]
         job: JobArguments,
+        #[command(flatten)]
+        experiment: Experiment,
         /// Also watch the job, and fetch its results into this folder
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,

@@ -4,6 +4,7 @@ mod approval;
 mod audit;
 mod datasets;
 mod demo;
+mod experiment;
 mod inspect;
 mod kept;
 mod kit;
@@ -24,6 +25,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use fedferry_coordinator::{Reports, write_reports};
 use fedferry_job::datasets::DATASETS;
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary, blocking, unless_stopped};
@@ -54,21 +56,37 @@ pub(crate) async fn run(
         Command::New { dir, from } => new::write(&dir, from),
         Command::Run {
             job,
+            experiment,
             out,
             monitor,
             debug,
         } => {
             let watching = run::Watching { monitor, debug };
-            run::run(read_job(job)?, out, watching, &options, &stop)
-                .await?
-                .summary()
+            if experiment.is_one_job() {
+                return run::run(read_job(job)?, out, watching, &options, &stop)
+                    .await?
+                    .summary();
+            }
+            let here = run::Here {
+                watching,
+                options: &options,
+                stop: &stop,
+            };
+            experiment::run(&here, job, experiment, out, &stop).await
         }
-        Command::Report { folders, out, csv } => {
-            unless_stopped(
-                &stop,
-                blocking(move || fedferry_coordinator::write_reports(&folders, out, csv)),
-            )
-            .await
+        Command::Report {
+            folders,
+            out,
+            csv,
+            figures,
+        } => {
+            let wanted = Reports {
+                page: out,
+                csv,
+                figures,
+                compares_one: false,
+            };
+            unless_stopped(&stop, blocking(move || write_reports(&folders, wanted))).await
         }
         Command::Provision(arguments) => blocking(move || kit::write(arguments, &stop)).await,
         // It may wait for an answer at the terminal.
@@ -93,7 +111,7 @@ pub(crate) async fn run(
             unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
         }
         Command::Serve(arguments) => serve::run(arguments, &options, &stop).await,
-        Command::Remote(command) => remote::run(command, limits, &stop).await,
+        Command::Remote(command) => Box::pin(remote::run(command, limits, &stop)).await,
         Command::Site(arguments) => run_site(arguments, options, stop).await,
         Command::Doctor { kit, python } => {
             let python = python.map(program).transpose()?;

@@ -1,16 +1,19 @@
 //! What a researcher asks of a standing server.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use fedferry_coordinator::{Ended, JobId, Remote, Viewers, check_can_fetch_into};
+use fedferry_coordinator::{Ended, Finished, JobId, Remote, Viewers, check_can_fetch_into};
 use fedferry_job::kit::{self, Kit};
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary, Unfinished, blocking, printable, unless_stopped};
 use serde_json::json;
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::experiment::{self, Runner};
 use crate::cli::{JobOnServer, RemoteCommand};
 use crate::ui;
 
@@ -18,6 +21,36 @@ struct Caller<'a> {
     remote: Remote,
     kit: PathBuf,
     stop: &'a CancellationToken,
+}
+
+/// Runs an experiment's jobs.
+struct OnServer<'a> {
+    caller: &'a Caller<'a>,
+    monitor: Option<SocketAddr>,
+    /// By folder. One of these that has failed before its turn to be watched must not be tried again.
+    queued: Mutex<BTreeMap<PathBuf, Option<JobId>>>,
+}
+
+impl Runner for OnServer<'_> {
+    async fn queue(&self, job: JobSpec, out: &Path) -> Result<()> {
+        let Caller { remote, stop, .. } = self.caller;
+        let id = unless_stopped(stop, Box::pin(remote.submit_or_go_on(job, out))).await?;
+        self.queued.lock().await.insert(out.into(), id);
+        Ok(())
+    }
+
+    async fn run(&self, job: JobSpec, out: &Path) -> Result<Summary> {
+        if !self.queued.lock().await.contains_key(out) {
+            self.queue(job, out).await?;
+        }
+        let Some(id) = self.queued.lock().await.remove(out).flatten() else {
+            let out = out.to_owned();
+            return blocking(move || Finished::of_folder(&out)?.summary()).await;
+        };
+        tracing::info!("the server has the job {id}");
+        let viewers = self.caller.viewers(self.monitor).await?;
+        self.caller.watch_and_fetch(&id, viewers, out).await
+    }
 }
 
 pub(super) async fn run(
@@ -42,17 +75,34 @@ impl Caller<'_> {
         let Self { remote, stop, .. } = self;
         match command {
             RemoteCommand::Submit {
-                job, out, monitor, ..
+                job,
+                experiment,
+                out,
+                monitor,
+                ..
             } => {
-                self.submit(super::read_job_for_real_sites(job)?, out, monitor)
-                    .await
+                if experiment.is_one_job() {
+                    return self
+                        .submit(super::read_job_for_real_sites(job)?, out, monitor)
+                        .await;
+                }
+                ensure!(
+                    out.is_some(),
+                    "--sweep and --baselines bring their jobs' results together on this machine; add --out DIR"
+                );
+                let server = OnServer {
+                    caller: self,
+                    monitor,
+                    queued: Mutex::default(),
+                };
+                experiment::run(&server, job, experiment, out, stop).await
             }
             RemoteCommand::Jobs { .. } => unless_stopped(stop, remote.jobs()).await,
             RemoteCommand::Sites { .. } => unless_stopped(stop, remote.sites()).await,
             RemoteCommand::Datasets { .. } => unless_stopped(stop, remote.datasets()).await,
             RemoteCommand::Watch { job, monitor } => {
                 let viewers = self.viewers(monitor).await?;
-                self.watch(&job.id, viewers).await?.summary()
+                self.watch(&job.id, viewers, None).await?.summary()
             }
             RemoteCommand::Stop { job } => {
                 Ok(unless_stopped(stop, remote.stop(&job.id)).await?.summary())
@@ -86,9 +136,13 @@ impl Caller<'_> {
             return Ok(Summary::ok(text, json!({"id": id})));
         };
         tracing::info!("the server has the job {id}");
-        let ended = self.watch(&id, viewers).await?;
-        let fetched = unless_stopped(self.stop, self.remote.fetch(&id, &out, false)).await;
-        let fetched = fetched.map_err(|cause| self.unfetched(cause, &id, &out));
+        self.watch_and_fetch(&id, viewers, &out).await
+    }
+
+    async fn watch_and_fetch(&self, id: &JobId, viewers: Viewers, out: &Path) -> Result<Summary> {
+        let mut ended = self.watch(id, viewers, Some(out)).await?;
+        let fetched = ended.fetched.take().unwrap_or(Ok(Summary::done()));
+        let fetched = fetched.map_err(|cause| self.unfetched(cause, id, out));
         if let Err(cause) = ended.check() {
             // The job's own failure is what its owner must hear.
             if let Err(error) = fetched {
@@ -114,17 +168,18 @@ impl Caller<'_> {
         Ok(viewers)
     }
 
-    async fn watch(&self, id: &JobId, viewers: Viewers) -> Result<Ended> {
+    async fn watch(&self, id: &JobId, viewers: Viewers, out: Option<&Path>) -> Result<Ended> {
         let watched = self
             .stop
-            .run_until_cancelled(self.remote.watch(id, viewers))
+            .run_until_cancelled(self.remote.watch(id, viewers, out))
             .await;
         watched.ok_or_else(|| {
             let kit = self.kit.display();
-            Unfinished {
-                cause: anyhow!("interrupted"),
-                advice: format!("the job goes on; `fedferry watch {kit} {id}` follows it again, and `fedferry stop {kit} {id}` stops it"),
+            let mut advice = format!("the job goes on; `fedferry watch {kit} {id}` follows it again, and `fedferry stop {kit} {id}` stops it");
+            if let Some(out) = out {
+                advice += &format!("\n`fedferry fetch {kit} {id} --out {}` brings its results", out.display());
             }
+            Unfinished { cause: anyhow!("interrupted"), advice }
         })?
     }
 

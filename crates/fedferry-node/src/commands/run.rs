@@ -1,27 +1,53 @@
 //! `run`: the coordinator in this process, and each site in one of its own, over mutual TLS with throwaway kits.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_coordinator::{Finished, PreparedStudy, Server};
 use fedferry_job::kit::{Authority, Kit};
 use fedferry_job::spec::JobSpec;
-use fedferry_job::support::a_few;
+use fedferry_job::support::{Summary, a_few};
 use tokio_util::sync::CancellationToken;
 
 use super::GlobalOptions;
+use super::experiment::Runner;
 use super::local_sites::LocalSites;
 use crate::ui::{server_options, viewers};
 
 /// What `--debug` calls the workflow.
 const WORKFLOW: &str = "workflow";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Watching {
     pub(super) monitor: Option<SocketAddr>,
     /// Who gets the terminal: a site's trainer, or the workflow.
     pub(super) debug: Option<String>,
+}
+
+/// Runs an experiment's jobs on this machine.
+pub(super) struct Here<'a> {
+    pub(super) watching: Watching,
+    pub(super) options: &'a GlobalOptions,
+    pub(super) stop: &'a CancellationToken,
+}
+
+impl Runner for Here<'_> {
+    async fn queue(&self, _: JobSpec, _: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    async fn run(&self, job: JobSpec, out: &Path) -> Result<Summary> {
+        run(
+            job,
+            Some(out.into()),
+            self.watching.clone(),
+            self.options,
+            self.stop,
+        )
+        .await?
+        .summary()
+    }
 }
 
 pub(super) async fn run(

@@ -10,6 +10,7 @@ mod chaos;
 mod checkpoints;
 mod cluster;
 mod deploy;
+mod experiments;
 mod faults;
 mod federation;
 mod fetching;

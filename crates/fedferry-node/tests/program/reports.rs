@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::harness::Place;
 use crate::studies::{EVALUATE, RUN};
 
-fn has_all(page: &str, words: &[&str]) {
+pub(crate) fn has_all(page: &str, words: &[&str]) {
     for word in words {
         assert!(page.contains(word), "{word:?} is not in:\n{page}");
     }
@@ -76,8 +76,8 @@ fn runs_are_compared_by_the_settings_that_differ_and_old_folders_open() {
         &place.read("comparison.html"),
         &[
             "3 runs compared",
-            "a: config.add = 1",
-            "b: config.add = 5",
+            "config.add = 1",
+            "config.add = 5",
             "<figcaption>distance",
         ],
     );
@@ -86,24 +86,25 @@ fn runs_are_compared_by_the_settings_that_differ_and_old_folders_open() {
     assert_eq!(
         rows[..2],
         [
-            "run,round,site,weight,distance",
-            "a: config.add = 1,0,site-1,1,2.5"
+            "run,round,site,weight,config.add,distance",
+            "a,0,site-1,1,1,2.5"
         ]
     );
-    assert_eq!(rows[12..], ["b: config.add = 5,1,weighted mean,4,2.0"]);
+    assert_eq!(rows[12..], ["b,1,weighted mean,4,5,2.0"]);
 }
 
-/// The text of each row of the first table in the comparison.
+/// The text of each row of the comparison's table of runs.
 fn results(place: &Place) -> Vec<String> {
     let page = place.read("comparison.html");
-    let body = page.split("tbody>").nth(1).unwrap();
+    let body = page.split_once("Each run").unwrap().1;
+    let body = body.split("tbody>").nth(1).unwrap();
     let text_of = |row: &str| {
         row.split('<')
             .filter_map(|tag| Some(tag.split_once('>')?.1))
             .collect::<Vec<_>>()
             .join("|")
     };
-    body.split("<tr>").skip(1).map(text_of).collect()
+    body.split("<tr").skip(1).map(text_of).collect()
 }
 
 #[test]
@@ -116,7 +117,7 @@ fn runs_are_compared_on_the_sites_that_they_have_in_common() {
     // By their own means they have 73.4 and 4.
     let rows = results(&place);
     assert!(
-        rows[0].contains("|2.5|") && rows[1].contains("|4.0|"),
+        rows[0].contains("|2.5|") && rows[1].contains("|4|"),
         "{rows:?}"
     );
     has_all(
@@ -140,7 +141,14 @@ fn a_resumed_run_is_compared_by_the_settings_of_all_its_rounds() {
     }
     place.ok("report resumed whole");
     let rows = results(&place);
-    assert!(rows[0].starts_with("resumed: config.add = 1|"), "{rows:?}");
+    assert!(
+        rows[0].contains("|resumed|") && rows[0].contains("|with config.add = 1|"),
+        "{rows:?}"
+    );
+    has_all(
+        &place.read("resumed/report.html"),
+        &["The settings changed at each red line: from round 2."],
+    );
     has_all(
         &place.read("comparison.html"),
         &["<code>1, then 9 from round 2</code>"],
@@ -182,4 +190,45 @@ fn report_replaces_only_what_it_has_written() {
     for _ in 0..2 {
         place.ok("report out --out new.html --csv new.csv");
     }
+}
+
+#[test]
+fn each_chart_is_saved_as_a_figure_and_only_figures_are_replaced() {
+    let place = Place::new();
+    place.study(2, "", EVALUATE);
+    place.ok(RUN);
+    for _ in 0..2 {
+        place.ok("report out --figures for/paper");
+    }
+    let figure = "for/paper/evaluation-distance.svg";
+    has_all(
+        &place.read(figure),
+        &["http://www.w3.org/2000/svg", ">site-3", "best: round 1"],
+    );
+    place.write(figure, "<svg>edited</svg>");
+    place.fails(
+        "report out --figures for/paper",
+        &[figure, "was not written by fedferry"],
+    );
+}
+
+#[test]
+fn runs_without_a_metric_show_their_last_scores_and_excel_reads_their_names() {
+    let place = Place::new();
+    place.study(1, "", "[evaluate]");
+    place.ok("run job.toml --out Zürich --set config.target=12348");
+    place.ok("run job.toml --out scored --evaluate Zürich");
+    let compared = place.ok("report Zürich scored --csv scores.csv");
+    assert_eq!(
+        [0, 1].map(|it| &compared["groups"][it]["mean"]),
+        [12345.0, 2.5]
+    );
+    let page = place.read("comparison.html");
+    assert!(
+        page.contains("<td>12345</td>") && !page.contains('–'),
+        "{page}"
+    );
+    assert!(place.read("scores.csv").starts_with("\u{feff}run,"));
+    place.ok("report Zürich scored --csv scores.csv");
+    place.fails("report scored ./scored", &["named twice"]);
 }

@@ -3,6 +3,7 @@
 A trainer imports `fedferry.client`, and a workflow `fedferry.workflow`. What is here runs jobs from Python.
 """
 
+from fedferry import metrics
 from fedferry._control.outcome import Best, Fetched, Outcome, Round
 from fedferry._control.program import run
 from fedferry._control.server import JobState, ListedJob, ListedSite, Server, SiteDatasets, Submitted, connect
@@ -22,5 +23,6 @@ __all__ = [
     "Submitted",
     "__version__",
     "connect",
+    "metrics",
     "run",
 ]

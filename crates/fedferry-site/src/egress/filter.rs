@@ -9,7 +9,7 @@ use fedferry_core::{Map, Value};
 use fedferry_job::kit::{MetricKind, MetricKinds, POLICY};
 use fedferry_job::spec::Patterns;
 use fedferry_job::support::files;
-use fedferry_pipe::{DataType, Metric, Outcome, without_arrays};
+use fedferry_pipe::{DataType, Metric, Outcome, Pooled, without_arrays};
 use serde_json::json;
 
 /// In the job's folder, or under `run` in the site's folder of the output.
@@ -139,6 +139,9 @@ impl Filter {
 
     fn value(&mut self, name: &str, value: Value, origin: Origin) -> Option<Value> {
         match value {
+            _ if Pooled::in_value(&value).is_some() => {
+                self.whole(name, value, &MetricKinds::default(), origin)
+            }
             Value::Map(map) if name.len() <= MAX_MAP_NAME => {
                 unless_empty(self.map(map, &format!("{name}/"), origin))
             }

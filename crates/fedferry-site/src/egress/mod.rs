@@ -29,7 +29,7 @@ use fedferry_job::proto::outcome::{ExitReport, JobOutcome};
 use fedferry_job::proto::secure::Roster;
 use fedferry_job::proto::task::{Task, TaskResult};
 use fedferry_job::support::{blocking, files};
-use fedferry_pipe::{MetricBatch, Params};
+use fedferry_pipe::{MetricBatch, Params, without_pooling};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
@@ -90,8 +90,9 @@ struct Rules {
     sends_log_file: bool,
     /// Whether the trainer's own words for a failure may leave.
     sends_cause: bool,
-    /// Whether a result's tensors must be those of the task's model. An NVFlare workflow may ask for any.
-    checks_tensors: bool,
+    /// Then a result's tensors must be those of the task's model, and its scores can be pooled. An NVFlare workflow
+    /// may ask for any tensors, and takes plain numbers.
+    is_for_fedferry: bool,
     /// Whether scores and meta pass the filter, as logged metrics do. An NVFlare workflow may need any of them for its
     /// result, so there that takes the operator's word.
     filters_results: bool,
@@ -126,7 +127,7 @@ impl Egress {
             sends_printed_text: may_send_logs && local.allow_log_streaming == Some(true),
             sends_log_file: may_send_logs && local.allow_log_streaming != Some(false),
             sends_cause: !is_strict,
-            checks_tensors: is_fedferry,
+            is_for_fedferry: is_fedferry,
             filters_results: is_fedferry || is_strict,
             filter: Filter::new(policy.metrics, kinds, folder_of_withheld).map(Mutex::new),
             packing,
@@ -147,7 +148,7 @@ impl Egress {
     pub(crate) async fn result(
         &self,
         task: Task,
-        trained: Trained,
+        mut trained: Trained,
         packer: Packer,
         overridden: &[String],
     ) -> Result<Cleared<OutgoingResult>> {
@@ -156,10 +157,14 @@ impl Egress {
         let result = TaskResult {
             overridden: overridden.into(),
             state: trained.state.clone(),
+            seconds: trained.seconds.filter(|_| rules.is_for_fedferry),
             ..TaskResult::answering(task.clone())
         };
+        if !rules.is_for_fedferry {
+            trained.outcome.metrics = without_pooling(trained.outcome.metrics);
+        }
         let pass_stages = move || {
-            let selected = trained.select(&wanted, rules.checks_tensors)?;
+            let selected = trained.select(&wanted, rules.is_for_fedferry)?;
             let filter = rules.filter.as_ref().filter(|_| rules.filters_results);
             let permitted = selected.permit(filter.map(Mutex::lock).as_deref_mut())?;
             permitted.pack(result, packer)

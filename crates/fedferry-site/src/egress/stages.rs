@@ -29,6 +29,8 @@ pub(crate) struct Trained {
     pub(crate) files: ResultFiles,
     /// The id of the state that it has left at the site.
     pub(crate) state: Option<String>,
+    /// How long it has had the task.
+    pub(crate) seconds: Option<f64>,
     /// What the app may return beside a model like its task's.
     pub(crate) outputs: Outputs,
     /// Whole weights leave as a difference if the app asks for that and the task brought a model.

@@ -52,6 +52,8 @@ pub(super) struct Trainer {
     pipe: Option<Pipe>,
     /// Why it may not answer the open task, in the library's words.
     cause: Option<String>,
+    /// How long it has had the task that it answered last, by its own word.
+    pub(super) seconds: Option<f64>,
     /// Cancelled once a second process has connected.
     contested: CancellationToken,
     /// Whether it was for one task only, and has been ended.
@@ -83,6 +85,7 @@ impl Trainer {
             opening: Some(AbortOnDropHandle::new(spawn(opening))),
             pipe: None,
             cause: None,
+            seconds: None,
             contested,
             is_retired: false,
         })
@@ -242,6 +245,7 @@ impl Trainer {
             loop {
                 match pipe.next_event().await? {
                     Some(Event::Message(result)) if result.topic == Outcome::TOPIC => {
+                        self.seconds = result.data.as_map().and_then(|it| it.f64(Outcome::SECONDS));
                         return Ok(Outcome::answering(task, &result.data)?);
                     }
                     Some(Event::Message(note))

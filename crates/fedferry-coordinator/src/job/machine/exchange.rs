@@ -220,15 +220,30 @@ impl<R, P: Clone> OpenExchange<R, P> {
         matches!(self.stage, Stage::Closed)
     }
 
-    /// Whether this is one of the sites for whose sake the exchange stays open.
-    pub(super) fn is_held_up_by(&self, site: &Site) -> bool {
-        if !self.is_collecting() {
-            false
-        } else if self.has_enough() {
-            self.deserves_grace(site)
-        } else {
-            self.lacks(site) && (site.is_running() || site.may_return())
-        }
+    /// The sites for whose sake the exchange stays open. An absent one is among them only if those that run are too few.
+    pub(super) fn held_up_by<'a>(&self, sites: &'a Sites) -> BTreeSet<&'a String> {
+        let has_enough = self.has_enough();
+        let running = sites.values().filter(|site| self.awaits(site)).count();
+        let needs_absent = running < self.needed();
+        let is_awaited = |site: &&Site| {
+            let may_answer = site.is_running() || (site.may_return() && needs_absent);
+            self.deserves_grace(site) || (!has_enough && self.lacks(site) && may_answer)
+        };
+        let awaited = sites
+            .values()
+            .filter(is_awaited)
+            .filter(|_| self.is_collecting());
+        awaited.map(|site| &site.name).collect()
+    }
+
+    /// How many more results it needs. Even a quorum may weigh too little.
+    fn needed(&self) -> usize {
+        let lacking = self
+            .exchange
+            .close
+            .quorum
+            .saturating_sub(self.usable().count());
+        lacking.max(self.least_weighted().saturating_sub(self.weighted()))
     }
 
     /// Why the site's result cannot be used, if it cannot.
@@ -576,8 +591,7 @@ impl<R, P: Clone> OpenExchange<R, P> {
             ));
         }
         let lacking = quorum.saturating_sub(self.usable().count());
-        // Even enough results may weigh too little.
-        let needed = lacking.max(self.least_weighted().saturating_sub(self.weighted()));
+        let needed = self.needed();
         let running = sites.values().filter(|site| self.awaits(site)).count();
         let absent = sites
             .values()

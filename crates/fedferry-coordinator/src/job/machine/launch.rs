@@ -19,6 +19,8 @@ pub(super) struct Launch {
     stage: Stage,
     /// The refusals that the user was last told of.
     reported: Vec<String>,
+    /// Whether it has had to wait for one.
+    needs_approval: bool,
 }
 
 enum Stage {
@@ -67,11 +69,20 @@ impl Launch {
         Self {
             stage: gathering(now),
             reported: Vec::new(),
+            needs_approval: false,
         }
     }
 
     pub(super) fn awaits_turn(&self) -> bool {
         matches!(&self.stage, Stage::Gathering(it) if it.turn == Turn::Awaited)
+    }
+
+    /// An approval is waited for only if the job cannot do without that site.
+    pub(super) fn may_wait_for(&self, site: &Site) -> bool {
+        match &self.stage {
+            Stage::Starting(names) => names.contains(&site.name),
+            _ => !site.awaits_approval() || self.needs_approval,
+        }
     }
 
     pub(super) fn give_turn(&mut self) {
@@ -121,6 +132,7 @@ impl Launch {
                     is_over.then(|| gathering(context.now))
                 }
                 Stage::Approving { waiting, ask_at } => {
+                    self.needs_approval = true;
                     await_approval(waiting, ask_at, sites, context)
                 }
                 Stage::Starting(names) => start(names, sites, context)?,

@@ -51,6 +51,10 @@ impl Shutdown {
         }
     }
 
+    pub(super) fn failure(&self) -> Option<&JobError> {
+        self.outcome.as_ref().err()
+    }
+
     pub(super) fn deadline(&self) -> Instant {
         self.deadline
     }

@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use fedferry_admin::{Code, Refusal};
+use fedferry_job::proto::outcome::before_quoted_log;
+use fedferry_job::support::first_line;
 
 use super::{Action, Command, CommandOutcome, Context, Notice, SiteEvent};
-use crate::job::snapshot::Label;
+use crate::job::snapshot::{Label, Restarted};
 
 /// Before a site that is back is invited. It may still be reporting the end of its earlier start.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -24,6 +26,10 @@ pub(super) struct Site {
     pub(super) has_just_left: bool,
     /// How often its trainer has been started again after a failure.
     restarts: u32,
+    /// Why it has stopped running the job, until it starts that again.
+    left_for: Option<String>,
+    /// For any cause.
+    pub(super) restarted: Option<Restarted>,
     instance: Option<String>,
     /// The token of resources that it holds for a job that has not started.
     hold: Option<String>,
@@ -142,6 +148,8 @@ impl Site {
             is_asking: false,
             has_just_left: false,
             restarts: 0,
+            left_for: None,
+            restarted: None,
             instance: None,
             hold: None,
             pending: None,
@@ -268,6 +276,9 @@ impl Site {
         if self.is_running() {
             self.state = state;
             self.has_just_left = true;
+            self.left_for = self
+                .cause()
+                .map(|it| first_line(before_quoted_log(it).unwrap_or(it)));
         }
     }
 
@@ -516,6 +527,14 @@ impl Site {
                 // Running from now on, since a trainer may fail sooner than the reply arrives.
                 self.state = SiteState::Running(Run::default());
                 self.is_asking = false;
+                if let Some(cause) = self.left_for.take() {
+                    let times = self
+                        .restarted
+                        .as_ref()
+                        .map_or(0, |it| it.times)
+                        .saturating_add(1);
+                    self.restarted = Some(Restarted { times, cause });
+                }
                 context.act(Action::ForgetMetrics {
                     site: self.name.clone(),
                     is_done,

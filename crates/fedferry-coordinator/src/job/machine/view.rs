@@ -1,11 +1,12 @@
 //! What the machine's state looks like from outside.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use fedferry_job::support::first_line;
 
 use super::site::{Site, SiteState};
-use super::{Machine, Phase as Inner};
+use super::{JobError, Machine, Phase as Inner};
 use crate::job::snapshot::{Phase, SiteActivity, SiteStatus};
 
 impl<R, P: Clone> Machine<R, P> {
@@ -25,16 +26,37 @@ impl<R, P: Clone> Machine<R, P> {
 
     /// It knows nothing of transfers, so a site that has a task counts as at work on it.
     pub(crate) fn statuses(&self) -> Vec<SiteStatus> {
-        self.sites.values().map(|site| self.status(site)).collect()
+        let awaited = self.awaited_sites();
+        let status_of = |site: &Site| self.status(site, awaited.contains(&site.name));
+        self.sites.values().map(status_of).collect()
     }
 
-    fn status(&self, site: &Site) -> SiteStatus {
-        let (state, cause) = self.state_and_cause(site);
-        let awaited = match &self.phase {
-            Inner::Launch(..) => !matches!(state, SiteActivity::Ready | SiteActivity::Failed),
-            Inner::Exchange(open) => open.is_held_up_by(site),
-            _ => site.is_running(),
+    /// Why it cannot go on, while its sites are being told.
+    pub(crate) fn failure(&self) -> Option<&JobError> {
+        match &self.phase {
+            Inner::Shutdown(shutdown) => shutdown.failure(),
+            _ => None,
+        }
+    }
+
+    fn awaited_sites(&self) -> BTreeSet<&String> {
+        let names = |is_awaited: &dyn Fn(&Site) -> bool| {
+            let sites = self.sites.values().filter(|site| is_awaited(site));
+            sites.map(|site| &site.name).collect()
         };
+        match &self.phase {
+            Inner::Launch(launch, _) => names(&|site| {
+                let state = self.state_and_cause(site).0;
+                !matches!(state, SiteActivity::Ready | SiteActivity::Failed)
+                    && launch.may_wait_for(site)
+            }),
+            Inner::Exchange(open) => open.held_up_by(&self.sites),
+            _ => names(&Site::is_running),
+        }
+    }
+
+    fn status(&self, site: &Site, awaited: bool) -> SiteStatus {
+        let (state, cause) = self.state_and_cause(site);
         SiteStatus {
             name: site.name.clone(),
             state,
@@ -42,6 +64,7 @@ impl<R, P: Clone> Machine<R, P> {
             percent: None,
             seconds: None,
             awaited,
+            restarted: site.restarted.clone(),
         }
     }
 

@@ -19,7 +19,7 @@ use super::machine::{Event, Exchange, Need, Report, Terms};
 use super::metrics::MetricsLog;
 use super::request::Request;
 use super::snapshot::{Label, Snapshot};
-use super::step::{Collect, Combine, Results, SiteResult, Step, Timing};
+use super::step::{Collect, Combine, Results, SiteResult, SiteResults, Step, Timing};
 
 /// What a job runs.
 pub(crate) trait Workflow: Send {
@@ -52,6 +52,8 @@ pub(crate) struct Steps {
     pub(super) ended: CancellationToken,
     /// By name: the models of the step before, which the sites are likely to have.
     pub(super) previous: BTreeMap<String, Model>,
+    /// Whether no exchange has closed yet.
+    pub(super) is_first: bool,
 }
 
 /// How a step fails that [may](Step::may_fail).
@@ -157,6 +159,8 @@ impl Steps {
                         standing.context("a step has closed without results")?;
                     let slowest = sites.values().max_by_key(|result| result.arrived);
                     let timing = slowest.and_then(|result| result.timing.clone());
+                    let starting = starting_seconds(&sites, opened).filter(|_| self.is_first);
+                    self.is_first = false;
                     let results = Results {
                         task_id: request.id.clone(),
                         left_out: left_out
@@ -167,6 +171,7 @@ impl Steps {
                         traffic: *request.traffic.lock(),
                         timing: timing.map(|timing| Timing {
                             aggregating: began.elapsed().as_secs_f64(),
+                            starting,
                             ..timing
                         }),
                         sites,
@@ -181,4 +186,20 @@ impl Steps {
             }
         }
     }
+}
+
+/// How much sooner these `results` would have come from trainers that were ready when the step had `opened`.
+fn starting_seconds(results: &SiteResults, opened: Instant) -> Option<f64> {
+    let (mut taken, mut needed) = (0.0_f64, 0.0_f64);
+    for result in results.values() {
+        let timing = result.timing.as_ref()?;
+        taken = taken.max(
+            result
+                .arrived
+                .saturating_duration_since(opened)
+                .as_secs_f64(),
+        );
+        needed = needed.max(timing.down + result.trainer_seconds? + timing.up);
+    }
+    Some((taken - needed).max(0.0))
 }

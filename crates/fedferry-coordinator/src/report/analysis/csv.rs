@@ -5,7 +5,7 @@ use fedferry_stats::{Analysis, Count, Curves, Description, Figures, Fit, Outcome
 
 use super::figures::{ALL_SITES, effects, in_order, ratio_name};
 use super::tables::group_name;
-use crate::report::scores_table::as_text;
+use crate::report::scores_table::{as_text, for_excel};
 
 type Row = Vec<String>;
 
@@ -23,10 +23,7 @@ pub(super) fn of(outcome: &Outcome) -> Result<Vec<u8>> {
         row.resize(headings.len(), String::new());
         table.write_record(row)?;
     }
-    let bytes = table.into_inner()?;
-    // Without the mark, Excel reads accents in its system's own encoding.
-    let mark = if bytes.is_ascii() { "" } else { "\u{feff}" };
-    Ok([mark.as_bytes(), &bytes].concat())
+    Ok(for_excel(table.into_inner()?))
 }
 
 fn cell(number: impl Into<Option<f64>>) -> String {

@@ -1,11 +1,11 @@
 //! A forest plot of a regression: of ratios on a logarithmic axis, or else of the estimates themselves.
 
 use fedferry_stats::{Analysis, Fit};
-use maud::{Markup, html};
+use maud::html;
 
 use super::figures::{self, effects, ratio_name};
-use crate::report::chart::Axis;
 use crate::report::document::text;
+use crate::report::drawing::{Axis, Drawing};
 
 const WIDTH: f64 = 760.0;
 /// Where the axis is, between the names and the figures.
@@ -16,10 +16,10 @@ const NAME_CHARS: usize = 24;
 /// Of the axis, between two labels.
 const LEAST_GAP: f64 = 0.11;
 
-pub(super) fn draw(fit: &Fit, analysis: &Analysis) -> Markup {
+pub(super) fn draw(fit: &Fit, analysis: &Analysis) -> Option<Drawing> {
     let terms = effects(&fit.coefficients, analysis);
     if terms.is_empty() {
-        return html! {};
+        return None;
     }
     let ratio = ratio_name(analysis);
     let ends = terms.iter().flat_map(|it| [it.low, it.high]).chain([0.0]);
@@ -32,27 +32,30 @@ pub(super) fn draw(fit: &Fit, analysis: &Analysis) -> Markup {
     };
     let bottom = ROW * terms.len() as f64;
     let measure = ratio.unwrap_or("Estimate");
-    html! {
-        figure #forest {
-            figcaption { (measure) "s, with 95% confidence intervals" small { "That of a number is for one unit of it." } }
-            div.table { svg.drawing role="img" aria-label="Forest plot" viewBox={ "0 0 " (WIDTH) " " (bottom + 44.0) } {
-                @for (place, label) in ticks {
-                    @let at = format!("{:.1}", LEFT + (RIGHT - LEFT) * place / 100.0);
-                    line x1=(at) x2=(at) y1="0" y2=(bottom + 4.0) {}
-                    text x=(at) y=(bottom + 18.0) text-anchor="middle" { (label) }
-                }
-                line.marker x1=(x(0.0)) x2=(x(0.0)) y1="0" y2=(bottom + 4.0) {}
-                text x=((LEFT + RIGHT) / 2.0) y=(bottom + 38.0) text-anchor="middle" { (measure) }
-                @for (term, row) in terms.iter().zip(0_u32..) {
-                    @let y = ROW * (f64::from(row) + 0.5);
-                    text x="0" y=(y + 4.0) { (shortened(&term.name)) title { (text(&term.name)) } }
-                    path.line.c0 d={ "M" (x(term.low)) " " (y) "H" (x(term.high)) } {}
-                    path.line.mean.dots d={ "M" (x(term.estimate)) " " (y) "h0" } {}
-                    text x=(RIGHT + 20.0) y=(y + 4.0) { (ratio.map_or_else(|| figures::estimate(term), |_| figures::ratio(term))) }
-                }
-            } }
+    let shapes = html! {
+        @for (place, label) in ticks {
+            @let at = format!("{:.1}", LEFT + (RIGHT - LEFT) * place / 100.0);
+            line x1=(at) x2=(at) y1="0" y2=(bottom + 4.0) {}
+            text x=(at) y=(bottom + 18.0) text-anchor="middle" { (label) }
         }
-    }
+        line.marker x1=(x(0.0)) x2=(x(0.0)) y1="0" y2=(bottom + 4.0) {}
+        text x=((LEFT + RIGHT) / 2.0) y=(bottom + 38.0) text-anchor="middle" { (measure) }
+        @for (term, row) in terms.iter().zip(0_u32..) {
+            @let y = ROW * (f64::from(row) + 0.5);
+            text x="0" y=(y + 4.0) { (shortened(&term.name)) title { (text(&term.name)) } }
+            path.line.c0 d={ "M" (x(term.low)) " " (y) "H" (x(term.high)) } {}
+            path.line.mean.dots d={ "M" (x(term.estimate)) " " (y) "h0" } {}
+            text x=(RIGHT + 20.0) y=(y + 4.0) { (ratio.map_or_else(|| figures::estimate(term), |_| figures::ratio(term))) }
+        }
+    };
+    Some(Drawing {
+        name: "forest".into(),
+        title: format!("{measure}s, with 95% confidence intervals"),
+        note: "That of a number is for one unit of it.".into(),
+        width: WIDTH,
+        height: bottom + 44.0,
+        shapes,
+    })
 }
 
 pub(super) fn shortened(name: &str) -> String {

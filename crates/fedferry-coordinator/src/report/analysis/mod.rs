@@ -14,7 +14,8 @@ use fedferry_stats::{Figures, Outcome};
 use itertools::Itertools;
 use maud::{Markup, html};
 
-use super::document::{capitalised, table, text};
+use super::document::{Row, capitalised, name, prose, text, wide_table};
+use super::drawing::Drawing;
 use crate::workflow::study::checkpoint::OutputFiles;
 use figures::Shown;
 
@@ -68,12 +69,16 @@ pub(super) fn as_text(outcome: &Outcome) -> String {
     parts.join("\n\n")
 }
 
-pub(super) fn sections(outcome: &Outcome) -> Markup {
-    let figure = match &outcome.figures {
-        Figures::Describe(_) => html! {},
+pub(super) fn drawing(outcome: &Outcome) -> Option<Drawing> {
+    match &outcome.figures {
+        Figures::Describe(_) => None,
         Figures::Glm(fit) | Figures::Cox(fit) => forest::draw(fit, &outcome.analysis),
         Figures::KaplanMeier(curves) => survival::draw(curves, &outcome.analysis),
-    };
+    }
+}
+
+pub(super) fn sections(outcome: &Outcome) -> Markup {
+    let figure = drawing(outcome).map(|it| it.on_page()).unwrap_or_default();
     let tables = tables::of(outcome);
     html! {
         @for (place, shown) in tables.iter().enumerate() {
@@ -84,13 +89,16 @@ pub(super) fn sections(outcome: &Outcome) -> Markup {
 }
 
 fn table_of(shown: &Shown) -> Markup {
-    let rows = html! {
-        @for (name, cells) in shown.rows.iter().filter_map(|row| row.split_first()) {
-            tr {
-                th scope="row" .within[name.starts_with(' ')] { (text(name.trim_start())) }
-                @for cell in cells { td { (cell) } }
-            }
-        }
+    let row = |(first, cells): (&String, &[String])| Row {
+        heading: html! { span .within[first.starts_with(' ')] { (name(first.trim_start())) } },
+        cells: cells.iter().map(|cell| html! { td { (cell) } }).collect(),
+        stands_out: false,
     };
-    html! { (table(&shown.headings, rows)) @for note in &shown.notes { p.note { (note) } } }
+    let rows = shown
+        .rows
+        .iter()
+        .filter_map(|row| row.split_first())
+        .map(row)
+        .collect_vec();
+    html! { (wide_table(&shown.headings, &rows)) @for note in &shown.notes { p.note { (prose(note)) } } }
 }

@@ -9,8 +9,7 @@ use fedferry_job::support::{counted, linux, size};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::checkpoint::{
-    Commit, EvaluationLine, EvaluationRecord, LeftOut, Made, OutputFolder, RoundRecord, SiteScore,
-    StoredRun,
+    Commit, EvaluationLine, EvaluationRecord, LeftOut, Made, OutputFolder, RoundRecord, StoredRun,
 };
 use super::plan::{PlannedStep, StepKind};
 use super::setup::Study;
@@ -22,16 +21,6 @@ use crate::job::step::{Results, Traffic, are_unweighted, weights_of};
 use crate::job::steps::Observer;
 
 impl Results {
-    /// Those of the sites that have a say in the mean.
-    fn scores_in(&self, metric: Option<&str>) -> BTreeMap<String, SiteScore> {
-        let score_of = |(site, weight): (String, f64)| {
-            let value = *self.sites[&site].scores.numbers().get(metric?)?;
-            (weight > 0.0 && !value.is_nan()).then_some((site, SiteScore { value, weight }))
-        };
-        let weights = weights_of(&self.sites).into_iter();
-        weights.filter_map(score_of).collect()
-    }
-
     /// A site that has given the weight 0 is not missed in them.
     pub(crate) fn means(&self) -> Means {
         let weights = weights_of(&self.sites);
@@ -170,6 +159,7 @@ impl Recorder {
             self.metrics
                 .show_evaluation(site, round, &answer.scores.numbers())?;
             lines.push(EvaluationLine {
+                pooled: answer.scores.pooled.clone(),
                 withheld: Some(answer.withheld.scores).filter(|count| *count > 0),
                 ..EvaluationLine::new(round, Some(site), answer.scores.iter(), weights[site])
             });
@@ -187,12 +177,16 @@ impl Recorder {
             traffic: closed.traffic,
             timing: closed.timing.clone(),
             withheld: closed.withheld(),
+            left_out: closed.left_out.clone(),
         };
-        let deciding = closed.scores_in(self.study.metric());
+        let deciding = self
+            .study
+            .metric()
+            .and_then(|metric| means.parts.get(metric));
         let is_best = self.output.commit_evaluation(
             &record,
             &lines,
-            deciding,
+            deciding.cloned().unwrap_or_default(),
             self.commit_of(closed, made)?,
         )?;
         self.tally.lock().add_evaluation(&record);
@@ -281,6 +275,7 @@ impl Observer for Recorder {
         let tally = self.tally.lock();
         snapshot.rounds = self.study.job.rounds;
         snapshot.rounds_done = self.output.progress().rounds_done;
+        snapshot.resumed = self.output.resumed().cloned();
         snapshot.sent_bytes = tally.traffic.sent;
         snapshot.received_bytes = tally.traffic.received;
         snapshot.best = self.output.best().map(|best| BestRound {

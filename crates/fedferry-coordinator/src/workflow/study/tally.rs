@@ -7,7 +7,7 @@ use fedferry_job::support::{a_few, counted};
 use super::checkpoint::{EvaluationRecord, RoundRecord};
 use super::plan::{Plan, PlannedStep, StepKind};
 use crate::job::scores::Means;
-use crate::job::step::{SiteResults, Traffic, are_unweighted};
+use crate::job::step::{SiteResults, Timing, Traffic, are_unweighted};
 
 /// How many of the latest steps say what is usual.
 const RECENT: usize = 10;
@@ -31,13 +31,13 @@ pub(crate) struct Attendance {
     is_weight_given: bool,
     /// How many values it has kept back.
     pub(crate) withheld: u64,
-    /// Why it was left out last.
-    cause: String,
+    /// Why it was last left out of a round or an evaluation.
+    pub(crate) cause: String,
 }
 
 impl Tally {
     pub(crate) fn add_round(&mut self, record: &RoundRecord) {
-        remember(&mut self.round_seconds, record.seconds);
+        remember(&mut self.round_seconds, record.seconds, &record.timing);
         self.traffic += record.traffic.unwrap_or_default();
         for site in &record.sites {
             let attendance = self.sites.entry(site.clone()).or_default();
@@ -55,7 +55,14 @@ impl Tally {
     }
 
     pub(crate) fn add_evaluation(&mut self, record: &EvaluationRecord) {
-        remember(&mut self.evaluation_seconds, record.seconds);
+        remember(&mut self.evaluation_seconds, record.seconds, &record.timing);
+        for (site, cause) in &record.left_out {
+            self.sites
+                .entry(site.clone())
+                .or_default()
+                .cause
+                .clone_from(cause);
+        }
         self.traffic += record.traffic;
         self.add_withheld(&record.withheld);
     }
@@ -95,7 +102,8 @@ impl Tally {
             StepKind::DeliverBest | StepKind::Deliver => return None,
         });
         recent.sort_by(f64::total_cmp);
-        recent.get(recent.len() / 2).copied()
+        // The lower of two, since a first round is slower for its caches too.
+        recent.get(recent.len().saturating_sub(1) / 2).copied()
     }
 
     /// For the rest of the job, at the usual pace, when `step` has taken `elapsed` seconds so far.
@@ -137,8 +145,9 @@ impl Tally {
     }
 }
 
-fn remember(recent: &mut VecDeque<f64>, seconds: f64) {
-    recent.push_front(seconds);
+fn remember(recent: &mut VecDeque<f64>, seconds: f64, timing: &Option<Timing>) {
+    let starting = timing.as_ref().and_then(|timing| timing.starting);
+    recent.push_front(seconds - starting.unwrap_or(0.0));
     recent.truncate(RECENT);
 }
 
@@ -247,6 +256,13 @@ mod tests {
             Tally::default().seconds_left(&plan, PlannedStep::train(0), 4.0),
             None
         );
+    }
+
+    #[test]
+    fn the_time_left_leaves_out_the_trainers_start() {
+        let timing = json!({"slowest": "a", "down": 0, "training": 25, "up": 0, "aggregating": 0, "starting": 15});
+        let tally = tally_of(&[json!({"round": 0, "seconds": 25, "sites": [], "timing": timing})]);
+        assert_eq!(tally.usual_seconds(StepKind::Train), Some(10.0));
     }
 
     #[test]

@@ -11,6 +11,7 @@ from typing import Any
 from fedferry import _native
 from fedferry.client._exchange import EXCHANGE, ClientApiExchange, Task, TrainerExchange, read_further, write_further
 from fedferry.client._model import FLModel, ParamsType
+from fedferry.metrics import _to_send
 
 # Set once a process speaks for the site. Its children inherit it, and so know that they do not.
 SPEAKER = "FEDFERRY_SPEAKER"
@@ -120,7 +121,7 @@ class Session:
         except _native.Error as error:
             self.link.explain(str(error))  # in our own words, such as that the disk is full
             raise
-        scores = dict(model.metrics or {})
+        scores = _to_send(dict(model.metrics or {}))
         self.link.submit(self.task.id, answer.is_difference, scores, answer.meta, answer.outline, list(outputs))
         self.task, self.given_models = None, {}
         if self.follows_nvflare and clear_cache:

@@ -187,6 +187,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             task: given,
             files,
             state: answer.state,
+            seconds: trainer.seconds.take(),
             outputs: self.native.outputs.clone(),
             transfer: self.native.transfer_type(),
             parts,

@@ -193,6 +193,7 @@ fn only_the_site_that_awaits_approval_is_asked_for_as_long_as_that_takes() {
         job.reply("b", unapproved());
     }
     job.assert_said("b is waiting for approval: not yet");
+    assert!(job.machine.statuses()[1].awaited);
     job.reply("b", held());
     job.reply("b", CommandOutcome::Done);
     job.accept_invitation("ab");
@@ -204,8 +205,10 @@ fn a_site_that_is_not_needed_joins_once_it_has_approved() {
     let mut job = Harness::new("ab", 1);
     job.beat("ab", "first");
     job.reply("b", unapproved());
+    assert!(!job.machine.statuses()[1].awaited);
     job.accept_invitation("a");
     job.assert_is_in_round_0();
+    assert!(!job.machine.statuses()[1].awaited);
     for second in [1, 4, 7, 10] {
         assert!(job.wait_for_action() <= second);
         assert_eq!(job.take(), [command('b', Command::Reserve)]);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fedferry_job::proto::bundle::Name;
 use fedferry_job::proto::task::{MODEL, TaskResult};
 use fedferry_job::support::size;
-use fedferry_pipe::Outcome;
+use fedferry_pipe::{Outcome, without_pooling};
 use fedferry_tensor::{Average, Error, Model};
 use tokio_util::sync::CancellationToken;
 
@@ -39,7 +39,7 @@ impl Judge for ScriptJudge {
                 size(most as u64)
             ));
         }
-        result.metrics = sent.scores.clone();
+        result.metrics = without_pooling(sent.scores.clone());
         result.meta = sent.meta.clone();
         result.meta.remove(Outcome::WEIGHT);
         Ok(result.weight)

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fedferry_job::app::{FileHashes, Omitted};
+use fedferry_job::proto::outcome::before_quoted_log;
 use fedferry_job::spec::{JobSpec, LEAST_TO_TRIM, Role};
-use fedferry_job::support::counted;
 use fedferry_job::support::files::is_there;
+use fedferry_job::support::{counted, first_line};
 use fedferry_tensor::{Dtype, Model};
 
 use super::history::{History, Period};
@@ -17,8 +18,9 @@ use super::names::{
 };
 use super::publish;
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
-use super::state::{AFRESH, State};
+use super::state::{AFRESH, RunOutcome, State};
 use crate::job::metrics;
+use crate::job::snapshot::Resumed;
 use crate::workflow::study::setup::Study;
 
 pub(super) struct Attempt {
@@ -26,6 +28,7 @@ pub(super) struct Attempt {
     pub(super) start: Checkpoint,
     pub(super) has_app_lost_files: bool,
     pub(super) changes: Vec<String>,
+    pub(super) resumed: Option<Resumed>,
 }
 
 /// Checks that the job can go on from what the folder holds, and records its settings.
@@ -38,6 +41,7 @@ pub(super) fn begin(
 ) -> Result<Attempt> {
     let mut state = State::fresh(&study.job, &study.initial)?;
     let home = Home::of(files.folder())?;
+    let mut resumed = None;
     if is_there(&files.private(STATE))? {
         let earlier = State::read(&files.private(STATE))?;
         earlier.check_same_job(&state, &study.job)?;
@@ -47,6 +51,7 @@ pub(super) fn begin(
         };
         // A standing server has each job once, wherever its folders have been moved to.
         let is_copy = study.job.submitted.is_none() && home.is_copy_of(&earlier_home);
+        resumed = resumed_from(&earlier);
         state = going_on(earlier, state, is_copy);
     }
     state.home = Some(home);
@@ -66,6 +71,19 @@ pub(super) fn begin(
         start,
         has_app_lost_files: history.has_app_lost_files(),
         changes,
+        resumed,
+    })
+}
+
+fn resumed_from(earlier: &State) -> Option<Resumed> {
+    let cause = match &earlier.outcome {
+        Some(RunOutcome::Failed(cause)) => first_line(before_quoted_log(cause).unwrap_or(cause)),
+        Some(_) => "it had finished".into(),
+        None => "its coordinator was stopped or killed".into(),
+    };
+    (earlier.steps_done() > 0).then_some(Resumed {
+        rounds_done: earlier.rounds_done,
+        cause,
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fedferry_job::spec::Evaluate;
 use serde::{Deserialize, Serialize};
 
-use crate::job::scores::weighted_mean;
+use crate::job::site_score::{SiteScore, combined};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Evaluations {
@@ -29,7 +29,7 @@ pub(crate) struct Best {
     pub(crate) metric: String,
     pub(crate) mode: String,
     pub(crate) value: f64,
-    /// The scores that `value` is the weighted mean of.
+    /// The scores that `value` is made of.
     #[serde(default)]
     pub(crate) by_site: BTreeMap<String, SiteScore>,
     /// The fingerprint of the checkpoint after that round, which is kept.
@@ -39,12 +39,6 @@ pub(crate) struct Best {
     pub(super) kept_as: Option<u64>,
     /// By site: the task that had made its local tensors by then. Format 3 has none.
     pub(crate) local_from: Option<BTreeMap<String, String>>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct SiteScore {
-    pub(crate) value: f64,
-    pub(crate) weight: f64,
 }
 
 impl Best {
@@ -63,9 +57,9 @@ impl Best {
                 let weight = other.by_site.get(site)?.weight;
                 self.by_site
                     .contains_key(site)
-                    .then_some((score.value, weight))
+                    .then(|| score.at_weight(weight))
             };
-            weighted_mean(&Vec::from_iter(round.by_site.iter().filter_map(in_common)))
+            combined(round.by_site.iter().filter_map(in_common))
         })
     }
 
@@ -109,10 +103,18 @@ impl Evaluations {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::job::site_score::Score;
 
     fn best(scores: &[(&str, f64)]) -> Best {
-        let score =
-            |&(site, value): &(&str, f64)| (site.to_owned(), SiteScore { value, weight: 1.0 });
+        let score = |&(site, value): &(&str, f64)| {
+            (
+                site.to_owned(),
+                SiteScore {
+                    value: Score::Number(value),
+                    weight: 1.0,
+                },
+            )
+        };
         let by_site = scores.iter().map(score).collect();
         Best {
             round: 0,
@@ -154,7 +156,14 @@ mod tests {
             metric: "accuracy".into(),
             mode: "max".into(),
             value,
-            by_site: [(site.into(), SiteScore { value, weight: 1.0 })].into(),
+            by_site: [(
+                site.into(),
+                SiteScore {
+                    value: Score::Number(value),
+                    weight: 1.0,
+                },
+            )]
+            .into(),
             checkpoint: None,
             kept_as: None,
             local_from: None,

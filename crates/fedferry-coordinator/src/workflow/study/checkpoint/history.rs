@@ -27,7 +27,7 @@ pub(crate) struct Period {
     pub(crate) app: Option<String>,
     pub(crate) settings: FlatSettings,
     /// Dropped once no later attempt can be compared with this period.
-    files: FileHashes,
+    pub(super) files: FileHashes,
     /// Whether its app is the one before, less some files. Sites then keep to the sums that they have made with that.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     has_lost_files: bool,

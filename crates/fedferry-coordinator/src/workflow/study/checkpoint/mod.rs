@@ -26,21 +26,23 @@ use parking_lot::Mutex;
 use super::plan::{Progress, StepKind};
 use super::setup::Study;
 use crate::job::metrics::Lengths;
-use crate::job::scores::weighted_mean;
+use crate::job::site_score::{SiteScore, combined};
+use crate::job::snapshot::Resumed;
 use attempt::Attempt;
 use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
 use publish::Publisher;
 use state::State;
 
 pub(crate) use attempt::{Checkpoint, check_nothing_is_replaced, open_checked};
-pub(crate) use best::{Best, SiteScore};
+pub(crate) use best::Best;
 pub(crate) use export::Export;
 pub(crate) use history::Period;
-pub(crate) use names::ResultFolder;
+pub(crate) use names::{FEDERATED, ResultFolder, SWEEP_MARK, holds_results};
 pub(crate) use names::{OutputFiles, is_output};
 pub(crate) use records::append as append_records;
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
 pub(crate) use state::{AFRESH, JournalMark, RunOutcome};
+pub(crate) use stored::Goal;
 pub(crate) use stored::StoredRun;
 
 /// By site: the tasks that have made its local tensors or rounding error, as of the latest round and of the best.
@@ -74,6 +76,7 @@ pub(crate) struct OutputFolder {
     has_app_lost_files: bool,
     /// For a workflow: how the app and the settings that shape results differ from those of its finished steps.
     changes: Vec<String>,
+    resumed: Option<Resumed>,
     _lock: File,
 }
 
@@ -98,6 +101,7 @@ impl OutputFolder {
             start,
             has_app_lost_files,
             changes,
+            resumed,
         } = attempt::begin(&files, &study, app, left_out, kit)
             .with_context(|| format!("cannot go on in {shown}"))?;
         let done = state.rounds_done;
@@ -112,6 +116,7 @@ impl OutputFolder {
             state: Mutex::new(state),
             has_app_lost_files,
             changes,
+            resumed,
             _lock: lock,
         };
         output.update(|_| {})?;
@@ -143,6 +148,11 @@ impl OutputFolder {
     /// Whether the app is the study's earlier one, less some of its files.
     pub(crate) fn has_app_lost_files(&self) -> bool {
         self.has_app_lost_files
+    }
+
+    /// If this attempt goes on from an earlier one.
+    pub(crate) fn resumed(&self) -> Option<&Resumed> {
+        self.resumed.as_ref()
     }
 
     /// What all attempts in this folder have in common.
@@ -323,15 +333,11 @@ impl OutputFolder {
             .as_ref()
             .filter(|_| self.study.selects_best())?;
         let state = self.state.lock();
-        let scores: Vec<_> = by_site
-            .values()
-            .map(|score| (score.value, score.weight))
-            .collect();
         Some(Best {
             round,
             metric: evaluate.metric.clone()?,
             mode: evaluate.mode.clone()?,
-            value: weighted_mean(&scores),
+            value: combined(by_site.values().cloned()),
             by_site,
             checkpoint: state.checkpoint.clone(),
             kept_as: None,

@@ -22,6 +22,10 @@ pub(super) const EVALUATION: &str = "evaluation.jsonl";
 pub(super) const RESULT: &str = "result.json";
 pub(super) const RESULT_TABLE: &str = "result.csv";
 pub(super) const CHECKPOINT: &str = "checkpoint";
+/// Among baselines, the name of the model that the sites have trained together.
+pub(crate) const FEDERATED: &str = "federated";
+/// An empty file in the folder that holds a sweep's runs.
+pub(crate) const SWEEP_MARK: &str = ".fedferry-sweep";
 
 // These are in `checkpoint`.
 pub(super) const STATE: &str = "state.json";
@@ -91,6 +95,16 @@ impl OutputFiles {
         self.public(RESULT_TABLE)
     }
 
+    /// The output folder of the job in which `site` trains alone.
+    pub(crate) fn baseline(&self, site: &str) -> PathBuf {
+        self.public("baselines").join(site)
+    }
+
+    /// That of the job in which every site scores that one's model.
+    pub(crate) fn baseline_scores(&self, site: &str, rounds: u64) -> PathBuf {
+        self.baseline(site).join(format!("scored-after-{rounds}"))
+    }
+
     /// A model that a workflow has saved.
     pub(crate) fn saved(&self, name: &str) -> PathBuf {
         self.public(&format!("{name}.safetensors"))
@@ -137,6 +151,11 @@ impl OutputFiles {
 /// Whether `path` is some job's output folder.
 pub(crate) fn is_output(path: &Path) -> bool {
     path.join(CHECKPOINT).join(STATE).exists()
+}
+
+/// Whether `path` is the folder of a job or a sweep.
+pub(crate) fn holds_results(path: &Path) -> bool {
+    is_output(path) || path.join(SWEEP_MARK).exists()
 }
 
 /// Whether a file in `checkpoint` has the name of a model or a draft that a job writes there.

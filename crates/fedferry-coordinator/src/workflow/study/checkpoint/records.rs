@@ -8,12 +8,14 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use fedferry_pipe::Pooled;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::state::AFRESH;
 use crate::job::scores::Partial;
+use crate::job::site_score::{Score, SiteScore};
 use crate::job::step::{Timing, Traffic};
 
 /// A line of `checkpoint/rounds.jsonl`. Formats 1 and 2 have only the first three fields.
@@ -54,6 +56,9 @@ pub(crate) struct EvaluationRecord {
     /// As in a round's record.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) withheld: BTreeMap<String, u64>,
+    /// The sites whose scores it lacks, each with the cause.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) left_out: BTreeMap<String, String>,
 }
 
 /// A line of `evaluation.jsonl`.
@@ -70,6 +75,9 @@ pub(crate) struct EvaluationLine {
     /// In a site's line: how many of its scores it has kept back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) withheld: Option<u64>,
+    /// In a site's line: its parts in the scores that are pooled.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) pooled: BTreeMap<String, Pooled>,
 }
 
 impl EvaluationLine {
@@ -89,15 +97,27 @@ impl EvaluationLine {
             weight,
             partial: BTreeMap::new(),
             withheld: None,
+            pooled: BTreeMap::new(),
         }
     }
 
-    /// Its number for `tag`, if that has a part in the mean.
-    pub(crate) fn counted(&self, tag: &str) -> Option<f64> {
-        self.metrics
-            .get(tag)?
-            .as_f64()
-            .filter(|_| self.weight > 0.0)
+    pub(crate) fn number(&self, tag: &str) -> Option<f64> {
+        self.metrics.get(tag)?.as_f64()
+    }
+
+    /// By site: what the mean of `tag` is made of, in the `lines` of one evaluation.
+    pub(crate) fn parts_in(lines: &[Self], tag: &str) -> BTreeMap<String, SiteScore> {
+        let counted = || lines.iter().filter(|line| line.weight > 0.0);
+        let first = counted().find_map(|line| line.pooled.get(tag));
+        let part_of = |line: &Self| {
+            let pooled = line.pooled.get(tag).cloned().map(Score::Pooled);
+            let part = SiteScore {
+                value: pooled.or(line.number(tag).map(Score::Number))?,
+                weight: line.weight,
+            };
+            part.goes_with(first).then_some((line.site.clone()?, part))
+        };
+        counted().filter_map(part_of).collect()
     }
 }
 

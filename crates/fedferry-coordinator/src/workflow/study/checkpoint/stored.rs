@@ -1,9 +1,11 @@
 //! An output folder as a reader sees it, who takes no lock and changes nothing. Its job may be running.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use fedferry_job::app::FileHashes;
 use fedferry_job::spec::FlatSettings;
 
 use super::best::Best;
@@ -11,6 +13,25 @@ use super::history::{History, Period};
 use super::names::{EVALUATIONS, HISTORY, OutputFiles, ROUNDS, STATE, is_output};
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
 use super::state::{RunOutcome, State};
+use crate::workflow::study::setup::Study;
+
+/// What a job's best model is chosen by.
+#[derive(PartialEq)]
+pub(crate) struct Goal {
+    pub(crate) metric: String,
+    pub(crate) is_lower_better: bool,
+}
+
+impl Goal {
+    /// The better of two scores is the lesser.
+    pub(crate) fn rank(&self, a: f64, b: f64) -> Ordering {
+        if self.is_lower_better {
+            a.total_cmp(&b)
+        } else {
+            b.total_cmp(&a)
+        }
+    }
+}
 
 pub(crate) struct StoredRun {
     pub(crate) files: OutputFiles,
@@ -71,6 +92,29 @@ impl StoredRun {
     pub(crate) fn deciding_metric(&self) -> Option<String> {
         let written: toml::Value = self.settings()?.get("evaluate.metric")?.parse().ok()?;
         written.as_str().map(String::from)
+    }
+
+    pub(crate) fn goal(&self) -> Option<Goal> {
+        Some(Goal {
+            metric: self.deciding_metric()?,
+            is_lower_better: self.settings()?.get("evaluate.mode")?.contains("min"),
+        })
+    }
+
+    /// Whether it has finished with just the settings and the starting model of `study`, and these files of its `app`.
+    pub(crate) fn is_result_of(&self, study: &Study, app: &FileHashes) -> Result<bool> {
+        let is_same = |it: &Period| it.settings == study.job.settings() && it.files == *app;
+        let model = State::fresh(&study.job, &study.initial)?.initial_model;
+        Ok(self.is_finished()
+            && self.periods.last().is_some_and(is_same)
+            && self.initial_model() == model)
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        matches!(
+            self.outcome(),
+            Some(RunOutcome::Finished | RunOutcome::StoppedEarly)
+        )
     }
 
     pub(crate) fn has_local_tensors(&self) -> bool {

@@ -3,6 +3,8 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -10,15 +12,18 @@ use fedferry_job::support::http::Monitor;
 use fedferry_job::support::socket::{self, Listener};
 use fedferry_job::support::{Summary, files};
 use itertools::Itertools;
-use serde_json::{Value as Json, json};
-use tokio::time::sleep;
+use serde_json::Value as Json;
+use tokio::time::{sleep, timeout};
 
-use super::monitor::{self, Shown};
+use super::job::Shown;
+use super::monitor;
 use crate::job::snapshot::{Phase, Snapshot};
 use crate::wire::Overview;
 
 const REDRAW_EVERY: Duration = Duration::from_millis(250);
 const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// How long a monitor that is in use stays after the job, so that its readers learn how that has ended.
+const LINGER: Duration = Duration::from_secs(3);
 const REMIND_EVERY_SECONDS: f64 = 60.0;
 
 type Panel = Box<dyn FnMut(&Snapshot) + Send>;
@@ -95,14 +100,27 @@ impl Viewers {
         self.status = StatusSocket::bind(kit, port);
     }
 
-    /// Shows `job` for as long as it is polled.
-    pub(crate) async fn show(self, job: &impl Shown) -> Infallible {
-        let status = || async { json!(job.snapshot().await) };
-        tokio::select! {
-            never = show_in_panel_or_log(self.panel, job) => never,
-            never = StatusSocket::serve(self.status, status) => never,
-            never = monitor::serve(self.monitor, job) => never,
+    /// Shows `job` during `work`, at whose end it must tell how it has ended.
+    pub(crate) async fn show_during<T>(self, job: &impl Shown, work: impl Future<Output = T>) -> T {
+        let status = || async {
+            job.snapshot()
+                .await
+                .map(|it| it.to_json())
+                .unwrap_or_default()
+        };
+        let was_asked = AtomicBool::new(false);
+        let mut serving = pin!(monitor::serve(self.monitor, job, &was_asked));
+        let outcome = tokio::select! {
+            biased;
+            outcome = work => outcome,
+            never = show_in_panel_or_log(self.panel, job) => match never {},
+            never = StatusSocket::serve(self.status, status) => match never {},
+            never = &mut serving => match never {},
+        };
+        if was_asked.load(Ordering::Relaxed) {
+            _ = timeout(LINGER, serving).await; // it never ends by itself
         }
+        outcome
     }
 }
 
@@ -126,9 +144,9 @@ pub fn ask_status(kit: &Path) -> Result<Summary> {
             kit.display()
         );
     };
-    let mut json = json!(first);
+    let mut json = first.to_json();
     if !others.is_empty() {
-        json["others"] = json!(others);
+        json["others"] = others.iter().map(Snapshot::to_json).collect();
     }
     let mut lines = snapshots.iter().flat_map(|it| it.lines(usize::MAX));
     Ok(Summary::ok(lines.join("\n"), json))
@@ -170,6 +188,8 @@ impl Reminder {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     /// The seconds at which a step of five minutes is reminded of, and the last reminder.
