@@ -8,6 +8,7 @@ use fedferry_stats::{Analysis, Dataset};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+use crate::privacy::PrivacyRules;
 use crate::support::{a_few, files, names};
 
 pub const DATASETS: &str = "local/datasets.toml";
@@ -18,7 +19,15 @@ const MAX_DATASETS: usize = 1000;
 /// By name.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(try_from = "Table")]
-pub struct Datasets(BTreeMap<String, Dataset>);
+pub struct Datasets(BTreeMap<String, Entry>);
+
+#[derive(Debug, Clone, Serialize)]
+struct Entry {
+    #[serde(flatten)]
+    dataset: Dataset,
+    #[serde(flatten)]
+    privacy: Option<PrivacyRules>,
+}
 
 impl TryFrom<Table> for Datasets {
     type Error = String;
@@ -75,19 +84,24 @@ impl Datasets {
 
     /// These with whole paths, if they were written in a file in `folder`.
     pub fn seen_from(mut self, folder: &Path) -> Result<Self> {
-        for dataset in self.0.values_mut() {
+        for Entry { dataset, .. } in self.0.values_mut() {
             dataset.path = std::path::absolute(files::resolve(folder, &dataset.path))?;
         }
         Ok(self)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&String, &Dataset)> {
-        self.0.iter()
+        self.0.iter().map(|(name, entry)| (name, &entry.dataset))
+    }
+
+    /// Those of a dataset that has a budget.
+    pub fn privacy_of(&self, name: &str) -> Option<PrivacyRules> {
+        self.0.get(name)?.privacy
     }
 
     /// One that is there. The error names no path.
     pub fn get(&self, name: &str) -> Result<&Dataset> {
-        let Some(dataset) = self.0.get(name) else {
+        let Some(Entry { dataset, .. }) = self.0.get(name) else {
             let others = match a_few(self.0.keys()) {
                 names if names.is_empty() => "nor any other".into(),
                 names => format!("but has {names}"),
@@ -105,26 +119,30 @@ impl Datasets {
     /// Whether its dataset lists its kind, so that it needs no approval.
     pub fn is_open_to(&self, analysis: &Analysis) -> bool {
         let dataset = self.0.get(&analysis.dataset);
-        dataset.is_some_and(|it| it.analyses.contains(&analysis.kind))
+        dataset.is_some_and(|it| it.dataset.analyses.contains(&analysis.kind))
     }
 }
 
 pub(crate) fn check_name(name: &str) -> Result<()> {
     names::check_segment("a dataset's name", name)?;
     ensure!(
-        name != VERSION_KEY && !Dataset::KEYS.contains(&name),
+        name != VERSION_KEY
+            && !Dataset::KEYS.contains(&name)
+            && !PrivacyRules::KEYS[..2].contains(&name),
         "{name} is a key of a dataset, and no name for one; put a line such as [heart] above it"
     );
     Ok(())
 }
 
 /// A table of keys, or just a path.
-fn read_entry(entry: Value) -> Result<Dataset> {
+fn read_entry(entry: Value) -> Result<Entry> {
+    let mut privacy = None;
     let dataset = match entry {
         Value::String(path) => Dataset::at(path),
-        Value::Table(keys) => {
+        Value::Table(mut keys) => {
+            privacy = PrivacyRules::take_from(&mut keys)?;
             if let Some(key) = keys.keys().find(|it| !Dataset::KEYS.contains(&it.as_str())) {
-                let near = names::nearest(key, Dataset::KEYS);
+                let near = names::nearest(key, Dataset::KEYS.into_iter().chain(PrivacyRules::KEYS));
                 bail!("{key:?} is not a key of a dataset; the nearest is {near}");
             }
             let read = keys.try_into();
@@ -138,5 +156,5 @@ fn read_entry(entry: Value) -> Result<Dataset> {
         !dataset.path.to_string_lossy().contains(char::is_control),
         "its path has a line's end or another control character; write paths with /"
     );
-    Ok(dataset)
+    Ok(Entry { dataset, privacy })
 }

@@ -12,6 +12,7 @@
 pub mod app;
 pub mod datasets;
 pub mod kit;
+pub mod privacy;
 pub mod proto;
 pub mod spec;
 pub mod support;

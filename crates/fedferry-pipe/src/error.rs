@@ -20,7 +20,10 @@ pub enum Error {
     /// A trainer has asked for a dataset that its job does not list.
     #[error("the job does not list the dataset {0:?}; put that into datasets in its job file")]
     UnlistedDataset(String),
-    /// The coordinator does not do what its workflow has called for.
+    /// A charge would pass a dataset's privacy budget, so nothing was charged.
+    #[error("{0}")]
+    BudgetSpent(String),
+    /// The coordinator does not do what its workflow has called for, or a site what its trainer has.
     #[error("{0}")]
     Refused(String),
     /// A workflow has asked for a new norm or product amid its finished steps, whose models are no longer on disk. It

@@ -7,6 +7,7 @@ mod message;
 mod metrics;
 mod pipes;
 mod pooled;
+mod spend;
 mod task;
 mod trainer;
 pub mod workflow;
@@ -22,6 +23,7 @@ pub use metrics::{
 };
 pub use pipes::{FolderPipe, MemoryPipe, Pipe, UnixListener, UnixPipe};
 pub use pooled::{Auc, Pooled, without_pooling};
+pub use spend::Spend;
 pub use task::{Outcome, Params, Task};
 pub use trainer::Trainer;
 

@@ -8,8 +8,8 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, bounded};
 use fedferry_core::{Limits, Map, Protocol, Value, msgpack};
 
 use crate::{
-    DataType, Error, Event, Handler, Liveness, Message, Metric, MetricsSender, Outcome, Pipe, Task,
-    UnixPipe, lock,
+    DataType, Error, Event, Handler, Liveness, Message, Metric, MetricsSender, Outcome, Pipe,
+    Spend, Task, UnixPipe, lock,
 };
 
 const FLUSH_WITHIN: Duration = Duration::from_secs(10);
@@ -196,6 +196,27 @@ impl Trainer {
         self.metrics.flush(FLUSH_WITHIN);
         let seconds = lock(&self.taken).map(|taken| taken.elapsed().as_secs_f64());
         self.handler.send(outcome.into_message(task, seconds))
+    }
+
+    /// Charges the site's ledger for `steps` of DP-SGD on one of the job's datasets, before they are taken. It returns
+    /// the ε spent so far, once the charge is on disk.
+    ///
+    /// After [`Error::BudgetSpent`] nothing is charged, and the site leaves the study unless a smaller charge follows.
+    pub fn spend_privacy(
+        &self,
+        dataset: &str,
+        noise_multiplier: f64,
+        sample_rate: f64,
+        steps: u64,
+    ) -> Result<f64, Error> {
+        let spend = Spend {
+            dataset: dataset.into(),
+            noise_multiplier,
+            sample_rate,
+            steps,
+        };
+        let request = Message::new(Spend::TOPIC, spend);
+        Spend::read_answer(&self.handler.request(request, Duration::MAX)?.data)
     }
 
     /// Says why the open task may go unanswered. If the trainer then fails, `cause` goes to the server, so it must hold

@@ -30,6 +30,13 @@ pyo3::create_exception!(
     "A finished step's model is no longer on disk."
 );
 
+pyo3::create_exception!(
+    fedferry,
+    BudgetSpent,
+    Error,
+    "A charge would pass the privacy budget of its dataset at this site, so nothing was charged."
+);
+
 fn failure(error: impl ToString) -> PyErr {
     Error::new_err(error.to_string())
 }
@@ -38,6 +45,7 @@ fn failure(error: impl ToString) -> PyErr {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
+    module.add("BudgetSpent", module.py().get_type::<BudgetSpent>())?;
     module.add_class::<trainer::Link>()?;
     module.add("TooFewAnswers", module.py().get_type::<TooFewAnswers>())?;
     module.add("ModelIsGone", module.py().get_type::<ModelIsGone>())?;

@@ -13,8 +13,8 @@ use pyo3::exceptions::{PyTimeoutError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::failure;
 use crate::values::{to_dict, to_image, to_map, to_value};
+use crate::{BudgetSpent, failure};
 
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(50);
@@ -141,6 +141,22 @@ impl Link {
     #[staticmethod]
     fn dataset(name: &str) -> PyResult<std::ffi::OsString> {
         Ok(Trainer::dataset(name).map_err(failure)?.into())
+    }
+
+    fn spend_privacy(
+        &self,
+        py: Python<'_>,
+        dataset: String,
+        noise_multiplier: f64,
+        sample_rate: f64,
+        steps: u64,
+    ) -> PyResult<f64> {
+        let trainer = self.trainer.clone();
+        let spend = move || trainer.spend_privacy(&dataset, noise_multiplier, sample_rate, steps);
+        patiently(py, spend)?.map_err(|error| match error {
+            Error::BudgetSpent(cause) => BudgetSpent::new_err(cause),
+            other => failure(other),
+        })
     }
 
     fn explain(&self, cause: &str) {

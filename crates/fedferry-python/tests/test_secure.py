@@ -34,7 +34,8 @@ def test_what_the_coordinator_stores_of_a_site_says_nothing_of_its_update(place)
     for update, masked in zip(updates, stored, strict=True):
         assert abs(np.corrcoef(update, masked.view("i4"))[0, 1]) < 0.02
     mean = np.mean(updates, axis=0, dtype="f8")
-    assert np.corrcoef(mean, sum(stored).view("i4"))[0, 1] > 0.9999
+    # Without the sites' seeds, not even their sum says anything.
+    assert abs(np.corrcoef(mean, sum(stored).view("i4"))[0, 1]) < 0.02
     assert np.abs(load_file(result["model"])["w"] - mean).max() < 3 * 2**-26 + 2**-23
 
     assert {line["tag"] for line in place.metrics(result)} == {"per_row"}

@@ -42,11 +42,12 @@ use store::saved::SavedState;
 use store::workspace::{EndRequest, EndRequests, Workspace};
 
 pub use admin::gate::approvals_of;
-pub use egress::{SumRecord, SumRecords, WITHHELD};
+pub use egress::{OtherSum, SumRecord, SumRecords, WITHHELD};
 pub use jobs::{end_orphans, keep_trainers_files};
 pub use operate::{ask_status, examine};
 pub use options::Options;
 pub use store::audit::{Audit, AuditSummary, Entry, JobSummary};
+pub use store::ledgers::Ledgers;
 pub use store::studies::{KeptStudy, Studies};
 
 const SHUTDOWN_WITHIN: Duration = Duration::from_secs(2);
@@ -171,7 +172,10 @@ async fn serve(
     site.workspace.prepare()?;
     folders.move_models_out()?;
     folders.make_private()?;
-    let gate = Arc::new(Gate::new(site.kit.clone()));
+    let gate = Arc::new(Gate::new(
+        site.kit.clone(),
+        site.options.run_output.is_some(),
+    ));
     let observer = Observer {
         site,
         jobs,

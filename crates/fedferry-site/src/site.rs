@@ -16,6 +16,7 @@ use tracing::Instrument;
 use crate::options::Options;
 use crate::server::Server;
 use crate::store::audit::Audit;
+use crate::store::ledgers::Ledgers;
 use crate::store::saved::SavedState;
 use crate::store::workspace::Workspace;
 
@@ -34,6 +35,13 @@ pub(crate) struct Site {
     pub(crate) server: Server,
     pub(crate) background: Background,
     pub(crate) counters: Counters,
+}
+
+impl Site {
+    pub(crate) fn ledgers(&self) -> Ledgers {
+        let output = self.options.run_output.as_deref();
+        Ledgers::of_site(&self.kit.folder, &self.kit.name, output)
+    }
 }
 
 /// As the site shows them to its operator and to its server.

@@ -72,6 +72,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/machines.md": "sh sh sh ini sh sh sh toml",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
+        "docs/privacy.md": "sh toml",
         "docs/python.md": "python",
         "docs/secure.md": "toml toml",
         "docs/statistics.md": "toml sh toml",
@@ -104,6 +105,14 @@ def test_the_first_job(shell, tmp_path, page):
     assert (
         list(tmp_path.glob("runs/my-job/tb_events/site-1/*")) and (tmp_path / "runs/my-job/model.safetensors").exists()
     )
+
+
+def test_a_private_study_and_a_site_s_budget(shell, tmp_path):
+    shown = shell(blocks("docs/privacy.md")[0])
+    assert "site-2 has spent ε = 2.279 of 8 at δ = 1e-5 on patients" in shown
+    shell("fedferry provision kits --server 127.0.0.1:8002 --sites a")
+    (tmp_path / "kits/a/local/datasets.toml").write_text(blocks("docs/privacy.md", "toml")[0])
+    assert "heart has spent ε = 0.000 of 8 at δ = 1e-5" in shell("fedferry privacy kits/a")
 
 
 @pytest.mark.download

@@ -153,6 +153,7 @@ impl Job {
             ended: CancellationToken::new(),
             previous: BTreeMap::new(),
             is_first: true,
+            checked_plans: Default::default(),
         };
         let driver = Driver {
             machine: Machine::new(Instant::now(), config),

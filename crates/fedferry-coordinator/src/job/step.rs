@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use fedferry_core::Map;
 use fedferry_job::proto::task::{MODEL, TaskResult, Withheld};
+use fedferry_tensor::masks::Seed;
 use fedferry_tensor::{Error, Model};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -56,6 +57,22 @@ pub(crate) struct Inputs {
     pub(crate) kept: Option<String>,
     /// The [state](SiteResult::state) that its trainer goes on from.
     pub(crate) state: Option<String>,
+}
+
+impl Inputs {
+    /// What a step without a model has as its key.
+    pub(crate) const NO_MODEL: &str = "no model";
+
+    /// That of its main model, unless that has no tensors.
+    pub(super) fn fingerprint(&self) -> Option<&String> {
+        let main = self.models.get(MODEL)?;
+        (!main.model.layout().tensors().is_empty()).then_some(&main.fingerprint)
+    }
+
+    /// Masked steps with the same key must have the same sites.
+    pub(crate) fn key_of_sum(&self) -> &str {
+        self.fingerprint().map_or(Self::NO_MODEL, String::as_str)
+    }
 }
 
 #[derive(Clone)]
@@ -165,10 +182,20 @@ pub(crate) struct SiteResult {
     pub(crate) overridden: Vec<String>,
     /// Values of the site's own, which are from no trainer.
     pub(crate) from_site: Map,
+    /// Under masks: what takes the site's own off its main model.
+    pub(crate) seed: Option<[u8; 32]>,
     pub(super) arrived: Instant,
     pub(super) timing: Option<Timing>,
     /// How long its trainer has had the task.
     pub(super) trainer_seconds: Option<f64>,
+}
+
+/// A site's `model` without its own mask, if it has a [seed](SiteResult::seed).
+pub(crate) fn uncovered(model: &Model, seed: Option<[u8; 32]>) -> Result<Model, Error> {
+    match seed {
+        Some(seed) => Seed::from_bytes(seed).uncover(model),
+        None => Ok(model.clone()),
+    }
 }
 
 /// By site.
@@ -195,6 +222,8 @@ pub(crate) struct Results {
     pub(crate) sites: SiteResults,
     /// The other sites that were asked, each with the cause.
     pub(crate) left_out: BTreeMap<String, String>,
+    /// If it was masked: the [key](Inputs::key_of_sum) of its model, for which the sites are now bound to each other.
+    pub(crate) sum_of: Option<String>,
     pub(crate) seconds: f64,
     pub(crate) traffic: Traffic,
     pub(crate) timing: Option<Timing>,

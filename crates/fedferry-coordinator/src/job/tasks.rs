@@ -9,8 +9,8 @@ use fedferry_core::{Map, Value};
 use fedferry_job::kit::{MetricKinds, POLICY};
 use fedferry_job::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_CHANNEL};
 use fedferry_job::proto::task::{Fingerprints, MODEL, NextTask, TaskResult, transfer_id};
-use fedferry_job::support::blocking;
 use fedferry_job::support::names::{is_cell_of_person, site_of};
+use fedferry_job::support::{blocking, first_line};
 use fedferry_net::{Cell, Fault, Message};
 use fedferry_pipe::{Metric, Params};
 use fedferry_tensor::net::TensorReceiver;
@@ -20,7 +20,7 @@ use tracing::{Instrument, Span};
 
 use super::activity::Activity;
 use super::inbox::{Inbox, Input};
-use super::machine::Usable;
+use super::machine::{SiteEvent, Usable};
 use super::metrics::MetricsLog;
 use super::request::Request;
 use super::scores::Scores;
@@ -84,6 +84,14 @@ impl TaskHandler {
             }
             JobRequest::Metrics(batch) => {
                 self.take_metrics(site, batch).await?;
+                JobReply::Ok
+            }
+            JobRequest::Privacy(report) => {
+                let withdrawal = report.withdrawal.as_deref().map(first_line);
+                self.observer.note_privacy(site, report);
+                if let Some(cause) = withdrawal {
+                    self.inbox.tell_of(site, SiteEvent::Withdrawn { cause });
+                }
                 JobReply::Ok
             }
             JobRequest::Unknown => JobReply::TopicUnknown,
@@ -156,6 +164,7 @@ impl TaskHandler {
             withheld: sent.withheld,
             overridden: sent.overridden.clone(),
             from_site: sent.for_coordinator.clone(),
+            seed: None,
             arrived: Instant::now(),
             timing: self.activity.timing(site),
             trainer_seconds: sent.seconds,

@@ -12,6 +12,7 @@ mod labels;
 mod live;
 mod logged;
 mod page;
+mod privacy;
 mod rounds;
 mod run;
 mod scores;

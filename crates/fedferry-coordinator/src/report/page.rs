@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use super::curve::CurveSet;
 use super::document::{name, prose, some_of, table, text};
 use super::run::Run;
-use super::{charts, labels, rounds, scores};
+use super::{charts, labels, privacy, rounds, scores};
 use crate::workflow::study::checkpoint::Period;
 
 /// These keep a page of thousands of sites or settings small.
@@ -21,6 +21,7 @@ pub(super) fn history(run: &Run, more_scores: Markup) -> Markup {
         (more_scores)
         (evaluation(run))
         (logged(run))
+        (privacy::section(&run.stored))
         (rounds::time_and_bytes(&run.rounds, run.detail))
         (rounds::attendance(&run.rounds, run.detail))
         (settings(&run.stored.periods))
@@ -36,7 +37,7 @@ fn warnings(run: &Run) -> Markup {
                 p.warning { strong { "Warning: " } (prose(&warning)) "." }
             }
             @for (site, it) in tally.sites.iter().filter(|(_, it)| it.withheld > 0).take(MAX_PERIODS) {
-                p.note { (text(site)) " has withheld " (counted(it.withheld, "value")) ". Only single numbers leave a site, unless its policy says otherwise." }
+                p.note { (text(site)) " has withheld " (counted(it.withheld, "value")) ". Only single numbers leave a site, unless its policy says otherwise, and none beside a privacy budget." }
             }
         }
     }

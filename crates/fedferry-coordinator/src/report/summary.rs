@@ -5,14 +5,15 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use fedferry_job::privacy::Spending;
 use fedferry_job::support::names::{BEST_MODEL, SITES};
 use fedferry_job::support::{Summary, a_few, counted, printable};
 use fedferry_stats::Outcome;
 use serde_json::json;
 
-use super::analysis;
 use super::cross_site::CrossSite;
 use super::run::add_to_its_round;
+use super::{analysis, privacy};
 use crate::job::metrics;
 use crate::job::scores::{self, Means};
 use crate::workflow::study::checkpoint::{
@@ -35,6 +36,11 @@ pub struct Finished {
     /// Whether its scores are of models that have each site's local tensors.
     has_local: bool,
     outcome: Option<RunOutcome>,
+    why_stopped_early: &'static str,
+    out_of_budget: Option<String>,
+    /// By site.
+    privacy: BTreeMap<String, Vec<Spending>>,
+    privacy_lines: Vec<String>,
     /// Of the latest evaluation.
     scores: Vec<EvaluationLine>,
     deciding_metric: Option<String>,
@@ -75,6 +81,10 @@ impl Finished {
             best: run.best().cloned(),
             has_local: run.has_local_tensors(),
             outcome: run.outcome(),
+            why_stopped_early: run.why_stopped_early(),
+            out_of_budget: run.out_of_budget().map(String::from),
+            privacy: run.privacy().clone(),
+            privacy_lines: privacy::lines(&run),
             cross_site: CrossSite::read(&run, &scores)?,
             scores,
             deciding_metric: run.deciding_metric(),
@@ -135,7 +145,10 @@ impl Finished {
         let mut text = match self.outcome {
             Some(RunOutcome::Finished) => format!("Finished {work}"),
             Some(RunOutcome::StoppedEarly) => {
-                format!("Finished {work}, and stopped early as the model no longer improved")
+                format!(
+                    "Finished {work}, and stopped early as {}",
+                    self.why_stopped_early
+                )
             }
             _ => format!("It has not finished, and has run {work}"),
         };
@@ -164,6 +177,9 @@ impl Finished {
         }
         if !self.scores.is_empty() {
             write!(text, "\n  scores:  {}", self.files.evaluation().display())?;
+        }
+        for line in &self.privacy_lines {
+            write!(text, "\n  privacy: {line}")?;
         }
         write!(text, "\n  metrics: {}", self.metrics().display())?;
         write!(
@@ -246,6 +262,10 @@ impl Finished {
             "scores": self.scores,
             "report": self.report.as_ref().map(|path| path.to_string_lossy()),
         });
+        if !self.privacy.is_empty() {
+            json["privacy"] = json!(self.privacy);
+            json["out_of_budget"] = json!(self.out_of_budget);
+        }
         if let Some(cross_site) = self.cross_site.json() {
             json["cross_site"] = cross_site;
         }

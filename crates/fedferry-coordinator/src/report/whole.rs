@@ -61,7 +61,12 @@ fn ending(run: &Run) -> Markup {
             Some(RunOutcome::Finished) if run.stored.is_of_analysis() => {},
             Some(RunOutcome::Finished) if count == 0 && !run.stored.has_workflow() => p.headline { strong { "Finished." } " It scored one model, and trained nothing." },
             Some(RunOutcome::Finished) => p.headline { strong { "Finished" } " after " (work) "." },
-            Some(RunOutcome::StoppedEarly) => p.headline { strong { "Stopped early" } " after " (work) ", as the model no longer improved." },
+            Some(RunOutcome::StoppedEarly) => {
+                p.headline { strong { "Stopped early" } " after " (work) ", as " (run.stored.why_stopped_early()) "." }
+                @if let Some(cause) = run.stored.out_of_budget() {
+                    pre { @for line in cause[..cause.floor_char_boundary(MAX_FAILURE)].lines() { (printable(line)) "\n" } }
+                }
+            },
             Some(RunOutcome::Failed(cause)) => {
                 p.headline { strong { "Did not finish." } @if count > 0 { " It ran " (work) "." } " The cause:" }
                 @let before_log = before_quoted_log(&cause);

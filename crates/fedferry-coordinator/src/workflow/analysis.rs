@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use fedferry_job::privacy::PrivacyReport;
 use fedferry_job::proto::analysis::{self, ADD_UP, ANALYSE};
 use fedferry_job::proto::task::TaskResult;
 use fedferry_job::support::{blocking, printable};
@@ -165,6 +166,8 @@ impl Observer for EverySite {
     }
 
     fn note_weight(&self, _: &str, _: f64) {}
+
+    fn note_privacy(&self, _: &str, _: PrivacyReport) {}
 }
 
 struct MaskedTotal;
@@ -177,9 +180,12 @@ impl Combine for MaskedTotal {
         results: &SiteResults,
         _: &CancellationToken,
     ) -> Result<Vec<f64>, fedferry_tensor::Error> {
-        let parts = results
-            .values()
-            .map(|it| analysis::masked_in(&it.from_site));
-        masks::sum_of_masked(&parts.collect_vec())
+        let mut parts = Vec::new();
+        for result in results.values() {
+            let mut part = analysis::masked_in(&result.from_site).to_vec();
+            masks::Seed::from_bytes(result.seed.unwrap_or_default()).uncover_numbers(&mut part)?;
+            parts.push(part);
+        }
+        masks::sum_of_masked(&parts.iter().map(Vec::as_slice).collect_vec())
     }
 }

@@ -61,6 +61,14 @@ impl Runs {
         }
     }
 
+    /// The names of those that it may read.
+    pub fn datasets(&self) -> &[String] {
+        match self {
+            Self::OnlyNatively(native) => &native.datasets,
+            _ => &[],
+        }
+    }
+
     /// The analysis that it is, if it is one.
     pub fn analysis(&self) -> Option<&Analysis> {
         match self {

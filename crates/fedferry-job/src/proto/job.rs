@@ -8,6 +8,7 @@ use fedferry_pipe::{Metric, MetricBatch, without_arrays};
 
 use super::JobContext;
 use super::task::{self, CODE, EncodedResult, Fingerprints, NextTask, TaskResult};
+use crate::privacy::PrivacyReport;
 
 pub const TASK_CHANNEL: &str = "server_command";
 const GET_TASK: &str = "get_task";
@@ -20,6 +21,7 @@ const CHECK_TASK: &str = "__task_check__";
 const END_RUN: &str = "__end_run__";
 const EVENT: &str = "fed.event";
 const METRICS: &str = "fedferry.metrics";
+const PRIVACY: &str = "fedferry.privacy";
 const STREAM_PIECE: &str = "ObjectStreamer.Request";
 const LOG_CHANNEL: &str = "log_streaming";
 const LOG_TOPIC: &str = "live_log";
@@ -29,6 +31,8 @@ const WEIGHT: &str = "fedferry_weight";
 /// Why the trainer waits in a scheduler's queue, while it does.
 const QUEUED: &str = "fedferry_queued";
 const MAX_REASON_CHARS: usize = 200;
+/// Of its JSON.
+const MAX_PRIVACY_REPORT: usize = 32 << 10;
 const OK: &str = "OK";
 const TASK_UNKNOWN: &str = "TASK_UNKNOWN";
 const TOPIC_UNKNOWN: &str = "TOPIC_UNKNOWN";
@@ -140,6 +144,11 @@ impl Call {
         Self::aux(sender, METRICS, body)
     }
 
+    pub fn privacy(sender: &JobContext, report: &PrivacyReport) -> Self {
+        let body = Shareable::new().with("report", serde_json::json!(report).to_string());
+        Self::aux(sender, PRIVACY, body)
+    }
+
     /// A whole log file, as the only piece of one of NVFlare's log streams. It goes to the server's own cell.
     pub fn log_file(sender: &JobContext, log: &LogFile) -> Self {
         let about = Map::new()
@@ -184,6 +193,7 @@ pub enum JobRequest {
     CheckTask { id: String, weight: Option<f64> },
     Submit(Box<TaskResult>),
     Metrics(NumberedBatch),
+    Privacy(PrivacyReport),
     Unknown,
 }
 
@@ -212,6 +222,11 @@ impl JobRequest {
                     number: body.fields.u64("number").unwrap_or(0),
                     batch: MetricBatch::try_from(batch).map_err(Fault::new)?,
                 })
+            }
+            PRIVACY => {
+                let json = body.fields.str("report");
+                let json = json.filter(|it| it.len() <= MAX_PRIVACY_REPORT);
+                Self::Privacy(serde_json::from_str(json.unwrap_or_default()).map_err(Fault::new)?)
             }
             _ => Self::Unknown,
         })

@@ -154,6 +154,12 @@ pub(crate) enum Command {
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
     },
+    /// Show how much of each dataset's privacy budget a site has spent
+    #[command(after_help = "Example:\n  fedferry privacy kits/site-1")]
+    Privacy {
+        /// The site's kit
+        kit: PathBuf,
+    },
     /// List the masked sums that a site has added to, or let it add to another sum of one model
     #[command(after_help = "Example:\n  fedferry forget kits/site-1 5be0c41d")]
     Forget {
@@ -445,6 +451,8 @@ pub(crate) enum Algorithm {
     Xgboost,
     /// Krum, which withstands a site that sends nonsense
     Krum,
+    /// DP-SGD with Opacus, within each site's privacy budget
+    Opacus,
 }
 
 /// The strategies that need nothing from an earlier round.

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use fedferry_admin::{Decision, Submission};
+use fedferry_admin::{App, Decision, Submission};
 use fedferry_job::app::{Runs, Variables};
 use fedferry_job::kit::{self, POLICY};
 use fedferry_job::support::{Limits, Summary, printable};
-use fedferry_site::{Audit, Entry, approvals_of};
+use fedferry_site::{Audit, Entry, OtherSum, approvals_of};
 use itertools::Itertools;
 use serde_json::{Value as Json, json};
+
+use super::{other_sum, privacy};
 
 const LEAST_DIGITS: usize = 8;
 const MAX_REASON: usize = 1000;
@@ -24,14 +26,25 @@ pub(super) fn review(folder: &Path) -> Result<Summary> {
     let policy = kit::site_policy(&kit)?;
     let all = approvals_of(&kit).list()?;
     let with = |decision: Decision| all.iter().filter(move |it| it.decision == decision);
+    let approved_apps =
+        || with(Decision::Approved).filter(|it| OtherSum::in_app(&it.app).is_none());
     let mut lines = Vec::new();
     let mut waiting = Vec::new();
     for submission in with(Decision::Waiting) {
-        let same_name = with(Decision::Approved).rfind(|it| it.app.name == submission.app.name);
-        let earlier = same_name.or(with(Decision::Approved).next_back());
-        lines.extend(describe(submission, earlier));
+        let mut earlier = None;
+        if let Some(sum) = OtherSum::in_app(&submission.app) {
+            lines.extend(other_sum::describe(&submission.app, &sum));
+        } else {
+            let same_name = approved_apps().rfind(|it| it.app.name == submission.app.name);
+            earlier = same_name.or(approved_apps().next_back());
+            lines.extend(describe(submission, earlier));
+        }
+        let budgets = budget_remarks(&kit, submission)?;
+        lines.extend(budgets.iter().map(|remark| format!("  {remark}")));
         lines.push(String::new());
-        waiting.push(as_json(submission, earlier));
+        let mut json = as_json(submission, earlier);
+        json["budgets"] = budgets.into();
+        waiting.push(json);
     }
     if waiting.is_empty() {
         lines.push("No app waits for approval.".into());
@@ -42,11 +55,12 @@ pub(super) fn review(folder: &Path) -> Result<Summary> {
         ));
     }
     for Submission { app, .. } in with(Decision::Approved) {
-        lines.push(format!("Approved: {} ({})", app.hash(), app.name));
+        let what = OtherSum::in_app(app).map_or("", |_| "a second sum for ");
+        lines.push(format!("Approved: {} ({what}{})", app.hash(), app.name));
     }
     if !policy.needs_approval() {
         lines.push(format!(
-            "This site runs apps without approval. To change that, put approve = true into its {POLICY}."
+            "This site runs apps without approval, unless they list a dataset with a privacy budget. To change that, put approve = true into its {POLICY}."
         ));
     }
     lines.extend([TENSORS_WARNING.into(), TRAINER_WARNING.into()]);
@@ -99,16 +113,23 @@ fn describe(submission: &Submission, earlier: Option<&Submission>) -> Vec<String
     lines
 }
 
-/// Only an app of fedferry's own trainers has any.
-fn protections(submission: &Submission) -> BTreeMap<&'static str, String> {
-    let runs = Runs::read(&Variables {
+fn runs(submission: &Submission) -> Result<Runs> {
+    Runs::read(&Variables {
         site: "",
         job: "",
         kit: None,
         app: &submission.folder,
         environment: &|_| None,
-    });
-    match runs {
+    })
+}
+
+fn budget_remarks(kit: &Path, submission: &Submission) -> Result<Vec<String>> {
+    runs(submission).map_or(Ok(Vec::new()), |runs| privacy::remarks(kit, &runs))
+}
+
+/// Only an app of fedferry's own trainers has any.
+fn protections(submission: &Submission) -> BTreeMap<&'static str, String> {
+    match runs(submission) {
         Ok(Runs::OnlyNatively(native)) => native.protections(),
         _ => BTreeMap::new(),
     }
@@ -152,19 +173,23 @@ fn as_json(submission: &Submission, earlier: Option<&Submission>) -> Json {
         "may_vary": app.varying,
         "files": submission.folder.to_string_lossy(),
         "protections": protections(submission),
+        "sum": OtherSum::in_app(app).as_ref().map(other_sum::as_json),
         "changes": earlier.map(|earlier| changes(submission, earlier)),
     })
 }
 
 pub(super) fn approve(folder: &Path, typed: &str, limits: Limits) -> Result<Summary> {
     let kit = kit::site_folder(folder)?;
-    let hash = find(&kit, typed)?;
+    let app = find(&kit, typed)?;
+    let hash = app.hash();
     // The record first, so that no app is approved without a line.
     Audit::of_kit(&kit, limits).record(&decided(&hash, true, None))?;
     approvals_of(&kit).approve(&hash)?;
-    let text = format!(
-        "Approved {hash}. A waiting coordinator goes on by itself; an NVFlare job must be submitted again."
-    );
+    let next = match OtherSum::in_app(&app) {
+        Some(_) => "The job can now be run again",
+        None => "A waiting coordinator goes on by itself; an NVFlare job must be submitted again",
+    };
+    let text = format!("Approved {hash}. {next}.");
     let json = json!({"hash": hash});
     Ok(Summary::ok(text, json))
 }
@@ -176,7 +201,8 @@ pub(super) fn reject(
     limits: Limits,
 ) -> Result<Summary> {
     let kit = kit::site_folder(folder)?;
-    let hash = find(&kit, typed)?;
+    let app = find(&kit, typed)?;
+    let hash = app.hash();
     let text = reason.as_deref().unwrap_or_default();
     ensure!(
         text.len() <= MAX_REASON,
@@ -185,10 +211,14 @@ pub(super) fn reject(
     // The record last, so that an app can be stopped even when that cannot be written.
     approvals_of(&kit).reject(&hash, text)?;
     Audit::of_kit(&kit, limits).record(&decided(&hash, false, reason))?;
-    let effect = if kit::site_policy(&kit)?.needs_approval() {
+    let effect = if OtherSum::in_app(&app).is_some() {
+        "The site adds to no such sum".into()
+    } else if kit::site_policy(&kit)?.needs_approval() {
         "A job that runs it is ended".into()
     } else {
-        format!("That holds only once {POLICY} has approve = true")
+        format!(
+            "Unless it lists a dataset with a privacy budget, that holds only once {POLICY} has approve = true"
+        )
     };
     let text = format!("Rejected {hash}. {effect}.");
     let json = json!({"hash": hash});
@@ -212,17 +242,17 @@ pub(super) fn operator() -> String {
     user.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw()))
 }
 
-/// The whole hash that begins with `typed`.
-fn find(kit: &Path, typed: &str) -> Result<String> {
+/// The app whose hash begins with `typed`.
+fn find(kit: &Path, typed: &str) -> Result<App> {
     let start = id_start(typed, "the app's hash, which `fedferry review` shows")?;
     let all = approvals_of(kit).list()?;
-    let mut hashes: Vec<_> = all.iter().map(|it| it.app.hash()).collect();
-    hashes.retain(|hash| hash.starts_with(&start));
+    let mut apps: Vec<_> = all.into_iter().map(|it| it.app).collect();
+    apps.retain(|app| app.hash().starts_with(&start));
     ensure!(
-        hashes.len() <= 1,
+        apps.len() <= 1,
         "several apps have a hash that begins with {start}; give all of it"
     );
-    hashes.pop().with_context(|| {
+    apps.pop().with_context(|| {
         format!(
             "this site has been sent no app with the hash {typed:?}; `fedferry review` lists them"
         )

@@ -66,6 +66,12 @@ fn describe_job(job: &JobSummary) -> Vec<String> {
     if !job.datasets.is_empty() {
         lines.push(format!("  datasets:  {}", job.datasets.join(", ")));
     }
+    for (dataset, steps) in &job.steps_charged {
+        lines.push(format!(
+            "  charged:   {} of DP-SGD on {dataset}",
+            counted(steps, "step")
+        ));
+    }
     if let Some(analysis) = &job.analysis {
         lines.push(format!(
             "  analysis:  {}, of the columns {}",

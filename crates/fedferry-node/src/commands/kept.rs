@@ -100,7 +100,7 @@ fn list_sums(sums: &SumRecords) -> Result<Summary> {
     let mut all: Vec<_> = sums.ids()?.iter().map(|id| sums.read(id)).try_collect()?;
     all.sort_by(|a, b| (&a.job, a.round).cmp(&(&b.job, b.round)));
     let line = |it: &SumRecord| {
-        let (id, sites) = (it.id(), it.sites().join(", "));
+        let (id, sites) = (it.id(), it.sites().iter().join(", "));
         printable(&format!(
             "{id}  job {}, round {}: {sites}",
             it.job, it.round

@@ -11,6 +11,8 @@ mod kit;
 mod local_sites;
 mod models;
 mod new;
+mod other_sum;
+mod privacy;
 mod remote;
 mod run;
 mod serve;
@@ -107,6 +109,7 @@ pub(crate) async fn run(
         Command::Forget { kit, id } => {
             blocking(move || kept::forget(&kit, id.as_deref(), limits)).await
         }
+        Command::Privacy { kit } => blocking(move || privacy::show(&kit)).await,
         Command::Audit { kit, job } => {
             unless_stopped(&stop, blocking(move || audit::run(&kit, job.as_deref()))).await
         }

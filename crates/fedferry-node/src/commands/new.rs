@@ -18,6 +18,7 @@ macro_rules! texts {
 
 const JOB: &str = "job.toml";
 const MODEL: &str = "model.safetensors";
+const TABLES: [&str; 2] = ["data/site-1.csv", "data/site-2.csv"];
 
 fn texts_of(algorithm: Option<Algorithm>) -> &'static [(&'static str, &'static str)] {
     match algorithm {
@@ -46,6 +47,10 @@ fn texts_of(algorithm: Option<Algorithm>) -> &'static [(&'static str, &'static s
             "app/train.py": "kmeans/train.py",
             "app/points.py": "points.py"
         ),
+        Some(Algorithm::Opacus) => texts!(
+            "job.toml": "opacus/job.toml",
+            "app/train.py": "opacus/train.py"
+        ),
         Some(Algorithm::Xgboost) => texts!(
             "job.toml": "trees/job.toml",
             "app/flow.py": "trees/flow.py",
@@ -62,6 +67,9 @@ pub(super) fn write(folder: &Path, algorithm: Option<Algorithm>) -> Result<Summa
     if has_model {
         names.insert(1, MODEL);
     }
+    let is_private = matches!(algorithm, Some(Algorithm::Opacus));
+    let tables = if is_private { &TABLES[..] } else { &[] };
+    names.extend(tables);
     for path in names.iter().map(|name| folder.join(name)) {
         ensure!(
             path.symlink_metadata().is_err(),
@@ -75,6 +83,9 @@ pub(super) fn write(folder: &Path, algorithm: Option<Algorithm>) -> Result<Summa
     if has_model {
         write_model(&folder.join(MODEL))?;
     }
+    for name in tables {
+        files::write(&folder.join(name), made_up_table(name))?;
+    }
 
     let job = folder.join(JOB).to_string_lossy().into_owned();
     let last = names.pop().unwrap_or_default();
@@ -85,6 +96,21 @@ pub(super) fn write(folder: &Path, algorithm: Option<Algorithm>) -> Result<Summa
         shlex::try_quote(&job)?
     );
     Ok(Summary::ok(text, json!({"job": job})))
+}
+
+/// 500 rows of eight measurements, and an outcome that follows from the first three and from chance.
+fn made_up_table(name: &str) -> String {
+    let mut table = "x1,x2,x3,x4,x5,x6,x7,x8,outcome\n".to_owned();
+    for row in 0..500 {
+        let dice = blake3::hash(format!("{name} {row}").as_bytes());
+        let values = dice.as_bytes().map(|byte| f64::from(byte) / 64.0 - 2.0);
+        for value in &values[..8] {
+            table += &format!("{value:.2},");
+        }
+        let has_outcome = 2.0 * values[0] - values[1] + values[2] > values[8];
+        table += &format!("{}\n", u8::from(has_outcome));
+    }
+    table
 }
 
 /// That of a linear regression.

@@ -71,10 +71,15 @@ impl Relay {
 
     /// Lets through that many bytes in all, and returns once they have gone by. A cut ends the hold.
     pub(crate) fn hold_at(&self, bytes: u64, start: impl FnOnce()) {
-        self.shared.0.lock().unwrap().hold_at = Some(bytes);
-        self.shared.1.notify_all();
+        self.allow(bytes);
         start();
         until("the relay holds", || self.carried() >= bytes);
+    }
+
+    /// Likewise, without waiting.
+    pub(crate) fn allow(&self, bytes: u64) {
+        self.shared.0.lock().unwrap().hold_at = Some(bytes);
+        self.shared.1.notify_all();
     }
 
     /// Ends the hold, and leaves the connections alone.

@@ -1,5 +1,6 @@
 //! Secure aggregation.
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::federation::SERVE;
@@ -165,9 +166,7 @@ fn a_round_that_loses_a_site_after_its_roster_is_repeated_with_the_stored_update
     // The model takes at most 16 MB, so this is within the masked update.
     relay.hold_at(20_000_000, || serve = Some(place.start(SERVE)));
     let mut serve = serve.unwrap();
-    until("it is bound", || {
-        place.path("kits/site-1/.fedferry/sums").exists()
-    });
+    assert_eq!(place.ok("forget kits/site-1")["sums"], json!([]));
     sites[0].kill();
     relay.cut();
     sites[0] = start(&place, "site-1");
@@ -238,24 +237,16 @@ fn a_round_whose_app_loses_a_file_is_repeated_with_its_stored_updates() {
     let place = with_authority(&SITES[..3]);
     place.write("app/.env", "");
     job(&place, 3, 1, "app = 'app'\napp_include = ['.env']", SECURE);
-    place.model(
-        "start.safetensors",
-        &(0..4_000_000)
-            .map(|at| (at as f32).sin())
-            .collect::<Vec<_>>(),
-    );
-    let relay = relay_for_site_1(&place);
+    let mut serve = place.start(SERVE);
+    until("its folder is made", || {
+        place.path("out/checkpoint/results").exists()
+    });
+    // The sum is opened, and its model cannot be written.
+    let obstacle = place.path("out/checkpoint/after-1.safetensors");
+    std::fs::create_dir(&obstacle).unwrap();
     let mut sites = [0, 1, 2].map(|at| start(&place, SITES[at]));
-    let mut serve = None;
-    // The model takes at most 16 MB, so this is within the masked update.
-    relay.hold_at(20_000_000, || serve = Some(place.start(SERVE)));
-    for site in &SITES[..3] {
-        until("it is bound", || {
-            place.ok(&format!("forget kits/{site}"))["sums"] != json!([])
-        });
-    }
-    serve.unwrap().kill();
-    relay.cut();
+    serve.fails(&["after-1"]);
+    std::fs::remove_dir(obstacle).unwrap();
 
     place.edit("job.toml", "app_include = ['.env']", "");
     place.ok(SERVE);
@@ -263,4 +254,48 @@ fn a_round_whose_app_loses_a_file_is_repeated_with_its_stored_updates() {
         site.logs("it is repeated with the stored update");
     }
     assert_near(&place, "out/model.safetensors", 2.2);
+}
+
+#[test]
+fn a_second_study_with_other_sites_is_stopped_until_each_operator_has_decided() {
+    let place = with_authority(&SITES);
+    let mut sites = SITES.map(|site| start(&place, site));
+    job(&place, 4, 1, "", SECURE);
+    place.ok(SERVE);
+
+    // Another range makes it another app.
+    job(&place, 3, 1, "", &format!("{SECURE}range = 64"));
+    let second = "serve kits/server job.toml --out second";
+    for (decided, site) in SITES[..3].iter().enumerate() {
+        place.fails(second, &["before anyone trains", site, "fedferry review"]);
+        let waiting = place.ok(&format!("review kits/{site}"))["waiting"].take();
+        let risk = waiting[0]["sum"]["risk"].as_str().unwrap();
+        assert!(
+            risk.contains("the whole update of site-5"),
+            "{decided}: {risk}"
+        );
+        let hash = waiting[0]["hash"].as_str().unwrap();
+        place.ok(&format!("approve kits/{site} {hash}"));
+    }
+    place.ok(second);
+    assert_near(&place, "second/model.safetensors", 2.2);
+    sites[0].signal(Signal::TERM).ends_with(0);
+    assert_eq!(sites[0].log.matches("the trainer has the task").count(), 2);
+}
+
+#[test]
+fn a_drawn_study_asks_the_same_sites_for_as_long_as_its_model_is_unchanged() {
+    let place = with_authority(&SITES);
+    let _sites = SITES.map(|site| start(&place, site));
+    let unchanging = "--set config.add=0 --set site_config.site-3.add=0";
+    let mut rounds = json!([]);
+    for (count, settings) in [(2, unchanging), (4, unchanging), (9, "--set config.add=1")] {
+        job(&place, 4, count, "sites_per_round = 3", SECURE);
+        rounds = place.ok(&format!("{SERVE} {settings}"))["rounds"].take();
+    }
+    let is_as_first = |round: usize| rounds[round]["sites"] == rounds[0]["sites"];
+    assert!(
+        (1..5).all(is_as_first) && !(5..9).all(is_as_first),
+        "{rounds}"
+    );
 }

@@ -7,10 +7,11 @@ from fedferry import metrics
 from fedferry._control.outcome import Best, Fetched, Outcome, Round
 from fedferry._control.program import run
 from fedferry._control.server import JobState, ListedJob, ListedSite, Server, SiteDatasets, Submitted, connect
-from fedferry._native import Error, __version__
+from fedferry._native import BudgetSpent, Error, __version__
 
 __all__ = [
     "Best",
+    "BudgetSpent",
     "Error",
     "Fetched",
     "JobState",

@@ -128,13 +128,13 @@ impl Deployer {
         reviewed.command = runs.command().to_vec();
         // Before the way is chosen, since that may start a Python which the app names.
         self.gate
-            .admit(&policy, job, &reviewed, app, details, runs.analysis())?;
+            .admit(&policy, job, &reviewed, app, details, &runs)?;
         // A native app runs a command of the submitter's choice, with or without files of its own.
         let way = self.chooser.choose(runs, &policy, meta, may_run_code())?;
         Ok(has_code || way.native.is_some())
     }
 
-    /// Who can run the app. It is refused if the site lacks a dataset of it, or if it needs NVFlare's worker and the
+    /// Who can run the app. It is refused if the site cannot use a dataset of it, or if it needs NVFlare's worker and the
     /// policy cannot hold that.
     fn runs(&self, job: &str, app: &Path, policy: &SitePolicy) -> Result<Runs> {
         let runs = Runs::read(&Variables {
@@ -166,6 +166,7 @@ impl Deployer {
             let datasets = Datasets::read_for_command(&self.site.kit.folder)?;
             for name in &native.datasets {
                 datasets.get(name)?;
+                self.site.ledgers().check(name)?;
             }
         }
         Ok(runs)
@@ -259,9 +260,9 @@ impl Deployer {
         let runs = self.runs(job, &app, &policy)?;
         reviewed.command = runs.command().to_vec();
         reviewed.submitter = "unknown, since it has changed after its deploy".into();
-        let needs_approval =
-            self.gate
-                .admit(&policy, job, &reviewed, &app, details, runs.analysis())?;
+        let needs_approval = self
+            .gate
+            .admit(&policy, job, &reviewed, &app, details, &runs)?;
         // Chosen again, since the site may have been started anew, or its Python changed, since the deploy.
         let right = deployed
             .is_byoc()

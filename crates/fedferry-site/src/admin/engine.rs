@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fedferry_admin::{Refusal, Start};
+use fedferry_job::app::Native;
+use fedferry_job::datasets::Datasets;
 use fedferry_job::kit::KnownRevocations;
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::support::{hashes, names};
@@ -14,7 +16,7 @@ use tokio::sync::watch;
 use super::deploy::Deployer;
 use super::gate::{Gate, refusal_of};
 use super::on_record::CommandRecord;
-use crate::egress::{Egress, Packing, SecureJob, SumRecords};
+use crate::egress::{Egress, Packing, Privacy, SecureJob, SumRecords};
 use crate::jobs::{RunningJob, Supervisor};
 use crate::native;
 use crate::site::Site;
@@ -60,6 +62,18 @@ impl Engine {
         }
     }
 
+    /// An analysis has limits of its own, and is outside any budget.
+    fn privacy(&self, job: &str, native: Option<&Native>) -> Result<Privacy> {
+        let site = &self.site;
+        let trained = native.filter(|it| it.analysis.is_none());
+        let listed = trained.map_or(&[][..], |it| &it.datasets);
+        let datasets = match listed {
+            [] => Datasets::default(),
+            _ => Datasets::read_for_command(&site.kit.folder)?,
+        };
+        Privacy::new(job, &site.audit, listed, &datasets, &site.ledgers())
+    }
+
     fn start(&self, order: Start<'_>) -> Result<()> {
         let site = &self.site;
         let meta = JobMeta::decode(order.job_meta);
@@ -98,6 +112,7 @@ impl Engine {
             Some(native) => {
                 let secure = SecureJob {
                     id: &job.id,
+                    name: &name,
                     details: &details,
                     files_hash: deployed.files_hash,
                     kit: &site.kit,
@@ -119,6 +134,7 @@ impl Engine {
             policy,
             &own_folder,
             packing,
+            self.privacy(&job.id, way.native.as_ref())?,
         );
         if let Some(native) = way.native {
             self.supervisor

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use fedferry_admin::{App, Approvals, Check, Code, Decision, Refusal};
+use fedferry_job::app::Runs;
 use fedferry_job::datasets::Datasets;
 use fedferry_job::kit::{Kit, SitePolicy};
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
@@ -42,6 +43,8 @@ pub(crate) fn refusal_of(error: anyhow::Error) -> Refusal {
 pub(crate) struct Gate {
     kit: Arc<Kit>,
     approvals: Approvals,
+    /// Then the site is the researcher's own machine.
+    is_under_run: bool,
     /// The latest first.
     seen: Mutex<VecDeque<SeenJob>>,
 }
@@ -52,13 +55,15 @@ struct SeenJob {
     /// The text of the policy that the hash was made under.
     policy: String,
     analysis: Option<Analysis>,
+    datasets: Vec<String>,
 }
 
 impl Gate {
-    pub(crate) fn new(kit: Arc<Kit>) -> Self {
+    pub(crate) fn new(kit: Arc<Kit>, is_under_run: bool) -> Self {
         Self {
             approvals: approvals_of(&kit.folder),
             kit,
+            is_under_run,
             seen: Mutex::default(),
         }
     }
@@ -67,7 +72,7 @@ impl Gate {
     /// jobs are refused at their deploy.
     pub(crate) fn check_before_hold(&self, check: &Check<'_>) -> Result<(), Refusal> {
         let policy = SitePolicy::read_for_command(&self.kit).map_err(forbidden)?;
-        if !policy.needs_approval() || !JobDetails::decode(check.job_meta).waits_for_approval {
+        if !JobDetails::decode(check.job_meta).waits_for_approval {
             return Ok(());
         }
         let needs_app = || {
@@ -80,6 +85,10 @@ impl Gate {
         let job = seen
             .iter()
             .find(|job| job.id == check.job_id && job.policy == policy.text);
+        let datasets = job.map_or(&[][..], |job| &job.datasets);
+        if !self.needs_approval(&policy, datasets).map_err(forbidden)? {
+            return Ok(());
+        }
         let SeenJob { hash, analysis, .. } = job.ok_or_else(needs_app)?;
         if self.is_exempt(hash, analysis.as_ref()).map_err(forbidden)? {
             return Ok(());
@@ -89,6 +98,15 @@ impl Gate {
             return Err(needs_app());
         };
         self.check_approved(decision, hash, true)
+    }
+
+    /// A dataset's count is only as true as the code that makes it, so one with a budget always needs approval.
+    fn needs_approval(&self, policy: &SitePolicy, listed: &[String]) -> Result<bool> {
+        if policy.needs_approval() || listed.is_empty() || self.is_under_run {
+            return Ok(policy.needs_approval());
+        }
+        let datasets = Datasets::read_for_command(&self.kit.folder)?;
+        Ok(listed.iter().any(|it| datasets.privacy_of(it).is_some()))
     }
 
     /// Whether it is an analysis of a kind that its dataset lists, and one that the operator has not rejected.
@@ -118,8 +136,9 @@ impl Gate {
         app: &App,
         folder: &Path,
         details: &JobDetails,
-        analysis: Option<&Analysis>,
+        runs: &Runs,
     ) -> Result<bool> {
+        let analysis = runs.analysis();
         if let Some(metric) = &details.sealed.metric {
             ensure!(
                 policy.lets_out(metric),
@@ -128,7 +147,7 @@ impl Gate {
                 ))
             );
         }
-        if !policy.needs_approval() {
+        if !self.needs_approval(policy, runs.datasets())? {
             return Ok(false);
         }
         let hash = app.hash();
@@ -137,6 +156,7 @@ impl Gate {
             hash: hash.clone(),
             policy: policy.text.clone(),
             analysis: analysis.cloned(),
+            datasets: runs.datasets().into(),
         });
         if self.is_exempt(&hash, analysis)? {
             return Ok(false);

@@ -7,9 +7,11 @@
 //! other ways: the replies to the server's own admin commands, and what NVFlare's worker sends for a stock job.
 
 mod filter;
+mod masking;
 mod models;
 mod outputs;
 mod packing;
+mod privacy;
 mod quantize;
 mod record;
 mod secure;
@@ -21,28 +23,28 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fedferry_job::kit::{Local, MetricKinds, SitePolicy};
-use fedferry_job::proto::analysis;
+use fedferry_job::privacy::PrivacyReport;
 use fedferry_job::proto::job::{LogFile, NumberedBatch};
 use fedferry_job::proto::outcome::{ExitReport, JobOutcome};
-use fedferry_job::proto::secure::Roster;
 use fedferry_job::proto::task::{Task, TaskResult};
+use fedferry_job::spec::Patterns;
 use fedferry_job::support::{blocking, files};
-use fedferry_pipe::{MetricBatch, Params, without_pooling};
+use fedferry_pipe::{MetricBatch, without_pooling};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
 use crate::store::audit::{Audit, Entry, Kind, short};
 use filter::Filter;
 use record::Record;
-use secure::Masked;
 
 pub use filter::WITHHELD;
 pub(crate) use models::TaskInputs;
 pub(crate) use packing::{Packer, Packing, Residual};
+pub(crate) use privacy::Privacy;
 pub(crate) use secure::SecureJob;
-pub use secure::{SumRecord, SumRecords};
+pub use secure::{OtherSum, SumRecord, SumRecords};
 pub(crate) use stages::{OutgoingResult, Trained};
 pub(crate) use sums::Analysed;
 
@@ -99,6 +101,7 @@ struct Rules {
     /// `None` if all may leave.
     filter: Option<Mutex<Filter>>,
     packing: Packing,
+    privacy: Arc<Privacy>,
     record: Mutex<Record>,
 }
 
@@ -110,10 +113,19 @@ impl Egress {
         policy: SitePolicy,
         folder_of_withheld: &Path,
         packing: Packing,
+        privacy: Privacy,
     ) -> Self {
         let hides_tensors = packing.hides_tensors();
-        let may_send_logs = policy.confining_key().is_none() && !hides_tensors;
-        let is_strict = policy.metrics.is_some() || hides_tensors;
+        let hides_text = hides_tensors || privacy.has_budget();
+        let may_send_logs = policy.confining_key().is_none() && !hides_text;
+        let is_strict = policy.metrics.is_some() || hides_text;
+        let mut names = policy.metrics;
+        if privacy.keeps_scores() {
+            tracing::info!(
+                "the job has a dataset with a privacy budget and without scores = true, so all its metrics, scores and meta stay here"
+            );
+            names = Some(Patterns::default());
+        }
         let is_fedferry = policy.federation.is_fedferry();
         // Beside hidden tensors only single numbers leave, since all else could hold the update.
         let kinds = if hides_tensors {
@@ -129,14 +141,25 @@ impl Egress {
             sends_cause: !is_strict,
             is_for_fedferry: is_fedferry,
             filters_results: is_fedferry || is_strict,
-            filter: Filter::new(policy.metrics, kinds, folder_of_withheld).map(Mutex::new),
+            filter: Filter::new(names, kinds, folder_of_withheld).map(Mutex::new),
             packing,
+            privacy: Arc::new(privacy),
             record: Mutex::new(Record::new(audit, job)),
         }))
     }
 
     pub(crate) fn packing(&self) -> &Packing {
         &self.0.packing
+    }
+
+    pub(crate) fn privacy(&self) -> &Arc<Privacy> {
+        &self.0.privacy
+    }
+
+    /// Where the counts of the job's datasets stand leaves. The audit record has each charge already.
+    pub(crate) async fn privacy_report(&self) -> Result<Cleared<PrivacyReport>> {
+        let privacy = self.privacy().clone();
+        blocking(move || privacy.report()).await.map(Cleared)
     }
 
     pub(crate) fn sends_cause(&self) -> bool {
@@ -166,53 +189,13 @@ impl Egress {
         let pass_stages = move || {
             let selected = trained.select(&wanted, rules.is_for_fedferry)?;
             let filter = rules.filter.as_ref().filter(|_| rules.filters_results);
-            let permitted = selected.permit(filter.map(Mutex::lock).as_deref_mut())?;
+            let permitted =
+                selected.permit(&rules.privacy, filter.map(Mutex::lock).as_deref_mut())?;
             permitted.pack(result, packer)
         };
         match blocking(pass_stages).await {
             Ok(outgoing) => self.clear(outgoing),
             Err(error) => self.refuse(task, error.context("the trainer's result is unusable")),
-        }
-    }
-
-    /// Whether `task` asks for tensors that an earlier result has kept back, and so needs no trainer.
-    pub(crate) fn answers_itself(&self, task: &Task) -> bool {
-        self.0.packing.masker_for(task).is_some()
-    }
-
-    /// The update that was announced last leaves under the masks of the task's roster, if that passes every check.
-    pub(crate) async fn own_answer(&self, mut task: Task) -> Result<Cleared<OutgoingResult>> {
-        let masker = self.0.packing.masker_for(&task);
-        let roster = std::mem::take(&mut task.for_site);
-        let mask = move || {
-            masker
-                .context("the job has no use for one")?
-                .mask(Roster::decode(&roster)?)
-        };
-        match blocking(mask).await {
-            Ok((Masked::Sums { count, bytes }, roster)) => {
-                let result = TaskResult {
-                    for_coordinator: analysis::encode_masked(bytes),
-                    ..TaskResult::answering(task)
-                };
-                self.clear(OutgoingResult {
-                    sums: count,
-                    roster,
-                    ..OutgoingResult::bare(result, Kind::Masked)
-                })
-            }
-            Ok((Masked::Update(model), roster)) => {
-                let result = TaskResult {
-                    params: Some(Params::Difference),
-                    ..TaskResult::answering(task)
-                };
-                self.clear(OutgoingResult {
-                    model: Some(model),
-                    roster,
-                    ..OutgoingResult::bare(result, Kind::Masked)
-                })
-            }
-            Err(error) => self.refuse(task, error.context("the site refuses the roster")),
         }
     }
 

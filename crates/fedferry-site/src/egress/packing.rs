@@ -7,8 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use fedferry_core::Map;
 use fedferry_job::app::Native;
-use fedferry_job::proto::secure::MASK;
-use fedferry_job::proto::task::{MODEL, Task, TaskResult};
+use fedferry_job::proto::task::{MODEL, TaskResult};
 use fedferry_pipe::Params;
 use fedferry_tensor::Bits;
 
@@ -70,11 +69,6 @@ impl Packing {
                 Packer::Masked(masker.clone(), round.map(Box::new))
             }
         })
-    }
-
-    /// What answers `task`, if that asks for tensors which have stayed behind.
-    pub(super) fn masker_for(&self, task: &Task) -> Option<Arc<Masker>> {
-        self.masker().filter(|_| task.name == MASK)
     }
 
     pub(super) fn masker(&self) -> Option<Arc<Masker>> {

@@ -1,10 +1,10 @@
 //! The stages of a result. Each has a type that only the stage before can make, so they allow no other order.
 //!
 //! ```text
-//! Trained -> select and check -> Selected -> the site's policy -> Permitted -> quantise or mask -> OutgoingResult
+//! Trained -> select and check -> Selected -> policy and budget -> Permitted -> quantise or mask -> OutgoingResult
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use fedferry_core::Map;
@@ -18,6 +18,7 @@ use super::filter::{self, Filter};
 use super::models::{Tensors, Written};
 use super::outputs;
 use super::packing::{Packed, Packer, Residual};
+use super::privacy::Privacy;
 use crate::store::audit::Kind;
 use crate::store::model_parts::ModelParts;
 use crate::store::tasks::ResultFiles;
@@ -29,6 +30,8 @@ pub(crate) struct Trained {
     pub(crate) files: ResultFiles,
     /// The id of the state that it has left at the site.
     pub(crate) state: Option<String>,
+    /// Whether it has charged a dataset's privacy budget for the task.
+    pub(crate) is_charged: bool,
     /// How long it has had the task.
     pub(crate) seconds: Option<f64>,
     /// What the app may return beside a model like its task's.
@@ -46,6 +49,7 @@ pub(super) struct Selected {
     written: Written,
     outline: Option<Map>,
     lacks_local: bool,
+    is_charged: bool,
 }
 
 /// What of that the site's policy lets out.
@@ -66,7 +70,7 @@ pub(crate) struct OutgoingResult {
     /// What the audit record calls it.
     pub(super) kind: Kind,
     /// The sites of the sum that `model` is for, if it can be read only in that.
-    pub(super) roster: Vec<String>,
+    pub(super) roster: BTreeSet<String>,
     /// How many numbers of an analysis its result holds.
     pub(super) sums: usize,
 }
@@ -104,6 +108,7 @@ impl Trained {
             written,
             outline,
             lacks_local,
+            is_charged: self.is_charged,
         })
     }
 
@@ -173,8 +178,14 @@ impl Trained {
 }
 
 impl Selected {
-    /// Without a `filter`, all may leave.
-    pub(super) fn permit(mut self, filter: Option<&mut Filter>) -> Result<Permitted> {
+    /// Without a `filter`, all scores and meta may leave.
+    pub(super) fn permit(
+        mut self,
+        privacy: &Privacy,
+        filter: Option<&mut Filter>,
+    ) -> Result<Permitted> {
+        let has_tensors = self.written.tensors.is_some() || !self.written.further.is_empty();
+        privacy.permit(&mut self.outcome, has_tensors, self.is_charged)?;
         let mut withheld_scores = 0;
         if let Some(filter) = filter {
             self.outline.iter().try_for_each(filter::check_outline)?;
@@ -252,7 +263,7 @@ impl OutgoingResult {
             outline: None,
             residual: None,
             kind,
-            roster: Vec::new(),
+            roster: BTreeSet::new(),
             sums: 0,
         }
     }

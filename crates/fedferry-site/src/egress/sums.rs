@@ -33,11 +33,11 @@ impl Egress {
             mut reply,
             reading,
         } = analysed;
-        let (name, id) = (task.name.clone(), task.id.clone());
+        let asked = task.clone();
         let pack = move || {
-            if name == analysis::ADD_UP {
+            if asked.name == analysis::ADD_UP {
                 let masker = masker.context("the job has no masks")?;
-                let announced = masker.announce_sums(&id, &dataset, &question, reply?.sums)?;
+                let announced = masker.announce_sums(&asked, &dataset, &question, reply?.sums)?;
                 return Ok((announced.encode(), Kind::Announcement, 0));
             }
             if let (Ok(answer), Some(_)) = (&mut reply, masker) {

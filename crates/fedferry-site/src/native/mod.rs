@@ -1,6 +1,7 @@
 //! A native job: the site fetches each task, hands it to the trainer, and sends the result back.
 
 mod analysis;
+mod charges;
 mod config;
 mod job_cell;
 mod metrics;
@@ -85,6 +86,7 @@ pub(crate) fn start(
         program,
         client_api: native.client_api.clone(),
         metrics: metrics.clone(),
+        privacy: egress.privacy().clone(),
     };
     let trainer = Trainer::spawn(Arc::new(setup), 0)?;
     let processes = Some(trainer.processes());
@@ -286,6 +288,7 @@ impl NativeJob {
             upstream: &upstream,
             egress: &self.egress,
             metrics: &self.metrics,
+            reported: Default::default(),
         };
         let ending = tokio::select! {
             biased;
@@ -300,7 +303,12 @@ impl NativeJob {
             upstream.close(ending.is_done()).await;
         }
         trainer.stop(&ending).await;
-        let last_metrics = self.metrics.flush(&self.cell, &upstream);
+        let last_metrics = async {
+            if let Err(error) = tasks.report_privacy().await {
+                tracing::warn!("cannot report the privacy spent: {error:#}");
+            }
+            self.metrics.flush(&self.cell, &upstream).await;
+        };
         if !self.job.is_aborted() && timeout(LAST_METRICS, last_metrics).await.is_err() {
             tracing::warn!(
                 "job {}: its last metrics did not reach the server",

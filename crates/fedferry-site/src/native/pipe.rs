@@ -7,14 +7,16 @@ use anyhow::{Context, Result};
 use fedferry_core::{Map, Protocol};
 use fedferry_job::support::{blocking, spawn};
 use fedferry_launch::{Connections, Processes};
-use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Trainer};
+use fedferry_pipe::{Event, Handler, Liveness, MetricBatch, Spend, Trainer};
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::charges;
 use super::metrics::MetricsQueue;
+use crate::egress::Privacy;
 use crate::site::Site;
 
 const REMIND_EVERY: Duration = Duration::from_secs(60);
@@ -30,11 +32,12 @@ pub(super) fn silence_limit(site: &Site) -> Duration {
 
 pub(super) struct Pipe {
     pub(super) handler: Arc<Handler>,
-    /// All but metrics.
+    /// All but metrics and charges.
     pub(super) events: mpsc::Receiver<Event>,
     has_greeted: bool,
     contested: CancellationToken,
     _watch: AbortOnDropHandle<()>,
+    _charging: AbortOnDropHandle<()>,
 }
 
 impl Pipe {
@@ -45,6 +48,7 @@ impl Pipe {
         silence: Duration,
         processes: Processes,
         metrics: Arc<MetricsQueue>,
+        privacy: Arc<Privacy>,
         contested: CancellationToken,
     ) -> Result<Option<Self>> {
         let socket = loop {
@@ -66,19 +70,26 @@ impl Pipe {
         let mut liveness = Liveness::default();
         liveness.gone_after = silence;
         let (heard, events) = mpsc::channel(16);
+        let (charge, requests) = mpsc::channel(16);
         let span = tracing::Span::current();
         let handler = Handler::start(socket, liveness, move |event| match event {
             Event::Message(message) if message.topic == MetricBatch::TOPIC => {
                 span.in_scope(|| metrics.add(&message.data))
             }
+            Event::Message(request) if request.topic == Spend::TOPIC => {
+                _ = charge.blocking_send(request);
+            }
             other => _ = heard.blocking_send(other), // once the job has ended, nobody listens
         });
+        let handler = Arc::new(handler);
+        let charging = spawn(charges::answer_all(requests, handler.clone(), privacy));
         Ok(Some(Self {
-            handler: Arc::new(handler),
+            handler,
             events,
             has_greeted: false,
             contested,
             _watch: AbortOnDropHandle::new(watch),
+            _charging: AbortOnDropHandle::new(charging),
         }))
     }
 

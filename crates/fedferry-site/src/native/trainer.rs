@@ -18,6 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::metrics::MetricsQueue;
 use super::pipe::Pipe;
 use super::script::RAISED;
+use crate::egress::Privacy;
 
 /// How long a trainer may go on after its last task, to save its own state for instance.
 const WIND_DOWN: Duration = Duration::from_secs(60);
@@ -37,6 +38,7 @@ pub(super) struct Setup {
     pub(super) scripts: PathBuf,
     pub(super) client_api: Option<ClientApi>,
     pub(super) metrics: Arc<MetricsQueue>,
+    pub(super) privacy: Arc<Privacy>,
 }
 
 pub(super) struct Trainer {
@@ -56,7 +58,7 @@ pub(super) struct Trainer {
     pub(super) seconds: Option<f64>,
     /// Cancelled once a second process has connected.
     contested: CancellationToken,
-    /// Whether it was for one task only, and has been ended.
+    /// Whether it has been ended before its job, which then starts another if it needs one.
     is_retired: bool,
 }
 
@@ -74,6 +76,7 @@ impl Trainer {
             setup.silence,
             processes.clone(),
             setup.metrics.clone(),
+            setup.privacy.clone(),
             contested.clone(),
         );
         Ok(Self {
@@ -132,7 +135,7 @@ impl Trainer {
             .is_some_and(|api| !api.exchange.launch_once)
     }
 
-    /// Ends a trainer that was for one task. Its answer stands, however it ends.
+    /// Ends a trainer that was for one task, or has met the end of its budget. Its answer stands, however it ends.
     pub(super) async fn retire(&mut self, may_wind_down: bool) {
         if may_wind_down && let Some(cause) = self.finish().await.reason {
             tracing::warn!("{cause}");
@@ -163,7 +166,7 @@ impl Trainer {
     /// Waits until the trainer has failed. One that ends well has not, unless a task is left for it.
     pub(super) async fn failed(&self) -> anyhow::Error {
         let exit = self.processes.gone().await;
-        if self.has_ended_well(&exit) || self.is_for_one_task() {
+        if self.has_ended_well(&exit) || self.is_for_one_task() || self.is_retired {
             return std::future::pending().await;
         }
         self.failure(exit, "")

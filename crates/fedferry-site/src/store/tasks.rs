@@ -84,6 +84,8 @@ pub(crate) struct StoredResult {
     pub(crate) logged: Vec<Value>,
     /// The id of the state that it has left.
     pub(crate) state: Option<String>,
+    /// Whether it has charged a dataset's privacy budget for the task.
+    pub(crate) is_charged: bool,
 }
 
 /// By output: the file of each of an answer's models.
@@ -228,6 +230,7 @@ impl Entry {
             .with("hash", hashes.remove(MODEL))
             .with("outputs", hashes)
             .with("state", result.state)
+            .with("is_charged", result.is_charged)
             .with("is_difference", outcome.params == Some(Params::Difference))
             .with("scores", outcome.metrics)
             .with("meta", outcome.meta)
@@ -278,6 +281,7 @@ impl Entry {
             outcome,
             logged: record.list("logged").into(),
             state: record.str("state").map(String::from),
+            is_charged: record.is_set("is_charged"),
         };
         Ok(Some((result, linked)))
     }

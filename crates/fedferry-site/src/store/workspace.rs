@@ -59,7 +59,7 @@ impl Workspace {
         self.kit.join("models")
     }
 
-    /// It has a file for each model and app to whose sum the site has added.
+    /// It has a file for each model and set of sites to whose sum the site has added.
     pub(crate) fn sums(&self) -> PathBuf {
         self.state().join("sums")
     }

@@ -7,6 +7,7 @@
 //!   that is still busy with an older exchange.
 //! - With too few results, the exchange waits for the sites that run, and for absent ones until the limit for absence.
 //!   It fails as soon as those could not make up the quorum.
+//! - A site that has withdrawn is not asked to train. If the others are too few, the exchange fails and the job goes on.
 //! - At its deadline, it closes with what it has, or fails if that is too little.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -15,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use super::site::{Busy, Site, SiteState};
 use super::{Action, Context, JobError, Notice, Sites};
-use crate::job::snapshot::Label;
+use crate::job::snapshot::{Label, Work};
 
 /// Unless the rule says, the grace period is as long again as the exchange has taken, and at least this.
 const LEAST_GRACE: Duration = Duration::from_secs(15);
@@ -52,11 +53,18 @@ pub(crate) struct Terms {
     pub(crate) least_weighted: Option<LeastWeighted>,
     /// Whether a result counts only while its site is there. One that is back in time is asked again.
     pub(crate) needs_presence: bool,
-    /// Whether it ends with [`Report::Lost`] as soon as a site that has yet to answer leaves the job.
-    pub(crate) ends_at_loss: bool,
+    /// It ends with [`Report::Lost`] as soon as such a site leaves the job.
+    pub(crate) ends_at_loss: Option<Loss>,
     /// Whether it ends with [`Report::Failed`] if it has too few results. Otherwise the job ends.
     pub(crate) may_fail: bool,
     pub(crate) required: Option<RequiredSites>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Loss {
+    /// Of a site that has yet to answer.
+    BeforeAnswer,
+    OfAnySite,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -101,10 +109,11 @@ pub(crate) enum Report<P> {
     Failed {
         error: JobError,
         left_out: BTreeMap<String, String>,
+        /// Whether it has too few sites left that have not withdrawn.
+        is_out_of_budget: bool,
     },
     Lost {
         site: String,
-        may_return: bool,
     },
 }
 
@@ -425,6 +434,7 @@ impl<R, P: Clone> OpenExchange<R, P> {
         context: &mut Context,
     ) -> Result<(), JobError> {
         if self.is_collecting() {
+            self.leave_out_withdrawn(sites, context);
             self.apply_losses(sites, context);
         }
         self.grace.advance(context.now);
@@ -452,7 +462,13 @@ impl<R, P: Clone> OpenExchange<R, P> {
         context: &mut Context,
     ) -> Result<(), JobError> {
         let error = self.error(cause);
-        if !self.exchange.terms.may_fail {
+        let willing = sites.values().filter(|it| self.is_for(it));
+        let willing = willing
+            .filter(|it| self.withdrawal_of(it).is_none())
+            .count();
+        let least = self.exchange.close.quorum.max(self.least_weighted());
+        let is_out_of_budget = willing < least && willing < self.exchange.sites.len();
+        if !self.exchange.terms.may_fail && !is_out_of_budget {
             self.cancel_sends(sites, context);
             return Err(error);
         }
@@ -460,8 +476,33 @@ impl<R, P: Clone> OpenExchange<R, P> {
         let missing = sites.values().filter(is_missing);
         let left_out = missing.map(|site| (site.name.clone(), self.why_missing(site)));
         let left_out = left_out.collect();
-        self.end(Report::Failed { error, left_out }, sites, context);
+        let report = Report::Failed {
+            error,
+            left_out,
+            is_out_of_budget,
+        };
+        self.end(report, sites, context);
         Ok(())
+    }
+
+    fn withdrawal_of<'a>(&self, site: &'a Site) -> Option<&'a String> {
+        let trains = self.exchange.label.work == Work::Training;
+        site.withdrawal.as_ref().filter(|_| trains)
+    }
+
+    fn leave_out_withdrawn(&mut self, sites: &Sites, context: &mut Context) {
+        for site in sites.values() {
+            if let Some(cause) = self
+                .withdrawal_of(site)
+                .filter(|_| self.lacks(site))
+                .cloned()
+            {
+                let site = site.name.clone();
+                self.results
+                    .insert(site.clone(), ResultStatus::Unusable { cause });
+                context.act(Action::CancelSend { site });
+            }
+        }
     }
 
     /// What its terms make of sites that have gone.
@@ -471,11 +512,14 @@ impl<R, P: Clone> OpenExchange<R, P> {
             ends_at_loss,
             ..
         } = self.exchange.terms;
-        let is_lost = |site: &&Site| ends_at_loss && self.lacks(site) && !site.is_running();
+        let is_lost = |site: &&Site| match ends_at_loss {
+            Some(Loss::BeforeAnswer) => self.lacks(site) && !site.is_running(),
+            Some(Loss::OfAnySite) => self.is_for(site) && !site.is_running(),
+            None => false,
+        };
         if let Some(lost) = sites.values().find(is_lost) {
             let report = Report::Lost {
                 site: lost.name.clone(),
-                may_return: lost.may_return(),
             };
             return self.end(report, sites, context);
         }

@@ -25,6 +25,10 @@ pub(crate) enum SiteEvent {
     /// Its answer to the latest command.
     Replied(CommandOutcome),
     AskedForTask,
+    /// It trains no more in this job, since its privacy budget is spent.
+    Withdrawn {
+        cause: String,
+    },
     JobDone,
     /// The job has failed there, as when its trainer crashes.
     JobFailed {

@@ -22,7 +22,7 @@ use shutdown::Shutdown;
 use site::Site;
 
 pub(crate) use exchange::CloseRule;
-pub(super) use exchange::{Exchange, LeastWeighted, Report, RequiredSites, Terms, Usable};
+pub(super) use exchange::{Exchange, LeastWeighted, Loss, Report, RequiredSites, Terms, Usable};
 pub(super) use messages::{Action, Command, CommandOutcome, Notice};
 pub(crate) use messages::{JobError, SiteEvent};
 

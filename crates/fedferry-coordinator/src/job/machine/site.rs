@@ -24,6 +24,8 @@ pub(super) struct Site {
     pub(super) is_asking: bool,
     /// Whether it has stopped running the job, and the user has yet to be told.
     pub(super) has_just_left: bool,
+    /// Why it trains no more, though it may do other tasks.
+    pub(super) withdrawal: Option<String>,
     /// How often its trainer has been started again after a failure.
     restarts: u32,
     /// Why it has stopped running the job, until it starts that again.
@@ -147,6 +149,7 @@ impl Site {
             is_present: false,
             is_asking: false,
             has_just_left: false,
+            withdrawal: None,
             restarts: 0,
             left_for: None,
             restarted: None,
@@ -265,6 +268,7 @@ impl Site {
                 self.is_asking = true;
                 self.set_busy(None);
             }
+            SiteEvent::Withdrawn { cause } => self.withdrawal = Some(cause),
             SiteEvent::JobDone => self.leave(SiteState::Done),
             SiteEvent::JobFailed { cause } => self.on_failure(cause, context),
             SiteEvent::JobLost { cause } => self.lose(cause, context),

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use fedferry_job::kit::SignedList;
+use fedferry_job::privacy::PrivacyReport;
 use fedferry_job::support::{blocking, first_line};
 use fedferry_tensor::net::TensorReceiver;
 use fedferry_tensor::{Error, Model};
@@ -40,6 +41,8 @@ pub(crate) trait Observer: Send + Sync {
 
     /// A site has a result of this weight ready, which may be too late.
     fn note_weight(&self, site: &str, weight: f64);
+
+    fn note_privacy(&self, site: &str, report: PrivacyReport);
 }
 
 /// A workflow's way to its job.
@@ -54,21 +57,23 @@ pub(crate) struct Steps {
     pub(super) previous: BTreeMap<String, Model>,
     /// Whether no exchange has closed yet.
     pub(super) is_first: bool,
+    pub(super) checked_plans: secure::CheckedPlans,
 }
 
-/// How a step fails that [may](Step::may_fail).
+/// How a step fails that [may](Step::may_fail), or any whose sites have spent their privacy budgets.
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}")]
 pub(crate) struct TooFew {
     pub(crate) cause: String,
     /// The sites that were asked and have no usable result, each with the cause.
     pub(crate) failures: BTreeMap<String, String>,
+    pub(crate) is_out_of_budget: bool,
 }
 
 /// How an exchange has ended.
 enum Ended<T> {
     Closed(Results, T),
-    Lost { site: String, may_return: bool },
+    Lost { site: String },
 }
 
 impl<T> Ended<T> {
@@ -76,7 +81,7 @@ impl<T> Ended<T> {
     fn closed(self) -> Result<(Results, T)> {
         match self {
             Self::Closed(results, combined) => Ok((results, combined)),
-            Self::Lost { site, .. } => bail!("it has lost {site}"),
+            Self::Lost { site } => bail!("it has lost {site}"),
         }
     }
 }
@@ -89,7 +94,7 @@ impl Steps {
         combine: C,
     ) -> Result<(Results, C::Combined)> {
         if step.collect == Collect::Masked {
-            return secure::run(self, step, combine).await;
+            return Box::pin(secure::run(self, step, combine)).await;
         }
         let ended = self.exchange(Request::new(step), Terms::default(), Arc::new(combine));
         ended.await?.closed()
@@ -174,15 +179,21 @@ impl Steps {
                             starting,
                             ..timing
                         }),
+                        sum_of: None,
                         sites,
                     };
                     return Ok(Ended::Closed(results, combined));
                 }
-                Report::Failed { error, left_out } => bail!(TooFew {
+                Report::Failed {
+                    error,
+                    left_out,
+                    is_out_of_budget,
+                } => bail!(TooFew {
                     cause: error.to_string(),
                     failures: left_out,
+                    is_out_of_budget,
                 }),
-                Report::Lost { site, may_return } => return Ok(Ended::Lost { site, may_return }),
+                Report::Lost { site } => return Ok(Ended::Lost { site }),
             }
         }
     }

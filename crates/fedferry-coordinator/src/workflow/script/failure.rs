@@ -51,7 +51,9 @@ impl From<Refusal> for Failure {
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         match error.downcast() {
-            Ok(TooFew { cause, failures }) => Self::Caught(Refusal::TooFew { cause, failures }),
+            Ok(TooFew {
+                cause, failures, ..
+            }) => Self::Caught(Refusal::TooFew { cause, failures }),
             Err(error) => Self::Fatal(error),
         }
     }

@@ -65,6 +65,9 @@ pub(super) struct SiteAnswer {
     pub(super) outputs: Vec<String>,
     pub(super) metrics: Values,
     pub(super) meta: Values,
+    /// Under masks: what takes the site's own off its file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) seed: Option<[u8; 32]>,
 }
 
 /// A map as msgpack in Base64, which keeps every value exactly.

@@ -23,7 +23,7 @@ use fedferry_pipe::Pipe;
 use super::study::recorder::Recorder;
 use crate::job::machine::Need;
 use crate::job::steps::{Observer, Steps, Workflow};
-use process::ScriptProcess;
+use process::{Ending, ScriptProcess};
 use session::Session;
 
 pub(crate) use file::ScriptFile;
@@ -72,7 +72,13 @@ async fn converse(
     let mut session = blocking(open).await?;
     let pipe: Box<dyn Pipe> = process.connection(connections).await?;
     let serving = blocking(move || Ok((session.serve(&*pipe), session)));
-    let (last_word, session) = process.watching(serving).await?;
-    process.verdict(last_word).await?;
-    Ok(session)
+    let (last_word, mut session) = process.watching(serving).await?;
+    let is_out_of_budget = session.is_out_of_budget(&last_word);
+    match process.verdict(last_word).await? {
+        Ending::Well => Ok(session),
+        Ending::TooFew(_) if is_out_of_budget => {
+            blocking(move || session.save_last_model().map(|()| session)).await
+        }
+        Ending::TooFew(error) => Err(error),
+    }
 }

@@ -55,6 +55,12 @@ pub(super) struct ScriptProcess {
     has_outgrown: CancellationToken,
 }
 
+pub(super) enum Ending {
+    Well,
+    /// It has not caught a step's lack of answers.
+    TooFew(anyhow::Error),
+}
+
 impl ScriptProcess {
     pub(super) async fn start(
         source: ScriptSource,
@@ -149,8 +155,8 @@ impl ScriptProcess {
         }
     }
 
-    /// Once the script makes no more calls: whether it has ended well.
-    pub(super) async fn verdict(&self, last_word: LastWord) -> Result<()> {
+    /// Once the script makes no more calls: how it has ended, unless by a fault of its own.
+    pub(super) async fn verdict(&self, last_word: LastWord) -> Result<Ending> {
         let processes = &self.started.processes;
         if let LastWord::Fatal(error) = last_word {
             // Its traceback shows which of its lines has met this.
@@ -159,9 +165,9 @@ impl ScriptProcess {
         }
         let exit = self.watching(processes.gone()).await;
         match last_word {
-            _ if exit.is_success() && !self.has_outgrown.is_cancelled() => Ok(()),
+            _ if exit.is_success() && !self.has_outgrown.is_cancelled() => Ok(Ending::Well),
             LastWord::TooFew(cause) if processes.printed_end().contains(&first_line(&cause)) => {
-                bail!("{cause}{}", self.place())
+                Ok(Ending::TooFew(anyhow!("{cause}{}", self.place())))
             }
             _ => Err(self.failure(&exit)),
         }

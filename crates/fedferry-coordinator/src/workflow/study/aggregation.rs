@@ -10,7 +10,7 @@ use tracing::Span;
 
 use super::checkpoint::{Checkpoint, OutputFolder};
 use super::setup::Study;
-use crate::job::step::{Combine, SiteResults, weights_of};
+use crate::job::step::{Combine, SiteResults, uncovered, weights_of};
 
 /// That of one round.
 pub(super) struct Aggregation {
@@ -122,10 +122,8 @@ impl Aggregation {
         let mut models = Vec::new();
         for (site, result) in results {
             let lacking = || Error::Invalid(format!("the result of {site} has no tensors"));
-            models.push((
-                site.as_str(),
-                result.models.get(MODEL).ok_or_else(lacking)?.clone(),
-            ));
+            let model = result.models.get(MODEL).ok_or_else(lacking)?;
+            models.push((site.as_str(), uncovered(model, result.seed)?));
         }
         if let Some(secure) = study.job.secure_aggregation {
             return Average::of_masked(start, models, secure.range());

@@ -22,6 +22,8 @@ pub(crate) struct Warnings {
     needless_training: Once,
     /// Of one that does not return its local tensors.
     unkept_local: Once,
+    /// Of a site whose privacy budget keeps its scores back.
+    private_scores: Once,
 }
 
 impl Default for Warnings {
@@ -29,6 +31,7 @@ impl Default for Warnings {
         Self {
             needless_training: Once::new(),
             unkept_local: Once::new(),
+            private_scores: Once::new(),
         }
     }
 }
@@ -82,6 +85,12 @@ impl StudyJudge {
         }
         let lacking = match &self.metric {
             _ if result.weight == Some(0.0) => None,
+            _ if numbers.is_empty() && self.recorder.output.may_lack_scores(site) => {
+                self.warnings.private_scores.call_once(|| {
+                    tracing::warn!("{site} gives no scores, since they have no noise and its dataset has a privacy budget; only its operator can let them out, with scores = true for that dataset");
+                });
+                None
+            }
             Some(metric) if !numbers.contains_key(metric) => Some(format!("no number {metric:?}")),
             None if numbers.is_empty() => Some("no number".into()),
             _ => None,

@@ -60,8 +60,15 @@ impl Workflow for StudyWorkflow {
             let workflow = self.clone();
             let step = blocking(move || workflow.step(planned)).await?;
             let results = if planned.kind == StepKind::Train {
-                let (results, checkpoint) =
-                    steps.run(step, self.aggregation(planned.round)).await?;
+                let ran = steps.run(step, self.aggregation(planned.round)).await;
+                let (results, checkpoint) = match ran {
+                    Ok(made) => made,
+                    Err(error) => {
+                        let recorder = self.recorder.clone();
+                        blocking(move || recorder.stop_if_out_of_budget(error)).await?;
+                        continue;
+                    }
+                };
                 self.checkpoint = checkpoint;
                 results
             } else {
@@ -162,21 +169,25 @@ impl StudyWorkflow {
         };
         let mut models = self.study.fixed_inputs()?;
         models.insert(MODEL.into(), Input::new(shared)?);
+        let common = Inputs {
+            models,
+            ..Inputs::default()
+        };
+        let quorum = self.study.close_rule(planned.kind).quorum;
+        let bound = self.output.bound_sites(&common, quorum);
+        let sites = match planned.kind {
+            StepKind::Train => bound.unwrap_or_else(|| self.output.draw(planned.round)),
+            _ => self.study.sites_of(planned),
+        };
         let inputs_of = |site: String| {
             let inputs = Inputs {
-                models: models.clone(),
-                values: Map::new(),
                 after: after.get(&site).cloned(),
                 kept: kept.get(&site).cloned(),
                 state: self.output.state_of(&site),
+                ..common.clone()
             };
             (site, inputs)
         };
-        Ok(self
-            .study
-            .sites_of(planned)
-            .into_iter()
-            .map(inputs_of)
-            .collect())
+        Ok(sites.into_iter().map(inputs_of).collect())
     }
 }

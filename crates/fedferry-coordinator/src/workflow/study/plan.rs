@@ -64,6 +64,8 @@ pub(crate) struct Progress {
     /// Whether the model after those rounds has been evaluated.
     pub(crate) is_evaluated: bool,
     pub(crate) evaluations_since_best: u64,
+    /// Whether too few sites have a privacy budget left.
+    pub(crate) is_out_of_budget: bool,
     /// Whether the sites have that model.
     pub(crate) is_delivered: bool,
     /// Whether there is a best model that they can put together, and have yet to.
@@ -100,7 +102,7 @@ impl Plan {
         let is_out_of_patience = self
             .patience
             .is_some_and(|patience| progress.evaluations_since_best >= patience);
-        is_out_of_patience && progress.rounds_done < self.rounds
+        progress.is_out_of_budget || (is_out_of_patience && progress.rounds_done < self.rounds)
     }
 }
 

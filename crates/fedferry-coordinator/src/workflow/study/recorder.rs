@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use fedferry_job::privacy::PrivacyReport;
 use fedferry_job::support::names::SERVER;
 use fedferry_job::support::{counted, linux, size};
 use parking_lot::{Mutex, MutexGuard};
@@ -18,7 +19,7 @@ use crate::job::metrics::MetricsLog;
 use crate::job::scores::Means;
 use crate::job::snapshot::{BestRound, Label, Snapshot, Work};
 use crate::job::step::{Results, Traffic, are_unweighted, weights_of};
-use crate::job::steps::Observer;
+use crate::job::steps::{Observer, TooFew};
 
 impl Results {
     /// A site that has given the weight 0 is not missed in them.
@@ -105,6 +106,7 @@ impl Recorder {
         let states = states.filter_map(|(site, it)| Some((site.clone(), it.state.clone()?)));
         Ok(Commit {
             task_id: &closed.task_id,
+            sum_of: closed.sum_of.clone(),
             states: states.collect(),
             metrics: self.metrics.sync()?,
             made,
@@ -199,11 +201,14 @@ impl Recorder {
             line.traffic += closed.traffic;
             self.text_of(round, &line) + "; evaluated"
         });
+        let mut shown = means.shown(self.study.metric()).join(", ");
+        if shown.is_empty() {
+            shown = "no score has left them".into();
+        }
         tracing::info!(
-            "{} at {}: {}{}",
+            "{} at {}: {shown}{}",
             training.unwrap_or(format!("round {round} evaluated")),
             counted(means.sites.len(), "site"),
-            means.shown(self.study.metric()).join(", "),
             if is_best { " (the best so far)" } else { "" }
         );
         Ok(())
@@ -242,6 +247,17 @@ impl Recorder {
             )
         };
         closed.left_out.iter().map(with_weight).collect()
+    }
+
+    /// Returns a step's `error`, unless the study can end well instead, with the model that it has.
+    pub(crate) fn stop_if_out_of_budget(&self, error: anyhow::Error) -> Result<()> {
+        let has_trained = self.output.progress().rounds_done > 0;
+        let too_few = error.downcast_ref::<TooFew>();
+        let Some(too_few) = too_few.filter(|it| it.is_out_of_budget && has_trained) else {
+            return Err(error);
+        };
+        tracing::warn!("too few sites have a privacy budget left: {too_few}");
+        self.output.note_out_of_budget(&too_few.cause)
     }
 
     /// At the job's end, where the user will see it.
@@ -303,5 +319,9 @@ impl Observer for Recorder {
 
     fn note_weight(&self, site: &str, weight: f64) {
         self.tally.lock().note_weight(site, weight);
+    }
+
+    fn note_privacy(&self, site: &str, report: PrivacyReport) {
+        self.output.note_privacy(site, report);
     }
 }

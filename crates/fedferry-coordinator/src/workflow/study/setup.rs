@@ -138,12 +138,15 @@ impl Study {
     }
 
     /// Those that train in a round.
-    pub(crate) fn draw(&self, round: u64) -> BTreeSet<String> {
-        let sampling = Sampling {
+    pub(super) fn draw(&self, round: u64) -> BTreeSet<String> {
+        self.sampling().draw(&self.job.sites, round)
+    }
+
+    pub(super) fn sampling(&self) -> Sampling {
+        Sampling {
             sites_per_round: self.job.sites_per_round(),
             seed: self.job.seed,
-        };
-        sampling.draw(&self.job.sites, round)
+        }
     }
 
     pub(crate) fn close_rule(&self, kind: StepKind) -> CloseRule {

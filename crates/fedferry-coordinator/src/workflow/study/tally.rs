@@ -173,7 +173,7 @@ impl Remarks {
         for (site, answer) in answers {
             if answer.withheld.values > 0 && self.withholding.insert(site.clone()) {
                 tracing::info!(
-                    "{site} has withheld {}; the report counts all that it withholds. Only single numbers leave a site, unless its policy has metric_kinds, and only those under metrics if it has that",
+                    "{site} has withheld {}; the report counts all that it withholds. Only single numbers leave a site, unless its policy has metric_kinds, only those under metrics if it has that, and none beside a privacy budget unless the dataset has scores = true",
                     counted(answer.withheld.values, "value")
                 );
             }

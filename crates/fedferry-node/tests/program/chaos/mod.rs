@@ -1,5 +1,6 @@
 //! A job whose coordinator, workflow, sites, trainers and links are killed at seeded moments. `cargo xtask chaos` runs more seeds.
 
+mod lost;
 mod standing;
 
 use std::collections::BTreeMap;

@@ -44,6 +44,7 @@ __all__ = [
     "receive",
     "send",
     "shutdown",
+    "spend_privacy",
     "state_dir",
     "system_info",
     "train",
@@ -97,6 +98,15 @@ def send(
 def dataset(name: str) -> Path:
     """Where this site has one of the job's `datasets`. It needs no `init()`, and any process may ask."""
     return Path(_Link.dataset(name))
+
+
+def spend_privacy(dataset: str, *, noise_multiplier: float, sample_rate: float, steps: int) -> float:
+    """Charges the site's ledger for `steps` of DP-SGD on one of the job's datasets, and returns the ε spent so far.
+
+    Call it before those steps are taken. If they would pass the budget, it charges nothing and raises
+    `fedferry.BudgetSpent`. The site cannot see whether the script then adds this noise.
+    """
+    return _current().spend_privacy(dataset, noise_multiplier, sample_rate, steps)
 
 
 def state_dir() -> Path:

@@ -99,9 +99,16 @@ class Session:
             self.receive(None)
         return self.task.previous_state_dir if self.task else None
 
-    def _check_speaks(self, call: str) -> None:
+    def spend_privacy(self, dataset: str, noise_multiplier: float, sample_rate: float, steps: int) -> float:
+        link = self._check_speaks("spend_privacy()")
+        if steps < 1:
+            raise _native.Error(f"steps must be from 1 to a billion, not {steps}")
+        return link.spend_privacy(dataset, noise_multiplier, sample_rate, steps)
+
+    def _check_speaks(self, call: str) -> _native.Link:
         if not self.link:
             raise _native.Error(f"{call} is only for the process that speaks for the site; broadcast from rank 0")
+        return self.link
 
     def send(self, model: FLModel, clear_cache: bool, weight: float | None, models: Mapping[str, Any] | None) -> None:
         if not self.link:

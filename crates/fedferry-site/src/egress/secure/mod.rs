@@ -1,45 +1,54 @@
-//! A site's part in secure aggregation: it announces its update, checks the roster, and masks the update with it.
+//! A site's part in secure aggregation: it announces its update, checks the roster, masks the update with it, and
+//! releases its seed.
 
+mod bond;
+mod other_sum;
 mod round;
 mod statement;
 mod sums;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
+use fedferry_admin::Approvals;
 use fedferry_core::{Map, Value, msgpack};
 use fedferry_job::app::Native;
 use fedferry_job::kit::{Fingerprint, Kit, KnownRevocations, SitePolicy};
 use fedferry_job::proto::admin::JobDetails;
 use fedferry_job::proto::bundle::BundleTerms;
-use fedferry_job::proto::secure::{Announced, Announcement, Roster};
+use fedferry_job::proto::secure::{Announced, Announcement, Plan, Roster};
+use fedferry_job::proto::task::Task;
 use fedferry_job::spec::SecureAggregation;
 use fedferry_job::support::hashes;
 use fedferry_stats::Question;
 use fedferry_tensor::Model;
-use fedferry_tensor::masks::{MaskKey, Update, mask_numbers};
+use fedferry_tensor::masks::{MaskKey, Seed, Update, mask_numbers};
 use parking_lot::Mutex;
 use serde_json::json;
 
 use super::models::TaskInputs;
 use crate::store::model_parts::ModelParts;
 use crate::store::tasks::{ResultFiles, StoredResult, TaskStore};
+use crate::store::workspace::Workspace;
+use bond::{Bonds, NewSum, Subject};
 use round::Summand;
 use statement::{JobTerms, RoundTerms, Statement, Terms};
 
+pub use other_sum::OtherSum;
 pub(crate) use round::Round;
 pub use sums::{SumRecord, SumRecords};
 
-/// What all analyses go by in place of an app. So one dataset is bound to one set of sites, whatever is asked of it.
-const ANY_ANALYSIS: &str = "analysis";
+const NO_SEED: &str = "the site has no seed, since it has masked no update";
 
 /// What a job's masks hang on.
 pub(crate) struct SecureJob<'a> {
     pub(crate) id: &'a str,
+    pub(crate) name: &'a str,
     pub(crate) details: &'a JobDetails,
     /// That of its app's files.
     pub(crate) files_hash: String,
@@ -55,16 +64,30 @@ pub(crate) struct Masker {
     job: JobTerms,
     /// The hashes that the job's app goes by: its own, and then any that it had before it lost files.
     apps: Vec<String>,
-    sums: SumRecords,
+    bonds: Bonds,
     /// The hash of the tensors that come once.
     fixed: OnceLock<String>,
     is_last_round: AtomicBool,
-    waiting: Mutex<Option<Waiting>>,
+    /// There is one place for both stages, so an old seed is gone before there is a new key.
+    pending: Mutex<Option<Pending>>,
+}
+
+enum Pending {
+    Announced(Box<Waiting>),
+    Masked(Box<Shut>),
+}
+
+/// A sum that cannot be opened without this site's seed, which is nowhere but here.
+struct Shut {
+    seed: Seed,
+    sites: BTreeSet<String>,
+    sum: NewSum,
 }
 
 /// An update that waits for its roster. Its key is nowhere but here.
 struct Waiting {
     terms: Terms,
+    plan: Plan,
     announcement: Announcement,
     unmasked: Unmasked,
     key: MaskKey,
@@ -76,27 +99,22 @@ enum Unmasked {
     Sums(Vec<f64>),
 }
 
-pub(crate) enum Masked {
+pub(super) enum Masked {
     Update(Model),
     Sums { count: usize, bytes: Vec<u8> },
 }
 
 impl Masker {
-    fn new(
-        kit: Arc<Kit>,
-        peers: Option<Vec<Fingerprint>>,
-        job: JobTerms,
-        sums: SumRecords,
-    ) -> Self {
+    fn new(kit: Arc<Kit>, peers: Option<Vec<Fingerprint>>, job: JobTerms, bonds: Bonds) -> Self {
         Self {
             kit,
             peers,
             apps: vec![job.app.clone()],
             job,
-            sums,
+            bonds,
             fixed: OnceLock::new(),
             is_last_round: AtomicBool::new(false),
-            waiting: Mutex::default(),
+            pending: Mutex::default(),
         }
     }
 
@@ -114,20 +132,21 @@ impl Masker {
                 .analysis
                 .as_ref()
                 .map(|it| hashes::of_bytes(json!(it).to_string().as_bytes())),
-            app: native
-                .analysis
-                .as_ref()
-                .map_or(job.files_hash, |_| ANY_ANALYSIS.into()),
+            app: job.files_hash,
         };
-        let mut masker = Self::new(
-            job.kit.clone(),
-            job.policy.peers.clone(),
-            terms,
-            job.sums.clone(),
-        );
-        // The server's word is enough for this, since it only holds the site to more of its sums.
+        let bonds = Bonds {
+            sums: job.sums.clone(),
+            approvals: Approvals::new(Workspace::new(&job.kit.folder).apps()),
+            job_name: job.name.into(),
+            datasets: match &native.analysis {
+                Some(analysis) => vec![analysis.dataset.clone()],
+                None => native.datasets.clone(),
+            },
+        };
+        let mut masker = Self::new(job.kit.clone(), job.policy.peers.clone(), terms, bonds);
+        // The server's word is enough for this, since it only lets the site find a stored update of the same study.
         if job.details.has_lost_files {
-            masker.apps.extend(masker.sums.apps_of(&masker.job.study)?);
+            masker.apps.extend(job.sums.apps_of(&masker.job.study)?);
         }
         Ok(masker)
     }
@@ -142,8 +161,12 @@ impl Masker {
             entry,
             ..
         } = inputs;
-        self.waiting.lock().take(); // its round has gone on without it
+        self.pending.lock().take(); // its round has gone on without it
         let mut model = start.fingerprint()?;
+        let plan = Plan {
+            model: (!start.layout().tensors().is_empty()).then(|| model.clone()),
+            ..Plan::read(&task.for_site)
+        };
         for (name, other) in further {
             model = hashes::of_bytes(format!("{model} {name} {}", other.fingerprint()?).as_bytes());
         }
@@ -191,6 +214,7 @@ impl Masker {
         Ok(Some(Round {
             update_ids: self.apps.iter().map(id_with).collect(),
             terms,
+            plan,
             start,
             bundle,
             to_keep: None,
@@ -212,7 +236,7 @@ impl Masker {
                 None
             });
         if earlier.is_none() {
-            self.check_is_first_update(&round.terms)?;
+            self.check_is_first_update(&round.plan, round.terms.round)?;
         }
         Ok(earlier)
     }
@@ -224,19 +248,26 @@ impl Masker {
         }
     }
 
-    /// Fails if the site has masked an update in this very round, and so must not make another for it.
-    fn check_is_first_update(&self, round: &RoundTerms) -> Result<()> {
-        let sums = self.sums.find(&round.model, &self.apps)?;
-        match sums
-            .iter()
-            .find(|sum| sum.has_masked_in(&self.job.study, round.round))
-        {
-            Some(sum) => bail!(
-                "the site has masked an update for this round before, and that is lost or had other settings. A second would show how the two differ; restore the settings, use another --out or a new submission, or have the site's operator allow it with `fedferry forget KIT {}`",
-                sum.id()
-            ),
-            None => Ok(()),
+    /// Fails if the site has released an update in this very round, and so must not make another for it.
+    fn check_is_first_update(&self, plan: &Plan, round: u64) -> Result<()> {
+        for subject in self.bonds.subjects(plan) {
+            let sums = self.bonds.sums.find(&subject.key())?;
+            if let Some(sum) = sums
+                .iter()
+                .find(|it| it.has_masked_in(&self.job.study, round))
+            {
+                bail!(
+                    "the site has masked an update for this round before, and that is lost or had other settings. A second would show how the two differ; restore the settings, use another --out or a new submission, or have the site's operator allow it with `fedferry forget KIT {}`",
+                    sum.id()
+                );
+            }
         }
+        Ok(())
+    }
+
+    /// Fails if the site could add to no sum that the plan allows.
+    pub(super) fn check_plan(&self, plan: &Plan) -> Result<()> {
+        self.bonds.required_sites(plan).map(drop)
     }
 
     /// Checks the update against the range.
@@ -255,32 +286,45 @@ impl Masker {
         let update = check(summand.start, summand.result, self.job.range)?
             .with_seed(&seed)
             .with_unweighted(summand.unweighted);
-        self.hold(Unmasked::Update(Box::new(update)), round, weight)
+        let unmasked = Unmasked::Update(Box::new(update));
+        self.hold(unmasked, round, summand.plan, weight)
     }
 
     /// For the sums with which the site answers a `question` on a `dataset`.
     pub(super) fn announce_sums(
         &self,
-        task_id: &str,
+        task: &Task,
         dataset: &str,
         question: &Question,
         sums: Vec<f64>,
     ) -> Result<Announced> {
         let round = RoundTerms {
-            task: task_id.into(),
+            task: task.id.clone(),
             told: hashes::of_bytes(&serde_json::to_vec(question)?),
-            model: hashes::of_bytes(format!("the dataset {dataset}").as_bytes()),
+            model: Subject::Dataset(dataset.into()).key(),
             weighting: [("sums".into(), false)].into(),
             ..RoundTerms::default()
         };
-        self.hold(Unmasked::Sums(sums), round, 1.0)
+        let plan = Plan {
+            model: None,
+            ..Plan::read(&task.for_site)
+        };
+        self.hold(Unmasked::Sums(sums), round, plan, 1.0)
     }
 
     /// Keeps it until the roster comes.
-    fn hold(&self, unmasked: Unmasked, round: RoundTerms, weight: f64) -> Result<Announced> {
-        let mut sums = self.sums.find(&round.model, &self.apps)?;
-        // A sum of no outputs tells nothing, and so binds nobody.
-        sums.retain(|_| !round.weighting.is_empty());
+    fn hold(
+        &self,
+        unmasked: Unmasked,
+        round: RoundTerms,
+        plan: Plan,
+        weight: f64,
+    ) -> Result<Announced> {
+        self.pending.lock().take();
+        let required_sites = match round.binds() {
+            true => self.bonds.required_sites(&plan)?,
+            false => BTreeSet::new(),
+        };
         let key = MaskKey::generate()?;
         let terms = Terms {
             job: self.job.clone(),
@@ -294,26 +338,24 @@ impl Masker {
             is_wide: matches!(&unmasked, Unmasked::Update(it) if it.is_wide()),
         };
         let announcement = statement.sign(&self.kit.identity)?;
-        *self.waiting.lock() = Some(Waiting {
+        *self.pending.lock() = Some(Pending::Announced(Box::new(Waiting {
             terms,
+            plan,
             announcement: announcement.clone(),
             unmasked,
             key,
-        });
+        })));
         Ok(Announced {
             announcement,
-            required_sites: sums.first().map(SumRecord::sites).unwrap_or_default(),
+            required_sites,
         })
     }
 
-    /// Returns the masked update and the roster's sites, once the record of their sum is on disk. The key is used up even by a
-    /// roster that is refused.
-    pub(crate) fn mask(&self, roster: Roster) -> Result<(Masked, Vec<String>)> {
-        let announced = self
-            .waiting
-            .lock()
-            .take()
-            .context("the site has announced no update")?;
+    /// Returns the masked update and the roster's sites. The key is used up even by a roster that is refused.
+    pub(super) fn mask(&self, roster: Roster) -> Result<(Masked, BTreeSet<String>)> {
+        let Some(Pending::Announced(announced)) = self.pending.lock().take() else {
+            bail!("the site has announced no update");
+        };
         ensure!(
             roster.announcements.contains(&announced.announcement),
             "it lacks this site's own announcement"
@@ -327,18 +369,51 @@ impl Masker {
             revoked.as_ref(),
         )?;
         let members = statement::roster_of(&verified, &announced.terms)?;
-        let masked = match announced.unmasked {
-            Unmasked::Update(update) => Masked::Update(update.mask(announced.key, &members)?),
-            Unmasked::Sums(sums) => Masked::Sums {
-                count: sums.len(),
-                bytes: mask_numbers(&sums, announced.key, &members)?,
-            },
+        let mut subjects = self.bonds.subjects(&announced.plan);
+        subjects.retain(|_| announced.terms.round.binds());
+        let with_record = |subject: Subject| {
+            let record = SumRecord::new(subject.key(), &announced.terms, &verified);
+            (subject, record)
         };
-        let sum = SumRecord::new(&announced.terms, &verified);
-        let sites = sum.sites();
-        if !announced.terms.round.weighting.is_empty() {
-            self.sums.enter(sum, &self.apps)?;
-        }
+        let sum = NewSum {
+            records: subjects.into_iter().map(with_record).collect(),
+            plan: announced.plan,
+        };
+        // Only to spare an upload. The check that counts comes with the release.
+        self.bonds.check(&sum)?;
+
+        let seed = Seed::generate()?;
+        let masked = match announced.unmasked {
+            Unmasked::Update(update) => {
+                Masked::Update(seed.cover(&update.mask(announced.key, &members)?)?)
+            }
+            Unmasked::Sums(sums) => {
+                let mut bytes = mask_numbers(&sums, announced.key, &members)?;
+                seed.cover_numbers(&mut bytes)?;
+                let count = sums.len();
+                Masked::Sums { count, bytes }
+            }
+        };
+        let sites = BTreeSet::from_iter(verified.into_iter().map(|it| it.statement.site));
+        *self.pending.lock() = Some(Pending::Masked(Box::new(Shut {
+            seed,
+            sites: sites.clone(),
+            sum,
+        })));
         Ok((masked, sites))
+    }
+
+    pub(super) fn check_has_seed(&self) -> Result<()> {
+        let has_seed = matches!(*self.pending.lock(), Some(Pending::Masked(_)));
+        has_seed.then_some(()).context(NO_SEED)
+    }
+
+    /// Returns the seed and the roster's sites, once the record of their sum is on disk.
+    pub(super) fn release(&self) -> Result<([u8; 32], BTreeSet<String>)> {
+        let Some(Pending::Masked(shut)) = self.pending.lock().take() else {
+            bail!(NO_SEED);
+        };
+        self.bonds.enter(&shut.sum)?;
+        Ok((shut.seed.release(), shut.sites))
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use fedferry_job::proto::bundle::{self, BundleTerms, Name};
+use fedferry_job::proto::secure::Plan;
 use fedferry_job::proto::task::MODEL;
 use fedferry_job::support::hashes;
 use fedferry_pipe::Params;
@@ -16,6 +17,7 @@ use crate::store::tasks::{Entry, ResultFiles, StoredResult};
 
 pub(crate) struct Round {
     pub(super) terms: RoundTerms,
+    pub(super) plan: Plan,
     pub(super) start: Model,
     /// If a workflow has asked for it.
     pub(super) bundle: Option<BundleTerms>,
@@ -29,6 +31,7 @@ pub(crate) struct Round {
 /// What a site adds to a sum: how `result` differs from `start`.
 pub(in crate::egress) struct Summand {
     pub(super) terms: RoundTerms,
+    pub(super) plan: Plan,
     pub(super) start: Model,
     pub(super) result: Model,
     pub(super) is_difference: bool,
@@ -50,6 +53,7 @@ impl Round {
             terms.weighting.insert(MODEL.into(), true);
             return Ok(Summand {
                 terms,
+                plan: self.plan.clone(),
                 start: self.start.clone(),
                 result: tensors.context("it has no tensors")?.model.clone(),
                 is_difference,
@@ -78,6 +82,7 @@ impl Round {
         terms.layout = Some(hashes::of_bytes(json!(shapes).to_string().as_bytes()));
         Ok(Summand {
             terms,
+            plan: self.plan.clone(),
             start,
             result,
             is_difference,

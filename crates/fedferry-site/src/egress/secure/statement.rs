@@ -50,6 +50,13 @@ pub(crate) struct RoundTerms {
     pub(crate) layout: Option<String>,
 }
 
+impl RoundTerms {
+    /// A sum of no outputs tells nothing, and so binds nobody.
+    pub(super) fn binds(&self) -> bool {
+        !self.weighting.is_empty()
+    }
+}
+
 /// What all sites of a roster must agree on.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Terms {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use fedferry_job::kit::{NewMembers, provision};
 use fedferry_net::{Identity, Scheme, Url};
+use fedferry_tensor::masks::sum_of_masked;
 use fedferry_tensor::{Average, Dtype, Layout, ModelWriter};
 use tokio_util::sync::CancellationToken;
 
@@ -37,18 +38,27 @@ impl Federation {
     }
 
     fn sites(&self, job: &str) -> [Masker; 4] {
-        SITES.map(|name| {
-            let terms = JobTerms {
-                job: job.into(),
-                study: job.into(),
-                range: 16.0,
-                analysis: None,
-                tensors: "{}".into(),
-                app: "app".into(),
-            };
-            let kit = self.kit(name);
-            Masker::new(kit.clone(), None, terms, SumRecords::of_kit(&kit.folder))
-        })
+        SITES.map(|name| self.site(name, job, SumRecords::of_kit(&self.kit(name).folder)))
+    }
+
+    /// Only attempts of one job share an app, since that must make no difference.
+    fn site(&self, name: &str, job: &str, sums: SumRecords) -> Masker {
+        let terms = JobTerms {
+            job: job.into(),
+            study: job.into(),
+            range: 16.0,
+            analysis: None,
+            tensors: "{}".into(),
+            app: job.replace(char::is_numeric, ""),
+        };
+        let kit = self.kit(name);
+        let bonds = Bonds {
+            sums,
+            approvals: Approvals::new(Workspace::new(&kit.folder).apps()),
+            job_name: job.into(),
+            datasets: vec!["heart".into()],
+        };
+        Masker::new(kit, None, terms, bonds)
     }
 
     fn model(&self, value: f32) -> Model {
@@ -65,6 +75,7 @@ impl Federation {
     fn announce_under(&self, site: &Masker, terms: RoundTerms, weight: f64) -> Announcement {
         let summand = Summand {
             terms,
+            plan: plan(&SITES),
             start: self.model(0.0),
             result: self.model(1.0),
             is_difference: false,
@@ -79,6 +90,39 @@ impl Federation {
             .map(|site| self.announce(site, "task", 1.0))
             .collect()
     }
+
+    /// Their uploads, for a roster of just these sites.
+    fn uploads(&self, sites: &[Masker]) -> Vec<Model> {
+        let roster = self.roster(sites);
+        let upload = |site: &Masker| match site.mask(of(&roster)).unwrap().0 {
+            Masked::Update(model) => model,
+            Masked::Sums { .. } => unreachable!(),
+        };
+        sites.iter().map(upload).collect()
+    }
+
+    /// What a server makes of `uploads` with the seeds of the first of them.
+    fn mean(&self, uploads: &[Model], seeds: &[[u8; 32]]) -> Result<f32> {
+        let mut uploads = uploads.to_vec();
+        for (upload, seed) in uploads.iter_mut().zip(seeds) {
+            *upload = Seed::from_bytes(*seed).uncover(upload)?;
+        }
+        let uploads = uploads.into_iter().map(|it| ("", it));
+        let mean = Average::of_masked(self.model(0.0), uploads, 16.0)?.computed()?;
+        Ok(f32::from_le_bytes(mean.read("w")?[..].try_into()?))
+    }
+}
+
+fn seeds(sites: &[Masker]) -> Vec<[u8; 32]> {
+    sites.iter().map(|it| it.release().unwrap().0).collect()
+}
+
+fn plan(sites: &[&str]) -> Plan {
+    Plan {
+        model: Some("model".into()),
+        sites: sites.iter().map(|it| it.to_string()).collect(),
+        least: 3,
+    }
 }
 
 fn of(announcements: &[Announcement]) -> Roster {
@@ -89,7 +133,7 @@ fn of(announcements: &[Announcement]) -> Roster {
 }
 
 fn is_first_update(site: &Masker) -> bool {
-    site.check_is_first_update(&round("task")).is_ok()
+    site.check_is_first_update(&plan(&SITES), 0).is_ok()
 }
 
 fn round(task: &str) -> RoundTerms {
@@ -171,7 +215,7 @@ fn a_forged_replayed_or_shrunken_roster_is_refused() {
     }
     federation.roster(&sites);
     assert!(refusal(&sites[0], &earlier).contains("own announcement"));
-    assert!(sites[0].sums.ids().unwrap().is_empty());
+    assert!(sites[0].bonds.sums.ids().unwrap().is_empty());
 }
 
 #[test]
@@ -179,19 +223,9 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
     let federation = Federation::new();
     let sites = federation.sites("job-1");
     for _ in 0..2 {
-        let roster = federation.roster(&sites);
-        let masked = sites
-            .iter()
-            .map(|site| match site.mask(of(&roster)).unwrap().0 {
-                Masked::Update(model) => ("", model),
-                Masked::Sums { .. } => unreachable!(),
-            });
-        let average = Average::of_masked(federation.model(0.0), masked, 16.0).unwrap();
-        let mean = average
-            .write(&federation.0.path().join("mean"), |_| true)
-            .unwrap();
-        assert_eq!(mean.read("w").unwrap(), 1f32.to_le_bytes());
-        assert!(refusal(&sites[0], &roster).contains("has announced no update"));
+        let uploads = federation.uploads(&sites);
+        assert_eq!(federation.mean(&uploads, &seeds(&sites)).unwrap(), 1.0);
+        assert!(refusal(&sites[0], &[]).contains("has announced no update"));
     }
     assert!(!is_first_update(&sites[0]));
 
@@ -202,7 +236,8 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
     assert!(refusal(&later[0], &stilled).contains("fedferry forget"));
 
     // Another study with the same sites does not make the first one's round new again.
-    later[0].mask(of(&federation.roster(&later))).unwrap();
+    federation.uploads(&later);
+    seeds(&later);
     assert!(!is_first_update(&sites[0]));
 
     // The same names with other keys are other sites.
@@ -217,10 +252,7 @@ fn a_site_adds_to_one_set_of_sites_and_uses_each_key_once() {
 #[test]
 fn a_bond_of_format_1_still_holds() {
     let sums = SumRecords::of_kit(Path::new("../fedferry-node/tests/golden/secure-v1"));
-    assert_eq!(
-        sums.find("model", &["app".into()]).unwrap()[0].sites(),
-        SITES
-    );
+    assert_eq!(sums.find("model").unwrap()[0].sites(), plan(&SITES).sites);
 }
 
 #[test]
@@ -234,7 +266,8 @@ fn an_output_is_never_added_under_a_second_weighting() {
             ..round("task")
         };
         let announce = |site| federation.announce_under(site, terms.clone(), 1.0);
-        sites[0].mask(of(&sites.each_ref().map(announce))).map(drop)
+        sites[0].mask(of(&sites.each_ref().map(announce)))?;
+        sites[0].release().map(drop)
     };
     mask(0, "model", true).unwrap();
     mask(1, "dc", false).unwrap();
@@ -243,4 +276,110 @@ fn an_output_is_never_added_under_a_second_weighting() {
         let error = mask(3, output, is_weighted).unwrap_err().to_string();
         assert!(error.contains("another weighting"), "{error}");
     }
+}
+
+#[test]
+fn a_loss_before_the_release_binds_nobody_and_leaves_the_first_sum_shut() {
+    let federation = Federation::new();
+    let sites = federation.sites("job");
+    let first = federation.uploads(&sites);
+    assert!(federation.mean(&first, &[]).is_err());
+    assert!(is_first_update(&sites[0]));
+
+    // The server says that d is lost, though it has all four uploads.
+    let second = federation.uploads(&sites[..3]);
+    let released = seeds(&sites);
+    assert_eq!(federation.mean(&second, &released).unwrap(), 1.0);
+    assert!(federation.mean(&first, &released).is_err());
+    assert!(sites[0].release().is_err());
+}
+
+/// A lying server has two jobs at each site, one for the sum of all four and one for that without d. It asks for the
+/// seeds in every order that matters.
+#[test]
+fn no_order_of_releases_opens_two_sums() {
+    let federation = Federation::new();
+    for choice in 0..8 {
+        let sums = SITES.map(|name| {
+            let folder = federation.0.path().join(format!("{name}{choice}"));
+            SumRecords::of_kit(&folder)
+        });
+        let [all, three] = ["all", "three"]
+            .map(|job| [0, 1, 2, 3].map(|at| federation.site(SITES[at], job, sums[at].clone())));
+        federation.uploads(&all);
+        federation.uploads(&three[..3]);
+        for at in 0..3 {
+            let mut jobs = [&all[at], &three[at]];
+            jobs.rotate_left(choice >> at & 1);
+            jobs[0].release().unwrap();
+            let refusal = format!("{:#}", jobs[1].release().unwrap_err());
+            assert!(refusal.contains("two sums that differ"), "{refusal}");
+            assert!(jobs[1].release().is_err());
+        }
+    }
+}
+
+#[test]
+fn one_released_seed_binds_its_site_though_the_sum_was_never_opened() {
+    let federation = Federation::new();
+    let sites = federation.sites("job");
+    federation.uploads(&sites);
+    sites[0].release().unwrap();
+    assert!(refusal(&sites[0], &federation.roster(&sites[..3])).contains("two sums that differ"));
+    let required = sites[0].bonds.required_sites(&plan(&SITES)).unwrap();
+    assert_eq!(required, plan(&SITES).sites);
+}
+
+#[test]
+fn an_approval_allows_one_other_sum_and_then_only_the_two_sets() {
+    let federation = Federation::new();
+    let sites = federation.sites("job");
+    federation.uploads(&sites[..3]);
+    seeds(&sites[..3]);
+    let of_all = Plan {
+        least: 4,
+        ..plan(&SITES)
+    };
+    for site in &sites[..3] {
+        assert!(site.check_plan(&of_all).is_err());
+        let waiting = site.bonds.approvals.list().unwrap().remove(0).app;
+        assert_eq!(OtherSum::in_app(&waiting).unwrap().sites, of_all.sites);
+        site.bonds.approvals.approve(&waiting.hash()).unwrap();
+        site.check_plan(&of_all).unwrap();
+    }
+    for roster in [&sites[..], &sites[..3]] {
+        federation.uploads(roster);
+        seeds(roster);
+    }
+    assert!(refusal(&sites[1], &federation.roster(&sites[1..])).contains("two sums that differ"));
+}
+
+#[test]
+fn an_analysis_is_shut_until_its_release_and_then_binds_its_dataset() {
+    let federation = Federation::new();
+    let sites = federation.sites("job");
+    let announce = |site: &Masker| {
+        let unmasked = Unmasked::Sums(vec![2.0]);
+        let without_model = Plan {
+            model: None,
+            ..plan(&SITES)
+        };
+        let announced = site.hold(unmasked, round("task"), without_model, 1.0);
+        announced.unwrap().announcement
+    };
+    let roster = sites.each_ref().map(announce);
+    let mut parts = sites
+        .each_ref()
+        .map(|it| match it.mask(of(&roster)).unwrap().0 {
+            Masked::Sums { bytes, .. } => bytes,
+            Masked::Update(_) => unreachable!(),
+        });
+    let sum = |parts: &[Vec<u8>; 4]| sum_of_masked(&parts.each_ref().map(Vec::as_slice));
+    assert!(sum(&parts).is_err());
+    for (part, seed) in parts.iter_mut().zip(seeds(&sites)) {
+        Seed::from_bytes(seed).uncover_numbers(part).unwrap();
+    }
+    assert_eq!(sum(&parts).unwrap(), [8.0]);
+    let three = Vec::from_iter(sites[..3].iter().map(announce));
+    assert!(refusal(&sites[0], &three).contains("the dataset heart"));
 }

@@ -1,5 +1,6 @@
 //! Task after task: fetch it and its model, have the trainer do it, and return the result.
 
+mod budget;
 mod fetch;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use fedferry_job::support::{blocking, files, names};
 use fedferry_pipe as pipe;
 use fedferry_tensor::Model;
 
+use super::charges::Reported;
 use super::config::TrainerConfig;
 use super::job_cell::JobCell;
 use super::metrics::MetricsQueue;
@@ -42,6 +44,7 @@ pub(super) struct TaskLoop<'a, U> {
     pub(super) upstream: &'a U,
     pub(super) egress: &'a Egress,
     pub(super) metrics: &'a MetricsQueue,
+    pub(super) reported: Reported,
 }
 
 impl<U: Upstream> TaskLoop<'_, U> {
@@ -62,14 +65,21 @@ impl<U: Upstream> TaskLoop<'_, U> {
 
     async fn do_tasks(&self, trainer: &mut Trainer) -> Result<()> {
         let mut latest_model = None;
+        self.report_privacy().await?;
         loop {
             let next = tokio::select! {
                 next = self.next_task() => next?,
-                failure = trainer.failed() => return Err(failure),
+                failure = trainer.failed() => {
+                    self.egress.privacy().withdraw_if_refused().ok_or(failure)?;
+                    trainer.retire(false).await;
+                    self.report_privacy().await?;
+                    continue;
+                }
             };
             let Some(task) = next else { return Ok(()) };
             if self.egress.answers_itself(&task) {
-                self.job.note_wait("the server to take the masked update");
+                self.job
+                    .note_wait("the server to take its part of a masked sum");
                 self.return_result(self.egress.own_answer(task).await?)
                     .await?;
                 continue;
@@ -134,6 +144,10 @@ impl<U: Upstream> TaskLoop<'_, U> {
         parts: Option<ModelParts>,
         entry: Entry,
     ) -> Result<()> {
+        let privacy = self.egress.privacy();
+        if let Some(cause) = privacy.withdrawal().filter(|_| !task.wants_scores_only()) {
+            return self.answer_as_spent(task, cause).await;
+        }
         let mut given = self.for_trainer(&task, parts.as_ref()).await?;
         let further = self.further_models(&task)?.into_iter();
         let inputs = TaskInputs {
@@ -163,17 +177,24 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 self.metrics.add_copies(answer.logged.clone());
                 (answer, files)
             }
-            Ok(None) => match self
-                .ask_trainer(trainer, &task, &mut given, &mut packer)
-                .await
-            {
-                // The next task has a new process, and may fare better.
-                Err(error) if trainer.is_for_one_task() => {
-                    trainer.retire(false).await;
-                    return self.return_result(self.egress.refuse(task, error)?).await;
+            Ok(None) => {
+                let answered = self.ask_trainer(trainer, &task, &mut given, &mut packer);
+                let answered = answered.await;
+                // Whatever the script has made of the refusal, its answer is not that of a whole round.
+                if let Some(cause) = privacy.withdraw_if_refused() {
+                    self.answer_as_spent(task, cause).await?;
+                    trainer.retire(answered.is_ok()).await;
+                    return Ok(());
                 }
-                answered => answered?,
-            },
+                match answered {
+                    // The next task has a new process, and may fare better.
+                    Err(error) if trainer.is_for_one_task() => {
+                        trainer.retire(false).await;
+                        return self.return_result(self.egress.refuse(task, error)?).await;
+                    }
+                    answered => answered?,
+                }
+            }
             Err(error) => return self.return_result(self.egress.refuse(task, error)?).await,
         };
 
@@ -187,6 +208,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             task: given,
             files,
             state: answer.state,
+            is_charged: answer.is_charged,
             seconds: trainer.seconds.take(),
             outputs: self.native.outputs.clone(),
             transfer: self.native.transfer_type(),
@@ -267,7 +289,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
             .note_wait("its trainer to connect, as `init()` does");
         trainer.wait_until_connected().await?;
         self.job.note_wait("its trainer to answer the task");
-        let outcome = trainer.run(given).await?;
+        let outcome = self.run_within_budget(trainer, given).await?;
         let mut files = ResultFiles::new();
         if outcome.params.is_some() || outcome.outline.is_some() {
             files.insert(MODEL.into(), trainer.take_result(&given.result)?);
@@ -282,6 +304,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         let mut answer = StoredResult {
             state: blocking(move || state.keep(&answered)).await?,
             logged: Vec::new(),
+            is_charged: self.egress.privacy().take_has_charged(),
             outcome,
         };
         if packer.keeps_result() {
@@ -292,6 +315,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
     }
 
     async fn return_result(&self, outgoing: Cleared<OutgoingResult>) -> Result<()> {
+        self.report_privacy().await?;
         let delivery = self.deliver(&outgoing).await;
         let is_taken = matches!(delivery, Ok(true));
         if let Some(state) = outgoing.result.state.clone().filter(|_| is_taken) {

@@ -64,6 +64,17 @@ pub enum Entry {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         analysis: Option<RecordedAnalysis>,
     },
+    /// Written before the trainer hears that it may take these steps.
+    Charge {
+        job: String,
+        dataset: String,
+        noise_multiplier: f64,
+        sample_rate: f64,
+        steps: u64,
+        /// The dataset's ε with them, over all jobs.
+        spent: f64,
+        delta: f64,
+    },
     End {
         job: String,
         error: Option<String>,
@@ -121,6 +132,8 @@ pub(crate) enum Kind {
     Masked,
     /// A weight, a key and scores, under secure aggregation.
     Announcement,
+    /// What takes the site's own mask off, so that a sum can be opened.
+    Seed,
     /// A result without tensors.
     Scores,
     /// An answer of an analysis.

@@ -51,6 +51,8 @@ pub struct JobSummary {
     /// `None` if it never started.
     pub way: Option<String>,
     pub datasets: Vec<String>,
+    /// By dataset: the steps of private training that it has charged.
+    pub steps_charged: BTreeMap<String, u64>,
     pub analysis: Option<RecordedAnalysis>,
     /// The numbers that an analysis has let out, and how many of those were masked.
     pub sums: u64,
@@ -167,6 +169,10 @@ impl AuditSummary {
                 job.analysis = analysis;
                 job.started.get_or_insert(time);
                 job.ended = None;
+            }
+            Entry::Charge { dataset, steps, .. } => {
+                let total = self.job(id).steps_charged.entry(dataset).or_default();
+                *total = total.saturating_add(steps);
             }
             Entry::End { error, .. } => {
                 let job = self.job(id);

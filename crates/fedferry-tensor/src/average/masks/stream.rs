@@ -1,4 +1,4 @@
-//! The mask of one pair of sites: AES-256 in counter mode, which can be read from any position.
+//! The mask of one pair of sites, or of one site's seed: AES-256 in counter mode, which can be read from any position.
 
 use std::panic::AssertUnwindSafe;
 
@@ -45,6 +45,25 @@ impl Stream {
     pub(super) fn read(&self, block: u64, len: usize, buffer: &mut Vec<u8>) -> Result<(), Error> {
         buffer.clear();
         buffer.resize(len, 0);
+        self.encrypt(block, buffer)
+    }
+
+    /// Flips the bits of `bytes` by the stream from `position` on.
+    pub(super) fn xor(&self, position: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        let before_block = position.next_multiple_of(AES_BLOCK) - position;
+        let (head, rest) = bytes.split_at_mut(bytes.len().min(before_block as usize));
+        if !head.is_empty() {
+            let mut block = [0; AES_BLOCK as usize];
+            self.encrypt(position / AES_BLOCK, &mut block)?;
+            let masks = &block[(position % AES_BLOCK) as usize..];
+            head.iter_mut()
+                .zip(masks)
+                .for_each(|(it, mask)| *it ^= mask);
+        }
+        self.encrypt(position.div_ceil(AES_BLOCK), rest)
+    }
+
+    fn encrypt(&self, block: u64, buffer: &mut [u8]) -> Result<(), Error> {
         let counter = FixedLength::from(u128::from(block).to_be_bytes());
         self.key
             .less_safe_encrypt(buffer, EncryptionContext::Iv128(counter))

@@ -13,11 +13,13 @@ use std::time::{Duration, Instant};
 use fedferry_admin::{Code, Refusal};
 
 use super::{
-    Action, CloseRule, Command, CommandOutcome, Exchange, Machine, MachineConfig, Need, Report,
-    SiteEvent, Terms, Usable,
+    Action, CloseRule, Command, CommandOutcome, Exchange, Loss, Machine, MachineConfig, Need,
+    Report, SiteEvent, Terms, Usable,
 };
 use crate::job::snapshot::{Label, Work};
-use crate::job::steps::secure::{sum_of, terms_of_announcing, terms_of_masking};
+use crate::job::steps::secure::{
+    sum_of, terms_before_release, terms_of_announcing, terms_of_release,
+};
 
 const ABSENCE: u64 = 600;
 
@@ -71,7 +73,7 @@ impl Study {
             request: (),
         };
         let terms = if self.is_secure {
-            terms_of_announcing(None)
+            terms_of_announcing()
         } else {
             Terms::default()
         };
@@ -260,7 +262,7 @@ impl Harness {
         }
     }
 
-    /// As `Steps` would answer.
+    /// As `Steps` would answer, but with no roll call, whose rules are those of the uploads.
     fn answer_to(&mut self, report: Report<String>) -> Event {
         let open = self.machine.exchange().unwrap().clone();
         match report {
@@ -273,20 +275,38 @@ impl Harness {
             Report::Closed { .. } if open.terms.needs_presence => Event::Open(Exchange {
                 id: format!("{} masked", open.id),
                 sites: set(&self.counted),
-                terms: terms_of_masking(set(&self.counted)),
+                close: CloseRule {
+                    grace: Some(Duration::MAX),
+                    ..open.close
+                },
+                terms: terms_before_release(open.terms.required.map(|it| it.sites)),
                 ..open
             }),
+            Report::Closed { left_out } if open.terms.ends_at_loss == Some(Loss::OfAnySite) => {
+                if !left_out.is_empty() {
+                    return self.again(&open.id, set(&self.counted));
+                }
+                Event::Open(Exchange {
+                    id: format!("{} released", open.id),
+                    terms: terms_of_release(open.sites.clone()),
+                    ..open
+                })
+            }
             Report::Closed { .. } => {
                 self.steps.pop_front();
                 self.next_step()
             }
             Report::Failed { .. } => unreachable!("no exchange of a study may fail"),
-            Report::Lost { .. } => Event::Open(Exchange {
-                id: format!("{} again", open.id),
-                terms: terms_of_announcing(Some(open.sites)),
-                ..self.steps[0].clone()
-            }),
+            Report::Lost { .. } => self.again(&open.id, open.sites),
         }
+    }
+
+    fn again(&self, id: &str, sites: BTreeSet<String>) -> Event {
+        Event::Open(Exchange {
+            id: format!("{id} again"),
+            sites,
+            ..self.steps[0].clone()
+        })
     }
 
     fn next_step(&self) -> Event {

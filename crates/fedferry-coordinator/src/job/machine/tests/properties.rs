@@ -84,8 +84,6 @@ struct Watcher {
     /// Of the open exchange: the weight of each result that was taken, and the sites that the workflow has refused.
     taken: BTreeMap<String, f64>,
     refused: BTreeSet<String>,
-    /// By step: the sites that its first roster has had.
-    rosters: BTreeMap<String, BTreeSet<String>>,
     repeats: u32,
     is_finished: bool,
     outcome: Option<Result<(), JobError>>,
@@ -216,14 +214,6 @@ impl Watcher {
                 self.taken.clear();
                 self.refused.clear();
                 self.repeats += u32::from(exchange.id.ends_with("again"));
-                if exchange.terms.ends_at_loss {
-                    let first = self
-                        .rosters
-                        .entry(exchange.label.to_string())
-                        .or_insert(exchange.sites.clone());
-                    assert_eq!(*first, exchange.sites, "two sums of one step differ");
-                    assert!(first.len() >= 3);
-                }
             }
             Event::Finish => self.is_finished = true,
             _ => {}
@@ -262,8 +252,10 @@ impl Watcher {
             (1.0..=4.0).contains(&total),
             "the weights add up to {total}"
         );
-        if let Some(exchange) = job.machine.exchange().filter(|it| it.terms.ends_at_loss) {
-            assert_eq!(sites, exchange.sites, "a sum lacks a mask");
+        let is_release = |it: &&Exchange<()>| it.terms.ends_at_loss == Some(Loss::BeforeAnswer);
+        if let Some(exchange) = job.machine.exchange().filter(is_release) {
+            assert_eq!(sites, exchange.sites, "a sum lacks a seed");
+            assert!(sites.len() >= 3);
         }
     }
 

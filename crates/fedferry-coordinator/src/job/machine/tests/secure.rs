@@ -53,17 +53,45 @@ fn a_site_that_is_lost_before_the_roster_costs_nothing() {
 }
 
 #[test]
-fn a_site_that_is_lost_after_the_roster_is_waited_for_and_never_replaced() {
+fn a_site_that_is_lost_before_the_release_is_not_waited_for() {
+    let after_roster = || {
+        let mut job = secure("abcd", 3);
+        job.announce("abcd", 1.0, "");
+        assert_eq!(job.roster().unwrap(), "abcd");
+        job
+    };
+    let mut job = after_roster();
+    job.send_masked("abc");
+    job.pass(10 * ABSENCE);
+    assert_eq!(job.averaged(), None);
+    job.tell("d", SiteEvent::LinkLost);
+    assert_eq!(job.roster().unwrap(), "abc");
+    assert_eq!(job.open_id(), "round 0 masked again");
+
+    // Its upload is whole, but its seed has gone with it.
+    let mut job = after_roster();
+    job.send_masked("d");
+    job.tell("d", SiteEvent::Quit);
+    job.work();
+    job.announce("abc", 1.0, "");
+    assert_eq!(job.roster().unwrap(), "abc");
+}
+
+#[test]
+fn a_site_that_is_lost_amid_the_release_is_waited_for_and_never_replaced() {
     for comes_back in [true, false] {
         let mut job = secure("abcde", 3);
         job.announce("abcd", 1.0, "");
         job.pass(15);
         assert_eq!(job.roster().unwrap(), "abcd");
-        job.send_masked("ab");
+        job.send_masked("abcd");
+        job.commit();
+        job.send_masked("a");
         job.tell("d", SiteEvent::Quit);
         job.work();
-        assert_eq!(job.open_id(), "round 0 masked again");
-        job.announce("abce", 1.0, "");
+        assert_eq!(job.open_id(), "round 0 masked released again");
+        job.announce("a", 1.0, "abcd");
+        job.announce("bce", 1.0, "");
         job.pass(ABSENCE / 2);
         assert_eq!(job.roster(), None);
         if comes_back {

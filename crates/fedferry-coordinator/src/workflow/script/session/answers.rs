@@ -10,6 +10,7 @@ use fedferry_tensor::{Average, Error, Model, Reducer};
 use itertools::Itertools;
 
 use super::Session;
+use crate::job::step::uncovered;
 use crate::workflow::script::failure::{Failure, Outcome, require};
 use crate::workflow::script::journal::{Answered, SiteAnswer};
 use crate::workflow::script::node::{Content, Id, Node};
@@ -252,7 +253,8 @@ impl Session {
         self.derive(results.id("masked mean", output), &operands, |models| {
             let (masked, start) = models.split_at(sites.len());
             let sent = start.get(1).map_or_else(Model::empty, Model::widened)?;
-            let masked = sites.iter().copied().zip(masked.iter().cloned());
+            let answers = results.answered.sites.iter().zip(masked);
+            let masked = answers.map(|((site, it), model)| (site.as_str(), model.clone(), it.seed));
             let mut average = unmask(masked.collect(), &sent, study.masked_range())?;
             let positive = study.positive.iter().map(|it| bundle::name_of_trained(it));
             average.set_positive(positive.collect());
@@ -267,14 +269,18 @@ impl Session {
     }
 }
 
-/// The mean of the sites' `masked` bundles, whose task has brought the model `sent`.
+/// The mean of the sites' `masked` bundles, each with its seed, whose task has brought the model `sent`.
 pub(super) fn unmask(
-    masked: Vec<(&str, Model)>,
+    masked: Vec<(&str, Model, Option<[u8; 32]>)>,
     sent: &Model,
     range: f64,
 ) -> Result<Average, Error> {
     let none = || Error::Invalid("there is nothing to average".into());
     let layout = masked.first().ok_or_else(none)?.1.layout();
     let start = bundle::start_of(layout, sent).map_err(|it| Error::Invalid(format!("{it:#}")))?;
-    Average::of_masked(start, masked, range)
+    let mut updates = Vec::new();
+    for (site, model, seed) in masked {
+        updates.push((site, uncovered(&model, seed)?));
+    }
+    Average::of_masked(start, updates, range)
 }

@@ -1,6 +1,6 @@
 //! A script's steps and evaluations: answered from the journal, or else run, made durable and recorded.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
@@ -18,6 +18,7 @@ use super::planning::{Planned, check_round};
 use super::receiving::{Received, Receiver, ScriptJudge, outputs_in};
 use crate::job::snapshot::{Label, Work};
 use crate::job::step::{Collect, Each, Input, Inputs, Output, Results, Step, weights_of};
+use crate::job::steps::TooFew;
 use crate::workflow::script::failure::{Failure, Outcome, Refusal};
 use crate::workflow::script::journal::{Answered, Learnt, SiteAnswer, StepRecord, Values};
 use crate::workflow::script::node::{Id, Node};
@@ -126,6 +127,18 @@ impl Session {
         });
         let mut kept =
             kept.map_err(|_| anyhow!("the workflow's models could not be written"))??;
+        self.last_model = None;
+        if let Some(too_few) = ran
+            .as_ref()
+            .err()
+            .and_then(|it| it.downcast_ref::<TooFew>())
+            && too_few.is_out_of_budget
+            && self.recorder.output.progress().rounds_done > 0
+        {
+            self.recorder.output.note_out_of_budget(&too_few.cause)?;
+            let mut sites = planned.sites.iter();
+            self.last_model = sites.find_map(|site| planned.model_of(site)).cloned();
+        }
         let asked = planned.question.clone();
         let (results, received) = match self.count_failures(ran) {
             Err(Failure::Caught(refusal)) => {
@@ -201,6 +214,7 @@ impl Session {
                 },
                 metrics: Values::of(result.metrics.clone())?,
                 meta: Values::of(result.meta.clone())?,
+                seed: result.seed,
             };
             sites.insert(site.clone(), answer);
         }
@@ -257,6 +271,13 @@ impl Session {
                 self.inputs(site, planned.given_to(site), &mut sent)?,
             );
         }
+        if let Some(bound) = self.bound_sites(planned, &sites) {
+            sites.clear();
+            for site in bound {
+                let inputs = self.inputs(&site, planned.given_to(&site), &mut sent)?;
+                sites.insert(site, inputs);
+            }
+        }
         let question = &planned.question;
         let mut outputs = self.outputs(&sites)?;
         let mut for_sites = self.for_sites(question.round);
@@ -292,6 +313,20 @@ impl Session {
             collect,
         };
         Ok((step, sent))
+    }
+
+    /// Those that are asked in place of the `drawn`, unless the script has named its sites.
+    fn bound_sites(
+        &self,
+        planned: &Planned,
+        drawn: &BTreeMap<String, Inputs>,
+    ) -> Option<BTreeSet<String>> {
+        let inputs = drawn.values().next()?;
+        let bound = self
+            .recorder
+            .output
+            .bound_sites(inputs, planned.close.quorum);
+        bound.filter(|_| planned.question.sites.is_none())
     }
 
     /// All that the job file lets a site return. Each gets a spare file to arrive in.

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
+use fedferry_job::proto::task::MODEL;
 use fedferry_job::spec::{Role, config};
 use fedferry_job::support::{Limits, Meters};
 use fedferry_pipe::Pipe;
@@ -66,6 +67,8 @@ pub(super) struct Session {
     start_round: Option<u64>,
     /// How many steps have failed since the last that did not.
     failures: u32,
+    /// That of the latest step, if too few sites had a privacy budget left for it.
+    last_model: Option<Node>,
     held: BTreeMap<u64, Held>,
     numbers: u64,
 }
@@ -88,6 +91,7 @@ impl Session {
             round: 0,
             start_round: None,
             failures: 0,
+            last_model: None,
             held: BTreeMap::new(),
             numbers: 0,
             recorder,
@@ -129,6 +133,23 @@ impl Session {
                 Err(error) => return LastWord::Fatal(error.into()),
             }
         }
+    }
+
+    /// Whether the script was told last that too few sites have a privacy budget left.
+    pub(super) fn is_out_of_budget(&self, last_word: &LastWord) -> bool {
+        matches!(last_word, LastWord::TooFew(cause) if Some(cause) == self.recorder.output.out_of_budget().as_ref())
+    }
+
+    /// For a script which has not caught that, and so has not come to its own save.
+    pub(super) fn save_last_model(&mut self) -> Result<()> {
+        match self.last_model.take().map(|node| self.save(&node, MODEL)) {
+            Some(Err(Failure::Fatal(error))) => return Err(error),
+            Some(Ok(_)) => {
+                tracing::warn!("the job's model is that which the workflow last sent out")
+            }
+            _ => tracing::warn!("the workflow has ended before it could save its model"),
+        }
+        Ok(())
     }
 
     fn answer(&mut self, request: Request, data: Bytes) -> Outcome<(Reply, Bytes)> {

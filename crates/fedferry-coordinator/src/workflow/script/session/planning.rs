@@ -71,7 +71,7 @@ impl Session {
             question.add(site, own)?;
         }
         let study = &self.recorder.study;
-        let sites = named.unwrap_or_else(|| study.draw(round));
+        let sites = named.unwrap_or_else(|| self.recorder.output.draw(round));
         let mut close = study.close_rule_for(sites.len());
         close.quorum = ask.min_sites.map_or(close.quorum, |count| count as usize);
         if let Some(seconds) = ask.deadline {

@@ -87,7 +87,7 @@ impl Receiver {
         if self.study.job.secure_aggregation.is_some() {
             let masked = results
                 .iter()
-                .filter_map(|(site, it)| Some((&**site, it.models.get(MODEL)?.clone())));
+                .filter_map(|(site, it)| Some((&**site, it.models.get(MODEL)?.clone(), it.seed)));
             let sent = self
                 .sent
                 .values()

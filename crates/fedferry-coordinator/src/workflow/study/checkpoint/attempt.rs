@@ -96,6 +96,7 @@ fn going_on(earlier: State, fresh: State, is_copy: bool) -> State {
         name: fresh.name,
         initial_model: fresh.initial_model,
         outcome: None,
+        out_of_budget: None, // an operator may have raised it
         ..earlier
     };
     for name in fresh.submitters {

@@ -6,19 +6,21 @@ mod export;
 mod history;
 mod home;
 mod names;
+mod privacy;
 mod publish;
 mod records;
 mod saved;
 mod state;
 mod stored;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use fedferry_job::app::{FileHashes, Omitted};
+use fedferry_job::privacy::PrivacyReport;
 use fedferry_job::support::{Unfinished, counted, files, spare};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
@@ -28,6 +30,7 @@ use super::setup::Study;
 use crate::job::metrics::Lengths;
 use crate::job::site_score::{SiteScore, combined};
 use crate::job::snapshot::Resumed;
+use crate::job::step::Inputs;
 use attempt::Attempt;
 use names::{CHECKPOINT, EVALUATIONS, ROUNDS, STATE};
 use publish::Publisher;
@@ -54,6 +57,8 @@ pub(crate) struct LocalSources {
 /// What the folder's state takes over from a step that has closed.
 pub(crate) struct Commit<'a> {
     pub(crate) task_id: &'a str,
+    /// If it was masked: the key of its model.
+    pub(crate) sum_of: Option<String>,
     /// By site: the state that its trainer has left there, if any.
     pub(crate) states: BTreeMap<String, String>,
     pub(crate) metrics: Lengths,
@@ -73,6 +78,8 @@ pub(crate) struct OutputFolder {
     results: ResultFolder,
     /// As it is on disk.
     state: Mutex<State>,
+    /// By site: the latest of this attempt.
+    privacy: Mutex<BTreeMap<String, PrivacyReport>>,
     has_app_lost_files: bool,
     /// For a workflow: how the app and the settings that shape results differ from those of its finished steps.
     changes: Vec<String>,
@@ -114,6 +121,7 @@ impl OutputFolder {
             files,
             study,
             state: Mutex::new(state),
+            privacy: Mutex::default(),
             has_app_lost_files,
             changes,
             resumed,
@@ -200,6 +208,14 @@ impl OutputFolder {
         self.state.lock().state_from.get(site).cloned()
     }
 
+    /// The sites that a masked step with these `inputs` must ask in place of a new draw, if its model is that of the
+    /// sum before. They are bound to each other for as long as it is unchanged.
+    pub(crate) fn bound_sites(&self, inputs: &Inputs, quorum: usize) -> Option<BTreeSet<String>> {
+        let sites = self.state.lock().sums.get(inputs.key_of_sum())?.clone();
+        let are_in_job = sites.iter().all(|it| self.study.job.sites.contains(it));
+        (are_in_job && sites.len() >= quorum).then_some(sites)
+    }
+
     /// Records that a site has given other values to these `keys` of the job's `[config]`.
     pub(crate) fn note_overridden(&self, site: &str, keys: &[String]) -> Result<()> {
         let known = self
@@ -252,6 +268,7 @@ impl OutputFolder {
             state.closed = false;
             state.forget_deliveries();
             state.evaluations.is_current = false;
+            state.out_of_budget = None;
             state.checkpoint = model;
             state.optimizer = optimizer;
             state.rounding_error = rounding_error;
@@ -260,7 +277,19 @@ impl OutputFolder {
             state.rounds_bytes = len;
             state.metrics = commit.metrics;
             state.state_from.extend(commit.states);
-            if self.study.job.has_state_at_sites() {
+            let job = &self.study.job;
+            if let Some(key) = commit
+                .sum_of
+                .filter(|_| job.sites_per_round() < job.sites.len())
+            {
+                state
+                    .sums
+                    .retain(|old, _| [old, &key].iter().any(|it| *it == Inputs::NO_MODEL));
+                state
+                    .sums
+                    .insert(key, record.sites.iter().cloned().collect());
+            }
+            if job.has_state_at_sites() {
                 state.local_from.extend(
                     record
                         .sites
@@ -372,6 +401,11 @@ impl OutputFolder {
     fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
         let mut changed = self.state.lock().clone();
         change(&mut changed);
+        for (site, report) in self.privacy.lock().iter() {
+            changed
+                .privacy
+                .insert(site.clone(), report.datasets.clone());
+        }
         files::write_durably(
             &self.files.private(STATE),
             &serde_json::to_vec_pretty(&changed)?,

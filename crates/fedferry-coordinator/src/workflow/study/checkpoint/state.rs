@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use fedferry_job::privacy::Spending;
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{counted, files, names};
 use fedferry_tensor::Model;
@@ -50,6 +51,9 @@ pub(super) struct State {
     /// By site: the id of the latest state that its trainer has left with a result that counted.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) state_from: BTreeMap<String, String>,
+    /// If it draws its sites and masks: those of the latest sum with a model and of the latest without, by their keys.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) sums: BTreeMap<String, BTreeSet<String>>,
     /// If a workflow runs in the folder. It has no checkpoints, and `rounds_done` is one more than its highest round.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) journal: Option<JournalMark>,
@@ -68,6 +72,12 @@ pub(super) struct State {
     /// By site: the keys of `[config]` to which it has given other values.
     #[serde(default)]
     pub(super) overridden: BTreeMap<String, BTreeSet<String>>,
+    /// By site: what it has last told of its datasets' ledgers.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) privacy: BTreeMap<String, Vec<Spending>>,
+    /// Why the latest attempt trains no more rounds, if privacy budgets are the cause.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) out_of_budget: Option<String>,
     /// On a standing server: who has signed its attempts, each once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) submitters: Vec<String>,
@@ -133,6 +143,7 @@ impl State {
             evaluations: Evaluations::default(),
             local_from: job.scored_study.clone().unwrap_or_default().local_from,
             state_from: BTreeMap::new(),
+            sums: BTreeMap::new(),
             journal: job.runs_workflow().then(|| JournalMark {
                 format_version: JOURNAL_VERSION,
                 ..JournalMark::default()
@@ -142,6 +153,8 @@ impl State {
             overridden: BTreeMap::new(),
             delivery_was_missed: false,
             claimed: BTreeSet::new(),
+            privacy: BTreeMap::new(),
+            out_of_budget: None,
             submitters: job.submitted.iter().map(|it| it.by.clone()).collect(),
             outcome: None,
         })
@@ -197,6 +210,7 @@ impl State {
             rounds_done: self.rounds_done,
             is_evaluated: self.evaluations.is_current,
             evaluations_since_best: self.evaluations.since_best,
+            is_out_of_budget: self.out_of_budget.is_some(),
             is_delivered: self.delivered,
             is_best_due: self.best_local_from().is_some() && !self.best_delivered,
         }

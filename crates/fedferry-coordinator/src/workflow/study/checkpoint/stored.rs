@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fedferry_job::app::FileHashes;
+use fedferry_job::privacy::Spending;
 use fedferry_job::spec::FlatSettings;
 
 use super::best::Best;
@@ -163,6 +164,24 @@ impl StoredRun {
     /// By site: the keys of `[config]` to which it has given other values.
     pub(crate) fn overridden(&self) -> &BTreeMap<String, BTreeSet<String>> {
         &self.state.overridden
+    }
+
+    /// By site: what it has last told of its datasets' ledgers.
+    pub(crate) fn privacy(&self) -> &BTreeMap<String, Vec<Spending>> {
+        &self.state.privacy
+    }
+
+    /// Why it has stopped early, if privacy budgets are the cause.
+    pub(crate) fn out_of_budget(&self) -> Option<&str> {
+        self.state.out_of_budget.as_deref()
+    }
+
+    /// What follows "stopped early as".
+    pub(crate) fn why_stopped_early(&self) -> &'static str {
+        match self.out_of_budget() {
+            Some(_) => "too few sites had a privacy budget left",
+            None => "the model no longer improved",
+        }
     }
 
     pub(crate) fn outcome(&self) -> Option<RunOutcome> {
