@@ -15,6 +15,9 @@ while model := flare.receive():
     if flare.is_evaluate():
         flare.send(flare.FLModel(metrics={"loss": 0.25}), weight=77)
         continue
+    if flare.get_task_name() == "hello":
+        flare.send(flare.FLModel(metrics={"rows": 1}), weight=1)
+        continue
     try:
         if config.get("charges", True):
             spent = flare.spend_privacy("heart", noise_multiplier=1.5, sample_rate=0.04, steps=250)
@@ -25,6 +28,8 @@ while model := flare.receive():
                 break
             case "continue":
                 continue
+            case "other":
+                flare.spend_privacy("lung", noise_multiplier=9, sample_rate=0.01, steps=1)
             case None:
                 raise
     SummaryWriter().add_scalar("secret", 0.5)
@@ -87,6 +92,33 @@ def test_a_secure_workflow_ends_well_with_the_model_that_it_last_sent(place):
     job(place, {"a": "epsilon = 3.5", "b": "epsilon = 9", "c": "epsilon = 9"}, "[secure_aggregation]", flow)
     result = place.fedferry("run", "job.toml")
     assert result["stopped_early"] and load_file(result["model"])["w"][0, 0] == pytest.approx(2)
+
+
+def test_a_workflow_s_untrained_model_is_no_result_and_its_own_save_stands(place):
+    job(place, {"a": "epsilon = 1"}, flow='job.ask("hello")\njob.ask("train", job.model)')
+    assert "ε is 0.000 of 1" in place.fedferry("run", "job.toml", ok=False)["error"]
+    flow = """
+    x = job.ask("train", job.model).mean()
+    job.save(x)
+    job.ask("train", x * 100)
+    """
+    job(place, {"a": "epsilon = 3"}, flow=flow)
+    result = place.fedferry("run", "job.toml")
+    assert result["stopped_early"] and load_file(result["model"])["w"][0, 0] == 1
+
+
+@pytest.mark.parametrize("flow", [None, 'for _ in range(6):\n    job.save(job.ask("train", job.model).mean())'])
+def test_another_site_is_drawn_in_place_of_a_spent_one(place, flow):
+    budgets = {"a": "epsilon = 1", "b": "epsilon = 50", "c": "epsilon = 50"}
+    job(place, budgets, flow=flow, sites_per_round=2, rounds=6)
+    result = place.fedferry("run", "job.toml")
+    assert [sorted(it["weights"]) for it in result["rounds"]] == [["b", "c"]] * 6 and not result["stopped_early"]
+
+
+def test_a_charge_to_one_dataset_does_not_lift_the_refusal_of_another(place):
+    entry = "epsilon = 1}\nlung = {path = 'heart.csv', delta = 1e-5, epsilon = 8"
+    job(place, {"a": entry}, "[config]\non_refusal = 'other'", datasets=["heart", "lung"])
+    assert "dataset heart is spent" in place.fedferry("run", "job.toml", ok=False)["error"]
 
 
 def test_a_site_asks_for_approval_counts_over_jobs_and_stops_at_a_damaged_ledger(place):
@@ -163,3 +195,35 @@ def test_the_template_s_count_is_never_below_that_of_opacus_through_a_kill_and_a
     assert 0.07 < gradients[50:].std() < 0.13
     weight = load_file(result["model"])["weight"]
     assert weight[0] > 0 > weight[1]
+
+
+MISUSES = """
+import opacus, torch, fedferry.opacus
+flare.init()
+flare.receive()
+
+def error_of(step):
+    net = torch.nn.Linear(1, 1)
+    net, optimizer, loader = opacus.PrivacyEngine().make_private(
+        module=net, optimizer=torch.optim.SGD(net.parameters()), noise_multiplier=9, max_grad_norm=1,
+        data_loader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(400, 1)), batch_size=100),
+    )
+    fedferry.opacus.attach(optimizer, loader, "heart")
+    try:
+        for [rows] in loader:
+            net(rows).sum().backward()
+            step(net, optimizer)
+    except (ValueError, fedferry.Error) as error:
+        return str(error)
+
+assert "cleared" in error_of(lambda net, it: (it.step(), net.zero_grad()))
+assert "several batches" in error_of(lambda net, it: (it.signal_skip_step(), it.step(), it.zero_grad()))
+flare.send(flare.FLModel(params=flare.receive().params))
+"""
+
+
+def test_steps_that_would_be_wrong_or_charged_too_little_are_refused(place):
+    (place.path / "heart.csv").write_text("age\n1\n")
+    budget = "[site_datasets.a]\nheart = {path = 'heart.csv', delta = 1e-5, epsilon = 8}"
+    place.job(MISUSES, budget, format="pytorch", sites=["a"], datasets=["heart"], rounds=1)
+    assert len(place.fedferry("run", "job.toml")["rounds"]) == 1

@@ -39,7 +39,7 @@ def attach(optimizer: Any, loader: Any, dataset: str) -> None:
     if "add_noise" in vars(optimizer):
         raise Error("the optimizer is attached already, or makes its noise in a way of its own; attach it once")
     sampler = _poisson_sampler_of(loader)
-    add_no_noise = optimizer.add_noise
+    add_no_noise, signal_unseen = optimizer.add_noise, optimizer.signal_skip_step
 
     def add_noise() -> None:
         noise_multiplier = optimizer.noise_multiplier
@@ -50,14 +50,20 @@ def attach(optimizer: Any, loader: Any, dataset: str) -> None:
         sampler.unused -= 1
         client.spend_privacy(dataset, noise_multiplier=noise_multiplier, sample_rate=sampler.charged_rate(), steps=1)
         for parameter in optimizer.params:
-            parameter.summed_grad = _noised(parameter.summed_grad, noise_multiplier * optimizer.max_grad_norm)
+            # In place, since Opacus marks that very tensor to see whether the gradients have been cleared.
+            parameter.summed_grad.copy_(_noised(parameter.summed_grad, noise_multiplier * optimizer.max_grad_norm))
         optimizer.noise_multiplier = 0.0
         try:
             add_no_noise()
         finally:
             optimizer.noise_multiplier = noise_multiplier
 
+    def signal_skip_step(do_skip: bool = True) -> None:
+        sampler.is_step_put_off = do_skip
+        signal_unseen(do_skip)
+
     optimizer.add_noise = add_noise
+    optimizer.signal_skip_step = signal_skip_step
 
 
 class _SystemSampler(UniformWithReplacementSampler):  # type: ignore[misc]
@@ -65,9 +71,13 @@ class _SystemSampler(UniformWithReplacementSampler):  # type: ignore[misc]
 
     # Batches that have been drawn, and that no step has had.
     unused = 0
+    # Whether the gradients of the latest batch wait for more.
+    is_step_put_off = False
 
     def __iter__(self) -> Iterator[list[int]]:
         for _ in range(len(self)):
+            if self.is_step_put_off:
+                raise Error("a step cannot span several batches; use one larger batch, and a BatchMemoryManager")
             self.unused += 1
             yield np.flatnonzero(_uniform(self.num_samples) < self.sample_rate).tolist()
 

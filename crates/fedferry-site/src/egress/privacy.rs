@@ -1,5 +1,7 @@
 //! A job's use of its datasets' privacy budgets: what its trainer has charged, and what may leave for that.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use fedferry_admin::{Budget, Charge, Charged, Ledger};
 use fedferry_job::datasets::Datasets;
@@ -19,11 +21,13 @@ pub(crate) struct Privacy {
     accounts: Vec<Account>,
     /// Whether a dataset with a budget has been charged since the trainer's last answer.
     has_charged: Mutex<bool>,
-    /// Why the latest charge was refused, if it was.
-    refusal: watch::Sender<Option<String>>,
+    refusals: watch::Sender<Refusals>,
     /// Why the site trains no more in this job.
     withdrawal: Mutex<Option<String>>,
 }
+
+/// By dataset: why its latest charge was refused, if it was.
+type Refusals = BTreeMap<String, String>;
 
 struct Account {
     name: String,
@@ -54,7 +58,7 @@ impl Privacy {
             audit: audit.clone(),
             accounts: listed.iter().map(account_of).collect::<Result<_>>()?,
             has_charged: Mutex::default(),
-            refusal: watch::Sender::default(),
+            refusals: watch::Sender::default(),
             withdrawal: Mutex::default(),
         })
     }
@@ -80,7 +84,7 @@ impl Privacy {
             Charged::Booked { spent } => {
                 if account.rules.is_some() {
                     *self.has_charged.lock() = true;
-                    self.refusal.send_replace(None);
+                    self.refusals.send_modify(|it| _ = it.remove(&account.name));
                 }
                 Ok(spent)
             }
@@ -90,7 +94,8 @@ impl Privacy {
                     "the privacy budget of the dataset {} is spent: ε is {spent:.3} of {limit}, and the next steps would make that {needed:.3}",
                     account.name
                 );
-                self.refusal.send_replace(Some(cause.clone()));
+                self.refusals
+                    .send_modify(|it| _ = it.insert(account.name.clone(), cause.clone()));
                 Err(pipe::Error::BudgetSpent(cause))
             }
         }
@@ -119,13 +124,13 @@ impl Privacy {
         std::mem::take(&mut self.has_charged.lock())
     }
 
-    pub(crate) fn refusals(&self) -> watch::Receiver<Option<String>> {
-        self.refusal.subscribe()
+    pub(crate) fn refusals(&self) -> watch::Receiver<Refusals> {
+        self.refusals.subscribe()
     }
 
-    /// If the trainer's latest charge was refused, the site now withdraws from training, and this returns why.
+    /// If the trainer's latest charge to any dataset was refused, the site now withdraws from training, and this returns why.
     pub(crate) fn withdraw_if_refused(&self) -> Option<String> {
-        let cause = self.refusal.send_replace(None)?;
+        let (_, cause) = self.refusals.send_replace(Refusals::new()).pop_first()?;
         tracing::warn!("{cause}; the site trains no more in this job");
         self.take_has_charged();
         Some(self.withdrawal.lock().get_or_insert(cause).clone())
@@ -162,7 +167,8 @@ impl Privacy {
         has_tensors: bool,
         is_charged: bool,
     ) -> Result<()> {
-        let Some((account, rules)) = self.with_budget().next() else {
+        let with_weight = self.with_budget().find(|(_, rules)| rules.weight.is_some());
+        let Some((account, rules)) = with_weight.or(self.with_budget().next()) else {
             return Ok(());
         };
         let name = &account.name;

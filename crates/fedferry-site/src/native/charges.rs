@@ -39,8 +39,8 @@ pub(super) async fn answer_all(
 pub(super) async fn refused_for_good(privacy: &Privacy) {
     let mut refusals = privacy.refusals();
     loop {
-        _ = refusals.wait_for(Option::is_some).await; // `privacy` holds the sender
-        let lifted = timeout(AFTER_REFUSAL, refusals.wait_for(Option::is_none));
+        _ = refusals.wait_for(|it| !it.is_empty()).await; // `privacy` holds the sender
+        let lifted = timeout(AFTER_REFUSAL, refusals.wait_for(|it| it.is_empty()));
         if lifted.await.is_err() {
             return;
         }

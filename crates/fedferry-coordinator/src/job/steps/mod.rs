@@ -67,7 +67,16 @@ pub(crate) struct TooFew {
     pub(crate) cause: String,
     /// The sites that were asked and have no usable result, each with the cause.
     pub(crate) failures: BTreeMap<String, String>,
-    pub(crate) is_out_of_budget: bool,
+    is_out_of_budget: bool,
+}
+
+impl TooFew {
+    /// The `error`, if spent privacy budgets have left its step too few sites.
+    pub(crate) fn for_budgets(error: &anyhow::Error) -> Option<&Self> {
+        error
+            .downcast_ref::<Self>()
+            .filter(|it| it.is_out_of_budget)
+    }
 }
 
 /// How an exchange has ended.

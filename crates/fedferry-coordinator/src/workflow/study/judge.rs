@@ -89,7 +89,7 @@ impl StudyJudge {
                 self.warnings.private_scores.call_once(|| {
                     tracing::warn!("{site} gives no scores, since they have no noise and its dataset has a privacy budget; only its operator can let them out, with scores = true for that dataset");
                 });
-                None
+                return Ok(Some(result.weight.unwrap_or(0.0)));
             }
             Some(metric) if !numbers.contains_key(metric) => Some(format!("no number {metric:?}")),
             None if numbers.is_empty() => Some("no number".into()),

@@ -11,7 +11,7 @@ pub(crate) mod scored;
 pub(crate) mod setup;
 pub(crate) mod tally;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -24,7 +24,7 @@ use fedferry_job::support::{Limits, Meters, blocking};
 use crate::job::machine::Need;
 use crate::job::snapshot::{Label, Work};
 use crate::job::step::{Collect, Each, Input, Inputs, Output, Step};
-use crate::job::steps::{Observer, Steps, Workflow};
+use crate::job::steps::{Observer, Steps, TooFew, Workflow};
 use aggregation::Aggregation;
 use checkpoint::{Checkpoint, Made, OutputFolder};
 use judge::{StudyJudge, Warnings};
@@ -58,14 +58,20 @@ impl Workflow for StudyWorkflow {
     async fn run(mut self, mut steps: Steps) -> Result<()> {
         while let Some(planned) = self.study.plan().next_step(self.output.progress()) {
             let workflow = self.clone();
-            let step = blocking(move || workflow.step(planned)).await?;
+            let (step, drawn) = blocking(move || workflow.step(planned)).await?;
             let results = if planned.kind == StepKind::Train {
                 let ran = steps.run(step, self.aggregation(planned.round)).await;
                 let (results, checkpoint) = match ran {
                     Ok(made) => made,
                     Err(error) => {
-                        let recorder = self.recorder.clone();
-                        blocking(move || recorder.stop_if_out_of_budget(error)).await?;
+                        let workflow = self.clone();
+                        let going_on = move || workflow.go_on_after(error, &drawn, planned.round);
+                        // Once the step is over, the error is not given its name a second time.
+                        blocking(going_on).await.inspect_err(|error| {
+                            if TooFew::for_budgets(error).is_some() {
+                                steps.finish();
+                            }
+                        })?;
                         continue;
                     }
                 };
@@ -113,9 +119,27 @@ impl StudyWorkflow {
         }
     }
 
-    /// It blocks.
-    fn step(&self, planned: PlannedStep) -> Result<Step> {
+    /// Returns a round's `error`, unless it can have other sites than the `drawn` or the study can end well. It blocks.
+    fn go_on_after(
+        &self,
+        error: anyhow::Error,
+        drawn: &BTreeSet<String>,
+        round: u64,
+    ) -> Result<()> {
+        if !self.output.can_draw_again(&error, drawn, round) {
+            return self.recorder.stop_if_out_of_budget(error);
+        }
+        let metrics = &self.recorder.metrics;
+        drawn.iter().try_for_each(|it| metrics.forget(it, round))
+    }
+
+    /// Also returns the sites that were drawn for it. It blocks.
+    fn step(&self, planned: PlannedStep) -> Result<(Step, BTreeSet<String>)> {
         let PlannedStep { round, kind } = planned;
+        let drawn = match kind {
+            StepKind::Train => self.output.draw(round)?,
+            _ => self.study.sites_of(planned),
+        };
         let job = &self.study.job;
         let (task, work) = match kind {
             StepKind::Train => (TRAIN, Work::Training),
@@ -131,7 +155,7 @@ impl StudyWorkflow {
             .positive
             .iter()
             .filter(|_| !job.transfer.is_exact());
-        Ok(Step {
+        let step = Step {
             task: task.into(),
             label: Label {
                 name: planned.to_string(),
@@ -139,7 +163,7 @@ impl StudyWorkflow {
                 work,
             },
             total_rounds: job.rounds,
-            sites: self.inputs(planned)?,
+            sites: self.inputs(planned, drawn.clone())?,
             for_sites: Map::new()
                 .with(POSITIVE, Value::from_iter(positive))
                 .with(START_ROUND, self.start_round.min(round)),
@@ -158,10 +182,15 @@ impl StudyWorkflow {
                 recorder: self.recorder.clone(),
                 warnings: self.warnings.clone(),
             }),
-        })
+        };
+        Ok((step, drawn))
     }
 
-    fn inputs(&self, planned: PlannedStep) -> Result<BTreeMap<String, Inputs>> {
+    fn inputs(
+        &self,
+        planned: PlannedStep,
+        drawn: BTreeSet<String>,
+    ) -> Result<BTreeMap<String, Inputs>> {
         let sources = self.output.local_sources();
         let (shared, after, kept) = match planned.kind {
             StepKind::DeliverBest => (self.output.best_checkpoint()?, sources.best, sources.latest),
@@ -176,8 +205,8 @@ impl StudyWorkflow {
         let quorum = self.study.close_rule(planned.kind).quorum;
         let bound = self.output.bound_sites(&common, quorum);
         let sites = match planned.kind {
-            StepKind::Train => bound.unwrap_or_else(|| self.output.draw(planned.round)),
-            _ => self.study.sites_of(planned),
+            StepKind::Train => bound.unwrap_or(drawn),
+            _ => drawn,
         };
         let inputs_of = |site: String| {
             let inputs = Inputs {

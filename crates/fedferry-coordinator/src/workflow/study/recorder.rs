@@ -252,8 +252,7 @@ impl Recorder {
     /// Returns a step's `error`, unless the study can end well instead, with the model that it has.
     pub(crate) fn stop_if_out_of_budget(&self, error: anyhow::Error) -> Result<()> {
         let has_trained = self.output.progress().rounds_done > 0;
-        let too_few = error.downcast_ref::<TooFew>();
-        let Some(too_few) = too_few.filter(|it| it.is_out_of_budget && has_trained) else {
+        let Some(too_few) = TooFew::for_budgets(&error).filter(|_| has_trained) else {
             return Err(error);
         };
         tracing::warn!("too few sites have a privacy budget left: {too_few}");

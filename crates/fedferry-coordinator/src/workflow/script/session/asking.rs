@@ -18,7 +18,6 @@ use super::planning::{Planned, check_round};
 use super::receiving::{Received, Receiver, ScriptJudge, outputs_in};
 use crate::job::snapshot::{Label, Work};
 use crate::job::step::{Collect, Each, Input, Inputs, Output, Results, Step, weights_of};
-use crate::job::steps::TooFew;
 use crate::workflow::script::failure::{Failure, Outcome, Refusal};
 use crate::workflow::script::journal::{Answered, Learnt, SiteAnswer, StepRecord, Values};
 use crate::workflow::script::node::{Id, Node};
@@ -41,7 +40,7 @@ fn is_whole(result: &Model, sent: &Model) -> bool {
 
 impl Session {
     pub(super) fn ask(&mut self, ask: wire::Ask) -> Outcome<Answers> {
-        let planned = self.plan(ask)?;
+        let mut planned = self.plan(ask)?;
         let question = planned.question.clone();
         let step = self.journal.steps();
         let id = Id::of([
@@ -53,10 +52,11 @@ impl Session {
         }
         let outcome = match self.journal.replay(&question)? {
             Some(recorded) => recorded.map_err(Failure::from),
-            None => self.run_step(&planned, id),
+            None => self.run_step(&mut planned, id),
         };
         self.round = question.round;
         let answered = outcome?;
+        self.has_tensors |= answered.sites.values().any(|it| !it.outputs.is_empty());
         *self.asked.entry(question.task.clone()).or_default() += 1;
 
         let mut results = StepResults {
@@ -99,10 +99,11 @@ impl Session {
     }
 
     /// `id` is what the journal knows it by if it is refused before any site is asked.
-    fn run_step(&mut self, planned: &Planned, id: Id) -> Outcome<Answered> {
+    fn run_step(&mut self, planned: &mut Planned, id: Id) -> Outcome<Answered> {
         let prepared = self.prepare(planned);
         if let Err(Failure::Caught(refusal)) = &prepared {
-            self.journal.note(id, Learnt::Refused(refusal.clone()))?;
+            self.journal
+                .note(id.clone(), Learnt::Refused(refusal.clone()))?;
         }
         let (step, mut needed) = prepared?;
         self.before_step(planned.question.round)?;
@@ -127,17 +128,15 @@ impl Session {
         });
         let mut kept =
             kept.map_err(|_| anyhow!("the workflow's models could not be written"))??;
-        self.last_model = None;
-        if let Some(too_few) = ran
-            .as_ref()
-            .err()
-            .and_then(|it| it.downcast_ref::<TooFew>())
-            && too_few.is_out_of_budget
-            && self.recorder.output.progress().rounds_done > 0
-        {
-            self.recorder.output.note_out_of_budget(&too_few.cause)?;
-            let mut sites = planned.sites.iter();
-            self.last_model = sites.find_map(|site| planned.model_of(site)).cloned();
+        self.spent = None;
+        if let Err(error) = &ran {
+            let (output, round) = (&self.recorder.output, planned.question.round);
+            let is_drawn = planned.question.sites.is_none();
+            if is_drawn && output.can_draw_again(error, &planned.sites, round) {
+                planned.sites = output.draw(round)?;
+                return self.run_step(planned, id);
+            }
+            self.note_if_spent(error, planned)?;
         }
         let asked = planned.question.clone();
         let (results, received) = match self.count_failures(ran) {

@@ -4,6 +4,7 @@ mod answers;
 mod arithmetic;
 mod arrays;
 mod asking;
+mod budgets;
 mod planning;
 mod receiving;
 mod saving;
@@ -14,7 +15,6 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
-use fedferry_job::proto::task::MODEL;
 use fedferry_job::spec::{Role, config};
 use fedferry_job::support::{Limits, Meters};
 use fedferry_pipe::Pipe;
@@ -29,6 +29,7 @@ use crate::workflow::study::judge::Warnings;
 use crate::workflow::study::recorder::Recorder;
 use answers::StepResults;
 use arrays::Transfer;
+use budgets::Spent;
 use planning::check_round;
 use saving::Saves;
 
@@ -67,8 +68,10 @@ pub(super) struct Session {
     start_round: Option<u64>,
     /// How many steps have failed since the last that did not.
     failures: u32,
-    /// That of the latest step, if too few sites had a privacy budget left for it.
-    last_model: Option<Node>,
+    /// Whether any step has brought tensors.
+    has_tensors: bool,
+    /// If the job can end well though too few sites had a privacy budget left for its latest step.
+    spent: Option<Spent>,
     held: BTreeMap<u64, Held>,
     numbers: u64,
 }
@@ -91,7 +94,8 @@ impl Session {
             round: 0,
             start_round: None,
             failures: 0,
-            last_model: None,
+            has_tensors: false,
+            spent: None,
             held: BTreeMap::new(),
             numbers: 0,
             recorder,
@@ -133,23 +137,6 @@ impl Session {
                 Err(error) => return LastWord::Fatal(error.into()),
             }
         }
-    }
-
-    /// Whether the script was told last that too few sites have a privacy budget left.
-    pub(super) fn is_out_of_budget(&self, last_word: &LastWord) -> bool {
-        matches!(last_word, LastWord::TooFew(cause) if Some(cause) == self.recorder.output.out_of_budget().as_ref())
-    }
-
-    /// For a script which has not caught that, and so has not come to its own save.
-    pub(super) fn save_last_model(&mut self) -> Result<()> {
-        match self.last_model.take().map(|node| self.save(&node, MODEL)) {
-            Some(Err(Failure::Fatal(error))) => return Err(error),
-            Some(Ok(_)) => {
-                tracing::warn!("the job's model is that which the workflow last sent out")
-            }
-            _ => tracing::warn!("the workflow has ended before it could save its model"),
-        }
-        Ok(())
     }
 
     fn answer(&mut self, request: Request, data: Bytes) -> Outcome<(Reply, Bytes)> {

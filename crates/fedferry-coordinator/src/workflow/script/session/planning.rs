@@ -37,6 +37,12 @@ impl Planned {
         let own = self.each.get(site).and_then(|it| it.model.as_ref());
         own.or(self.common.model.as_ref())
     }
+
+    /// The main model, unless some site has one of its own.
+    pub(super) fn model_of_all(&self) -> Option<&Node> {
+        let is_shared = self.each.values().all(|it| it.model.is_none());
+        self.common.model.as_ref().filter(|_| is_shared)
+    }
 }
 
 impl Session {
@@ -71,7 +77,7 @@ impl Session {
             question.add(site, own)?;
         }
         let study = &self.recorder.study;
-        let sites = named.unwrap_or_else(|| self.recorder.output.draw(round));
+        let sites = named.map_or_else(|| self.recorder.output.draw(round), Ok)?;
         let mut close = study.close_rule_for(sites.len());
         close.quorum = ask.min_sites.map_or(close.quorum, |count| count as usize);
         if let Some(seconds) = ask.deadline {

@@ -25,6 +25,8 @@ pub(super) struct Saves {
     recent: BTreeSet<String>,
     /// By name: the latest save among the replayed steps, if that has no file.
     missed: BTreeMap<String, Node>,
+    /// Whether the script has saved the job's model at all.
+    pub(super) has_model: bool,
 }
 
 impl Saves {
@@ -33,6 +35,7 @@ impl Saves {
             rounds_before: output.progress().rounds_done,
             recent: BTreeSet::new(),
             missed: BTreeMap::new(),
+            has_model: false,
         }
     }
 
@@ -60,6 +63,7 @@ impl Session {
             } else if !session.recorder.output.has_saved(name, node.id().as_str()) {
                 session.saves.missed.insert(name.into(), node.clone());
             }
+            session.saves.has_model |= name == MODEL;
             Ok(Reply::Done)
         })
     }

@@ -268,7 +268,6 @@ impl OutputFolder {
             state.closed = false;
             state.forget_deliveries();
             state.evaluations.is_current = false;
-            state.out_of_budget = None;
             state.checkpoint = model;
             state.optimizer = optimizer;
             state.rounding_error = rounding_error;

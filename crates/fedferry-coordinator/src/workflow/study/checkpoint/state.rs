@@ -78,6 +78,9 @@ pub(super) struct State {
     /// Why the latest attempt trains no more rounds, if privacy budgets are the cause.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) out_of_budget: Option<String>,
+    /// The latest round that was drawn without some sites, since their budgets were spent, and those sites.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) passed_over: Option<(u64, BTreeSet<String>)>,
     /// On a standing server: who has signed its attempts, each once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) submitters: Vec<String>,
@@ -155,6 +158,7 @@ impl State {
             claimed: BTreeSet::new(),
             privacy: BTreeMap::new(),
             out_of_budget: None,
+            passed_over: None,
             submitters: job.submitted.iter().map(|it| it.by.clone()).collect(),
             outcome: None,
         })
