@@ -12,7 +12,7 @@ use xtask::{cargo, keeping_bytecode, output, peers, python, root, run, target};
 use crate::wheel::{self, Installed};
 use crate::{alone, circles, failures, release};
 
-const TEST: &str = "test --locked --workspace --exclude fedferry-python --all-features";
+pub(crate) const TEST: &str = "test --locked --workspace --exclude fedferry-python --all-features";
 /// More than a small machine has cores, since the tests often wait for other processes.
 const TEST_THREADS: u32 = 6;
 
@@ -105,7 +105,7 @@ fn install_packages(packages: &str) -> Result<()> {
         .with_context(|| format!("the tests need {packages}; install that"))
 }
 
-fn build_tests(install: Install) -> Result<()> {
+pub(crate) fn build_tests(install: Install) -> Result<()> {
     let packages = packages_to_install(&std::env::var_os("PATH").unwrap_or_default(), install)?;
     let build = || run(&mut cargo(&format!("{TEST} --no-run")));
     let install = || {

@@ -3,9 +3,11 @@
 mod alone;
 mod checks;
 mod circles;
+mod containers;
 mod dist;
 mod failures;
 mod fuzz;
+mod other_linux;
 mod release;
 mod wheel;
 
@@ -17,7 +19,7 @@ use xtask::{cargo, peers, python, run, target};
 use checks::Install;
 
 const USAGE: &str = "usage: cargo xtask lint | test [--install] | ci [--install] | alone | conformance [CASE...] | bench [SECTION...] | soak | pairs | chaos [RUNS [SEED]] \
-    | fuzz [SECONDS [TARGET...]] | dist | release-check COMMIT";
+    | fuzz [SECONDS [TARGET...]] | containers [--install] | dist | release-check COMMIT";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -44,6 +46,8 @@ fn run_task(arguments: &[String]) -> Result<()> {
         ["chaos", runs, seed] => chaos(runs, seed),
         ["fuzz"] => fuzz::run_targets("180", &[]),
         ["fuzz", seconds, ref targets @ ..] => fuzz::run_targets(seconds, targets),
+        ["containers"] => containers::test(Install::by_environment()),
+        ["containers", "--install"] => containers::test(Install::Allowed),
         ["dist"] => dist::build_and_try(),
         ["release-check", commit] => release::check(commit),
         ["ci"] => checks::all(Install::by_environment()),

@@ -30,6 +30,8 @@ pub(crate) fn native_of(job: &JobSpec) -> Native {
         transfer: job.transfer,
         outputs: job.outputs(),
         datasets: job.dataset_names(),
+        requires: job.requires.clone(),
+        image: job.image.clone(),
         analysis: job.analysis.clone(),
         baselines: job.has_baselines,
         tasks: match job.workflow {

@@ -14,5 +14,6 @@ pub mod datasets;
 pub mod kit;
 pub mod privacy;
 pub mod proto;
+pub mod software;
 pub mod spec;
 pub mod support;

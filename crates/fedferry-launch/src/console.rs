@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
 use tokio::process::Command;
 
 /// For how long someone may step through a program.
@@ -64,5 +65,26 @@ fn lead_a_session(command: &mut Command) {
     // SAFETY: between fork and exec this makes one system call, and neither allocates nor takes a lock.
     unsafe {
         command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?));
+    }
+}
+
+/// Takes the site's terminal from `command`, which could type into that. A new session would do so too, but the site takes
+/// a child with a session of its own for an orphan.
+#[allow(unsafe_code, reason = "no safe crate wraps it")]
+pub(super) fn leave_terminal(command: &mut Command) {
+    let leave = || {
+        let flags = OFlags::RDONLY | OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let Ok(terminal) = rustix::fs::open(c"/dev/tty", flags, Mode::empty()) else {
+            return Ok(()); // it has none
+        };
+        // SAFETY: the descriptor is open, and this request takes no argument.
+        match unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCNOTTY as _) } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    };
+    // SAFETY: between fork and exec this makes three system calls, and neither allocates nor takes a lock.
+    unsafe {
+        command.pre_exec(leave);
     }
 }

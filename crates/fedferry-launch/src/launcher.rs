@@ -10,8 +10,10 @@ use fedferry_job::support::socket::Listener;
 use fedferry_pipe::Pipe;
 use futures_util::future::{BoxFuture, pending};
 use futures_util::stream::{self, BoxStream};
+use tokio::process::Command;
 use tokio::sync::watch;
 
+use crate::images::Image;
 use crate::processes::Processes;
 use crate::program::Program;
 
@@ -33,6 +35,9 @@ pub trait Launcher: Send + Sync {
 
     /// Starts a trainer without waiting for it. `number` counts its earlier starts in this job.
     fn start(&self, program: &Program, number: u64, queued: &Queued) -> Result<Launched>;
+
+    /// Starts the site's Python, or that of a job's `image`, as trainers have it. It takes that Python's arguments.
+    fn python(&self, image: Option<&Image>) -> Result<Command>;
 
     /// Follows its trainers while the site runs, and ends those that an earlier process of the site has left. Those
     /// on this machine need neither, since the site finds them by their [`Mark`](super::Mark).

@@ -8,10 +8,14 @@
     reason = "only the program uses it"
 )]
 
+mod apptainer;
+mod confinement;
 mod console;
 mod group;
+mod images;
 mod launcher;
 mod orphans;
+mod packages;
 mod plain;
 mod printed;
 mod processes;
@@ -29,8 +33,10 @@ use fedferry_job::kit::{LauncherSettings, POLICY};
 
 pub use console::Console;
 pub use group::spawn_group;
+pub use images::{Image, Images};
 pub use launcher::{Connections, Launched, Launcher, Queued};
 pub use orphans::{Mark, end_orphans_of};
+pub use packages::installed_versions;
 pub use printed::Log;
 pub use processes::{Exit, GRACE, Processes};
 pub use program::{Modules, Program, gpus_as_in_nvflare, job_path, search_path};
@@ -51,13 +57,21 @@ pub async fn try_launcher(
         )
     };
     Ok(match settings {
-        LauncherSettings::Process {} => Arc::new(plain::Plain),
+        LauncherSettings::Process {} => Arc::new(plain::Plain {
+            python: python.into(),
+        }),
         LauncherSettings::Sandbox(settings) => {
             let sandbox = sandbox::Sandbox::try_out(settings, kit, python).await;
             Arc::new(sandbox.with_context(|| unusable("sandbox"))?)
         }
+        LauncherSettings::Apptainer(settings) => {
+            let container = apptainer::Container::try_out(settings, kit).await;
+            Arc::new(apptainer::Apptainer(
+                container.with_context(|| unusable("apptainer"))?,
+            ))
+        }
         LauncherSettings::Slurm(settings) => {
-            let slurm = slurm::Slurm::try_out(settings, kit).await;
+            let slurm = slurm::Slurm::try_out(settings, kit, python).await;
             Arc::new(slurm.with_context(|| unusable("slurm"))?)
         }
     })

@@ -44,6 +44,10 @@ impl Mark {
         Self(uuid::Uuid::new_v4().to_string())
     }
 
+    pub(super) fn variable(&self) -> (&str, &str) {
+        (MARK, &self.0)
+    }
+
     pub fn of(lease: &Token) -> Self {
         Self(blake3::hash(lease.to_string().as_bytes()).to_hex()[..32].into())
     }

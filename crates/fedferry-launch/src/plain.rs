@@ -2,17 +2,20 @@
 
 use std::env;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use fedferry_pipe::Trainer;
 use tokio::process::Command;
 
+use crate::images::Image;
 use crate::launcher::{Launched, Launcher, Queued, listen};
 use crate::processes::Processes;
-use crate::program::Program;
+use crate::program::{Program, job_path};
 
-pub(super) struct Plain;
+pub(super) struct Plain {
+    pub(super) python: PathBuf,
+}
 
 impl Launcher for Plain {
     fn describe(&self) -> String {
@@ -26,6 +29,16 @@ impl Launcher for Plain {
             connections,
         })
     }
+
+    fn python(&self, _: Option<&Image>) -> Result<Command> {
+        python(&self.python)
+    }
+}
+
+pub(super) fn python(program: &Path) -> Result<Command> {
+    let mut command = Command::new(program);
+    command.env("PATH", job_path(program)?).current_dir("/");
+    Ok(command)
 }
 
 /// Starts the trainer on this machine, in this process's environment.

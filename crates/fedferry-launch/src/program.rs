@@ -16,6 +16,7 @@ use tokio::process::Command;
 
 use crate::console::Console;
 use crate::group::spawn_group;
+use crate::images::Image;
 use crate::orphans::Mark;
 use crate::printed::Log;
 use crate::processes::Processes;
@@ -33,6 +34,8 @@ pub struct Program {
     /// Those of its job, and the site's others, which a sandbox hides.
     pub datasets: Vec<PathBuf>,
     pub other_datasets: Vec<PathBuf>,
+    /// If its site runs trainers in containers.
+    pub image: Option<Image>,
     pub log: PathBuf,
     pub log_limit: u64,
     /// The user's own folder, if `folder` is a copy of that. Tracebacks name it instead.
@@ -97,24 +100,30 @@ impl Program {
         Ok((file, arguments))
     }
 
-    /// All that the site sets in its environment.
+    /// All that the site sets in its environment, given the `python_path` that it would inherit.
     pub(super) fn variables(
         &self,
         socket: &Path,
         python_path: Option<OsString>,
     ) -> Result<Vec<(String, OsString)>> {
-        let mut variables = self.environment.clone();
-        variables.push((Trainer::PIPE_VARIABLE.into(), socket.into()));
+        let mut variables = self.own_variables(socket);
         variables.extend(self.path.clone().map(|path| ("PATH".into(), path)));
         if let Some(Modules { first, last }) = &self.modules {
             let folders = search_path(Some(first), python_path, last.as_deref())
                 .context("cannot set PYTHONPATH")?;
             variables.push(("PYTHONPATH".into(), folders));
         }
+        Ok(variables)
+    }
+
+    /// Those without the search paths, which an image has of its own.
+    pub(super) fn own_variables(&self, socket: &Path) -> Vec<(String, OsString)> {
+        let mut variables = self.environment.clone();
+        variables.push((Trainer::PIPE_VARIABLE.into(), socket.into()));
         for (name, value) in &self.resources {
             variables.push((name.clone(), value.into()));
         }
-        Ok(variables)
+        variables
     }
 }
 

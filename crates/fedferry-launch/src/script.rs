@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fedferry_job::kit::SandboxSettings;
+use fedferry_job::kit::ConfinementSettings;
 use fedferry_job::support::linux;
 use fedferry_pipe::workflow::Workflow;
 use tempfile::TempDir;
@@ -53,7 +53,7 @@ impl Script {
         let processes = match &self.confinement {
             None => plain::spawn(&program, &socket)?,
             Some(Confinement { kit, memory }) => {
-                let settings = SandboxSettings::default();
+                let settings = ConfinementSettings::default();
                 let sandbox = Sandbox::try_out(&settings, kit, PYTHON.as_ref()).await;
                 let sandbox = sandbox.context(
                     "a submitted workflow runs only in the server's sandbox, and that cannot work",
@@ -90,6 +90,7 @@ impl Script {
             console: self.console.clone(),
             path: Some(job_path(PYTHON.as_ref())?),
             modules: None,
+            image: None,
             environment: environment
                 .map(|(name, it)| (name.into(), it.into()))
                 .into(),

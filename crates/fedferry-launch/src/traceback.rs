@@ -1,4 +1,5 @@
-//! Where a Python app has failed, from what it printed. An exception's message may hold private data, so it is never read.
+//! Where a Python app has failed, from what it printed. An exception's message may hold private data, so of that
+//! only a missing module's name is read.
 
 use std::fmt;
 use std::path::Path;
@@ -22,11 +23,16 @@ pub struct Exception {
     kind: String,
     /// A file within the app, and a line of it.
     place: String,
+    missing_module: Option<String>,
 }
 
 impl fmt::Display for Exception {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.kind, self.place)
+        write!(f, "{} at {}", self.kind, self.place)?;
+        match &self.missing_module {
+            Some(name) => write!(f, ", for the module {name}"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -47,6 +53,7 @@ impl Exception {
                 last = Some(Self {
                     kind: kind.into(),
                     place,
+                    missing_module: module_in(line).map(String::from),
                 });
             }
         }
@@ -96,6 +103,19 @@ fn type_in(line: &str) -> Option<&str> {
     Some(if is_plain { kind } else { "an exception" })
 }
 
+/// Only from Python's own words, and only what can be a module's name.
+fn module_in(line: &str) -> Option<&str> {
+    let rest = line.strip_prefix("ModuleNotFoundError: No module named '")?;
+    let (name, _) = rest.split_once('\'')?;
+    let is_part = |part: &str| {
+        part.starts_with(|char: char| !char.is_ascii_digit())
+            && part
+                .chars()
+                .all(|char| char.is_ascii_alphanumeric() || char == '_')
+    };
+    (name.len() <= MAX_TYPE && name.split('.').all(is_part)).then_some(name)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -124,6 +144,18 @@ mod tests {
             "  File \"train.py\", line 2\n    x = (\n        ^\nSyntaxError: '(' was never closed";
         assert_eq!(found(syntax).unwrap(), "SyntaxError at train.py, line 2");
         assert_eq!(found(launcher), None);
+        for (message, ending) in [
+            (
+                "No module named 'a.b'; 'a' is not a package",
+                ", for the module a.b",
+            ),
+            ("No module named 'John Smith'", ""),
+            ("patient 'a' has no module", ""),
+        ] {
+            let printed = format!("  File \"train.py\", line 1\nModuleNotFoundError: {message}");
+            let told = format!("ModuleNotFoundError at train.py, line 1{ending}");
+            assert_eq!(found(&printed).unwrap(), told);
+        }
         let private = "  File \"train.py\", line 4\nSmith_John: no label";
         assert_eq!(found(private).unwrap(), "an exception at train.py, line 4");
     }

@@ -122,6 +122,11 @@ pub struct Certificate {
 }
 
 impl Certificate {
+    /// The common name of a host's certificate. X.509 allows 64 characters, so a longer host has its first 64.
+    pub fn name_for_host(host: &str) -> &str {
+        &host[..host.floor_char_boundary(64)]
+    }
+
     pub(crate) fn parse(der: &[u8]) -> Result<Self, Error> {
         let (_, parsed) = x509_parser::parse_x509_certificate(der)
             .map_err(|error| Error::Invalid(format!("the certificate is malformed: {error}")))?;

@@ -50,12 +50,15 @@ impl Trust {
     /// Checks, as the cell `here`, that a peer whose certificate says `found` may call itself `peer`.
     pub(crate) fn check_name(&self, here: &str, peer: &str, found: &str) -> Result<(), String> {
         let mapped = name::lineage(peer).find_map(|prefix| self.common_names.get(prefix));
-        match mapped.map_or_else(|| name::owner(here, peer), String::as_str) {
-            expected if expected == found => Ok(()),
-            expected => Err(format!(
-                "the cell {peer} must have a certificate for {expected:?}, not for {found:?}"
-            )),
+        let expected = mapped.map_or_else(|| name::owner(here, peer), String::as_str);
+        let is_same_host =
+            |host: &String| Certificate::name_for_host(host) == Certificate::name_for_host(found);
+        if expected == found || mapped.is_some_and(is_same_host) {
+            return Ok(());
         }
+        Err(format!(
+            "the cell {peer} must have a certificate for {expected:?}, not for {found:?}"
+        ))
     }
 }
 
@@ -201,11 +204,14 @@ pub(crate) fn explain(error: &io::Error) -> String {
         Some(InvalidCertificate(Cert::Expired | Cert::ExpiredContext { .. })) => {
             "its certificate has expired; it needs a new kit".into()
         }
+        Some(InvalidCertificate(Cert::NotValidYet | Cert::NotValidYetContext { .. })) => {
+            "its certificate is not valid yet; check this machine's clock".into()
+        }
         Some(AlertReceived(Alert::UnknownCA | Alert::BadCertificate | Alert::DecryptError)) => {
             format!("it does not trust our certificate; {same_kits}")
         }
         Some(AlertReceived(Alert::CertificateExpired)) => {
-            "it says that our certificate has expired".into()
+            "it says that our certificate has expired or is not valid yet; if that is wrong, check its clock".into()
         }
         Some(AlertReceived(Alert::CertificateRequired)) => {
             "it wants our certificate; use mutual TLS".into()

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use fedferry_tensor::{Dtype, Layout, Metadata, Model, ModelWriter};
+use fedferry_tensor::{Dtype, Layout, MappedModel, Metadata, Model, ModelWriter};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -42,6 +42,11 @@ pub(crate) fn read_layout(
         )
     });
     Ok((tensors.collect(), layout.metadata().cloned()))
+}
+
+#[pyfunction]
+pub(crate) fn can_map(path: PathBuf) -> bool {
+    MappedModel::can_map(&path)
 }
 
 /// Writes one safetensors file. It wants the tensors' bytes in the order of `names`.

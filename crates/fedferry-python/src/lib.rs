@@ -55,5 +55,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<files::Writer>()?;
     module.add_function(wrap_pyfunction!(metrics::auc, module)?)?;
     module.add_function(wrap_pyfunction!(metrics::pooled, module)?)?;
+    module.add_function(wrap_pyfunction!(files::can_map, module)?)?;
     module.add_function(wrap_pyfunction!(files::read_layout, module)?)
 }

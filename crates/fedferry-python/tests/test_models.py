@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -186,3 +187,18 @@ def test_sending_adds_no_more_than_the_largest_tensor(place, tensors):
     assert peak() - before < 1.25 * 32e6, peak() - before
     """
     assert (load_file(place.run(script, format=tensors)["model"])["2"] == 1).all()
+
+
+def test_a_model_on_a_shared_file_system_outlasts_its_file(place):
+    """ramfs stands for a file system that is not known to be local, and cutting the file for its removal elsewhere."""
+    script = """
+import shutil, pathlib, fedferry._tensors
+path = pathlib.Path(shutil.copy("start.safetensors", "shared"))
+model = fedferry._tensors.ModelFile(path)
+path.write_bytes(b"")
+print(model.tensor("w", False).sum())
+"""
+    (place.path / "shared").mkdir()
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t ramfs none shared && exec "$@"', "sh"]
+    printed = subprocess.check_output([*mounted, place.bin / "python", "-c", script], cwd=place.path, text=True)
+    assert printed == "15.0\n"

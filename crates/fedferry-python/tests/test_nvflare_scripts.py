@@ -80,3 +80,12 @@ def test_the_environment_s_own_sitecustomize_still_runs(place):
     (place.path / "own/sitecustomize.py").write_text("import sys; sys.was_customized = True")
     place.env["PYTHONPATH"] = str(place.path / "own")
     assert len(place.run("flare.init(); assert sys.was_customized; flare.send(flare.receive())")["rounds"]) == 1
+
+
+def test_the_names_of_writers_have_nvflare_s_values(place):
+    from nvflare.apis.analytix import LogWriterName
+
+    place.python(f"""
+        from fedferry._nvflare.stand_ins import LogWriterName
+        assert {{it.name: it.value for it in LogWriterName}} == {({it.name: it.value for it in LogWriterName})}
+    """)

@@ -99,6 +99,7 @@ async fn open(
     if !settings.is_plain() {
         tracing::info!("trainers run {}", launcher.describe());
     }
+    let images = fedferry_launch::Images::of(settings);
     let inventory = resources.inventory()?;
     let has_gpus = inventory
         .pool
@@ -141,6 +142,7 @@ async fn open(
         resources,
         has_gpus,
         launcher,
+        images,
         cell,
         server,
         background: Background::default(),

@@ -156,7 +156,7 @@ pub(crate) async fn challenge(cell: &Cell, kit: &Kit) -> Result<ChallengeReply> 
     let name = &certificate.name;
     let expected = &kit.server_identity;
     ensure!(
-        name == expected,
+        kit.is_of_server(&certificate),
         "the server is {name:?}, but the kit expects {expected:?}"
     );
     let has_signed =

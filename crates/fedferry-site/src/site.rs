@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use fedferry_job::kit::{Kit, Local};
-use fedferry_launch::Launcher;
+use fedferry_job::software::Versions;
+use fedferry_launch::{Image, Images, Launcher};
 use fedferry_net::Cell;
 use fedferry_resource::{Manager, Share};
 use prometheus_client::metrics::counter::Counter;
@@ -31,6 +32,7 @@ pub(crate) struct Site {
     pub(crate) resources: Manager,
     pub(crate) has_gpus: bool,
     pub(crate) launcher: Arc<dyn Launcher>,
+    pub(crate) images: Arc<Images>,
     pub(crate) cell: Cell,
     pub(crate) server: Server,
     pub(crate) background: Background,
@@ -42,6 +44,14 @@ impl Site {
         let output = self.options.run_output.as_deref();
         Ledgers::of_site(&self.kit.folder, &self.kit.name, output)
     }
+}
+
+/// What one job's trainer runs with.
+#[derive(Default)]
+pub(crate) struct Software {
+    pub(crate) image: Option<Image>,
+    /// Empty unless the job requires something.
+    pub(crate) versions: Versions,
 }
 
 /// As the site shows them to its operator and to its server.

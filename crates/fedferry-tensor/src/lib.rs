@@ -6,6 +6,7 @@ mod dtype;
 mod error;
 mod folder;
 mod layout;
+mod linux;
 mod mapped;
 mod mismatch;
 mod model;

@@ -1,5 +1,6 @@
 //! Gives a site one of the machine's commands, and turns whatever happens into a reply.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -66,6 +67,8 @@ pub(super) struct Commander {
     pub(super) commands: JobCommands,
     pub(super) app: AppZip,
     pub(super) revoked: watch::Receiver<Option<SignedList>>,
+    /// The sites that have been sent the app before their first hold.
+    pub(super) shown: Mutex<BTreeSet<String>>,
 }
 
 impl Commander {
@@ -120,6 +123,12 @@ impl Commander {
 
     /// A site whose operator approves each app wants to see it before it holds anything.
     async fn reserve(&self, site: &str, is_turn: bool) -> Result<CommandOutcome, Refusal> {
+        // So that every site names what it lacks, before any starts a trainer.
+        let job = &self.commands.job;
+        let needs_software = !job.requires.is_empty() || job.image.is_some();
+        if needs_software && self.shown.lock().await.insert(site.into()) {
+            self.deploy(site).await?;
+        }
         let check = || self.ask(site, self.commands.check_resources(is_turn));
         let mut reply = check().await;
         if matches!(&reply, Err(refusal) if refusal.code == Code::NeedsApp) {

@@ -165,6 +165,7 @@ impl Job {
                 commands,
                 app,
                 revoked: host.revoked,
+                shown: Default::default(),
             }),
             metrics: storage.metrics,
             asking: HashMap::new(),

@@ -94,6 +94,10 @@ impl TaskHandler {
                 }
                 JobReply::Ok
             }
+            JobRequest::Software(versions) => {
+                self.observer.note_software(site, versions);
+                JobReply::Ok
+            }
             JobRequest::Unknown => JobReply::TopicUnknown,
         };
         Ok(reply.encode())

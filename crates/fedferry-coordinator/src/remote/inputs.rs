@@ -46,6 +46,13 @@ impl Inputs {
         Ok(inputs)
     }
 
+    pub(super) fn without_model(mut self) -> Self {
+        for blob in std::mem::take(&mut self.submission.model.files).values() {
+            self.sources.remove(&blob.id);
+        }
+        self
+    }
+
     /// Also returns the files.
     pub(super) fn sign(self, signer: &Identity) -> Result<(Signed, Sources)> {
         let Self {

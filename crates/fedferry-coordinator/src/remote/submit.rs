@@ -1,4 +1,4 @@
-//! `submit` and `resume`. Whatever is signed here was read on this machine, or has been signed here before.
+//! `submit`, `check` and `resume`. Whatever is signed here was read on this machine, or has been signed here before.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use fedferry_job::kit::Kind;
 use fedferry_job::proto::seal::{Seals, hash_of_app};
 use fedferry_job::spec::{JobSpec, Override};
 use fedferry_job::support::names::SERVER;
-use fedferry_job::support::{a_few, blocking, printable, size};
+use fedferry_job::support::{Summary, a_few, blocking, printable, size};
 use fedferry_tensor::Progress;
 use fedferry_tensor::net::{TensorSender, Topic};
 use serde_json::json;
@@ -36,6 +36,16 @@ impl Remote {
         self.deliver(inputs, Ask::Submit).await?;
         self.warn_of_unknown(&sites).await;
         Ok(id)
+    }
+
+    /// Asks whether `job` could start. Its model is checked here, and not sent.
+    pub async fn check(&self, job: JobSpec) -> Result<Summary> {
+        let (spec, signer) = (job.clone(), self.link.identity.clone());
+        let inputs = blocking(move || Inputs::of(JobId::random(), spec, None, &signer)).await?;
+        match self.deliver(inputs.without_model(), Ask::Check).await? {
+            Receipt::Checked(checked) => Ok(checked.summary(&job)),
+            _ => bail!("the server has not checked the job"),
+        }
     }
 
     /// Sees to it that `job` is run for the folder `out`, which may be that of an earlier call. It is `None` if the server
@@ -115,7 +125,7 @@ impl Remote {
         match inputs {
             Some(inputs) => {
                 self.deliver(inputs, |it| about(AskOfJob::Resume(Some(it))))
-                    .await?
+                    .await?;
             }
             None => self.resume_as_it_was(id).await?,
         }
@@ -226,13 +236,14 @@ impl Remote {
     }
 
     /// Signs the submission, and sends it with whichever of its files the server lacks.
-    async fn deliver(&self, inputs: Inputs, ask: impl Fn(Signed) -> Ask) -> Result<()> {
+    async fn deliver(&self, inputs: Inputs, ask: impl Fn(Signed) -> Ask) -> Result<Receipt> {
         let signer = self.link.identity.clone();
         let (signed, sources) = blocking(move || inputs.sign(&signer)).await?;
         let ask = ask(signed);
         for _ in 0..MAX_ROUNDS_OF_UPLOADS {
-            let Receipt::Lacks(blobs) = self.link.ask(&ask).await? else {
-                return Ok(());
+            let blobs = match self.link.ask(&ask).await? {
+                Receipt::Lacks(blobs) => blobs,
+                receipt => return Ok(receipt),
             };
             for blob in blobs {
                 let source = sources.get(&blob);

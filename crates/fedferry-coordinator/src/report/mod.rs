@@ -17,6 +17,7 @@ mod rounds;
 mod run;
 mod scores;
 mod scores_table;
+mod software;
 mod summary;
 mod whole;
 

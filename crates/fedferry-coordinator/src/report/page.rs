@@ -6,7 +6,7 @@ use maud::{Markup, html};
 use super::curve::CurveSet;
 use super::document::{name, prose, some_of, table, text};
 use super::run::Run;
-use super::{charts, labels, privacy, rounds, scores};
+use super::{charts, labels, privacy, rounds, scores, software};
 use crate::workflow::study::checkpoint::Period;
 
 /// These keep a page of thousands of sites or settings small.
@@ -26,6 +26,7 @@ pub(super) fn history(run: &Run, more_scores: Markup) -> Markup {
         (rounds::attendance(&run.rounds, run.detail))
         (settings(&run.stored.periods))
         (overridden(run))
+        (software::section(run.stored.software()))
     }
 }
 

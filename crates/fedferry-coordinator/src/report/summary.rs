@@ -13,11 +13,11 @@ use serde_json::json;
 
 use super::cross_site::CrossSite;
 use super::run::add_to_its_round;
-use super::{analysis, privacy};
+use super::{analysis, privacy, software};
 use crate::job::metrics;
 use crate::job::scores::{self, Means};
 use crate::workflow::study::checkpoint::{
-    Best, EvaluationLine, OutputFiles, RoundRecord, RunOutcome, StoredRun,
+    Best, EvaluationLine, OutputFiles, RoundRecord, RunOutcome, StoredRun, UsedVersions,
 };
 
 /// Of a job that has not finished, it tells what there is so far.
@@ -41,6 +41,7 @@ pub struct Finished {
     /// By site.
     privacy: BTreeMap<String, Vec<Spending>>,
     privacy_lines: Vec<String>,
+    software: UsedVersions,
     /// Of the latest evaluation.
     scores: Vec<EvaluationLine>,
     deciding_metric: Option<String>,
@@ -85,6 +86,7 @@ impl Finished {
             out_of_budget: run.out_of_budget().map(String::from),
             privacy: run.privacy().clone(),
             privacy_lines: privacy::lines(&run),
+            software: run.software().clone(),
             cross_site: CrossSite::read(&run, &scores)?,
             scores,
             deciding_metric: run.deciding_metric(),
@@ -265,6 +267,9 @@ impl Finished {
         if !self.privacy.is_empty() {
             json["privacy"] = json!(self.privacy);
             json["out_of_budget"] = json!(self.out_of_budget);
+        }
+        if !self.software.is_empty() {
+            json["software"] = software::json(&self.software);
         }
         if let Some(cross_site) = self.cross_site.json() {
             json["cross_site"] = cross_site;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -23,10 +23,16 @@ use crate::wire::{BlobId, JobId, JobState, Receipt, Signed, Submission};
 const INPUTS: &str = "inputs";
 
 /// A submission whose files are all in the folder [`INPUTS`] of a draft.
-struct Staged {
+pub(super) struct Staged {
     draft: TempDir,
-    submission: Submission,
-    spec: JobSpec,
+    pub(super) submission: Submission,
+    pub(super) spec: JobSpec,
+}
+
+impl Staged {
+    pub(super) fn inputs(&self) -> PathBuf {
+        self.draft.path().join(INPUTS)
+    }
 }
 
 /// That, or the files that it lacks.
@@ -89,7 +95,7 @@ impl Queue {
 
     fn store_new(&self, job: &Arc<StoredJob>, staged: &Staged, by: &Person) -> Result<()> {
         let (record, draft) = (job.record(), staged.draft.path());
-        fs::rename(draft.join(INPUTS), record.inputs_in(draft))?;
+        fs::rename(staged.inputs(), record.inputs_in(draft))?;
         record.save_in(draft)?;
         self.audit.record(&Event::Submit(Act::signing(
             by,
@@ -164,10 +170,7 @@ impl Queue {
             record.inputs = record.start;
             record.name.clone_from(&staged.spec.name);
             record.rounds = staged.spec.rounds;
-            fs::rename(
-                staged.draft.path().join(INPUTS),
-                record.inputs_in(&job.folder),
-            )?;
+            fs::rename(staged.inputs(), record.inputs_in(&job.folder))?;
         }
         let opened = self.open_job(job, &record).await;
         let opened = opened.map_err(|cause| anyhow!("{cause:#}\nthe job stays as it was"))?;
@@ -200,7 +203,7 @@ impl Queue {
     }
 
     /// Checks that `person` has signed it, and gathers its files, which count as those of `owner`.
-    async fn stage(
+    pub(super) async fn stage(
         self: &Arc<Self>,
         signed: Signed,
         person: &Person,
@@ -258,7 +261,11 @@ impl Queue {
         .await
     }
 
-    fn check_count(&self, jobs: &BTreeMap<JobId, Arc<StoredJob>>, owner: &str) -> Result<()> {
+    pub(super) fn check_count(
+        &self,
+        jobs: &BTreeMap<JobId, Arc<StoredJob>>,
+        owner: &str,
+    ) -> Result<()> {
         let most = self.limits().jobs;
         ensure!(
             (jobs.values().filter(|job| job.is_of(owner)).count() as u64) < most,

@@ -139,6 +139,7 @@ impl Asking {
                 self.claim_models(&signed)?;
                 answer(&queue.submit(signed, person).await?)
             }
+            Ask::Check(signed) => answer(&queue.check(signed, person).await?),
             Ask::Put {
                 blob,
                 offset,

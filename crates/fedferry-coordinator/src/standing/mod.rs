@@ -5,6 +5,7 @@
 mod accept;
 mod audit;
 mod blobs;
+mod check;
 mod disk;
 mod handler;
 mod job_log;

@@ -176,7 +176,11 @@ impl Queue {
         let row = |(name, version): (String, Option<String>)| async move {
             SiteRow {
                 free: self
-                    .ask_site(&name, FREE_RESOURCES, SITE_ANSWERS_WITHIN)
+                    .ask_site(
+                        &name,
+                        AdminMessage::new(FREE_RESOURCES, ()),
+                        SITE_ANSWERS_WITHIN,
+                    )
                     .await
                     .ok(),
                 connected: present.contains(&name),
@@ -189,7 +193,13 @@ impl Queue {
 
     pub(super) async fn datasets(&self) -> Vec<SiteDatasets> {
         let row = |name: String| async move {
-            let answer = self.ask_site(&name, LIST_DATASETS, SITE_LISTS_WITHIN).await;
+            let answer = self
+                .ask_site(
+                    &name,
+                    AdminMessage::new(LIST_DATASETS, ()),
+                    SITE_LISTS_WITHIN,
+                )
+                .await;
             SiteDatasets {
                 name,
                 error: answer.as_ref().err().map(|it| first_line(&it.to_string())),
@@ -200,16 +210,16 @@ impl Queue {
     }
 
     /// Gives a site a command whose reply is JSON.
-    async fn ask_site<T: DeserializeOwned>(
+    pub(super) async fn ask_site<T: DeserializeOwned>(
         &self,
         site: &str,
-        topic: &str,
+        command: AdminMessage,
         limit: Duration,
     ) -> Result<T> {
         let cell = &self.server.cell;
         ensure!(cell.is_connected(site), "it is not connected");
         let ask = async {
-            let command = Message::new(AdminMessage::new(topic, ()));
+            let command = Message::new(command);
             let reply = cell.request(site, CHANNEL, CHANNEL, command, limit).await?;
             anyhow::Ok(AdminMessage::try_from(&reply.body.value().await?)?)
         };

@@ -29,7 +29,7 @@ impl Queue {
         let partial = whole.with_extension("partial");
         self.make_room(person, &partial, offer.layout.data_len())?;
         // Another of her submissions may be sending the same model.
-        let is_taken = File::open(&partial).is_ok_and(|file| file.try_lock().is_err());
+        let is_taken = files::is_held(&partial);
         let placement = Placement::at(whole);
         Ok(if is_taken {
             placement

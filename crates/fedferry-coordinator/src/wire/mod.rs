@@ -1,5 +1,6 @@
 //! What people ask of a standing server, and what it answers. Each is JSON, with any bytes of a file beside it.
 
+mod check;
 mod listing;
 mod submission;
 
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::snapshot::Snapshot;
 
+pub(crate) use check::Checked;
 pub use listing::JobRow;
 pub(crate) use listing::{JobState, Overview, SiteDatasets, SiteRow};
 pub(crate) use submission::{
@@ -99,6 +101,8 @@ pub(crate) enum Ask {
     SiteNames,
     /// A [`Receipt`].
     Submit(Signed),
+    /// A [`Receipt`]. The submission names no model, and nothing is stored.
+    Check(Signed),
     /// Nothing. The request's bytes are a piece of a file that a receipt has asked for.
     Put {
         blob: BlobId,
@@ -142,6 +146,7 @@ pub(crate) enum Receipt {
     /// Nothing is stored yet. It is to be sent again after these files.
     Lacks(Vec<BlobId>),
     Accepted,
+    Checked(Checked),
 }
 
 #[derive(Serialize, Deserialize)]

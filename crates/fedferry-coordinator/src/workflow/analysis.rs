@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use fedferry_job::privacy::PrivacyReport;
 use fedferry_job::proto::analysis::{self, ADD_UP, ANALYSE};
 use fedferry_job::proto::task::TaskResult;
+use fedferry_job::software::Versions;
 use fedferry_job::support::{blocking, printable};
 use fedferry_stats::{Analysis, Answers, Error, Outcome, Question};
 use fedferry_tensor::masks;
@@ -168,6 +169,8 @@ impl Observer for EverySite {
     fn note_weight(&self, _: &str, _: f64) {}
 
     fn note_privacy(&self, _: &str, _: PrivacyReport) {}
+
+    fn note_software(&self, _: &str, _: Versions) {}
 }
 
 struct MaskedTotal;

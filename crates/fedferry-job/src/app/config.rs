@@ -53,12 +53,17 @@ pub fn config_in(folder: &Path) -> Option<PathBuf> {
 }
 
 impl Runs {
+    /// How the site itself would run it, if it can.
+    pub fn native(&self) -> Option<&Native> {
+        match self {
+            Self::OnlyNatively(native) | Self::EitherWay(native) => Some(native),
+            Self::OnlyInWorker(_) => None,
+        }
+    }
+
     /// That of its trainer, or nothing if only NVFlare's worker can run it.
     pub fn command(&self) -> &[String] {
-        match self {
-            Self::OnlyNatively(native) | Self::EitherWay(native) => &native.command,
-            Self::OnlyInWorker(_) => &[],
-        }
+        self.native().map_or(&[], |native| &native.command)
     }
 
     /// The names of those that it may read.

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use fedferry_stats::Analysis;
 use glob::Pattern;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::client_api::ClientApi;
+use crate::software::Package;
 use crate::spec::{Format, Outputs, SecureAggregation, TensorRules, Transfer};
 
 pub(super) const NATIVE_EXECUTOR: &str = "fedferry.Trainer";
@@ -35,6 +37,11 @@ pub struct Native {
     /// The names of those that it may read.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub datasets: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requires: Vec<Package>,
+    /// The name that the site's policy gives the container which it runs in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     /// With this it has no command, and the site's own program does its tasks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub analysis: Option<Analysis>,
@@ -113,6 +120,12 @@ impl Native {
         }
         if !self.datasets.is_empty() {
             all.insert("datasets", self.datasets.join(", "));
+        }
+        if let Some(image) = &self.image {
+            all.insert("image", image.clone());
+        }
+        if !self.requires.is_empty() {
+            all.insert("requires", self.requires.iter().join(", "));
         }
         if self.baselines {
             let words = "this site also trains a model alone, which goes to the server and to every other site";

@@ -127,7 +127,10 @@ impl Authority {
         let (name, kind, mut params) = match holder {
             Holder::Site(name) => (name, Kind::Site, subject(name, Some(name))?),
             Holder::Researcher(name) => (name, Kind::Researcher, person(name, RESEARCHER)?),
-            Holder::Server { host } => (SERVER, Kind::Server, subject(host, Some(host))?),
+            Holder::Server { host } => {
+                let name = Certificate::name_for_host(host);
+                (SERVER, Kind::Server, subject(name, Some(host))?)
+            }
             Holder::Submitter => ("submitter", Kind::Submitter, person(SUBMITTER_NAME, LEAD)?),
         };
         // It begins with the time, and so tells the newer of two certificates from the same second.

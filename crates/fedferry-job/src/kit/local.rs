@@ -12,7 +12,7 @@ use serde_json::Value as Json;
 use toml::Table;
 
 use super::authority::RESEARCHER;
-use super::launcher::LauncherSettings;
+use super::launcher::SlurmSettings;
 use super::policy::{POLICY, SitePolicy};
 use super::provision::rights_to_run_jobs;
 use super::resources::{self, Component, Inventory};
@@ -41,12 +41,12 @@ pub struct Local {
 pub struct Resources {
     components: Vec<Component>,
     context: String,
-    has_slurm: bool,
+    slurm: Option<SlurmSettings>,
 }
 
 impl Resources {
     pub fn inventory(self) -> Result<Inventory> {
-        resources::inventory(self.components, self.has_slurm).context(self.context)
+        resources::inventory(self.components, self.slurm.as_ref()).context(self.context)
     }
 }
 
@@ -125,7 +125,7 @@ impl Local {
         };
         let job_components = merged(&ending_in(kit, &["__j_resources.json"])?)?.components;
         resources::refuse_slurm_launcher(&file.components).with_context(all)?;
-        let has_slurm = matches!(site_policy.launcher, LauncherSettings::Slurm(_));
+        let slurm = site_policy.launcher.slurm().cloned();
         let local = Self {
             rights: rights.transpose()?.unwrap_or_else(Policy::allow_all),
             first_policy: site_policy,
@@ -143,7 +143,7 @@ impl Local {
         let resources = Resources {
             components: file.components,
             context: all(),
-            has_slurm,
+            slurm,
         };
         Ok((local, resources))
     }

@@ -15,13 +15,14 @@ mod request;
 mod resources;
 mod revoked;
 mod server_policy;
+mod slurm_pool;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use fedferry_net::{Identity, Roots, Security, Trust, Url};
+use fedferry_net::{Certificate, Identity, Roots, Security, Trust, Url};
 use serde::Deserialize;
 
 use crate::support::files;
@@ -31,7 +32,7 @@ use resources::Component;
 pub use authority::{Authority, Federation, Issued, Kind, SUBMITTER_NAME};
 pub use keys::Fingerprint;
 pub use known_sites::KnownSites;
-pub use launcher::{LauncherSettings, SandboxSettings, SlurmSettings};
+pub use launcher::{ConfinementSettings, LauncherSettings, SlurmSettings};
 pub use local::{Local, OWN_CONFIG, Resources, Scope, WorkerListener, read_own_config};
 pub use metric_kinds::{MetricKind, MetricKinds};
 pub use policy::{POLICY, SitePolicy};
@@ -41,6 +42,7 @@ pub use register::{Register, Signing};
 pub use request::{accept, request};
 pub use revoked::{KnownRevocations, Renewals, RevocationFile, SignedList};
 pub use server_policy::ServerPolicy;
+pub use slurm_pool::slurm_gres;
 
 const FORMAT_VERSION: u32 = 2;
 const SITE_CONFIG: &str = "fed_client.json";
@@ -145,6 +147,12 @@ struct Credentials {
 }
 
 impl Kit {
+    /// Whether it has the name of the kit's server.
+    pub fn is_of_server(&self, certificate: &Certificate) -> bool {
+        Certificate::name_for_host(&certificate.name)
+            == Certificate::name_for_host(&self.server_identity)
+    }
+
     /// Opens a kit of any kind.
     pub fn open(folder: &Path) -> Result<Self> {
         Self::read(folder).with_context(|| format!("cannot use the kit {}", folder.display()))

@@ -162,6 +162,7 @@ impl SitePolicy {
         match (&self.metrics, &self.launcher) {
             (Some(_), _) => Some("metrics"),
             (None, LauncherSettings::Sandbox(_)) => Some("the sandbox launcher"),
+            (None, launcher) if launcher.confinement().is_some() => Some("images"),
             (None, _) if self.peers.is_some() => Some("peers"),
             (None, _) => self
                 .needs_secure_aggregation()
@@ -211,6 +212,17 @@ mod tests {
             ("kind = 'sandbox'\nenv = ['HF_*']", "no patterns"),
             ("kind = 'slurm'\noptions = ['--gres=gpu:1']", "cannot have"),
             ("kind = 'slurm'\noptions = ['-Jname']", "cannot have"),
+            ("kind = 'slurm'\nimage = 'x'", "unknown field `image`"),
+            ("kind = 'slurm'\nread = ['/data']", "only in an image"),
+            (
+                "kind = 'slurm'\ngpu_types = { 'a:2' = 8 }",
+                "no type's name",
+            ),
+            ("kind = 'slurm'\ngpu_types = { a = 0 }", "memory in GiB"),
+            ("kind = 'sandbox'\nmemory = 16", "give its unit"),
+            ("kind = 'sandbox'\nimages.a = '/a.sif'", "runs no images"),
+            ("kind = 'apptainer'", "names no image"),
+            ("kind = 'apptainer'\nimages.a = 'docker://a'", "whole path"),
             (
                 "kind = 'slurm'\nsetup = '#SBATCH -p gpu'",
                 "move them to options",

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use fedferry_net::Url;
+use fedferry_net::{Certificate, Url};
 use fedferry_resource::Requirement;
 use serde_json::{Value as Json, json};
 use tokio_util::sync::CancellationToken;
@@ -195,7 +195,8 @@ pub(super) fn write_researcher_settings(kit: &Path, server: &Url) -> Result<()> 
 }
 
 fn write_dialer_config(path: &Path, client: Json, server: &Url) -> Result<()> {
-    let server = json!({"name": PROJECT, "service": service(server), "identity": server.host});
+    let identity = Certificate::name_for_host(&server.host);
+    let server = json!({"name": PROJECT, "service": service(server), "identity": identity});
     let config = json!({"format_version": FORMAT_VERSION, "servers": [server], "client": client});
     write_json(path, &config)
 }

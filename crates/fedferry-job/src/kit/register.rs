@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use fedferry_net::Url;
+use fedferry_net::{Certificate, Url};
 use serde::{Deserialize, Serialize};
 use time::OffsetDateTime;
 
@@ -314,7 +314,7 @@ fn lock(folder: &Path) -> Result<File> {
 
 pub(super) fn check_not_host(site: &str, server: &Url) -> Result<()> {
     ensure!(
-        !site.eq_ignore_ascii_case(&server.host),
+        !site.eq_ignore_ascii_case(Certificate::name_for_host(&server.host)),
         "a member named {} could pose as the server; choose another name",
         server.host
     );

@@ -1,13 +1,16 @@
-//! The `components` of a site's `resources.json`, and the GPUs of a site whose trainers are Slurm jobs.
+//! The `components` of a site's `resources.json`.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use fedferry_resource::{Card, GPU, GpuPool, ListPool, Misfit, Pool, Requirement, Settings, Share};
+use fedferry_resource::{Card, GpuPool, ListPool, Pool, Requirement, Settings};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
+
+use super::launcher::SlurmSettings;
+use super::slurm_pool::SlurmPool;
 
 const GPU_MANAGER: &str =
     "nvflare.app_common.resource_managers.gpu_resource_manager.GPUResourceManager";
@@ -78,17 +81,19 @@ pub(super) fn refuse_slurm_launcher(components: &[Component]) -> Result<()> {
     }
 }
 
-pub(super) fn inventory(components: Vec<Component>, has_slurm: bool) -> Result<Inventory> {
-    let slurm_pool = || Box::new(SlurmPool) as Box<dyn Pool>;
+pub(super) fn inventory(
+    components: Vec<Component>,
+    slurm: Option<&SlurmSettings>,
+) -> Result<Inventory> {
+    let slurm_pool = slurm.map(|it| Box::new(SlurmPool::new(it)) as Box<dyn Pool>);
     let mut managers = components
         .into_iter()
         .filter(|component| !BUILT_IN.contains(&component.path.as_str()));
     let Some(Component { path, mut args }) = managers.next() else {
         return Ok(Inventory {
-            pool: if has_slurm {
-                slurm_pool()
-            } else {
-                Box::new(GpuPool::on_cards(&[], 0, 0)?)
+            pool: match slurm_pool {
+                Some(pool) => pool,
+                None => Box::new(GpuPool::on_cards(&[], 0, 0)?),
             },
             settings: Settings::default(),
         });
@@ -101,19 +106,19 @@ pub(super) fn inventory(components: Vec<Component>, has_slurm: bool) -> Result<I
         settings =
             settings.hold_for(hold.context("expiration_period must be a number of seconds")?)?;
     }
-    let pool: Box<dyn Pool> = match path.as_str() {
-        GPU_MANAGER | LIST_MANAGER if has_slurm => {
+    let pool: Box<dyn Pool> = match (path.as_str(), slurm_pool) {
+        (GPU_MANAGER | LIST_MANAGER, Some(pool)) => {
             if args.get(GpuPool::COUNT).and_then(Json::as_u64) != Some(0) {
                 tracing::warn!(
                     "Slurm owns this site's GPUs, so what resources.json lists is not used"
                 );
             }
-            slurm_pool()
+            pool
         }
-        GPU_MANAGER => Box::new(gpu_pool(
+        (GPU_MANAGER, _) => Box::new(gpu_pool(
             serde_json::from_value(args.into()).context("in the GPUResourceManager's args")?,
         )?),
-        LIST_MANAGER => {
+        (LIST_MANAGER, _) => {
             let ListArguments { resources } =
                 serde_json::from_value(args.into()).context("in the ListResourceManager's args")?;
             let name = |unit: Json| unit.as_str().map_or_else(|| unit.to_string(), String::from);
@@ -189,43 +194,4 @@ pub(super) fn resources_for(wanted: &Requirement) -> Result<Json> {
     args["expiration_period"] = json!(300);
     let manager = json!({"id": "resource_manager", "path": path, "args": args});
     Ok(json!({"format_version": 2, "components": [manager]}))
-}
-
-/// More than any node has.
-const MAX_GPUS: usize = 64;
-
-/// Slurm owns the GPUs, and a job waits for them in its queue. So a lease only notes how many to ask for.
-pub(super) struct SlurmPool;
-
-impl Pool for SlurmPool {
-    fn fits(&self, wanted: &Requirement) -> Result<Vec<Share>, Misfit> {
-        let known = [GpuPool::COUNT, GpuPool::MEMORY, GPU];
-        if let Some((key, _)) = wanted.iter().find(|(key, _)| !known.contains(key)) {
-            return Err(Misfit::Malformed(format!(
-                "unknown key {key}; this site asks Slurm for {}",
-                GpuPool::COUNT
-            )));
-        }
-        if wanted.get(GpuPool::MEMORY).is_some_and(|gib| gib > 0.0) {
-            tracing::warn!(
-                "Slurm cannot be asked for a job's {}, so it gets whole GPUs of whatever size",
-                GpuPool::MEMORY
-            );
-        }
-        let count = wanted.count(GpuPool::COUNT)?.max(wanted.count(GPU)?);
-        if count > MAX_GPUS {
-            return Err(Misfit::TooBig);
-        }
-        Ok((0..count)
-            .map(|index| Share::new(GPU, &format!("slurm-{index}"), None))
-            .collect())
-    }
-
-    fn reserve(&mut self, _: &[Share]) {}
-
-    fn release(&mut self, _: &[Share]) {}
-
-    fn describe(&self) -> Vec<Share> {
-        Vec::new()
-    }
 }

@@ -8,10 +8,13 @@ use bytes::Bytes;
 use fedferry_admin::{AdminMessage, Person, Refusal, header, topic};
 use fedferry_core::{Map, Shareable, Value};
 use fedferry_net::Certificate;
+use fedferry_resource::Requirement;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::seal::{Seal, Sealed, Seals, hash_of_app};
 use super::texts;
+use crate::software::Versions;
 use crate::spec::JobSpec;
 
 /// Both the channel and the cell topic of every admin command.
@@ -19,7 +22,10 @@ pub const CHANNEL: &str = "admin";
 pub const SHELL: &str = "sys.shell";
 /// The reply is a JSON list of the shares that the site has free.
 pub const FREE_RESOURCES: &str = "fedferry.free_resources";
+/// It brings what a deploy does, and changes nothing. The reply is a [`Readiness`] in JSON.
+pub const CHECK_JOB: &str = "fedferry.check_job";
 
+const RESOURCES: &str = "fedferry_resources";
 const APP_NAME: &str = "app_name";
 const APP: &str = "fedferry_app";
 const SEAL: &str = "fedferry_seal";
@@ -70,6 +76,13 @@ impl JobCommands {
             .with_header(header::JOB_META, self.sealed_meta(site))
     }
 
+    /// [`Deploy`] reads it too, and [`wanted_resources`].
+    pub fn check_job(&self, site: &str, app: Bytes) -> AdminMessage {
+        let mut command = self.deploy(site, app);
+        command.topic = CHECK_JOB.into();
+        command.with_header(RESOURCES, self.resources())
+    }
+
     /// `revoked` is the root's revocation list in PEM form.
     pub fn start(&self, site: &str, token: &str, revoked: Option<String>) -> AdminMessage {
         let meta = self
@@ -90,9 +103,12 @@ impl JobCommands {
     }
 
     fn about_resources(&self, topic: &str) -> AdminMessage {
+        self.about_job(AdminMessage::new(topic, self.resources()))
+    }
+
+    fn resources(&self) -> Map {
         let amounts = self.job.resources.iter();
-        let resources: Map = amounts.map(|(key, amount)| (key, *amount)).collect();
-        self.about_job(AdminMessage::new(topic, resources))
+        amounts.map(|(key, amount)| (key, *amount)).collect()
     }
 
     fn about_job(&self, command: AdminMessage) -> AdminMessage {
@@ -159,6 +175,25 @@ impl JobDetails {
             revoked: text(REVOKED),
         }
     }
+}
+
+/// Those of a job that is being checked.
+pub fn wanted_resources(command: &AdminMessage) -> Requirement {
+    let amounts = command
+        .headers
+        .map(RESOURCES)
+        .into_iter()
+        .flat_map(Map::iter);
+    let amounts = amounts.map(|(key, amount)| (key.to_key(), amount.as_f64().unwrap_or(f64::NAN)));
+    amounts.collect()
+}
+
+/// Whether a job could start at a site.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Readiness {
+    /// Each with its remedy. A site that is ready has none.
+    pub problems: Vec<String>,
+    pub software: Versions,
 }
 
 /// The reply to a shell command. NVFlare shows its text as it is, even that of a refusal.
@@ -241,7 +276,7 @@ impl<'a> Deploy<'a> {
 }
 
 /// What the server says of a job. A site stores all of it, since NVFlare's worker reads more than we do.
-#[derive(serde::Deserialize)]
+#[derive(Deserialize)]
 #[serde(transparent)]
 pub struct JobMeta(Json);
 

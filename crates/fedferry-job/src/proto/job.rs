@@ -5,10 +5,13 @@ use bytes::Bytes;
 use fedferry_core::{Map, Protocol, Shareable, Value};
 use fedferry_net::{Fault, Message, Request};
 use fedferry_pipe::{Metric, MetricBatch, without_arrays};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::JobContext;
 use super::task::{self, CODE, EncodedResult, Fingerprints, NextTask, TaskResult};
 use crate::privacy::PrivacyReport;
+use crate::software::Versions;
 
 pub const TASK_CHANNEL: &str = "server_command";
 const GET_TASK: &str = "get_task";
@@ -22,6 +25,7 @@ const END_RUN: &str = "__end_run__";
 const EVENT: &str = "fed.event";
 const METRICS: &str = "fedferry.metrics";
 const PRIVACY: &str = "fedferry.privacy";
+const SOFTWARE: &str = "fedferry.software";
 const STREAM_PIECE: &str = "ObjectStreamer.Request";
 const LOG_CHANNEL: &str = "log_streaming";
 const LOG_TOPIC: &str = "live_log";
@@ -31,8 +35,8 @@ const WEIGHT: &str = "fedferry_weight";
 /// Why the trainer waits in a scheduler's queue, while it does.
 const QUEUED: &str = "fedferry_queued";
 const MAX_REASON_CHARS: usize = 200;
-/// Of its JSON.
-const MAX_PRIVACY_REPORT: usize = 32 << 10;
+/// Of the JSON in which a site tells of its budgets or its software.
+const MAX_REPORT: usize = 64 << 10;
 const OK: &str = "OK";
 const TASK_UNKNOWN: &str = "TASK_UNKNOWN";
 const TOPIC_UNKNOWN: &str = "TOPIC_UNKNOWN";
@@ -145,8 +149,11 @@ impl Call {
     }
 
     pub fn privacy(sender: &JobContext, report: &PrivacyReport) -> Self {
-        let body = Shareable::new().with("report", serde_json::json!(report).to_string());
-        Self::aux(sender, PRIVACY, body)
+        Self::aux(sender, PRIVACY, encode_report(report))
+    }
+
+    pub fn software(sender: &JobContext, versions: &Versions) -> Self {
+        Self::aux(sender, SOFTWARE, encode_report(versions))
     }
 
     /// A whole log file, as the only piece of one of NVFlare's log streams. It goes to the server's own cell.
@@ -181,6 +188,16 @@ impl Call {
     }
 }
 
+fn encode_report(report: &impl Serialize) -> Shareable {
+    Shareable::new().with("report", serde_json::json!(report).to_string())
+}
+
+fn decode_report<T: DeserializeOwned>(body: &Shareable) -> Result<T, Fault> {
+    let json = body.fields.str("report");
+    let json = json.filter(|it| it.len() <= MAX_REPORT);
+    serde_json::from_str(json.unwrap_or_default()).map_err(Fault::new)
+}
+
 pub fn is_task_wanted(reply: Value) -> Result<bool> {
     Ok(Shareable::try_from(reply)?.headers.str(CODE) != Some(TASK_UNKNOWN))
 }
@@ -194,6 +211,7 @@ pub enum JobRequest {
     Submit(Box<TaskResult>),
     Metrics(NumberedBatch),
     Privacy(PrivacyReport),
+    Software(Versions),
     Unknown,
 }
 
@@ -223,11 +241,8 @@ impl JobRequest {
                     batch: MetricBatch::try_from(batch).map_err(Fault::new)?,
                 })
             }
-            PRIVACY => {
-                let json = body.fields.str("report");
-                let json = json.filter(|it| it.len() <= MAX_PRIVACY_REPORT);
-                Self::Privacy(serde_json::from_str(json.unwrap_or_default()).map_err(Fault::new)?)
-            }
+            PRIVACY => Self::Privacy(decode_report(&body)?),
+            SOFTWARE => Self::Software(decode_report(&body)?),
             _ => Self::Unknown,
         })
     }

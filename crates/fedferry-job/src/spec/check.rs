@@ -8,6 +8,7 @@ use super::diagnostics::nearest;
 use super::keys::check_size;
 use super::source::{Mistake, require};
 use super::{Evaluate, FORMAT_VERSION, JobSpec, Patterns, Role, tensors};
+use crate::software::MAX_PACKAGES;
 use crate::support::{files, names};
 
 /// Over thirty years. Longer spans than this are written as `inf`.
@@ -69,6 +70,7 @@ impl JobSpec {
                 format!("{key} under [resources] must be 0 or more, not {amount}"),
             )?;
         }
+        self.check_software()?;
         self.check_sites(sites_in_file)?;
         self.check_datasets(sites_in_file)?;
         self.check_times()?;
@@ -84,6 +86,21 @@ impl JobSpec {
         )?;
         let tables = self.site_config.values().chain([&self.config]);
         check_size(tables).map_err(|error| Mistake::new("config", error))
+    }
+
+    fn check_software(&self) -> Result<(), Mistake> {
+        require(
+            self.requires.len() <= MAX_PACKAGES,
+            "requires",
+            format!("requires is past the limit of {MAX_PACKAGES} packages"),
+        )?;
+        let Some(image) = &self.image else {
+            return Ok(());
+        };
+        names::check_segment("an image's name", image).map_err(|error| {
+            let advice = "image takes a name from the sites' policies, and no file or address";
+            Mistake::new("image", error.context(advice))
+        })
     }
 
     fn check_sites(&self, sites_in_file: &[String]) -> Result<(), Mistake> {

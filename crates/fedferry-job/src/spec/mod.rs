@@ -26,6 +26,7 @@ use toml::Table;
 use toml::de::Deserializer;
 
 use crate::datasets::Datasets;
+use crate::software::Package;
 use crate::support::files;
 use keys::OnChange::{Code, Fixed, Free, Shapes};
 use keys::UnderConfig::{Refused, Suspect};
@@ -73,6 +74,9 @@ keys! {
         pub app_include: Vec<IncludePattern> = Key::new(Code),
         #[serde(default)]
         pub trainer: Vec<String> = Key::new(Code),
+        #[serde(default)]
+        pub requires: Vec<Package> = Key::new(Code).under_config(Suspect),
+        pub image: Option<String> = Key::new(Code),
         #[serde(default)]
         pub datasets: Vec<String> = Key::new(Shapes).under_config(Suspect)
             => |job| Some(job.datasets.clone()).filter(|it| !it.is_empty()),
@@ -177,6 +181,14 @@ impl Setting for Format {
 /// The files that they let through are compared.
 impl Setting for Vec<IncludePattern> {
     fn store(&self, _: &str, _: &mut FlatSettings) {}
+}
+
+impl Setting for Vec<Package> {
+    fn store(&self, key: &str, into: &mut FlatSettings) {
+        if !self.is_empty() {
+            Vec::from_iter(self.iter().map(Package::to_string)).store(key, into);
+        }
+    }
 }
 
 impl JobSpec {

@@ -19,9 +19,9 @@ const MODEL: &str = Role::Shared.name();
 const EXAMPLE: &str = r#"["python3", "flow.py"]"#;
 
 /// In bytes.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub struct Size(u64);
+pub struct Size(pub u64);
 
 impl TryFrom<toml::Value> for Size {
     type Error = String;

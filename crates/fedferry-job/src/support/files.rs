@@ -284,8 +284,13 @@ pub fn lock_folder(folder: &Path, taken: &str) -> Result<File> {
 
 /// Whether a process holds the lock of [`lock_folder`].
 pub fn is_locked(folder: &Path) -> bool {
-    let lock = File::open(folder.join("lock"));
-    lock.is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
+    is_held(&folder.join("lock"))
+}
+
+/// Whether someone has this file locked for themselves. NFS grants a reader only a shared lock, so it tries that.
+pub fn is_held(path: &Path) -> bool {
+    let file = File::open(path);
+    file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 /// Renames whatever is at `path`, to `stem` or else the first free name like it.

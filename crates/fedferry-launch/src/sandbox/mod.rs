@@ -1,122 +1,118 @@
 //! The launcher that confines a trainer with bubblewrap.
 
+mod python;
 mod view;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
-use std::{env, fs, io};
 
-use anyhow::{Context, Result, bail, ensure};
-use fedferry_job::kit::SandboxSettings;
+use anyhow::{Context, Result, ensure};
+use fedferry_job::kit::ConfinementSettings;
+use fedferry_job::support::{files, linux, size};
 use tokio::process::Command;
 
+use crate::confinement::gpus::Devices;
+use crate::confinement::{self, Variables, exit_within, limiting};
+use crate::images::Image;
 use crate::launcher::{Launched, Launcher, Queued, listen};
-use crate::processes::{Exit, Processes};
+use crate::processes::Processes;
 use crate::program::{Program, job_path, search_path};
-use view::{Devices, Python, View};
+use python::Python;
+use view::{Room, TEMPORARY, View};
 
-/// bubblewrap exits with this much more than the signal that has killed its command.
-const SIGNAL_OFFSET: i32 = 128;
-const LAST_SIGNAL: i32 = 64;
-/// A workflow's `/tmp` may hold one part in this many of its limit on memory, and so may its `/dev/shm`.
+/// Unless the policy says, `/tmp` may hold one part in this many of the memory, and so may `/dev/shm`.
 const SHARE_FOR_FILES: u64 = 8;
 
 pub(super) struct Sandbox {
-    /// Looked up once, since a trainer's PATH may have folders that it can write.
     bwrap: PathBuf,
     kit: PathBuf,
     view: View,
     python: Option<Python>,
-    environment: Vec<(String, OsString)>,
+    environment: Variables,
     /// What the policy and the site's Python add to the system's folders, in words.
     shown: String,
+    /// For each process, in bytes.
+    memory: Option<u64>,
+    /// For each temporary folder, in bytes. `None` if this bubblewrap cannot limit that, and so they are on disk.
+    room: Option<u64>,
 }
 
 impl Sandbox {
     pub(super) async fn try_out(
-        settings: &SandboxSettings,
+        settings: &ConfinementSettings,
         kit: &Path,
         python: &Path,
     ) -> Result<Self> {
-        let bwrap = env::split_paths(&env::var_os("PATH").unwrap_or_default())
-            .map(|folder| folder.join("bwrap"))
-            .find(|file| file.is_absolute() && file.is_file())
+        let bwrap = confinement::find_program("bwrap")
             .context("bwrap is not on the PATH; install the package bubblewrap")?;
-        for name in settings.unset_variables() {
-            tracing::warn!(
-                "[launcher] lists {name} under env, which the site's environment does not have"
-            );
-        }
-        let mut environment: Vec<_> = [("HOME", "/tmp"), ("USER", "trainer"), ("LANG", "C.UTF-8")]
-            .map(|(name, value)| (name.to_owned(), value.into()))
-            .into();
-        environment.extend(settings.environment());
         let python = Python::ask(python, &job_path(python)?, settings).await?;
+        let mut environment = vec![("HOME".into(), "/tmp".into())];
+        environment.extend(confinement::environment(settings));
         environment.extend(python.iter().flat_map(Python::environment));
 
         let of_python = python.as_ref().map_or(&[][..], |python| &python.folders);
-        let mut own = of_python.to_vec();
-        for list in ["PATH", "PYTHONPATH"].into_iter().filter_map(env::var_os) {
-            own.extend(env::split_paths(&list).filter(|folder| folder.is_absolute()));
-        }
-        own.push(env::current_exe()?);
-        view::check_listed(settings, kit, &own)?;
+        confinement::check_listed(settings, kit, of_python)?;
         let read = [of_python, &settings.read].concat();
         let sandbox = Self {
-            bwrap,
             kit: kit.into(),
             view: View::new(kit, &read, &settings.write)?,
-            shown: format!("read {read:?} and write {:?}", settings.write),
+            shown: confinement::describe_folders(&outermost(read), &settings.write),
+            memory: settings.memory.map(|it| it.0),
+            room: room_for_files(&bwrap, settings).await?,
+            bwrap,
             python,
             environment,
         };
-        sandbox.try_command().await?;
+        let trial = match sandbox.python {
+            Some(_) => sandbox.trial(&["-c", ""])?,
+            None => sandbox.trial_of("/bin/true".as_ref())?,
+        };
+        let needs =
+            "a Python whose files are outside the kit and within the folders that it may read";
+        confinement::try_command(trial, "bwrap", needs).await?;
         Ok(sandbox)
     }
 
-    async fn try_command(&self) -> Result<()> {
-        let mut command = self.command(self.view.clone(), "/".as_ref());
-        match &self.python {
-            Some(python) => command.arg(&python.program).args(["-c", ""]),
-            None => command.arg("/bin/true"),
-        };
-        let output = command
-            .stdin(Stdio::null())
-            .output()
-            .await
-            .context("cannot start bwrap")?;
-        ensure!(
-            output.status.success(),
-            "it says {:?}; it needs a system that lets users make namespaces, and a Python whose files are outside the kit and within the folders that it may read",
-            String::from_utf8_lossy(&output.stderr).trim()
-        );
-        Ok(())
+    /// Runs the site's Python as a trainer would have it.
+    fn trial(&self, arguments: &[&str]) -> Result<Command> {
+        let python = self.python.as_ref();
+        let python = python.context("the site has no Python; start it with --python PATH")?;
+        let mut command = self.trial_of(&python.program)?;
+        command.args(arguments);
+        Ok(command)
+    }
+
+    fn trial_of(&self, program: &Path) -> Result<Command> {
+        let mut command = self.command(self.view.clone(), Room::Unlimited, "/".as_ref())?;
+        command.args(limiting(self.memory)).arg(program);
+        Ok(command)
     }
 
     /// All but the command to run. The environment is given to bwrap itself, since others can read a command line.
-    fn command(&self, view: View, folder: &Path) -> Command {
+    fn command(&self, view: View, room: Room, folder: &Path) -> Result<Command> {
         let mut command = Command::new(&self.bwrap);
         command
             .args(["--unshare-all", "--hostname", "localhost"])
             .args(["--cap-drop", "ALL"])
-            .args(view.into_arguments())
+            .args(view.into_arguments(room)?)
             .arg("--chdir")
             .arg(folder)
             .arg("--")
             .env_clear()
             .envs(self.environment.clone());
-        command
+        Ok(command)
     }
 
-    fn spawn(&self, mut command: Command, program: &Program, socket: &Path) -> Result<Processes> {
+    /// Adds the `program` and its environment to a [`command`](Self::command).
+    fn complete(&self, command: &mut Command, program: &Program, socket: &Path) -> Result<()> {
+        let (file, arguments) = program.file_and_arguments()?;
+        command.arg(file).args(arguments);
         command.envs(program.variables(socket, self.listed("PYTHONPATH"))?);
         // What comes first on the site's PATH may be a shim that is not shown.
         let bin = self.python.as_ref().and_then(|it| it.program.parent());
         let path = self.listed("PATH").or(program.path.clone());
         command.env("PATH", search_path(bin, path, None)?);
-        let processes = program.spawn(&mut command).context("cannot start bwrap")?;
-        Ok(processes.with_exit(exit_within))
+        Ok(())
     }
 
     /// Starts a workflow. It can write only to memory, and each of its processes can have that many bytes of `memory`.
@@ -126,19 +122,28 @@ impl Sandbox {
         socket: &Path,
         memory: u64,
     ) -> Result<Processes> {
-        const LIMITED: &str = r#"ulimit -d "$1" && shift && exec "$@""#;
         let mut view = self.view.clone();
-        view.add_script(program, memory / SHARE_FOR_FILES);
-        let mut command = self.command(view, &program.folder);
-        let (file, arguments) = program.file_and_arguments()?;
+        view.add_script(program)?;
+        let room = Room::Memory(memory / SHARE_FOR_FILES);
+        let mut command = self.command(view, room, &program.folder)?;
+        // Each of the library's threads would take its share of the limit, used or not.
         command
-            .args(["/bin/sh", "-c", LIMITED, "workflow"])
-            .arg((memory >> 10).to_string())
-            .arg(file)
-            .args(arguments)
-            // Each of the library's threads would take its share of the limit, used or not.
-            .env("OPENBLAS_NUM_THREADS", "1");
-        self.spawn(command, program, socket)
+            .env("OPENBLAS_NUM_THREADS", "1")
+            .args(limiting(Some(memory)));
+        self.complete(&mut command, program, socket)?;
+        spawn(program, command)
+    }
+
+    fn room_of(&self, program: &Program) -> Result<Room> {
+        if let Some(bytes) = self.room {
+            return Ok(Room::Memory(bytes));
+        }
+        let on_disk = |index| {
+            let folder = program.scratch.join(format!("temporary-{index}"));
+            files::fresh_folder(&folder).map(|()| folder)
+        };
+        let folders = (0..TEMPORARY.len()).map(on_disk);
+        Ok(Room::Disk(folders.collect::<Result<_>>()?))
     }
 
     fn listed(&self, name: &str) -> Option<OsString> {
@@ -157,58 +162,72 @@ impl Launcher for Sandbox {
 
     fn start(&self, program: &Program, number: u64, _: &Queued) -> Result<Launched> {
         let (socket, connections) = listen(&program.scratch, number)?;
-        let devices = Devices::of(&program.gpus)?;
+        let devices = Devices::of_lease(&program.gpus)?;
         let mut view = self.view.clone();
         view.add_datasets(program, &self.kit)?;
-        view.add_job(program);
+        view.add_job(program)?;
         view.add_devices(&devices.files);
-        // NVFlare runs an in-process script in the kit, which is empty here.
-        let folder = if program.folder == self.kit {
-            &program.app
-        } else {
-            &program.folder
-        };
 
-        let mut command = self.command(view, folder);
-        let (file, arguments) = program.file_and_arguments()?;
-        command.arg(file).args(arguments).envs(devices.variable());
+        let folder = confinement::working_folder(program, &self.kit);
+        let mut command = self.command(view, self.room_of(program)?, folder)?;
+        command.args(limiting(self.memory));
+        self.complete(&mut command, program, &socket)?;
+        // Last, since the lease has named the same GPUs by their numbers.
+        command.envs(devices.variable());
         Ok(Launched {
-            processes: self.spawn(command, program, &socket)?,
+            processes: spawn(program, command)?,
             connections,
         })
     }
 
-    /// It is moved out of the trainer's reach first, so that it cannot become a link once it has been looked at.
+    fn python(&self, _: Option<&Image>) -> Result<Command> {
+        self.trial(&[])
+    }
+
     fn take_result(&self, program: &Program, written: &Path) -> Result<PathBuf> {
-        let taken = program
-            .scratch
-            .join(written.file_name().unwrap_or_default());
-        match fs::rename(written, &taken).and_then(|()| taken.symlink_metadata()) {
-            Ok(about) if !about.is_file() => {
-                bail!("it is a link or a folder, which the site does not follow out of a sandbox")
-            }
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(taken),
-        }
+        confinement::take_result(program, written)
     }
 
     fn reminder(&self) -> Option<String> {
-        let names: Vec<_> = self
-            .environment
-            .iter()
-            .map(|(name, _)| name.as_str())
-            .collect();
-        Some(format!(
-            "the trainer ran in a sandbox, which hid from it the network, the kit, all variables but {} and the site's own, and all folders but the system's and its own, except that it could {}; if it needs more, add that to read, write or env under [launcher], and restart the site",
-            names.join(", "),
-            self.shown
-        ))
+        let mut limits = confinement::describe_memory(self.memory);
+        if let Some(bytes) = self.room {
+            limits += &format!(
+                ". By tmp there, its /tmp and /dev/shm could each hold {}",
+                size(bytes)
+            );
+        }
+        let reminder = confinement::reminder("a sandbox", &self.environment, &self.shown, &limits);
+        Some(reminder)
     }
 }
 
-fn exit_within(of_bwrap: Exit) -> Exit {
-    match of_bwrap.code().map(|code| code - SIGNAL_OFFSET) {
-        Some(signal @ 1..=LAST_SIGNAL) => Exit::Signal(signal),
-        _ => of_bwrap,
+fn spawn(program: &Program, mut command: Command) -> Result<Processes> {
+    let processes = program.spawn(&mut command).context("cannot start bwrap")?;
+    Ok(processes.with_exit(exit_within))
+}
+
+async fn room_for_files(bwrap: &Path, settings: &ConfinementSettings) -> Result<Option<u64>> {
+    let help = Command::new(bwrap).arg("--help").output().await;
+    let help = help.context("cannot start bwrap")?.stdout;
+    // RHEL 8 and 9 and Ubuntu 22.04 have releases without it.
+    if !String::from_utf8_lossy(&help).contains("--size") {
+        ensure!(
+            settings.tmp.is_none(),
+            "this bubblewrap cannot limit /tmp; install 0.7 or later, or remove tmp, and /tmp is then a folder on disk"
+        );
+        return Ok(None);
     }
+    Ok(Some(match (settings.tmp, settings.memory) {
+        (Some(tmp), _) => tmp.0,
+        (None, Some(memory)) => memory.0 / SHARE_FOR_FILES,
+        (None, None) => linux::memory()?.total / SHARE_FOR_FILES,
+    }))
+}
+
+/// Without those that lie within another.
+fn outermost(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    // Sorted, a folder comes right before all that is within it.
+    paths.sort();
+    paths.dedup_by(|later, earlier| later.starts_with(earlier));
+    paths
 }

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use fedferry_job::kit::SlurmSettings;
+use fedferry_job::kit::{SlurmSettings, slurm_gres};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -20,7 +20,7 @@ pub(super) const SLURM_LOG: &str = "slurm.txt";
 /// Slurm's commands give up by themselves well before this.
 const ANSWER_WITHIN: Duration = Duration::from_secs(180);
 /// The states that a job never leaves.
-const FINAL_STATES: [&str; 9] = [
+const FINAL_STATES: [&str; 10] = [
     "BOOT_FAIL",
     "CANCELLED",
     "COMPLETED",
@@ -29,11 +29,13 @@ const FINAL_STATES: [&str; 9] = [
     "NODE_FAIL",
     "OUT_OF_MEMORY",
     "PREEMPTED",
+    "REVOKED",
     "TIMEOUT",
 ];
 
 /// By their starts: a user's own defaults that would hide jobs or overrule the site, and the login node's GPUs.
-const UNWANTED_VARIABLES: [&str; 10] = [
+const UNWANTED_VARIABLES: [&str; 11] = [
+    "SINFO_",
     "SQUEUE_",
     "SCANCEL_",
     "SBATCH_ARRAY",
@@ -47,7 +49,7 @@ const UNWANTED_VARIABLES: [&str; 10] = [
 ];
 
 /// A job, as `squeue` shows it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) struct Listed {
     pub(super) id: String,
     pub(super) state: String,
@@ -94,18 +96,44 @@ pub(super) async fn try_out(settings: &SlurmSettings) -> Result<()> {
     run(command("bash").arg("-n"), &settings.setup)
         .await
         .context("its setup is not valid bash")?;
-    let trial = async |gpus: &[&str]| {
+    let trial = async |gpus: Option<String>| {
         let mut sbatch = command("sbatch");
         sbatch.args(&settings.options).args(gpus).arg("--test-only");
         run(&mut sbatch, "#!/bin/bash\ntrue\n").await
     };
+    let one_of = |name: &str| slurm_gres(&[name.into()]);
     // Some partitions take only jobs that want a GPU.
-    if let Err(error) = trial(&[]).await
-        && trial(&["--gres=gpu:1"]).await.is_err()
+    if let Err(error) = trial(None).await
+        && trial(Some("--gres=gpu:1".into())).await.is_err()
     {
-        return Err(error.context("Slurm refuses its options"));
+        return unless_passing(error.context("Slurm refuses its options")).await;
+    }
+    for name in settings.gpu_types.keys() {
+        if let Err(error) = trial(one_of(name)).await {
+            unless_passing(error.context(format!("Slurm refuses {name} under gpu_types"))).await?;
+        }
     }
     Ok(())
+}
+
+/// Slurm says of nodes that are drained or down just what it says of nodes that do not exist.
+async fn unless_passing(refusal: anyhow::Error) -> Result<()> {
+    let mut sinfo = command("sinfo");
+    sinfo.args(["--all", "--noheader", "--format=%a %T"]);
+    let is_of_nodes = format!("{refusal:#}").contains("not available");
+    let states = run(&mut sinfo, "").await.unwrap_or_default();
+    if !is_of_nodes || states.lines().all(is_in_service) {
+        return Err(refusal);
+    }
+    tracing::warn!("{refusal:#}; some of its nodes are out of service, so this may pass");
+    Ok(())
+}
+
+/// `line` has the states of a partition and of some of its nodes. A `*` after that marks nodes that do not answer.
+fn is_in_service(line: &str) -> bool {
+    let state = line.strip_prefix("up ").unwrap_or_default();
+    let working = ["allocated", "completing", "idle", "mixed", "planned"];
+    working.iter().any(|it| state.starts_with(it)) && !state.contains('*')
 }
 
 /// All of this user's jobs that Slurm still knows.
@@ -126,7 +154,7 @@ pub(super) async fn cancel(name: &str) -> Result<()> {
     run(&mut scancel, "").await.map(drop)
 }
 
-/// Returns the job's id. Of all that came from the server, only the number of GPUs is among the options.
+/// Returns the job's id. Of all that came from the server, only the number of GPUs, and a type that the site has listed, are among the options.
 pub(super) async fn submit(
     settings: &SlurmSettings,
     name: &str,
@@ -141,9 +169,7 @@ pub(super) async fn submit(
         .arg(format!("--job-name={name}"))
         .arg(format!("--output={SLURM_LOG}"))
         .current_dir(&program.job_folder);
-    if !program.gpus.is_empty() {
-        sbatch.arg(format!("--gres=gpu:{}", program.gpus.len()));
-    }
+    sbatch.args(slurm_gres(&program.gpus));
     let said = run(&mut sbatch, &script(settings, program, folder)?).await?;
     let last_line = said.lines().last().unwrap_or_default();
     let id = last_line.split(';').next().unwrap_or_default().trim();

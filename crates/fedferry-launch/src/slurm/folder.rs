@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::LATEST;
 use super::shared_pipe::{Announced, SharedPipe, look_again};
+use crate::apptainer::Container;
 use crate::launcher::{Connections, Queued};
 use crate::orphans::Mark;
 use crate::processes::Exit;
@@ -32,6 +33,7 @@ pub(super) struct LaunchFolder(PathBuf);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Order {
     pub(super) program: Program,
+    pub(super) container: Option<Container>,
     /// What must have shown up first.
     pub(super) files: Vec<Announced>,
 }
@@ -46,9 +48,14 @@ pub(super) struct Report {
 }
 
 impl LaunchFolder {
-    pub(super) fn create(program: &Program, number: u64) -> Result<Self> {
+    pub(super) fn create(
+        program: &Program,
+        container: Option<Container>,
+        number: u64,
+    ) -> Result<Self> {
         let mut order = Order {
             program: program.clone(),
+            container,
             files: Vec::new(),
         };
         // The batch script sets PATH, and Slurm the GPUs.

@@ -1,5 +1,7 @@
 //! One Slurm job, from its submission until it has left the queue.
 
+use std::convert::Infallible;
+use std::future::pending;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
@@ -8,7 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use fedferry_job::kit::SlurmSettings;
 use fedferry_job::support::{blocking, files};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::commands::{self, Listed, SLURM_LOG};
@@ -24,6 +26,7 @@ use crate::program::Program;
 const SUBMISSIONS: u32 = 3;
 /// After this the queue's watch goes on cancelling. It is longer than Slurm's usual wait between SIGTERM and SIGKILL.
 const CANCEL_WITHIN: Duration = Duration::from_secs(90);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
 const SLURM_LOG_LINES: usize = 15;
 
 pub(super) struct SlurmJob {
@@ -38,7 +41,12 @@ pub(super) struct SlurmJob {
 impl SlurmJob {
     pub(super) async fn run(self, terminating: CancellationToken) -> Exit {
         let claim = self.queue.claim();
-        let seen_through = self.see_through(&claim);
+        let seen_through = async {
+            tokio::select! {
+                exit = self.see_through(&claim) => exit,
+                never = self.hurry_at_news() => match never {},
+            }
+        };
         let exit = match terminating.run_until_cancelled(seen_through).await {
             Some(Ok(exit)) => exit,
             Some(Err(error)) => Exit::Told(format!("could not be submitted to Slurm ({error:#})")),
@@ -91,6 +99,19 @@ impl SlurmJob {
                 None => self.folder.report().map_or(forgotten, |report| report.exit),
             });
         }
+    }
+
+    /// The folder shows the trainer's start and end with no question to Slurm.
+    async fn hurry_at_news(&self) -> Infallible {
+        while !self.folder.has_started() {
+            sleep(LOOK_EVERY).await;
+        }
+        self.queue.hurry();
+        while self.folder.report().is_none() {
+            sleep(LOOK_EVERY).await;
+        }
+        self.queue.hurry();
+        pending().await
     }
 
     /// `sbatch` can fail after Slurm has taken the job, so the queue is looked at before it is tried again.
@@ -153,6 +174,7 @@ impl SlurmJob {
     }
 
     async fn cancel(&self, claim: &Claim) {
+        self.queue.hurry();
         loop {
             if let Err(error) = commands::cancel(&claim.name).await {
                 tracing::warn!(
@@ -180,6 +202,7 @@ fn ended_by_slurm(job: &Listed) -> Option<Exit> {
         "PREEMPTED" => "was pre-empted",
         "OUT_OF_MEMORY" => "ran out of memory",
         "NODE_FAIL" | "BOOT_FAIL" => "was lost to a node failure",
+        "REVOKED" => "was revoked, as when another cluster has taken its job",
         "DEADLINE" => "missed its deadline",
         "CANCELLED" => "was cancelled from outside the site",
         _ => return None,
@@ -205,6 +228,13 @@ mod tests {
             let job = Listed::parse(&format!("17|FAILED|{exit_code}|name|None")).unwrap();
             assert_eq!(has_reported(&job), is_awaited, "{exit_code}");
         }
+    }
+
+    /// Only a federation of clusters says this one.
+    #[test]
+    fn a_revoked_job_has_ended() {
+        let job = Listed::parse("17|REVOKED|0|fedferry-1-2|None").unwrap();
+        assert!(job.has_ended() && ended_by_slurm(&job).is_some());
     }
 
     /// A cluster without control groups never says this one.

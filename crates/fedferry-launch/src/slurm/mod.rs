@@ -11,18 +11,22 @@ mod relay;
 mod shared_pipe;
 
 use std::convert::Infallible;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use fedferry_job::kit::SlurmSettings;
 use futures_util::future::BoxFuture;
+use tokio::process::Command;
 
+use crate::apptainer::Container;
+use crate::images::Image;
 use crate::launcher::{Launched, Launcher, Queued};
 use crate::printed::Printed;
 use crate::processes::Processes;
 use crate::program::Program;
+use crate::{confinement, plain};
 use folder::LaunchFolder;
 use job::SlurmJob;
 use queue::Queue;
@@ -35,25 +39,46 @@ const LATEST: Duration = Duration::from_secs(240);
 pub(super) struct Slurm {
     settings: SlurmSettings,
     queue: Arc<Queue>,
+    python: PathBuf,
+    /// If its jobs run in images.
+    container: Option<Container>,
 }
 
 impl Slurm {
-    pub(super) async fn try_out(settings: &SlurmSettings, kit: &Path) -> Result<Self> {
+    pub(super) async fn try_out(
+        settings: &SlurmSettings,
+        kit: &Path,
+        python: &Path,
+    ) -> Result<Self> {
         commands::try_out(settings).await?;
+        let container = match settings.container() {
+            Some(settings) => Some(Container::try_out(settings, kit).await?),
+            None => None,
+        };
         Ok(Self {
             settings: settings.clone(),
             queue: Arc::new(Queue::of_kit(kit)?),
+            python: python.into(),
+            container,
         })
     }
 }
 
 impl Launcher for Slurm {
     fn describe(&self) -> String {
-        format!("as Slurm jobs with the options {:?}", self.settings.options)
+        let place = self
+            .container
+            .as_ref()
+            .map(|it| format!(", {}", it.describe()));
+        format!(
+            "as Slurm jobs with the options {:?}{}",
+            self.settings.options,
+            place.unwrap_or_default()
+        )
     }
 
     fn start(&self, program: &Program, number: u64, queued: &Queued) -> Result<Launched> {
-        let folder = LaunchFolder::create(program, number)?;
+        let folder = LaunchFolder::create(program, self.container.clone(), number)?;
         let printed = Printed::at(&program.log);
         queued.send_replace(Some("it is being submitted".into()));
         let connections = folder.connections(queued.clone());
@@ -69,6 +94,25 @@ impl Launcher for Slurm {
             processes: Processes::under(None, printed, |terminating| job.run(terminating)),
             connections,
         })
+    }
+
+    /// On the site's own machine, since a compute node may be hours away.
+    fn python(&self, image: Option<&Image>) -> Result<Command> {
+        match &self.container {
+            Some(container) => container.python(image),
+            None => plain::python(&self.python),
+        }
+    }
+
+    fn take_result(&self, program: &Program, written: &Path) -> Result<PathBuf> {
+        match self.container {
+            Some(_) => confinement::take_result(program, written),
+            None => Ok(written.into()),
+        }
+    }
+
+    fn reminder(&self) -> Option<String> {
+        self.container.as_ref().map(Container::reminder)
     }
 
     fn keep_watch(&self) -> BoxFuture<'_, Infallible> {

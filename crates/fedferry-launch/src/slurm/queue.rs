@@ -10,16 +10,20 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::commands::{self, Listed};
 
-const ASK_EVERY: Duration = Duration::from_secs(3);
+const SHORTEST_PAUSE: Duration = Duration::from_secs(3);
+/// What administrators ask of programs that poll. It is well below the five minutes for which Slurm lists an ended job.
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub(super) struct Queue {
     /// The names of this kit's jobs start with it, by which a later process of the site finds them.
     prefix: String,
     claimed: Mutex<HashSet<String>>,
+    /// When something has last happened to one of its jobs.
+    latest_news: Mutex<Instant>,
     has_news: Notify,
     latest: watch::Sender<Listing>,
 }
@@ -40,7 +44,7 @@ pub(super) struct Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         self.queue.claimed.lock().remove(&self.name);
-        self.queue.has_news.notify_one();
+        self.queue.hurry();
     }
 }
 
@@ -50,6 +54,7 @@ impl Queue {
         Ok(Self {
             prefix: format!("fedferry-{}-", &hash.to_hex()[..10]),
             claimed: Mutex::default(),
+            latest_news: Mutex::new(Instant::now()),
             has_news: Notify::new(),
             latest: watch::Sender::new(Listing {
                 asked: Instant::now(),
@@ -61,11 +66,17 @@ impl Queue {
     pub(super) fn claim(self: &Arc<Self>) -> Claim {
         let name = format!("{}{}", self.prefix, &uuid::Uuid::new_v4().to_string()[..8]);
         self.claimed.lock().insert(name.clone());
-        self.has_news.notify_one();
+        self.hurry();
         Claim {
             queue: self.clone(),
             name,
         }
+    }
+
+    /// Has Slurm asked soon and often, since a job is about to change.
+    pub(super) fn hurry(&self) {
+        *self.latest_news.lock() = Instant::now();
+        self.has_news.notify_one();
     }
 
     /// The jobs of a claim, as of a question that is asked from now on. `None` if Slurm has not answered that.
@@ -101,10 +112,16 @@ impl Queue {
                 self.cancel_unclaimed(jobs).await;
                 is_settled = jobs.iter().all(Listed::has_ended);
             }
+            if self.latest.borrow().jobs != jobs {
+                *self.latest_news.lock() = asked;
+            }
             self.latest.send_replace(Listing { asked, jobs });
-            sleep(ASK_EVERY).await;
+            sleep(SHORTEST_PAUSE).await;
             if is_settled && self.claimed.lock().is_empty() {
                 self.has_news.notified().await;
+            } else {
+                let rest = pause_after(self.latest_news.lock().elapsed()) - SHORTEST_PAUSE;
+                _ = timeout(rest, self.has_news.notified()).await; // either way a question is due
             }
         }
     }
@@ -122,5 +139,23 @@ impl Queue {
                 }
             }
         }
+    }
+}
+
+/// The pause between two questions, once nothing has happened for that long.
+fn pause_after(quiet: Duration) -> Duration {
+    (quiet / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quiet_hour_costs_little_more_than_a_question_a_minute() {
+        let next = |time: &Duration| Some(*time + pause_after(*time));
+        let times = std::iter::successors(Some(Duration::ZERO), next);
+        let questions = times.take_while(|it| *it < Duration::from_hours(1));
+        assert!((60..80).contains(&questions.count()));
     }
 }

@@ -15,6 +15,8 @@ use tokio_util::sync::CancellationToken;
 use super::LATEST;
 use super::folder::{LaunchFolder, Order, Report};
 use super::shared_pipe::SharedPipe;
+use crate::apptainer::Container;
+use crate::confinement::gpus::Devices;
 use crate::launcher::listen;
 use crate::plain;
 use crate::processes::Exit;
@@ -28,7 +30,11 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// Returns the status to exit with.
 pub async fn relay(folder: &Path, stop: &CancellationToken) -> Result<i32> {
     let folder = LaunchFolder::at(folder);
-    let Order { program, files } = folder.await_order().await.with_context(|| {
+    let Order {
+        program,
+        container,
+        files,
+    } = folder.await_order().await.with_context(|| {
         format!(
             "this node does not see {}; the kit must be on a shared file system",
             folder.path().display()
@@ -37,7 +43,7 @@ pub async fn relay(folder: &Path, stop: &CancellationToken) -> Result<i32> {
     folder.mark_started().context("cannot take the job")?;
     blocking(move || Ok(files.iter().try_for_each(|file| file.wait(LATEST))?)).await?;
     linux::adopt_orphans();
-    let (exit, printed) = match run_trainer(&folder, &program, stop).await {
+    let (exit, printed) = match run_trainer(&folder, &program, container, stop).await {
         Ok(ended) => ended,
         Err(error) => {
             let cause = format!("failed on its compute node ({error:#})");
@@ -57,11 +63,18 @@ pub async fn relay(folder: &Path, stop: &CancellationToken) -> Result<i32> {
 async fn run_trainer(
     folder: &LaunchFolder,
     program: &Program,
+    container: Option<Container>,
     stop: &CancellationToken,
 ) -> Result<(Exit, String)> {
     let on_this_node = tempfile::tempdir()?;
     let (socket, mut connections) = listen(on_this_node.path(), 0)?;
-    let processes = plain::spawn(program, &socket)?;
+    let processes = match container {
+        Some(container) => {
+            let devices = Devices::of_slurm_job(program.gpus.len())?;
+            container.spawn(program, &socket, &devices, on_this_node.path())?
+        }
+        None => plain::spawn(program, &socket)?,
+    };
     let site_is_gone = CancellationToken::new();
     let mut bridges = Vec::new();
     // The site ends a trainer whose second process connects, so a third is never needed.

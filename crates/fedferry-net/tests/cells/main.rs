@@ -62,12 +62,17 @@ impl Authority {
     }
 
     fn issue(&self, name: &str, until_year: i32) -> Identity {
+        self.issue_for(name, 1975..until_year)
+    }
+
+    fn issue_for(&self, name: &str, years: std::ops::Range<i32>) -> Identity {
         let (mut params, key) = (
             CertificateParams::new([name.into()]).unwrap(),
             KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap(),
         );
         params.distinguished_name.push(DnType::CommonName, name);
-        params.not_after = rcgen::date_time_ymd(until_year, 1, 1);
+        params.not_before = rcgen::date_time_ymd(years.start, 1, 1);
+        params.not_after = rcgen::date_time_ymd(years.end, 1, 1);
         let certificate = params.signed_by(&key, &self.0).unwrap();
         Identity::from_pem(certificate.pem().as_bytes(), key.serialize_pem().as_bytes()).unwrap()
     }

@@ -203,3 +203,22 @@ async fn a_guard_turns_back_what_lacks_credentials() {
     site.set_credentials(Map::new().with("token", "t"));
     echo(&site, "server", "peer", 20 << 20).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_certificate_that_is_not_valid_yet_points_to_the_clock_that_says_so() {
+    let ours = Authority::new();
+    let security = |name, since| ours.trusting(ours.issue_for(name, since..4000));
+    for (of_server, of_site, words) in [
+        (3000, 2000, "not valid yet; check this machine's clock"),
+        (2000, 3000, "check its clock"),
+    ] {
+        let server = Cell::builder("server").build().unwrap();
+        let listening = security("fl.example.org", of_server);
+        let url = server.listen(&any_port(), &listening).await.unwrap();
+        let site = Cell::builder("site-1").build().unwrap();
+        let dialing = security("site-1", of_site);
+        let error = site.connect(&url, &dialing, Some("server")).await;
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}

@@ -27,6 +27,14 @@ pub(crate) enum RemoteCommand {
         #[arg(long, value_name = "[IP:]PORT", value_parser = monitor, requires = "out")]
         monitor: Option<SocketAddr>,
     },
+    /// Ask a standing server's sites whether a job could start, with none of its code run
+    #[command(after_help = "Example:\n  fedferry check kits/ana job.toml")]
+    Check {
+        /// A researcher's kit, or the server's
+        kit: PathBuf,
+        #[command(flatten)]
+        job: JobArguments,
+    },
     /// List a standing server's jobs
     #[command(after_help = "Example:\n  fedferry jobs kits/ana")]
     Jobs {
@@ -104,6 +112,7 @@ impl RemoteCommand {
     pub(crate) fn kit(&self) -> &Path {
         match self {
             Self::Submit { kit, .. }
+            | Self::Check { kit, .. }
             | Self::Jobs { kit }
             | Self::Sites { kit }
             | Self::Datasets { kit } => kit,

@@ -63,6 +63,12 @@ fn describe_job(job: &JobSummary) -> Vec<String> {
             format!("  ran:       from {started} to {ended}, and failed: {error}")
         }
     });
+    if let Some(image) = &job.image {
+        lines.push(format!(
+            "  image:     {}, with the SHA-256 {}",
+            image.name, image.sha256
+        ));
+    }
     if !job.datasets.is_empty() {
         lines.push(format!("  datasets:  {}", job.datasets.join(", ")));
     }

@@ -97,6 +97,10 @@ impl Caller<'_> {
                 };
                 experiment::run(&server, job, experiment, out, stop).await
             }
+            RemoteCommand::Check { job, .. } => {
+                let job = super::read_job_for_real_sites(job)?;
+                unless_stopped(stop, Box::pin(remote.check(job))).await
+            }
             RemoteCommand::Jobs { .. } => unless_stopped(stop, remote.jobs()).await,
             RemoteCommand::Sites { .. } => unless_stopped(stop, remote.sites()).await,
             RemoteCommand::Datasets { .. } => unless_stopped(stop, remote.datasets()).await,

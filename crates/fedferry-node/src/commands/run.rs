@@ -59,6 +59,11 @@ pub(super) async fn run(
 ) -> Result<Finished> {
     let out = out.unwrap_or_else(|| super::unused(&job.default_folder()));
     super::local_sites::check_datasets(&job)?;
+    if let Some(image) = &job.image {
+        tracing::warn!(
+            "only real sites have the image {image}; here the trainers run with this machine's packages"
+        );
+    }
     ensure!(
         job.analysis.is_none() || watching.debug.is_none(),
         "an analysis has no code to step through; leave out --debug"

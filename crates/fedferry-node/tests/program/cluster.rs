@@ -72,7 +72,7 @@ ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 GresTypes=gpu
-NodeName=node NodeAddr=127.0.0.1 NodeHostname=127.0.0.1 CPUs=4 Gres=gpu:2
+NodeName=node NodeAddr=127.0.0.1 NodeHostname=127.0.0.1 CPUs=4 Gres=gpu:v100:1,gpu:a100:1
 PartitionName=main Nodes=node Default=YES PriorityTier=1
 PartitionName=urgent Nodes=node PriorityTier=2
 "
@@ -81,7 +81,7 @@ PartitionName=urgent Nodes=node PriorityTier=2
         // Any devices will do.
         fs::write(
             folder.path().join("gres.conf"),
-            "Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n",
+            "Name=gpu Type=v100 File=/dev/zero\nName=gpu Type=a100 File=/dev/full\n",
         )
         .unwrap();
         let cluster = Self {

@@ -356,13 +356,7 @@ fn a_proxy_is_for_sites_and_not_for_a_run_on_one_machine() {
 fn the_kit_s_gpus_are_checked_against_what_the_driver_says() {
     let place = Place::new();
     place.provision("tcp");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/program/nvml.c");
-    xtask::run(
-        Command::new("cc")
-            .args(["-shared", "-fPIC", source, "-o"])
-            .arg(place.path("libnvidia-ml.so.1")),
-    )
-    .unwrap();
+    place.compile("nvml.c", "libnvidia-ml.so.1");
     let kit = place.read("kits/site-1/local/resources.json");
     let site = |count: u32, gib: u32, visible: &str| {
         let kit = kit

@@ -189,6 +189,26 @@ impl Place {
         port
     }
 
+    /// Makes a shared library of a C file beside the tests.
+    pub(crate) fn compile(&self, source: &str, library: &str) {
+        let source = format!("{}/tests/program/{source}", env!("CARGO_MANIFEST_DIR"));
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", &source, "-o"]);
+        xtask::run(compiler.arg(self.path(library))).unwrap();
+    }
+
+    /// A shell script that can be run. Another process writes it, since one that a thread here has open cannot be.
+    pub(crate) fn script(&self, name: &str, lines: &str) {
+        self.write("script.txt", format!("#!/bin/sh\n{lines}\n"));
+        let mut install = Command::new("install");
+        xtask::run(
+            install
+                .arg("-D")
+                .args([self.path("script.txt"), self.path(name)]),
+        )
+        .unwrap();
+    }
+
     /// The last nine bits of its mode.
     pub(crate) fn mode(&self, name: &str) -> u32 {
         self.path(name).metadata().unwrap().permissions().mode() & 0o777

@@ -13,6 +13,7 @@ int nvmlShutdown(void) { return OK; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = getenv("LOST") ? 4 : 3; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) { *device = EMPTY - index; return index < 3 ? OK : GPU_IS_LOST; }
 int nvmlDeviceGetPciInfo_v3(long device, struct pci *pci) { pci->bus = device; return OK; }
+int nvmlDeviceGetMinorNumber(long device, unsigned *minor) { *minor = device + 4; return OK; }
 int nvmlDeviceGetMigMode(long device, unsigned *current, unsigned *pending) { *current = device != WHOLE; return OK; }
 int nvmlDeviceGetMaxMigDeviceCount(long device, unsigned *count) { *count = 7; return device == WHOLE ? NOT_SUPPORTED : OK; }
 

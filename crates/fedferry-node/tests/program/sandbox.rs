@@ -2,13 +2,15 @@
 
 use std::net::TcpListener;
 use std::path::Path;
+use std::process::Command;
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::federation::{SERVE, assert_idle, give_a_gpu};
-use crate::harness::{Place, Running, after, until};
+use crate::federation::{ONE_GPU, SERVE, assert_idle, give_a_gpu};
+use crate::harness::{Place, Running, after, started_by, until};
 use crate::policy::POLICY;
+use crate::software::{install, make_python};
 
 /// Notes each thing that it can do, and then trains.
 const PRYING: &str = r#"
@@ -125,4 +127,152 @@ fn a_sandbox_that_cannot_work_stops_the_site() {
     .fails(&["install the package bubblewrap"]);
     place.edit(POLICY, "/notes", "/kits");
     place.fails("site kits/site-1", &["holds the kit"]);
+}
+
+fn add_to_launcher(place: &Place, lines: &str) {
+    place.write(POLICY, format!("{}\n{lines}", place.read(POLICY)));
+}
+
+/// A site whose `bwrap` runs these `lines` first.
+fn with_other_bwrap(place: &Place, lines: &str) -> Command {
+    place.script("bin/bwrap", &format!("{lines}\nexec /usr/bin/bwrap \"$@\""));
+    after(
+        r#"PATH="$PLACE/bin:$PATH""#,
+        &place.command("site kits/site-1"),
+    )
+}
+
+#[test]
+fn a_python_and_folders_that_are_reached_through_links_work_inside() {
+    let place = Place::new();
+    place.provision("tcp");
+    let packages = make_python(&place, "disk/env");
+    install(&place, &packages, "timm", "1.0");
+    let whole = |name| place.path(name).to_str().unwrap().to_owned();
+    // The interpreter lies behind a link of its own, in a folder that is not shown.
+    let interpreter = place.path("disk/env/bin/python").canonicalize().unwrap();
+    place.write("modules/note", "");
+    place.link("modules/python", interpreter.to_str().unwrap());
+    std::fs::remove_file(place.path("disk/env/bin/python3")).unwrap();
+    place.link("disk/env/bin/python3", &whole("modules/python"));
+    place.link("home", &whole("disk"));
+    place.write("disk/scans/one", "scan");
+    place.write("data/note", "");
+    place.link("data/scans", &whole("home/scans"));
+    sandbox(&place, &["data", "data/scans"]);
+    let _site = place.start("site kits/site-1 --python ./home/env/bin/python3");
+
+    let script = r#"cd "$PLACE" && python3 -c 'import importlib.metadata as m; print(m.version("timm"))' > notes/seen \
+        && cat data/scans/one home/scans/one disk/scans/one >> notes/seen && [ ! -e modules/note ] && exec "$ADD""#;
+    place.job_at_site_1(1, script, "requires = ['timm']");
+    place.ok(SERVE);
+    assert_eq!(place.read("notes/seen"), "1.0\nscanscanscan");
+}
+
+#[test]
+fn a_trainer_s_memory_and_temporary_files_have_limits() {
+    let place = Place::new();
+    place.provision("tcp");
+    let script = r#"can() { what=$1; shift; "$@" >/dev/null 2>&1 && printf '%s ' "$what" >> "$PLACE/notes/can"; }
+        for folder in /tmp /dev/shm; do
+            can small fallocate -l 1M $folder/small; can large fallocate -l 40M $folder/large
+        done
+        can memory python3 -c 'bytearray(300 << 20)'
+        can offline test "$HF_HUB_OFFLINE" = 1
+        df -kP /tmp | awk 'NR == 2 { print $2 }' > "$PLACE/notes/room"
+        exec "$ADD""#;
+    place.job_at_site_1(1, script, "");
+    let mut runs = 0;
+    let mut can = |lines: &str, mut site: Command| {
+        sandbox(&place, &[]);
+        add_to_launcher(&place, lines);
+        place.write("notes/can", "");
+        let _site = Running::start(&mut site);
+        runs += 1;
+        place.ok(&format!("{SERVE}-{runs}"));
+        place.read("notes/can")
+    };
+    let site = || place.command("site kits/site-1");
+    assert_eq!(can("", site()), "small large small large memory offline ");
+    let room: u64 = place.read("notes/room").trim().parse().unwrap();
+    let memory = fedferry_job::support::linux::memory().unwrap().total >> 10;
+    assert!(room.abs_diff(memory / 8) < 64, "{room} of {memory}");
+    assert_eq!(can("memory = '256MiB'", site()), "small small offline ");
+    assert_eq!(can("tmp = '8MiB'", site()), "small small memory offline ");
+
+    let older = || {
+        with_other_bwrap(
+            &place,
+            r#"case "$*" in --help) exit;; *--size*) exit 1;; esac"#,
+        )
+    };
+    Running::start(&mut older()).fails(&["cannot limit /tmp"]);
+    assert_eq!(
+        can("memory = '256MiB'", older()),
+        "small large small large offline "
+    );
+}
+
+#[test]
+fn apparmor_s_refusal_is_known_by_its_words() {
+    let place = Place::new();
+    place.provision("tcp");
+    sandbox(&place, &[]);
+    let refusal = "echo 'bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted' >&2; exit 1";
+    Running::start(&mut with_other_bwrap(&place, refusal)).fails(&["AppArmor", "userns,"]);
+}
+
+/// Starts site-1 on a machine with a stand-in for NVIDIA's driver. Its GPU 0 has the file `/dev/nvidia5`.
+pub(crate) fn start_with_gpus(place: &Place) -> Running {
+    give_a_gpu(place, "site-1");
+    place.compile("nvml.c", "libnvidia-ml.so.1");
+    place.write("libcuda.so.1", "driver");
+    let listing = format!(
+        "libcuda.so.1 (libc6,x86-64) => {}",
+        place.path("libcuda.so.1").display()
+    );
+    place.script("ldconfig", &format!("echo '{listing}'"));
+    let ldconfig = place.path("ldconfig");
+    let mut machine = vec![
+        "--die-with-parent",
+        "--unshare-user",
+        "--dev-bind",
+        "/",
+        "/",
+        "--dev",
+        "/dev",
+    ];
+    for file in [
+        "/dev/nvidiactl",
+        "/dev/nvidia-uvm",
+        "/dev/nvidia5",
+        "/dev/nvidia6",
+    ] {
+        machine.extend(["--dev-bind", "/dev/zero", file]);
+    }
+    machine.extend(["--dev-bind-try", "/dev/fuse", "/dev/fuse"]);
+    machine.extend([
+        "--ro-bind",
+        ldconfig.to_str().unwrap(),
+        "/usr/sbin/ldconfig",
+    ]);
+    let mut site = place.command("site kits/site-1");
+    site.env("LD_LIBRARY_PATH", place.path(""));
+    Running::start(&mut started_by("bwrap", &machine, &site))
+}
+
+/// What a trainer there notes of its GPUs, and what that must be.
+pub(crate) const NOTE_GPUS: &str =
+    r#"echo "$CUDA_VISIBLE_DEVICES" /dev/nvidia* > "$PLACE/notes/gpus""#;
+pub(crate) const LEASED_GPU: &str = "GPU-0 /dev/nvidia-uvm /dev/nvidia5 /dev/nvidiactl\n";
+
+#[test]
+fn a_trainer_has_only_its_leased_gpu_and_knows_that_by_its_uuid() {
+    let place = Place::new();
+    place.provision("tcp");
+    sandbox(&place, &[]);
+    let _site = start_with_gpus(&place);
+    place.job_at_site_1(1, &format!(r#"{NOTE_GPUS}; exec "$ADD""#), ONE_GPU);
+    place.ok(SERVE);
+    assert_eq!(place.read("notes/gpus"), LEASED_GPU);
 }

@@ -152,10 +152,47 @@ fn what_cannot_work_under_slurm_is_named() {
         ],
     );
 
+    place.job_at_site_1(1, TRAINER, &format!("{ONE_GPU}\nmem_per_gpu_in_GiB = 16"));
+    place.fails(SERVE, &["mem_per_gpu_in_GiB", "gpu_types"]);
+
     let class = "nvflare.app_opt.job_launcher.slurm.ClientSlurmJobLauncher";
     place.write(
         "kits/site-3/local/resources.json",
         format!(r#"{{"components": [{{"path": "{class}"}}]}}"#),
     );
     place.fails("site kits/site-3", &[class, "[launcher]"]);
+}
+
+#[test]
+fn a_drained_node_is_waited_for_and_a_job_gets_the_smallest_type_that_fits() {
+    let (cluster, place) = cluster_and_place();
+    let types = |types: &str| place.write(POLICY, format!("{SLURM}\ngpu_types = {{ {types} }}"));
+    types("h100 = 80");
+    start(&cluster, &place, "site kits/site-1").fails(&["h100 under gpu_types"]);
+
+    types("v100 = 32, a100 = 80");
+    cluster.run("scontrol update nodename=node state=drain reason=test");
+    let mut site = start(&cluster, &place, "site kits/site-1");
+    site.logs("out of service");
+    let script = format!(r#"echo "$SLURM_JOB_GPUS" >> "$PLACE/given"; {TRAINER}"#);
+    let job = |gib| {
+        place.job_at_site_1(
+            1,
+            &script,
+            &format!("{ONE_GPU}\nmem_per_gpu_in_GiB = {gib}"),
+        )
+    };
+    job(40);
+    let mut serve = place.start(SERVE);
+    site.logs("waits in the queue");
+    cluster.run("scontrol update nodename=node state=resume");
+    serve.ends_with(0);
+    job(16);
+    place.ok(&format!("{SERVE} --set rounds=2"));
+    assert_eq!(place.read("given"), "1\n0\n");
+    job(100);
+    place.fails(
+        &format!("{SERVE} --set rounds=3"),
+        &["more than this site has"],
+    );
 }

@@ -65,7 +65,11 @@ class ModelFile:
     def __init__(self, path: Path) -> None:
         listed, metadata = _native.read_layout(path)
         with path.open("rb") as file:
-            self._data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+            if _native.can_map(path):
+                self._data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+            else:
+                # The site may remove it from another machine, and touching a mapping would then end the trainer.
+                self._data = np.fromfile(file, np.uint8)
         self.layout = Layout({name: Info(dtype, shape, size) for name, dtype, shape, _, size in listed}, metadata)
         self._starts = {name: start for name, _, _, start, _ in listed}
 

@@ -16,15 +16,16 @@ use fedferry_net::Certificate;
 
 use super::gate::{self, Gate, forbidden};
 use super::mode::{Chooser, ExecutionMode};
+use super::software;
 use crate::jobs::{self, JobFolders, MARKER, META, STAMP, Supervisor};
-use crate::site::Site;
+use crate::site::{Site, Software};
 use crate::store::audit::{Entry, short};
 use crate::store::workspace::app_in;
 
 pub(super) struct Deployer {
-    site: Arc<Site>,
-    chooser: Chooser,
-    gate: Arc<Gate>,
+    pub(super) site: Arc<Site>,
+    pub(super) chooser: Chooser,
+    pub(super) gate: Arc<Gate>,
     folders: JobFolders,
 }
 
@@ -37,6 +38,7 @@ pub(super) struct Deployed {
     pub(super) files_hash: String,
     pub(super) needs_approval: bool,
     pub(super) way: ExecutionMode,
+    pub(super) software: Software,
     /// The one that it was checked against.
     pub(super) policy: SitePolicy,
 }
@@ -126,6 +128,11 @@ impl Deployer {
         }
         let runs = runs?;
         reviewed.command = runs.command().to_vec();
+        // Before the approval, so that nobody reviews an app which cannot run.
+        if matches!(runs, Runs::OnlyNatively(_)) {
+            may_run_code()?;
+        }
+        self.software(&runs)?;
         // Before the way is chosen, since that may start a Python which the app names.
         self.gate
             .admit(&policy, job, &reviewed, app, details, &runs)?;
@@ -137,43 +144,60 @@ impl Deployer {
     /// Who can run the app. It is refused if the site cannot use a dataset of it, or if it needs NVFlare's worker and the
     /// policy cannot hold that.
     fn runs(&self, job: &str, app: &Path, policy: &SitePolicy) -> Result<Runs> {
-        let runs = Runs::read(&Variables {
+        let runs = self.read_runs(job, app, policy)?;
+        Self::check_policy(job, &runs, policy)?;
+        for name in runs.datasets() {
+            self.check_dataset(name)?;
+        }
+        Ok(runs)
+    }
+
+    pub(super) fn read_runs(&self, job: &str, app: &Path, policy: &SitePolicy) -> Result<Runs> {
+        Runs::read(&Variables {
             site: &self.site.kit.name,
             job,
             kit: Some(&self.site.kit.folder),
             app,
             environment: &|name| policy.launcher.variable(name),
-        })?;
+        })
+    }
+
+    pub(super) fn check_policy(job: &str, runs: &Runs, policy: &SitePolicy) -> Result<()> {
         let is_secure =
-            matches!(&runs, Runs::OnlyNatively(native) if native.secure_aggregation.is_some());
+            matches!(runs, Runs::OnlyNatively(native) if native.secure_aggregation.is_some());
         ensure!(
             is_secure || !policy.needs_secure_aggregation(),
             forbidden(
                 "the site takes only jobs with secure aggregation; add [secure_aggregation] to the job file, and run it with fedferry's coordinator"
             )
         );
-        if let (Runs::OnlyInWorker(obstacle), Some(key)) = (&runs, policy.key_against_stock_jobs())
-        {
+        if let (Runs::OnlyInWorker(obstacle), Some(key)) = (runs, policy.key_against_stock_jobs()) {
             // It may quote the site's environment.
             tracing::warn!("job {job} cannot run natively: {obstacle}");
             bail!(forbidden(format!(
                 "it is a stock job, which NVFlare's worker runs, and that cannot be held to {key} in the site's policy; `fedferry inspect JOB_FOLDER` says what keeps it from running natively"
             )));
         }
-        if let Runs::OnlyNatively(native) = &runs
-            && !native.datasets.is_empty()
-        {
-            let datasets = Datasets::read_for_command(&self.site.kit.folder)?;
-            for name in &native.datasets {
-                datasets.get(name)?;
-                self.site.ledgers().check(name)?;
-            }
-        }
-        Ok(runs)
+        Ok(())
+    }
+
+    pub(super) fn check_dataset(&self, name: &str) -> Result<()> {
+        Datasets::read_for_command(&self.site.kit.folder)?.get(name)?;
+        self.site.ledgers().check(name)
+    }
+
+    /// Fails unless the site has the app's image and its packages.
+    fn software(&self, runs: &Runs) -> Result<Software> {
+        let Some(native) = runs.native() else {
+            return Ok(Software::default());
+        };
+        let found = software::find(&self.site, native)?;
+        software::check(&found, native)?;
+        Ok(found)
     }
 
     /// Those who signed the app, or else whom the server names as its submitter.
-    fn responsible_for(
+    pub(super) fn responsible_for(
         &self,
         app: &Path,
         meta: &JobMeta,
@@ -226,7 +250,7 @@ impl Deployer {
         Ok(Some(people))
     }
 
-    fn check_right(&self, right: &str, people: &[Person]) -> Result<()> {
+    pub(super) fn check_right(&self, right: &str, people: &[Person]) -> Result<()> {
         for person in people {
             self.site.local.check_right(right, person)?;
         }
@@ -259,6 +283,7 @@ impl Deployer {
         let mut reviewed = gate::read_app(&app, &policy, &meta, details)?;
         let runs = self.runs(job, &app, &policy)?;
         reviewed.command = runs.command().to_vec();
+        let software = self.software(&runs)?;
         reviewed.submitter = "unknown, since it has changed after its deploy".into();
         let needs_approval = self
             .gate
@@ -276,6 +301,7 @@ impl Deployer {
             files_hash: reviewed.files_hash(),
             needs_approval,
             way,
+            software,
             policy,
             app_name: files::read_text(&folder.join(MARKER))?,
         })

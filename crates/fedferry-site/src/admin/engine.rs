@@ -21,7 +21,7 @@ use crate::jobs::{RunningJob, Supervisor};
 use crate::native;
 use crate::site::Site;
 use crate::stock::{self, Workers};
-use crate::store::audit::{Entry, short};
+use crate::store::audit::{Entry, RecordedImage, short};
 use crate::store::workspace::EndRequests;
 
 pub(super) struct Engine {
@@ -95,6 +95,13 @@ impl Engine {
         job.worker = way.native.is_none().then(watch::Sender::default);
         let job = Arc::new(job);
         let native = way.native.as_ref();
+        let software = deployed.software;
+        let image = software.image.as_ref().map(|image| {
+            anyhow::Ok(RecordedImage {
+                name: image.name.clone(),
+                sha256: site.images.hash(image)?,
+            })
+        });
         let entry = Entry::Start {
             job: job.id.clone(),
             name: short(&name),
@@ -104,6 +111,7 @@ impl Engine {
                 .filter(|text| !text.is_empty())
                 .map(|text| hashes::of_bytes(text.as_bytes())),
             datasets: native.iter().flat_map(|it| it.datasets.clone()).collect(),
+            image: image.transpose()?,
             analysis: native.and_then(|it| it.analysis.as_ref()).map(Into::into),
         };
         // In every job, so that a server cannot hide a revocation later by leaving out its list.
@@ -139,7 +147,7 @@ impl Engine {
         if let Some(native) = way.native {
             self.supervisor
                 .start(&job, order, &entry, egress.clone(), |order| {
-                    native::start(site, &job, &app, native, order, egress)
+                    native::start(site, &job, &app, native, software, order, egress)
                 })
         } else {
             let parent =

@@ -15,7 +15,7 @@ use fedferry_job::kit::{Kit, SitePolicy};
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::spec::{FlatSettings, check_size, config, of_config};
 use fedferry_net::{Cell, DialFailure};
-use fedferry_resource::{Manager, Misfit};
+use fedferry_resource::{Manager, Misfit, Requirement};
 use fedferry_stats::Analysis;
 use parking_lot::Mutex;
 
@@ -139,14 +139,7 @@ impl Gate {
         runs: &Runs,
     ) -> Result<bool> {
         let analysis = runs.analysis();
-        if let Some(metric) = &details.sealed.metric {
-            ensure!(
-                policy.lets_out(metric),
-                forbidden(format!(
-                    "the job's [evaluate] needs the metric {metric:?}, which is not under metrics in the site's policy"
-                ))
-            );
-        }
+        check_metric(policy, details)?;
         if !self.needs_approval(policy, runs.datasets())? {
             return Ok(false);
         }
@@ -174,6 +167,26 @@ impl Gate {
         }
         self.check_approved(decision, &hash, details.waits_for_approval)?;
         Ok(true)
+    }
+
+    /// Fails unless [`admit`](Self::admit) would need no further word from the operator. It keeps nothing.
+    pub(crate) fn check_would_admit(
+        &self,
+        policy: &SitePolicy,
+        app: &App,
+        runs: &Runs,
+    ) -> Result<()> {
+        let hash = app.hash();
+        if !self.needs_approval(policy, runs.datasets())?
+            || self.is_exempt(&hash, runs.analysis())?
+        {
+            return Ok(());
+        }
+        let decision = self.approvals.decision(&hash)?;
+        let decision = decision.context(
+            "the app needs the approval of the site's operator, who sees it once it is submitted",
+        )?;
+        Ok(self.check_approved(decision, &hash, true)?)
     }
 
     fn remember(&self, job: SeenJob) {
@@ -234,10 +247,31 @@ pub(crate) fn check_turn(resources: &Manager, check: &Check<'_>) -> Result<(), R
     if !JobDetails::decode(check.job_meta).only_asks {
         return Ok(());
     }
-    Err(match resources.fits(check.requirement) {
-        Err(refused) if refused.cause != Misfit::Busy => Refusal::new(Code::NoResources, refused),
-        _ => Refusal::new(Code::Busy, "earlier jobs come first"),
-    })
+    check_could_fit(resources, check.requirement)?;
+    Err(Refusal::new(Code::Busy, "earlier jobs come first"))
+}
+
+/// Fails for what the site could not give even if no other job ran.
+pub(crate) fn check_could_fit(resources: &Manager, wanted: &Requirement) -> Result<(), Refusal> {
+    match resources.fits(wanted) {
+        Err(refused) if refused.cause != Misfit::Busy => {
+            Err(Refusal::new(Code::NoResources, refused))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Fails if the score that decides the job's best model may not leave.
+pub(crate) fn check_metric(policy: &SitePolicy, details: &JobDetails) -> Result<()> {
+    if let Some(metric) = &details.sealed.metric {
+        ensure!(
+            policy.lets_out(metric),
+            forbidden(format!(
+                "the job's [evaluate] needs the metric {metric:?}, which is not under metrics in the site's policy"
+            ))
+        );
+    }
+    Ok(())
 }
 
 /// The app in `folder`, with the settings that the server gives this site.

@@ -7,13 +7,15 @@ mod engine;
 pub(crate) mod gate;
 mod mode;
 mod on_record;
+mod readiness;
 mod shell;
+mod software;
 
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use fedferry_admin::{AdminMessage, Dispatcher, Refusal, topic};
-use fedferry_job::proto::admin::{self, FREE_RESOURCES, SHELL};
+use fedferry_job::proto::admin::{self, CHECK_JOB, FREE_RESOURCES, SHELL};
 use fedferry_job::proto::analysis::LIST_DATASETS;
 use fedferry_job::support::blocking;
 use fedferry_job::support::names::SERVER;
@@ -43,7 +45,13 @@ const COMMANDS: [(&str, Processor<String>); 7] = [
 ];
 
 /// Those whose reply is JSON.
-const QUERIES: [(&str, Processor<Json>); 10] = [
+const QUERIES: [(&str, Processor<Json>); 11] = [
+    (CHECK_JOB, |it, command| {
+        Ok(serde_json::to_value(readiness::examine(
+            &it.deployer,
+            command,
+        )?)?)
+    }),
     (LIST_DATASETS, |it, _| {
         let kit = &it.site.kit;
         ensure!(
@@ -84,7 +92,7 @@ impl Engine {
 
     /// The dispatcher checks this too, but cannot say how to grant the right.
     fn check_may_submit(&self, command: &AdminMessage) -> Result<(), Refusal> {
-        if command.topic == topic::DEPLOY
+        if [topic::DEPLOY, CHECK_JOB].contains(&command.topic.as_str())
             && self.site.kit.federation.is_fedferry()
             && admin::user(command).is_some()
         {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fedferry_job::app::{self, Native, Runs};
-use fedferry_job::kit::{LauncherSettings, Scope, SitePolicy};
+use fedferry_job::kit::{Scope, SitePolicy};
 use fedferry_job::proto::admin::JobMeta;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -41,10 +41,7 @@ impl Chooser {
         right: Result<()>,
     ) -> Result<ExecutionMode> {
         let (kit, options) = (&self.site.kit, &self.site.options);
-        let scope = match &self.site.local.privacy {
-            Some(privacy) => privacy.scope(meta.scope())?,
-            None => None,
-        };
+        let scope = self.scope(meta)?;
         let native = match runs {
             Runs::OnlyNatively(native) => {
                 self.check_native(scope, right)?;
@@ -64,8 +61,8 @@ impl Chooser {
         // A program that the app names may run only where its launcher puts it.
         let named = native.as_ref().ok().and_then(python_named_by);
         let is_probed = policy.launcher.is_plain();
-        let is_elsewhere = matches!(policy.launcher, LauncherSettings::Slurm(_))
-            || (named.is_some() && !is_probed);
+        let is_elsewhere =
+            policy.launcher.has_python_elsewhere() || (named.is_some() && !is_probed);
         let named = named.filter(|_| is_probed);
         let (site, named) = Handle::current().block_on(async {
             let of_named = async { Some(probe_python(kit, named?).await) };
@@ -106,6 +103,17 @@ impl Chooser {
             }
         };
         Ok(ExecutionMode { native, why })
+    }
+
+    pub(super) fn check_could_run_natively(&self, meta: &JobMeta) -> Result<()> {
+        self.check_native(self.scope(meta)?, Ok(()))
+    }
+
+    fn scope(&self, meta: &JobMeta) -> Result<Option<&Scope>> {
+        match &self.site.local.privacy {
+            Some(privacy) => privacy.scope(meta.scope()),
+            None => Ok(None),
+        }
     }
 
     fn or_latest(&self, lacks: Lacks) -> Lacks {

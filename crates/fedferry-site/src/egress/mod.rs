@@ -29,6 +29,7 @@ use fedferry_job::privacy::PrivacyReport;
 use fedferry_job::proto::job::{LogFile, NumberedBatch};
 use fedferry_job::proto::outcome::{ExitReport, JobOutcome};
 use fedferry_job::proto::task::{Task, TaskResult};
+use fedferry_job::software::Versions;
 use fedferry_job::spec::Patterns;
 use fedferry_job::support::{blocking, files};
 use fedferry_pipe::{MetricBatch, without_pooling};
@@ -160,6 +161,11 @@ impl Egress {
     pub(crate) async fn privacy_report(&self) -> Result<Cleared<PrivacyReport>> {
         let privacy = self.privacy().clone();
         blocking(move || privacy.report()).await.map(Cleared)
+    }
+
+    /// The versions of Python and of the packages that the job requires leave. No trainer has had a part in them.
+    pub(crate) fn versions<'a>(&self, versions: &'a Versions) -> Cleared<&'a Versions> {
+        Cleared(versions)
     }
 
     pub(crate) fn sends_cause(&self) -> bool {

@@ -22,6 +22,7 @@ use fedferry_job::datasets::Datasets;
 use fedferry_job::proto::admin::{JobDetails, JobMeta};
 use fedferry_job::proto::job::Hello;
 use fedferry_job::proto::outcome::{ExitReport, code};
+use fedferry_job::software::Versions;
 use fedferry_job::support::{files, names};
 use fedferry_launch::{Mark, Program, gpus_as_in_nvflare, job_path};
 use fedferry_resource::GPU;
@@ -30,7 +31,7 @@ use tokio::time::timeout;
 
 use crate::egress::{Egress, TaskFailure};
 use crate::jobs::{RunningJob, Stage, Started};
-use crate::site::Site;
+use crate::site::{Site, Software};
 use crate::store::studies::{Studies, StudyFiles};
 use crate::store::trainer_state::TrainerState;
 use config::TrainerConfig;
@@ -50,6 +51,7 @@ pub(crate) fn start(
     job: &Arc<RunningJob>,
     app: &Path,
     native: Native,
+    software: Software,
     order: &Start<'_>,
     egress: Egress,
 ) -> Result<Started> {
@@ -71,6 +73,7 @@ pub(crate) fn start(
     let lost = site.counters.metrics_lost.clone();
     let metrics = Arc::new(MetricsQueue::new(egress.clone(), sends_metrics, lost));
     let mut program = program(site, job, app, &native, order, scratch.path(), config)?;
+    program.image = software.image;
     give_datasets(&mut program, &native.datasets, &datasets)?;
     files::create_folder(&program.results())?;
     let setup = Setup {
@@ -98,6 +101,7 @@ pub(crate) fn start(
         study: study.into(),
         study_files,
         config: trainer_config,
+        versions: software.versions,
         metrics,
         site: site.clone(),
         egress,
@@ -171,6 +175,7 @@ fn program(
         job_folder,
         path: Some(job_path(&site.options.python)?),
         modules: None,
+        image: None,
         environment: environment.map(|(name, value)| (name.into(), value)).into(),
         resources: order.environment.clone(),
         gpus: gpus.map(|share| share.unit.clone()).collect(),
@@ -221,6 +226,7 @@ struct NativeJob {
     study: String,
     study_files: StudyFiles,
     config: TrainerConfig,
+    versions: Versions,
     metrics: Arc<MetricsQueue>,
     site: Arc<Site>,
     egress: Egress,
@@ -284,6 +290,7 @@ impl NativeJob {
             results: trainer.results(),
             study_files: &self.study_files,
             config: &self.config,
+            versions: &self.versions,
             cell: &self.cell,
             upstream: &upstream,
             egress: &self.egress,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use fedferry_job::app::{CUSTOM, ClientApi};
 use fedferry_job::support::files;
-use fedferry_launch::{Modules, Program};
+use fedferry_launch::{Image, Modules, Program};
 
 use crate::site::Site;
 
@@ -47,11 +47,11 @@ pub(super) fn adapt(program: &mut Program, api: &ClientApi, site: &Site) -> Resu
     if api.is_in_process {
         let script = serde_json::to_string(&(command, custom))?;
         program.set_variable(SCRIPT_VARIABLE, script);
-        program.command = vec![
-            site.options.python.display().to_string(),
-            "-m".into(),
-            "fedferry._nvflare".into(),
-        ];
+        let python = match site.images.is_empty() {
+            true => site.options.python.display().to_string(),
+            false => Image::PYTHON.into(),
+        };
+        program.command = vec![python, "-m".into(), "fedferry._nvflare".into()];
         program.folder = site.kit.folder.clone();
     } else {
         program.command = command;

@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use fedferry_job::kit::SignedList;
 use fedferry_job::privacy::PrivacyReport;
+use fedferry_job::software::Versions;
 use fedferry_job::support::{blocking, first_line};
 use fedferry_tensor::net::TensorReceiver;
 use fedferry_tensor::{Error, Model};
@@ -43,6 +44,8 @@ pub(crate) trait Observer: Send + Sync {
     fn note_weight(&self, site: &str, weight: f64);
 
     fn note_privacy(&self, site: &str, report: PrivacyReport);
+
+    fn note_software(&self, site: &str, versions: Versions);
 }
 
 /// A workflow's way to its job.

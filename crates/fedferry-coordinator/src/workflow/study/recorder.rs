@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fedferry_job::privacy::PrivacyReport;
+use fedferry_job::software::Versions;
 use fedferry_job::support::names::SERVER;
 use fedferry_job::support::{counted, linux, size};
 use parking_lot::{Mutex, MutexGuard};
@@ -322,5 +323,9 @@ impl Observer for Recorder {
 
     fn note_privacy(&self, site: &str, report: PrivacyReport) {
         self.output.note_privacy(site, report);
+    }
+
+    fn note_software(&self, site: &str, versions: Versions) {
+        self.output.note_software(site, versions);
     }
 }

@@ -9,7 +9,7 @@ from fedferry.client import ParamsType as ParamsType
 
 class LogWriterName(StrEnum):
     MLFLOW = "MLFLOW"
-    TORCH_TB = "TORCH_TB"
+    TORCH_TB = "TORCH_TENSORBOARD"
     WANDB = "WEIGHTS_AND_BIASES"
 
 

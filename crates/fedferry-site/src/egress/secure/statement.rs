@@ -114,7 +114,8 @@ impl Statement {
         let certificate = kit.roots.verify(&announcement.certificate)?;
         let name = &certificate.name;
         let is_of_site = Kind::of(&certificate) == Some(Kind::Site)
-            && ![SERVER, &kit.server_identity].contains(&name.as_str());
+            && name != SERVER
+            && !kit.is_of_server(&certificate);
         ensure!(is_of_site, "the certificate of {name:?} is not a site's");
         ensure!(
             certificate.has_signed(

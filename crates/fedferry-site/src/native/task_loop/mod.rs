@@ -9,8 +9,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use fedferry_job::app::Native;
+use fedferry_job::proto::job::Call;
 use fedferry_job::proto::outcome::{ExitReport, code};
 use fedferry_job::proto::task::{DELIVER, MODEL, START_ROUND, Task};
+use fedferry_job::software::Versions;
 use fedferry_job::spec::Role;
 use fedferry_job::support::{blocking, files, names};
 use fedferry_pipe as pipe;
@@ -40,6 +42,7 @@ pub(super) struct TaskLoop<'a, U> {
     pub(super) study_files: &'a StudyFiles,
     pub(super) state: Arc<TrainerState>,
     pub(super) config: &'a TrainerConfig,
+    pub(super) versions: &'a Versions,
     pub(super) cell: &'a JobCell,
     pub(super) upstream: &'a U,
     pub(super) egress: &'a Egress,
@@ -63,8 +66,19 @@ impl<U: Upstream> TaskLoop<'_, U> {
         }
     }
 
+    /// Only fedferry's coordinator has a use for it.
+    async fn report_software(&self) -> Result<()> {
+        if U::CAN_GO_ON && !self.versions.is_empty() {
+            let versions = self.egress.versions(self.versions);
+            let tell = || self.cell.ask(Call::software(&self.cell.context, &versions));
+            self.cell.persist("reporting its packages", tell).await?;
+        }
+        Ok(())
+    }
+
     async fn do_tasks(&self, trainer: &mut Trainer) -> Result<()> {
         let mut latest_model = None;
+        self.report_software().await?;
         self.report_privacy().await?;
         loop {
             let next = tokio::select! {

@@ -63,6 +63,8 @@ pub enum Entry {
         datasets: Vec<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         analysis: Option<RecordedAnalysis>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        image: Option<RecordedImage>,
     },
     /// Written before the trainer hears that it may take these steps.
     Charge {
@@ -85,6 +87,12 @@ pub enum Entry {
     /// Written by the record itself, or by a later release.
     #[serde(other)]
     Other,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RecordedImage {
+    pub name: String,
+    pub sha256: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use fedferry_job::support::files;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Audit, Entry, FILE, Kind, RecordedAnalysis, Sending, Sent, Verdict};
+use super::{Audit, Entry, FILE, Kind, RecordedAnalysis, RecordedImage, Sending, Sent, Verdict};
 
 #[derive(Default, Serialize)]
 pub struct AuditSummary {
@@ -51,6 +51,7 @@ pub struct JobSummary {
     /// `None` if it never started.
     pub way: Option<String>,
     pub datasets: Vec<String>,
+    pub image: Option<RecordedImage>,
     /// By dataset: the steps of private training that it has charged.
     pub steps_charged: BTreeMap<String, u64>,
     pub analysis: Option<RecordedAnalysis>,
@@ -159,6 +160,7 @@ impl AuditSummary {
                 way,
                 datasets,
                 analysis,
+                image,
                 ..
             } => {
                 let job = self.job(id);
@@ -167,6 +169,7 @@ impl AuditSummary {
                 job.way = Some(way);
                 job.datasets = datasets;
                 job.analysis = analysis;
+                job.image = image;
                 job.started.get_or_insert(time);
                 job.ended = None;
             }

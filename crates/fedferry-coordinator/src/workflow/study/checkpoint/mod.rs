@@ -10,6 +10,7 @@ mod privacy;
 mod publish;
 mod records;
 mod saved;
+mod software;
 mod state;
 mod stored;
 
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fedferry_job::app::{FileHashes, Omitted};
 use fedferry_job::privacy::PrivacyReport;
+use fedferry_job::software::Versions;
 use fedferry_job::support::{Unfinished, counted, files, spare};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
@@ -44,6 +46,7 @@ pub(crate) use names::{FEDERATED, ResultFolder, SWEEP_MARK, holds_results};
 pub(crate) use names::{OutputFiles, is_output};
 pub(crate) use records::append as append_records;
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
+pub(crate) use software::UsedVersions;
 pub(crate) use state::{AFRESH, JournalMark, RunOutcome};
 pub(crate) use stored::Goal;
 pub(crate) use stored::StoredRun;
@@ -80,6 +83,8 @@ pub(crate) struct OutputFolder {
     state: Mutex<State>,
     /// By site: the latest of this attempt.
     privacy: Mutex<BTreeMap<String, PrivacyReport>>,
+    /// By site: what it has told in this attempt.
+    software: Mutex<BTreeMap<String, Versions>>,
     has_app_lost_files: bool,
     /// For a workflow: how the app and the settings that shape results differ from those of its finished steps.
     changes: Vec<String>,
@@ -122,6 +127,7 @@ impl OutputFolder {
             study,
             state: Mutex::new(state),
             privacy: Mutex::default(),
+            software: Mutex::default(),
             has_app_lost_files,
             changes,
             resumed,
@@ -399,7 +405,11 @@ impl OutputFolder {
     /// Only one change is made at a time. The lock is free while it is written, so that the driver never waits for the disk.
     fn update(&self, change: impl FnOnce(&mut State)) -> Result<()> {
         let mut changed = self.state.lock().clone();
+        let steps_before = changed.steps_done();
         change(&mut changed);
+        if changed.steps_done() > steps_before {
+            self.add_software_to(&mut changed);
+        }
         for (site, report) in self.privacy.lock().iter() {
             changed
                 .privacy

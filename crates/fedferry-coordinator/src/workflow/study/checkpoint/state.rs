@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::best::{Best, Evaluations};
 use super::home::Home;
 use super::names::RESULT;
+use super::software::UsedVersions;
 use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
 
@@ -75,6 +76,8 @@ pub(super) struct State {
     /// By site: what it has last told of its datasets' ledgers.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) privacy: BTreeMap<String, Vec<Spending>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) software: UsedVersions,
     /// Why the latest attempt trains no more rounds, if privacy budgets are the cause.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) out_of_budget: Option<String>,
@@ -157,6 +160,7 @@ impl State {
             delivery_was_missed: false,
             claimed: BTreeSet::new(),
             privacy: BTreeMap::new(),
+            software: UsedVersions::new(),
             out_of_budget: None,
             passed_over: None,
             submitters: job.submitted.iter().map(|it| it.by.clone()).collect(),

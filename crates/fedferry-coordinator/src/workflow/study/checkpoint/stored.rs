@@ -13,6 +13,7 @@ use super::best::Best;
 use super::history::{History, Period};
 use super::names::{EVALUATIONS, HISTORY, OutputFiles, ROUNDS, STATE, is_output};
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
+use super::software::UsedVersions;
 use super::state::{RunOutcome, State};
 use crate::workflow::study::setup::Study;
 
@@ -169,6 +170,10 @@ impl StoredRun {
     /// By site: what it has last told of its datasets' ledgers.
     pub(crate) fn privacy(&self) -> &BTreeMap<String, Vec<Spending>> {
         &self.state.privacy
+    }
+
+    pub(crate) fn software(&self) -> &UsedVersions {
+        &self.state.software
     }
 
     /// Why it has stopped early, if privacy budgets are the cause.

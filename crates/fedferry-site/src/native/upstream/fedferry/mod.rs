@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fedferry_core::Shareable;
-use fedferry_job::kit::LauncherSettings;
 use fedferry_job::proto::job::{Call, NumberedBatch};
 use fedferry_job::proto::outcome::ExitReport;
 use fedferry_job::proto::task::{MODEL, Task, transfer_id};
@@ -57,7 +56,7 @@ impl<'a> Fedferry<'a> {
             folder: folder.into(),
             partials: site.workspace.partials(),
             study: study.into(),
-            is_trainer_here: !matches!(launcher, LauncherSettings::Slurm(_)),
+            is_trainer_here: launcher.slurm().is_none(),
             slots: Mutex::default(),
         });
         let placing = models.clone();

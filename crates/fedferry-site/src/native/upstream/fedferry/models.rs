@@ -1,7 +1,7 @@
 //! Where a task's models go, and which of them need not be sent again.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -133,8 +133,7 @@ impl Models {
         let slot = self.slot(split_transfer_id(offer.task).1)?;
         let mut placement = Placement::at(self.new_offered_file()?);
         // An earlier attempt that is still being ended may have the file.
-        let is_taken = File::open(&slot.arriving_file).is_ok_and(|file| file.try_lock().is_err());
-        if !is_taken {
+        if !files::is_held(&slot.arriving_file) {
             placement = placement.resume_from(&slot.arriving_file);
             if let Some(spare) = slot.spare_file.as_ref().filter(|spare| spare::claim(spare)) {
                 placement = placement.recycle(spare);
