@@ -10,16 +10,17 @@ permissions:
 
 jobs:
   ci:
-    runs-on: ubuntu-latest
-    timeout-minutes: 30
+    runs-on: ubuntu-24.04
+    # The tests are written for Debian's Slurm and Chromium, and the lints for this Rust.
+    container:
+      image: rust:1.95-bookworm
+      # The sandbox and Slurm make namespaces, and leave orphans to be reaped.
+      options: --privileged --init --shm-size=2g
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      # The version that the lints were written for; a later clippy may add some.
-      - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
-      - run: cargo xtask ci
+      - uses: ./.github/actions/prepare
+      - run: cargo xtask ci --install
 
   # macOS is untried, so this job informs and does not block.
   macos:

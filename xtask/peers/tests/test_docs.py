@@ -67,7 +67,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/first-job.md": "sh sh sh",
         "docs/hospital.md": "toml",
         "docs/jobs.md": "toml sh",
-        "docs/launchers.md": "toml toml",
+        "docs/launchers.md": "toml text toml text toml",
         "docs/links.md": "toml",
         "docs/machines.md": "sh sh sh ini sh sh sh toml",
         "docs/nvflare.md": "sh json",
@@ -303,3 +303,10 @@ def test_joining_nvflare_and_the_doctor_beside_a_running_site(shell, federate):
     app.files["train.py"] = f"import os; os.execl('{Path(os.environ['FEDFERRY']).parent}/examples/add_trainer', 'add')"
     check_model(federation.complete(jobs.write_job(federation.root, jobs.fedavg(sites=1), app)), gain=1)
     assert "was lost" not in federation.log("site-1")
+
+
+@pytest.mark.parametrize("policy", blocks("docs/launchers.md", "toml"), ids=["sandbox", "apptainer", "slurm"])
+def test_each_launcher_s_policy_is_read(shell, tmp_path, policy):
+    shell("fedferry provision kits --server 127.0.0.1:1 --sites a")
+    (tmp_path / "kits/a/local/policy.toml").write_text(policy)
+    assert json.loads(shell("fedferry review kits/a --json"))["warnings"] == []

@@ -78,6 +78,12 @@ PartitionName=urgent Nodes=node PriorityTier=2
 "
         );
         fs::write(folder.path().join("slurm.conf"), settings).unwrap();
+        // Nothing here uses control groups, but under version 2 of those slurmd would not start without systemd.
+        fs::write(
+            folder.path().join("cgroup.conf"),
+            "CgroupPlugin=cgroup/v1\n",
+        )
+        .unwrap();
         // Any devices will do.
         fs::write(
             folder.path().join("gres.conf"),
