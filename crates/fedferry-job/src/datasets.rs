@@ -1,7 +1,7 @@
 //! `local/datasets.toml`: the names by which jobs know a site's data. Its paths never leave the site.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fedferry_stats::{Analysis, Dataset};
@@ -116,10 +116,37 @@ impl Datasets {
         Ok(dataset)
     }
 
+    /// Those that a job has `listed`, and the others.
+    pub fn paths_for(&self, listed: &[String]) -> Result<DatasetPaths> {
+        let mut paths = DatasetPaths::default();
+        for name in listed {
+            paths.listed.push(self.get(name)?.path.clone());
+        }
+        let others = self.iter().filter(|(name, _)| !listed.contains(name));
+        paths.others = others.map(|(_, it)| it.path.clone()).collect();
+        Ok(paths)
+    }
+
     /// Whether its dataset lists its kind, so that it needs no approval.
     pub fn is_open_to(&self, analysis: &Analysis) -> bool {
         let dataset = self.0.get(&analysis.dataset);
         dataset.is_some_and(|it| it.dataset.analyses.contains(&analysis.kind))
+    }
+}
+
+/// A site's datasets, as one job is to see them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct DatasetPaths {
+    pub listed: Vec<PathBuf>,
+    others: Vec<PathBuf>,
+}
+
+impl DatasetPaths {
+    /// The real places of those that the job does not list under any name.
+    pub fn to_hide(&self) -> Vec<PathBuf> {
+        let listed = Vec::from_iter(self.listed.iter().flat_map(|it| it.canonicalize()));
+        let others = self.others.iter().flat_map(|it| it.canonicalize());
+        others.filter(|it| !listed.contains(it)).collect()
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
+use fedferry_job::datasets::DatasetPaths;
 use fedferry_job::support::socket::Listener;
 use fedferry_pipe::Pipe;
 use futures_util::future::{BoxFuture, pending};
@@ -38,6 +39,11 @@ pub trait Launcher: Send + Sync {
 
     /// Starts the site's Python, or that of a job's `image`, as trainers have it. It takes that Python's arguments.
     fn python(&self, image: Option<&Image>) -> Result<Command>;
+
+    /// Fails if it could not show a trainer just the datasets that its job lists. An error names no path.
+    fn check_datasets(&self, _datasets: &DatasetPaths) -> Result<()> {
+        Ok(())
+    }
 
     /// Follows its trainers while the site runs, and ends those that an earlier process of the site has left. Those
     /// on this machine need neither, since the site finds them by their [`Mark`](super::Mark).

@@ -44,6 +44,6 @@ pub async fn installed_versions(mut python: Command, packages: &[Package]) -> Re
     };
     ask.await.map_err(|error| {
         tracing::warn!("cannot ask Python for its packages: {error:#}");
-        anyhow!("the site cannot check requires, since its trainers have no Python that answers; its log says why, and its operator can name one with --python")
+        anyhow!("the site cannot check requires, since its trainers have no Python that answers; its log says why, and an image needs python3 on its PATH, or else its operator can name one with --python")
     })
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fedferry_admin::Start;
+use fedferry_job::datasets::DatasetPaths;
 use fedferry_pipe::Trainer;
 use fedferry_pipe::workflow::Workflow;
 use fedferry_resource::GPU;
@@ -31,9 +32,7 @@ pub struct Program {
     pub job_folder: PathBuf,
     /// For its sockets, its settings and its models.
     pub scratch: PathBuf,
-    /// Those of its job, and the site's others, which a sandbox hides.
-    pub datasets: Vec<PathBuf>,
-    pub other_datasets: Vec<PathBuf>,
+    pub datasets: DatasetPaths,
     /// If its site runs trainers in containers.
     pub image: Option<Image>,
     pub log: PathBuf,

@@ -77,8 +77,7 @@ impl Script {
         ];
         let folder = std::path::absolute(&self.folder)?;
         Ok(Program {
-            datasets: Vec::new(),
-            other_datasets: Vec::new(),
+            datasets: Default::default(),
             command: self.command.clone(),
             app: folder.clone(),
             job_folder: folder.clone(),

@@ -89,6 +89,20 @@ impl Default for LauncherSettings {
 }
 
 impl LauncherSettings {
+    /// Those of all kinds.
+    pub(super) const KEYS: [&str; 10] = [
+        "kind",
+        "read",
+        "write",
+        "env",
+        "memory",
+        "tmp",
+        "images",
+        "options",
+        "setup",
+        "gpu_types",
+    ];
+
     pub(super) fn check(&self) -> Result<()> {
         match self {
             Self::Process {} => Ok(()),
@@ -171,6 +185,12 @@ impl ConfinementSettings {
             self.tmp.is_none(),
             "a container's /tmp is a folder on disk, which tmp in [launcher] cannot limit; remove that"
         );
+        for name in self.env.iter().filter_map(|entry| entry.split('=').next()) {
+            ensure!(
+                !["PATH", "HOME"].contains(&name),
+                "a container has its own {name}; remove that from env in [launcher]"
+            );
+        }
         for name in self.images.keys() {
             names::check_segment("an image's name", name)?;
         }

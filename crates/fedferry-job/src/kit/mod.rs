@@ -42,7 +42,7 @@ pub use register::{Register, Signing};
 pub use request::{accept, request};
 pub use revoked::{KnownRevocations, Renewals, RevocationFile, SignedList};
 pub use server_policy::ServerPolicy;
-pub use slurm_pool::slurm_gres;
+pub use slurm_pool::{ANY_GPU, slurm_gres};
 
 const FORMAT_VERSION: u32 = 2;
 const SITE_CONFIG: &str = "fed_client.json";

@@ -111,6 +111,11 @@ impl SitePolicy {
                 "{key} is below [launcher], and so within that table; move it to the top of the file"
             );
         }
+        let mut in_launcher = launcher.into_iter().flat_map(Table::keys);
+        if let Some(key) = in_launcher.find(|key| !LauncherSettings::KEYS.contains(&key.as_str())) {
+            let near = nearest(key, LauncherSettings::KEYS).0;
+            bail!("{key:?} is not a key of [launcher]; the nearest is {near}");
+        }
         let policy: Self = toml::from_str(&text)?;
         policy.launcher.check()?;
         ensure!(
@@ -212,7 +217,11 @@ mod tests {
             ("kind = 'sandbox'\nenv = ['HF_*']", "no patterns"),
             ("kind = 'slurm'\noptions = ['--gres=gpu:1']", "cannot have"),
             ("kind = 'slurm'\noptions = ['-Jname']", "cannot have"),
-            ("kind = 'slurm'\nimage = 'x'", "unknown field `image`"),
+            ("kind = 'slurm'\nimage = 'x'", "the nearest is images"),
+            (
+                "kind = 'slurm'\nimages.a = '/a'\nenv = ['PATH']",
+                "its own PATH",
+            ),
             ("kind = 'slurm'\nread = ['/data']", "only in an image"),
             (
                 "kind = 'slurm'\ngpu_types = { 'a:2' = 8 }",

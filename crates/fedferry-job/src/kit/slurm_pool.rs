@@ -10,7 +10,7 @@ use super::launcher::SlurmSettings;
 /// More than any node has.
 const MAX_GPUS: usize = 64;
 /// Among `gpu_types`, this stands for whichever GPU Slurm gives.
-const ANY: &str = "any";
+pub const ANY_GPU: &str = "any";
 
 pub(super) struct SlurmPool {
     /// By name: its memory in GiB.
@@ -27,11 +27,11 @@ impl SlurmPool {
     /// The smallest that has so much memory.
     fn type_with(&self, gib: f64) -> Result<&str, Misfit> {
         if self.types.is_empty() && gib <= 0.0 {
-            return Ok(ANY);
+            return Ok(ANY_GPU);
         }
         if self.types.is_empty() {
             return Err(Misfit::Malformed(format!(
-                "Slurm cannot be asked for {}; remove that, or have the site's operator give its GPUs' memory, as in gpu_types = {{ {ANY} = 16 }} under [launcher]",
+                "Slurm cannot be asked for {}; remove that, or have the site's operator give its GPUs' memory, as in gpu_types = {{ {ANY_GPU} = 16 }} under [launcher]",
                 GpuPool::MEMORY
             )));
         }
@@ -75,7 +75,7 @@ impl Pool for SlurmPool {
 pub fn slurm_gres(units: &[String]) -> Option<String> {
     let count = units.len();
     Some(match units.first()?.rsplit(':').next()? {
-        ANY => format!("--gres=gpu:{count}"),
+        ANY_GPU => format!("--gres=gpu:{count}"),
         name => format!("--gres=gpu:{name}:{count}"),
     })
 }

@@ -176,6 +176,7 @@ pub(super) fn explain(source: &Source<'_>, error: &toml::de::Error) -> Error {
         _ if line.starts_with("free_outputs") => r#"; write it as in {trees = "10MiB"}"#,
         _ if !wants_list => "",
         _ if line.starts_with("outputs") => r#"; write a list, as in ["dc"]"#,
+        _ if line.starts_with("requires") => r#"; write a list, as in ["torch>=2.4"]"#,
         _ if line.starts_with("datasets") => r#"; write a list, as in ["heart"]"#,
         _ if line.starts_with("columns") || line.starts_with("categories") => {
             r#"; write a list, as in ["age", "sex"]"#

@@ -2,14 +2,15 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use fedferry_job::kit::ConfinementSettings;
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use super::mounts::Mounts;
+use crate::confinement::folders::{self, Folders};
 use crate::confinement::gpus::Devices;
 use crate::confinement::{self, Variables, exit_within, limiting};
 use crate::console::leave_terminal;
@@ -40,9 +41,7 @@ const WITH_MODULES: &str =
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Container {
-    kit: PathBuf,
-    read: Vec<PathBuf>,
-    write: Vec<PathBuf>,
+    pub(crate) folders: Folders,
     environment: Variables,
     /// For each process, in bytes.
     memory: Option<u64>,
@@ -56,38 +55,27 @@ impl Container {
             images.push(Image::open(name, file).with_context(|| file.display().to_string())?);
         }
         let files = Vec::from_iter(settings.images.values().cloned());
-        confinement::check_listed(settings, kit, &files)?;
-        for path in settings.read.iter().chain(&settings.write) {
-            let real = path.canonicalize()?;
-            ensure!(
-                !kit.canonicalize()?.starts_with(&real),
-                "{} holds the kit, which Apptainer cannot hide within it; list narrower folders",
-                path.display()
-            );
-        }
         let container = Self {
-            kit: kit.into(),
-            read: settings.read.clone(),
-            write: settings.write.clone(),
+            folders: Folders::new(settings, kit, &files)?,
             environment: confinement::environment(settings),
             memory: settings.memory.map(|it| it.0),
         };
         for image in images {
             let mut trial = container.trial(&image)?;
             trial.args(["/bin/sh", "-c", ""]);
-            let needs = format!("the image {} to have /bin/sh", image.name);
+            let needs = format!("{} to be an image with /bin/sh", image.file.display());
             confinement::try_command(trial, "apptainer", &needs).await?;
         }
         Ok(container)
     }
 
     pub(crate) fn describe(&self) -> String {
-        let shown = confinement::describe_folders(&self.read, &self.write);
+        let shown = folders::describe(&self.folders.read, &self.folders.write);
         format!("in Apptainer's images, where beside their own folders they can {shown}")
     }
 
     pub(crate) fn reminder(&self) -> String {
-        let shown = confinement::describe_folders(&self.read, &self.write);
+        let shown = folders::describe(&self.folders.read, &self.folders.write);
         let limits = confinement::describe_memory(self.memory);
         confinement::reminder("a container", &self.environment, &shown, &limits)
     }
@@ -108,12 +96,15 @@ impl Container {
     ) -> Result<Processes> {
         let image = program.image.as_ref().context("the job has no image")?;
         image.check_is_unchanged()?;
-        let mut mounts = Mounts::new(&self.read, &self.write);
-        mounts.add_datasets(program, &self.kit)?;
+        let mut mounts = Mounts::new(&self.folders)?;
+        self.folders.check_datasets(&program.datasets)?;
         mounts.add_job(program, socket);
         mounts.add_devices(devices)?;
 
-        let mut command = self.command(mounts, confinement::working_folder(program, &self.kit))?;
+        let mut command = self.command(
+            mounts,
+            confinement::working_folder(program, &self.folders.kit),
+        )?;
         command.arg("--workdir").arg(temporary);
         command.arg(&image.file).args(limiting(self.memory));
         if let Some(modules) = &program.modules {
@@ -135,7 +126,7 @@ impl Container {
 
     /// It takes a command that needs nothing of a job.
     fn trial(&self, image: &Image) -> Result<Command> {
-        let mut command = self.command(Mounts::new(&self.read, &self.write), "/".as_ref())?;
+        let mut command = self.command(Mounts::new(&self.folders)?, "/".as_ref())?;
         command.arg(&image.file).args(limiting(self.memory));
         Ok(command)
     }

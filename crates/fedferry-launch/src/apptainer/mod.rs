@@ -6,6 +6,7 @@ mod mounts;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use fedferry_job::datasets::DatasetPaths;
 use fedferry_job::support::files;
 use tokio::process::Command;
 
@@ -36,6 +37,10 @@ impl Launcher for Apptainer {
 
     fn python(&self, image: Option<&Image>) -> Result<Command> {
         self.0.python(image)
+    }
+
+    fn check_datasets(&self, datasets: &DatasetPaths) -> Result<()> {
+        self.0.folders.check_datasets(datasets)
     }
 
     fn take_result(&self, program: &Program, written: &Path) -> Result<PathBuf> {

@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use fedferry_job::support::linux::PROCESSES;
 
+use crate::confinement::folders::Folders;
 use crate::confinement::gpus::Devices;
-use crate::confinement::{check_dataset, overlap};
 use crate::program::Program;
 
 /// Apptainer would show all of `/sys`, with control groups that a trainer could write.
@@ -28,7 +28,9 @@ struct Mount {
 pub(super) struct Mounts(Vec<Mount>);
 
 impl Mounts {
-    pub(super) fn new(read: &[PathBuf], write: &[PathBuf]) -> Self {
+    pub(super) fn new(folders: &Folders) -> Result<Self> {
+        folders.check_again()?;
+        let Folders { read, write, .. } = folders;
         let mut mounts = Self(Vec::new());
         mounts.show_existing(SYSTEM.map(PathBuf::from));
         if rustix::process::geteuid().is_root() {
@@ -36,7 +38,7 @@ impl Mounts {
         }
         read.iter().for_each(|path| mounts.show(path, false));
         write.iter().for_each(|path| mounts.show(path, true));
-        mounts
+        Ok(mounts)
     }
 
     fn show(&mut self, path: &Path, is_writable: bool) {
@@ -54,27 +56,10 @@ impl Mounts {
         }
     }
 
-    /// Apptainer cannot hide a part of a folder that it shows. An error names no path.
-    pub(super) fn add_datasets(&mut self, program: &Program, kit: &Path) -> Result<()> {
-        let shown = Vec::from_iter(self.0.iter().flat_map(|it| it.source.canonicalize()));
-        for other in program
-            .other_datasets
-            .iter()
-            .flat_map(|it| it.canonicalize())
-        {
-            ensure!(
-                !shown.iter().any(|it| overlap(it, &other)),
-                "read or write in the site's [launcher] would show a dataset that the job does not list; its operator must list narrower folders there"
-            );
-        }
-        for dataset in &program.datasets {
-            check_dataset(dataset, kit)?;
+    pub(super) fn add_job(&mut self, program: &Program, socket: &Path) {
+        for dataset in &program.datasets.listed {
             self.show(dataset, false);
         }
-        Ok(())
-    }
-
-    pub(super) fn add_job(&mut self, program: &Program, socket: &Path) {
         self.show(&program.app, true);
         self.show(&program.scratch, false);
         self.show(&program.results(), true);

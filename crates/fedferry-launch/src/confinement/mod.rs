@@ -1,6 +1,8 @@
 //! What the sandbox and a container have in common.
 
+pub(super) mod folders;
 pub(super) mod gpus;
+pub(super) mod way;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -9,7 +11,6 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_job::kit::ConfinementSettings;
-use fedferry_job::support::linux::PROCESSES;
 use tokio::process::Command;
 
 use crate::processes::Exit;
@@ -18,8 +19,6 @@ use crate::program::Program;
 /// bubblewrap and Apptainer exit with this much more than the signal that has killed their command.
 const SIGNAL_OFFSET: i32 = 128;
 const LAST_SIGNAL: i32 = 64;
-/// A confined trainer has these of its own.
-const OWN: [&str; 2] = [PROCESSES, "/dev"];
 const VARIABLES: [(&str, &str); 3] = [
     ("USER", "trainer"),
     ("LANG", "C.UTF-8"),
@@ -54,66 +53,6 @@ pub(super) fn environment(settings: &ConfinementSettings) -> Variables {
     usual.into_iter().chain(settings.environment()).collect()
 }
 
-/// Refuses folders that would undo the confinement. The site itself runs what is in `own`, and what is on its PATH.
-pub(super) fn check_listed(
-    settings: &ConfinementSettings,
-    kit: &Path,
-    own: &[PathBuf],
-) -> Result<()> {
-    let kit = kit.canonicalize()?;
-    let mut own = own.to_vec();
-    for list in ["PATH", "PYTHONPATH"].into_iter().filter_map(env::var_os) {
-        own.extend(env::split_paths(&list).filter(|folder| folder.is_absolute()));
-    }
-    own.push(env::current_exe()?);
-    let own: Vec<_> = own.iter().flat_map(|path| path.canonicalize()).collect();
-    for (key, paths) in [("read", &settings.read), ("write", &settings.write)] {
-        for path in paths {
-            let listed = format!("{key} lists {}", path.display());
-            let real = path.canonicalize().with_context(|| listed.clone())?;
-            ensure!(
-                !real.starts_with(&kit),
-                "{listed}, and a trainer may see nothing of the kit; move it out of there"
-            );
-            let covers_own = OWN
-                .iter()
-                .any(|it| Path::new(it).starts_with(&real) || real.starts_with(PROCESSES));
-            ensure!(
-                !covers_own,
-                "{listed}, which would show other processes or all devices; list single folders"
-            );
-            if key == "write" {
-                ensure!(
-                    !kit.starts_with(&real),
-                    "{listed}, which holds the kit; list a folder beside it"
-                );
-                ensure!(
-                    !own.iter().any(|it| overlap(it, &real)),
-                    "{listed}, where a trainer could change a program or an image that the site runs; list another folder"
-                );
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Whether either lies within the other. Neither may have a link in it.
-pub(super) fn overlap(a: &Path, b: &Path) -> bool {
-    a.starts_with(b) || b.starts_with(a)
-}
-
-/// Refuses a dataset that would show the kit's secrets. An error names no path.
-pub(super) fn check_dataset(dataset: &Path, kit: &Path) -> Result<()> {
-    let real = dataset.canonicalize().context("cannot find a dataset")?;
-    let kit = kit.canonicalize()?;
-    let own = kit.join("local");
-    ensure!(
-        !own.starts_with(&real) && (!real.starts_with(&kit) || real.starts_with(&own)),
-        "a dataset of the job holds the site's kit or is a part of it, which a confined trainer may not see; its operator must move it"
-    );
-    Ok(())
-}
-
 /// Runs a trial `command` of the tool `name`. It `needs` what an error then names, unless the cause is plain.
 pub(super) async fn try_command(mut command: Command, name: &str, needs: &str) -> Result<()> {
     let output = command.stdin(Stdio::null()).output().await;
@@ -127,7 +66,13 @@ pub(super) async fn try_command(mut command: Command, name: &str, needs: &str) -
         !SIGNS_OF_APPARMOR.iter().any(|sign| said.contains(sign)),
         "it says {said:?}, as it does where AppArmor keeps users from making namespaces, which Ubuntu does since 24.04; have an administrator give {name} a profile with the rule `userns,` in /etc/apparmor.d, as the manual's page on launchers shows"
     );
-    bail!("it says {said:?}; it needs a system that lets users make namespaces, and {needs}")
+    ensure!(
+        !said.contains("/dev/fuse"),
+        "it says {said:?}; have an administrator let the site's user open /dev/fuse, through which an image is read"
+    );
+    bail!(
+        "it says {said:?}; it needs a system that lets users make namespaces, enough memory, and {needs}"
+    )
 }
 
 /// The start of a command that runs the rest with at most so many bytes of `memory` for each process.
@@ -170,11 +115,6 @@ pub(super) fn exit_within(of_tool: Exit) -> Exit {
         Some(signal @ 1..=LAST_SIGNAL) => Exit::Signal(signal),
         _ => of_tool,
     }
-}
-
-/// What the policy lets trainers do, in words.
-pub(super) fn describe_folders(read: &[PathBuf], write: &[PathBuf]) -> String {
-    format!("read {read:?} and write {write:?}")
 }
 
 /// For the operator, when a trainer has failed in such a `place`.

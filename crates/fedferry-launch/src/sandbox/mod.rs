@@ -7,10 +7,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use fedferry_job::datasets::DatasetPaths;
 use fedferry_job::kit::ConfinementSettings;
 use fedferry_job::support::{files, linux, size};
 use tokio::process::Command;
 
+use crate::confinement::folders::{self, Folders};
 use crate::confinement::gpus::Devices;
 use crate::confinement::{self, Variables, exit_within, limiting};
 use crate::images::Image;
@@ -25,8 +27,9 @@ const SHARE_FOR_FILES: u64 = 8;
 
 pub(super) struct Sandbox {
     bwrap: PathBuf,
-    kit: PathBuf,
-    view: View,
+    folders: Folders,
+    /// The policy's, and those of the site's Python.
+    readable: Vec<PathBuf>,
     python: Option<Python>,
     environment: Variables,
     /// What the policy and the site's Python add to the system's folders, in words.
@@ -51,12 +54,11 @@ impl Sandbox {
         environment.extend(python.iter().flat_map(Python::environment));
 
         let of_python = python.as_ref().map_or(&[][..], |python| &python.folders);
-        confinement::check_listed(settings, kit, of_python)?;
-        let read = [of_python, &settings.read].concat();
+        let readable = [of_python, &settings.read].concat();
         let sandbox = Self {
-            kit: kit.into(),
-            view: View::new(kit, &read, &settings.write)?,
-            shown: confinement::describe_folders(&outermost(read), &settings.write),
+            folders: Folders::new(settings, kit, of_python)?,
+            shown: folders::describe(&outermost(readable.clone()), &settings.write),
+            readable,
             memory: settings.memory.map(|it| it.0),
             room: room_for_files(&bwrap, settings).await?,
             bwrap,
@@ -73,6 +75,12 @@ impl Sandbox {
         Ok(sandbox)
     }
 
+    /// Made for each start, since a link may have been turned meanwhile.
+    fn view(&self) -> Result<View> {
+        self.folders.check_again()?;
+        View::new(&self.folders.kit, &self.readable, &self.folders.write)
+    }
+
     /// Runs the site's Python as a trainer would have it.
     fn trial(&self, arguments: &[&str]) -> Result<Command> {
         let python = self.python.as_ref();
@@ -83,7 +91,7 @@ impl Sandbox {
     }
 
     fn trial_of(&self, program: &Path) -> Result<Command> {
-        let mut command = self.command(self.view.clone(), Room::Unlimited, "/".as_ref())?;
+        let mut command = self.command(self.view()?, Room::Unlimited, "/".as_ref())?;
         command.args(limiting(self.memory)).arg(program);
         Ok(command)
     }
@@ -122,7 +130,7 @@ impl Sandbox {
         socket: &Path,
         memory: u64,
     ) -> Result<Processes> {
-        let mut view = self.view.clone();
+        let mut view = self.view()?;
         view.add_script(program)?;
         let room = Room::Memory(memory / SHARE_FOR_FILES);
         let mut command = self.command(view, room, &program.folder)?;
@@ -163,12 +171,13 @@ impl Launcher for Sandbox {
     fn start(&self, program: &Program, number: u64, _: &Queued) -> Result<Launched> {
         let (socket, connections) = listen(&program.scratch, number)?;
         let devices = Devices::of_lease(&program.gpus)?;
-        let mut view = self.view.clone();
-        view.add_datasets(program, &self.kit)?;
+        let mut view = self.view()?;
+        self.check_datasets(&program.datasets)?;
+        view.add_datasets(&program.datasets)?;
         view.add_job(program)?;
         view.add_devices(&devices.files);
 
-        let folder = confinement::working_folder(program, &self.kit);
+        let folder = confinement::working_folder(program, &self.folders.kit);
         let mut command = self.command(view, self.room_of(program)?, folder)?;
         command.args(limiting(self.memory));
         self.complete(&mut command, program, &socket)?;
@@ -182,6 +191,10 @@ impl Launcher for Sandbox {
 
     fn python(&self, _: Option<&Image>) -> Result<Command> {
         self.trial(&[])
+    }
+
+    fn check_datasets(&self, datasets: &DatasetPaths) -> Result<()> {
+        self.folders.check_datasets(datasets)
     }
 
     fn take_result(&self, program: &Program, written: &Path) -> Result<PathBuf> {

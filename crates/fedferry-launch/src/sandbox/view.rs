@@ -3,14 +3,16 @@
 //! Each is mounted at the place that it really has, and the links that lead there are made again. So it can be reached
 //! by each of its names, as it can outside.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use anyhow::{Context, Result};
+use fedferry_job::datasets::DatasetPaths;
 use fedferry_job::support::linux::PROCESSES;
 
-use crate::confinement::check_dataset;
+use crate::confinement::way::Way;
 use crate::program::Program;
 
 /// Programs, their libraries, and of `/etc` only what those need and what holds no secret.
@@ -38,8 +40,6 @@ const SYSTEM: [&str; 20] = [
 ];
 /// Those that are in memory, and go with the trainer.
 pub(super) const TEMPORARY: [&str; 2] = ["/tmp", "/dev/shm"];
-/// As many as Linux follows for one path.
-const MAX_LINKS: usize = 40;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Access {
@@ -59,13 +59,12 @@ pub(super) enum Room {
     Unlimited,
 }
 
-#[derive(Clone)]
 pub(super) struct View {
     arguments: Vec<OsString>,
     /// In their order, each at its real place.
     mounts: Vec<(PathBuf, Access)>,
-    /// The places of the links that lead to those.
-    links: Vec<PathBuf>,
+    /// By its place: what each link holds that leads to those.
+    links: BTreeMap<PathBuf, PathBuf>,
     /// Empty folders, which become read-only once all within them has been mounted.
     sealed: Vec<PathBuf>,
 }
@@ -79,11 +78,12 @@ impl View {
                 .map(OsString::from)
                 .into(),
             mounts: Vec::new(),
-            links: Vec::new(),
-            sealed: vec!["/".into()],
+            links: BTreeMap::new(),
+            sealed: vec!["/".into(), "/dev".into()],
         };
-        let system = SYSTEM.iter().map(Path::new).filter(|path| path.exists());
+        let system = SYSTEM.iter().map(Path::new);
         let readable = system.chain(read.iter().map(PathBuf::as_path));
+        let readable = readable.filter(|path| path.exists());
         let writable = write.iter().map(|path| (path.as_path(), Access::Write));
         let mut mounts = Vec::new();
         for (path, access) in readable.map(|it| (it, Access::Read)).chain(writable) {
@@ -102,19 +102,9 @@ impl View {
 
     /// Returns the real place of `path`, and notes the links on the way there.
     fn follow(&mut self, path: &Path) -> io::Result<PathBuf> {
-        let mut way = path.to_owned();
-        for _ in 0..MAX_LINKS {
-            let Some(link) = way.ancestors().filter(|it| it.is_symlink()).last() else {
-                break;
-            };
-            let folder = link.parent().unwrap_or(link).canonicalize()?;
-            let rest = way.components().skip(link.components().count());
-            let target = folder.join(fs::read_link(link)?);
-            self.links
-                .push(folder.join(link.file_name().unwrap_or_default()));
-            way = target.components().chain(rest).collect();
-        }
-        path.canonicalize()
+        let way = Way::of(path)?;
+        self.links.extend(way.links);
+        Ok(way.real)
     }
 
     /// What the mounts so far allow at a real `place`.
@@ -160,15 +150,24 @@ impl View {
     }
 
     /// Shows the job's datasets, and hides the site's others even within a folder that is shown. An error names no path.
-    pub(super) fn add_datasets(&mut self, program: &Program, kit: &Path) -> Result<()> {
-        let others = program.other_datasets.iter();
-        let mut others = Vec::from_iter(others.flat_map(|it| it.canonicalize()));
-        others.sort();
-        others.into_iter().for_each(|it| self.hide(it));
-        for dataset in &program.datasets {
-            check_dataset(dataset, kit)?;
-            self.show(dataset, Access::Read)
-                .context("cannot find a dataset")?;
+    pub(super) fn add_datasets(&mut self, datasets: &DatasetPaths) -> Result<()> {
+        let mut places = BTreeMap::new();
+        places.extend(
+            datasets
+                .to_hide()
+                .into_iter()
+                .map(|it| (it, Access::Hidden)),
+        );
+        for dataset in &datasets.listed {
+            let real = self.follow(dataset).context("cannot find a dataset")?;
+            places.insert(real, Access::Read);
+        }
+        // In this order a folder comes before all that is within it.
+        for (place, access) in places {
+            match access {
+                Access::Hidden => self.hide(place),
+                _ => self.mount(place, access),
+            }
         }
         Ok(())
     }
@@ -186,7 +185,6 @@ impl View {
         self.show(&program.scratch, Access::Read)?;
         let no_namespaces = ["--unshare-user", "--disable-userns"];
         self.arguments.extend(no_namespaces.map(OsString::from));
-        self.sealed.push("/dev".into());
         Ok(())
     }
 
@@ -217,15 +215,10 @@ impl View {
             arguments.push(place);
         }
         arguments.append(&mut self.arguments);
-        self.links.sort();
-        self.links.dedup();
         // The others lie in folders that are shown.
-        for link in self
-            .links
-            .iter()
-            .filter(|it| self.access(it) == Access::Hidden)
-        {
-            arguments.extend(["--symlink".into(), fs::read_link(link)?.into(), link.into()]);
+        let is_hidden = |(place, _): &(&PathBuf, _)| self.access(place) == Access::Hidden;
+        for (place, target) in self.links.iter().filter(is_hidden) {
+            arguments.extend(["--symlink".into(), target.into(), place.into()]);
         }
         for folder in self.sealed {
             arguments.extend(["--remount-ro".into(), folder.into()]);

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use fedferry_job::kit::{SlurmSettings, slurm_gres};
+use fedferry_job::kit::{ANY_GPU, SlurmSettings, slurm_gres};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -96,32 +96,42 @@ pub(super) async fn try_out(settings: &SlurmSettings) -> Result<()> {
     run(command("bash").arg("-n"), &settings.setup)
         .await
         .context("its setup is not valid bash")?;
-    let trial = async |gpus: Option<String>| {
+    check_types(settings).await?;
+    let trial = async |gpus: &[&str]| {
         let mut sbatch = command("sbatch");
         sbatch.args(&settings.options).args(gpus).arg("--test-only");
         run(&mut sbatch, "#!/bin/bash\ntrue\n").await
     };
-    let one_of = |name: &str| slurm_gres(&[name.into()]);
     // Some partitions take only jobs that want a GPU.
-    if let Err(error) = trial(None).await
-        && trial(Some("--gres=gpu:1".into())).await.is_err()
+    if let Err(error) = trial(&[]).await
+        && trial(&["--gres=gpu:1"]).await.is_err()
     {
         return unless_passing(error.context("Slurm refuses its options")).await;
-    }
-    for name in settings.gpu_types.keys() {
-        if let Err(error) = trial(one_of(name)).await {
-            unless_passing(error.context(format!("Slurm refuses {name} under gpu_types"))).await?;
-        }
     }
     Ok(())
 }
 
+async fn check_types(settings: &SlurmSettings) -> Result<()> {
+    for name in settings.gpu_types.keys().filter(|name| *name != ANY_GPU) {
+        let known = ask_about_nodes("%G").await?;
+        ensure!(
+            known.contains(&format!("gpu:{name}:")),
+            "no node has {name} under gpu_types; `sinfo -o %G` lists the types"
+        );
+    }
+    Ok(())
+}
+
+/// A line in this `format` for each kind of node.
+async fn ask_about_nodes(format: &str) -> Result<String> {
+    let mut sinfo = command("sinfo");
+    run(sinfo.args(["--all", "--noheader", "--format", format]), "").await
+}
+
 /// Slurm says of nodes that are drained or down just what it says of nodes that do not exist.
 async fn unless_passing(refusal: anyhow::Error) -> Result<()> {
-    let mut sinfo = command("sinfo");
-    sinfo.args(["--all", "--noheader", "--format=%a %T"]);
     let is_of_nodes = format!("{refusal:#}").contains("not available");
-    let states = run(&mut sinfo, "").await.unwrap_or_default();
+    let states = ask_about_nodes("%a %T").await.unwrap_or_default();
     if !is_of_nodes || states.lines().all(is_in_service) {
         return Err(refusal);
     }

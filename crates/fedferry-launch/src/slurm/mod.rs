@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use fedferry_job::datasets::DatasetPaths;
 use fedferry_job::kit::SlurmSettings;
 use futures_util::future::BoxFuture;
 use tokio::process::Command;
@@ -102,6 +103,11 @@ impl Launcher for Slurm {
             Some(container) => container.python(image),
             None => plain::python(&self.python),
         }
+    }
+
+    fn check_datasets(&self, datasets: &DatasetPaths) -> Result<()> {
+        let mut container = self.container.iter();
+        container.try_for_each(|it| it.folders.check_datasets(datasets))
     }
 
     fn take_result(&self, program: &Program, written: &Path) -> Result<PathBuf> {

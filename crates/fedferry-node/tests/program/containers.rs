@@ -10,9 +10,8 @@ use crate::cluster::Cluster;
 use crate::federation::{ONE_GPU, SERVE};
 use crate::harness::{Place, Running, started_by, until};
 use crate::policy::POLICY;
-use crate::sandbox::{LEASED_GPU, NOTE_GPUS, start_with_gpus};
+use crate::sandbox::{DATASETS, LEASED_GPU, NOTE_GPUS, start_with_gpus};
 
-const DATASETS: &str = "kits/site-1/local/datasets.toml";
 const TRAINER: &str = r#"
 import fedferry.client as flare
 flare.init()
@@ -233,6 +232,7 @@ fn what_a_container_cannot_do_or_hide_is_refused() {
     let policy = place.read(POLICY);
     for (from, to, words) in [
         ("/da,t:a", "/kits", "holds the kit"),
+        ("/da,t:a", "/notes/can", "could put a link"),
         (&image(), "/nowhere.sif", "cannot use its image numpy"),
         (&image(), "/etc/passwd", "it says"),
     ] {

@@ -12,6 +12,7 @@ use crate::harness::{Place, Running, after, started_by, until};
 use crate::policy::POLICY;
 use crate::software::{install, make_python};
 
+pub(crate) const DATASETS: &str = "kits/site-1/local/datasets.toml";
 /// Notes each thing that it can do, and then trains.
 const PRYING: &str = r#"
 can() { what=$1; shift; "$@" >/dev/null 2>&1 && echo "$what" >> "$PLACE/notes/$FEDFERRY_SITE"; }
@@ -275,4 +276,67 @@ fn a_trainer_has_only_its_leased_gpu_and_knows_that_by_its_uuid() {
     place.job_at_site_1(1, &format!(r#"{NOTE_GPUS}; exec "$ADD""#), ONE_GPU);
     place.ok(SERVE);
     assert_eq!(place.read("notes/gpus"), LEASED_GPU);
+}
+
+#[test]
+fn no_trainer_can_turn_the_way_to_a_folder_or_a_dataset() {
+    let place = Place::new();
+    place.provision("tcp");
+    place.write("data/heart", "");
+    place.write("notes/prepared/heart", "");
+    place.link("notes/current", "../data");
+    place.link("latest", "notes/current");
+    for read in [
+        "notes/prepared",
+        "notes/current",
+        "latest",
+        "notes/prepared/../../data",
+    ] {
+        sandbox(&place, &[read]);
+        place.fails("site kits/site-1", &["could put a link in its place"]);
+    }
+    sandbox(&place, &[]);
+    let _site = place.start("site kits/site-1");
+    place.write(
+        DATASETS,
+        format!("heart = {}", json!(place.path("notes/prepared/heart"))),
+    );
+    for keys in ["datasets = ['heart']", ""] {
+        place.job_at_site_1(1, "true", keys);
+        place.fails(SERVE, &["within a folder that trainers may write"]);
+    }
+}
+
+#[test]
+fn each_job_sees_where_links_lead_now_and_no_dataset_within_its_own() {
+    let place = Place::new();
+    place.provision("tcp");
+    for name in [
+        "first/atlas",
+        "second/atlas",
+        "scans/open",
+        "scans/restricted/closed",
+    ] {
+        place.write(name, format!("{name} "));
+    }
+    let turn_to = |target| {
+        _ = std::fs::remove_file(place.path("current"));
+        place.link("current", target);
+    };
+    turn_to("first");
+    sandbox(&place, &["current"]);
+    let [scans, restricted] = ["scans", "scans/restricted"].map(|it| json!(place.path(it)));
+    place.write(
+        DATASETS,
+        format!("scans = {scans}\nrestricted = {restricted}"),
+    );
+    let mut site = place.start("site kits/site-1");
+    site.logs("dials");
+    let script = r#"(cd "$PLACE"; cat current/atlas scans/open scans/restricted/closed; touch /dev/new && echo dev) > "$PLACE/notes/seen"; exec "$ADD""#;
+    place.job_at_site_1(1, script, "datasets = ['scans']");
+    turn_to("second");
+    place.ok(SERVE);
+    assert_eq!(place.read("notes/seen"), "second/atlas scans/open ");
+    turn_to("kits/site-1/startup");
+    place.fails(&format!("{SERVE}-2"), &["can no longer use the folders"]);
 }

@@ -149,6 +149,7 @@ impl Deployer {
         for name in runs.datasets() {
             self.check_dataset(name)?;
         }
+        self.check_can_hide_datasets(&runs, policy)?;
         Ok(runs)
     }
 
@@ -184,6 +185,17 @@ impl Deployer {
     pub(super) fn check_dataset(&self, name: &str) -> Result<()> {
         Datasets::read_for_command(&self.site.kit.folder)?.get(name)?;
         self.site.ledgers().check(name)
+    }
+
+    /// Fails if the app's trainer is confined, and would see other datasets than it lists.
+    pub(super) fn check_can_hide_datasets(&self, runs: &Runs, policy: &SitePolicy) -> Result<()> {
+        if runs.analysis().is_some() || policy.launcher.confinement().is_none() {
+            return Ok(());
+        }
+        let datasets = Datasets::read_for_command(&self.site.kit.folder)?;
+        self.site
+            .launcher
+            .check_datasets(&datasets.paths_for(runs.datasets())?)
     }
 
     /// Fails unless the site has the app's image and its packages.

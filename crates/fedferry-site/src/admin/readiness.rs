@@ -5,6 +5,7 @@ use fedferry_admin::AdminMessage;
 use fedferry_job::app;
 use fedferry_job::proto::admin::{self, Deploy, Readiness};
 use fedferry_job::support::files;
+use itertools::Itertools;
 
 use super::deploy::Deployer;
 use super::{gate, software};
@@ -37,6 +38,7 @@ pub(super) fn examine(deployer: &Deployer, command: &AdminMessage) -> Result<Rea
         gate::check_metric(&policy, &details),
     ];
     checks.extend(runs.datasets().iter().map(|it| deployer.check_dataset(it)));
+    checks.push(deployer.check_can_hide_datasets(&runs, &policy));
     if let Some(native) = runs.native() {
         checks.push(software::find(site, native).and_then(|found| {
             readiness.software.clone_from(&found.versions);
@@ -51,6 +53,9 @@ pub(super) fn examine(deployer: &Deployer, command: &AdminMessage) -> Result<Rea
     checks.push(deployer.gate.check_would_admit(&policy, &reviewed, &runs));
 
     let failures = checks.into_iter().filter_map(Result::err);
-    readiness.problems = failures.map(|error| format!("{error:#}")).collect();
+    readiness.problems = failures
+        .map(|error| format!("{error:#}"))
+        .unique()
+        .collect();
     Ok(readiness)
 }

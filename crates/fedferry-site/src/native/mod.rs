@@ -116,12 +116,9 @@ pub(crate) fn start(
 fn give_datasets(program: &mut Program, listed: &[String], of_site: &Datasets) -> Result<()> {
     let mut lines = String::new();
     for name in listed {
-        let path = &of_site.get(name)?.path;
-        lines += &format!("{name}={}\n", path.display());
-        program.datasets.push(path.clone());
+        lines += &format!("{name}={}\n", of_site.get(name)?.path.display());
     }
-    let others = of_site.iter().map(|(_, it)| it.path.clone());
-    program.other_datasets = others.filter(|it| !program.datasets.contains(it)).collect();
+    program.datasets = of_site.paths_for(listed)?;
     program.set_variable(fedferry_pipe::Trainer::DATASETS_VARIABLE, lines);
     Ok(())
 }
@@ -166,8 +163,7 @@ fn program(
         folder: app.join(CUSTOM),
         app: app.into(),
         scratch: scratch.into(),
-        datasets: Vec::new(),
-        other_datasets: Vec::new(),
+        datasets: Default::default(),
         log: trainer_log.unwrap_or(job_folder.join(LOG)),
         log_limit: site.options.limits.log,
         own_folder: site.options.own_app.clone(),
