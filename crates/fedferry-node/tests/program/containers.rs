@@ -239,7 +239,12 @@ fn what_a_container_cannot_do_or_hide_is_refused() {
         place.write(POLICY, policy.replace(from, to));
         place.fails("site kits/site-1", &["apptainer launcher", words]);
     }
-    place.write(POLICY, policy.replace("/da,t:a", "/records"));
+    place.write(POLICY, policy);
+    let records = json!(place.path("records"));
+    place.write(
+        DATASETS,
+        format!("{}\nall.path = {records}", place.read(DATASETS)),
+    );
     let _site = place.start("site kits/site-1");
     for (keys, words) in [
         ("", "set image in the job file to one of numpy"),
@@ -249,11 +254,21 @@ fn what_a_container_cannot_do_or_hide_is_refused() {
             "image numpy lacks torch",
         ),
         (
-            "image = 'numpy'\ndatasets = ['heart']",
-            "a dataset that the job does not list",
+            "image = 'numpy'\ndatasets = ['all']",
+            "one that the job does not list",
         ),
     ] {
         place.job_at_site_1(1, "true", keys);
         place.fails(SERVE, &[words]);
     }
+}
+
+#[test]
+#[ignore = "it needs Apptainer; run `cargo xtask containers`"]
+fn a_listed_folder_may_not_show_another_dataset() {
+    let place = place_with_image("apptainer");
+    place.edit(POLICY, "/da,t:a", "/records");
+    let _site = place.start("site kits/site-1");
+    job(&place, "true", "datasets = ['heart']");
+    place.fails(SERVE, &["a dataset that the job does not list"]);
 }
