@@ -46,8 +46,7 @@ pub(crate) use names::{FEDERATED, ResultFolder, SWEEP_MARK, holds_results};
 pub(crate) use names::{OutputFiles, is_output};
 pub(crate) use records::append as append_records;
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
-pub(crate) use software::UsedVersions;
-pub(crate) use state::{AFRESH, JournalMark, RunOutcome};
+pub(crate) use state::{AFRESH, JournalMark, RunOutcome, UsedVersions};
 pub(crate) use stored::Goal;
 pub(crate) use stored::StoredRun;
 

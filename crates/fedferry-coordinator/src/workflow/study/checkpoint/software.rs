@@ -1,7 +1,5 @@
 //! The versions of Python and of the job's packages that the sites have trained with.
 
-use std::collections::BTreeMap;
-
 use fedferry_job::software::{PYTHON, Versions};
 
 use super::OutputFolder;
@@ -10,9 +8,6 @@ use super::state::State;
 /// Of one package at one site. Past this, the earliest go.
 const MAX_VERSIONS: usize = 20;
 const MAX_VERSION_CHARS: usize = 64;
-
-/// By site, and then by package: each version that it has had, in their order.
-pub(crate) type UsedVersions = BTreeMap<String, BTreeMap<String, Vec<String>>>;
 
 impl OutputFolder {
     /// It does not wait for the disk.

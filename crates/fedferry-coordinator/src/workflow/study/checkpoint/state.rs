@@ -13,13 +13,15 @@ use serde::{Deserialize, Serialize};
 use super::best::{Best, Evaluations};
 use super::home::Home;
 use super::names::RESULT;
-use super::software::UsedVersions;
 use crate::job::metrics::Lengths;
 use crate::workflow::study::plan::Progress;
 
 const FORMAT_VERSION: u32 = 4;
 pub(crate) const AFRESH: &str =
     "to start afresh, use another --out, or on a standing server submit a new job";
+
+/// By site, and then by package: each version that it has had, in their order.
+pub(crate) type UsedVersions = BTreeMap<String, BTreeMap<String, Vec<String>>>;
 
 /// Replacing this file is what finishes a step.
 #[derive(Clone, Serialize, Deserialize)]
