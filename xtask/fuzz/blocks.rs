@@ -67,7 +67,7 @@ pub(crate) fn receive(data: &[u8]) {
     match *kind {
         0x80.. => coded.extend(rest),
         STEPS => {
-            for frame in rest.splitn(3, |byte| *byte == b'|').map(compress) {
+            for frame in rest.splitn(4, |byte| *byte == b'|').map(compress) {
                 coded.extend((frame.len() as u32).to_le_bytes());
                 coded.extend(frame);
             }

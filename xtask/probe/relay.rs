@@ -15,7 +15,8 @@ const QUEUE: Duration = Duration::from_millis(10);
 /// When the direction is next free, and the bytes that it has carried.
 type Direction = Arc<Mutex<(Instant, u64)>>;
 
-/// Prints its port, and then the bytes carried so far for each line that it reads. `delay` is for a round trip.
+/// Prints its port, and for each line that it reads, the bytes carried so far in each direction.
+/// `delay` is for a round trip.
 pub(crate) fn run(target: u16, mbit: u32, delay: Duration) -> Result<Json> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     println!("{}", listener.local_addr()?.port());
@@ -32,13 +33,10 @@ pub(crate) fn run(target: u16, mbit: u32, delay: Duration) -> Result<Json> {
         }
     });
     for _ in stdin().lines() {
-        println!(
-            "{}",
-            directions
-                .iter()
-                .map(|it| it.lock().expect("no holder panics").1)
-                .sum::<u64>()
-        );
+        let [up, down] = directions
+            .each_ref()
+            .map(|it| it.lock().expect("no holder panics").1);
+        println!("{up} {down}");
     }
     Ok(json!({}))
 }

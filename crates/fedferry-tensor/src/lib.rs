@@ -5,6 +5,7 @@ mod blocks;
 mod dtype;
 mod error;
 mod folder;
+mod growing;
 mod layout;
 mod linux;
 mod mapped;
@@ -20,10 +21,13 @@ mod writer;
 
 #[cfg(feature = "masks")]
 pub use average::masks;
-pub use average::{Average, Bits, Operand, Operation, Optimizer, Quantized, Reducer, Stepped};
+pub use average::{
+    Average, Bits, Operand, Operation, Optimizer, Quantized, Reducer, Rounding, Stepped,
+};
 pub use dtype::Dtype;
 pub use error::Error;
 pub use folder::FolderFiles;
+pub use growing::Growing;
 pub use layout::{Layout, Metadata, TensorInfo};
 pub use mapped::MappedModel;
 pub use model::Model;

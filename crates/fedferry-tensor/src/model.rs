@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 use std::{fmt, io};
 
+use crate::growing::Growth;
 use crate::{Error, Layout, Metadata, TensorInfo};
 
 /// A model on disk, in one file or several, read a piece at a time. Clones are cheap.
@@ -18,10 +19,12 @@ pub struct Model {
     /// In order, with no gaps.
     extents: Arc<[Extent]>,
     /// Of the blocks that it travels in, as far as they have been sent or received.
-    #[cfg_attr(not(feature = "net"), expect(dead_code))]
     pub(crate) hashes: Arc<OnceLock<Vec<OnceLock<[u8; 32]>>>>,
     /// If it is an earlier model plus a quantised change: what has made it, and can give that change again.
     pub(crate) quantizer: Option<Arc<dyn Codec>>,
+    /// If its blocks are still being made: what a sender waits for.
+    #[cfg_attr(not(feature = "net"), allow(dead_code))]
+    pub(crate) growth: Option<Arc<Growth>>,
     left_out: Option<Arc<str>>,
 }
 
@@ -148,6 +151,7 @@ impl Model {
             layout,
             hashes: Arc::default(),
             quantizer: None,
+            growth: None,
             left_out: None,
         }
     }
@@ -171,6 +175,7 @@ impl Model {
             extents: extents.into(),
             hashes: Arc::default(),
             quantizer: None,
+            growth: None,
             left_out: None,
         })
     }
@@ -217,6 +222,7 @@ impl Model {
             extents: extents.into(),
             hashes: Arc::default(),
             quantizer: None,
+            growth: None,
             left_out: None,
         })
     }

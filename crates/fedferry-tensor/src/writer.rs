@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
 use crate::blocks::for_each_block;
+use crate::growing::Feed;
 use crate::model::Source;
-use crate::{Error, Layout, Model, Progress};
+use crate::{Error, Growing, Layout, Model, Progress};
 
 /// While a file that is to be durable is filled, the disk gets what there is of it each time that this much is new.
-const SYNC_EVERY: u64 = 32 << 20;
+pub(crate) const SYNC_EVERY: u64 = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Durability {
@@ -26,6 +27,8 @@ pub struct ModelWriter {
     path: PathBuf,
     pub(crate) layout: Layout,
     pub(crate) written: u64,
+    /// If the file is read while it is filled.
+    feed: Option<Feed>,
 }
 
 impl ModelWriter {
@@ -90,7 +93,31 @@ impl ModelWriter {
             path: path.into(),
             layout,
             written,
+            feed: None,
         })
+    }
+
+    /// A model that reads the file as it is, whatever has been written.
+    pub(crate) fn reader(&self) -> Result<Model, Error> {
+        let file = self.file.try_clone();
+        let file = file.map_err(|error| Error::write(&self.path, error))?;
+        let layout = self.layout.clone();
+        let source = Source::own(file, &self.path);
+        Ok(Model::within(source, layout.data_start(), layout))
+    }
+
+    /// The model that [`fill`](Self::fill) is about to write.
+    pub(crate) fn grow(&mut self) -> Result<Growing, Error> {
+        let feed = self.feed.insert(Feed::new(self.reader()?));
+        Ok(feed.growing().clone())
+    }
+
+    /// Another file on the same disk, which has no name.
+    #[cfg(feature = "net")]
+    pub(crate) fn scratch(&self) -> Result<(File, PathBuf), Error> {
+        let folder = folder_of(&self.path);
+        let file = tempfile::tempfile_in(folder).map_err(|error| Error::write(folder, error))?;
+        Ok((file, folder.into()))
     }
 
     /// Adds the next bytes of data. Tensors follow each other in the order of [`Layout::tensors`].
@@ -144,7 +171,11 @@ impl ModelWriter {
             move |offset, len| {
                 block.resize(len, 0);
                 make(offset, &mut block)?;
-                writer.write_scattered(offset, &block)
+                writer.write_scattered(offset, &block)?;
+                if let Some(feed) = &writer.feed {
+                    feed.add_data(offset, &block);
+                }
+                Ok(())
             }
         };
         let mut synced = 0;
@@ -194,6 +225,7 @@ impl ModelWriter {
             path,
             layout,
             written,
+            feed,
         } = self;
         if written < layout.data_len() {
             return Err(Error::write(
@@ -214,11 +246,11 @@ impl ModelWriter {
             fs::rename(&draft, &path).map_err(|error| Error::write(&path, error))?;
             draft.disable_cleanup(true);
         }
-        Ok(Model::within(
-            source(file, &path),
-            layout.data_start(),
-            layout,
-        ))
+        let model = Model::within(source(file, &path), layout.data_start(), layout);
+        Ok(match feed {
+            Some(feed) => feed.finish(model),
+            None => model,
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use fedferry_tensor::{Bits, Dtype, Layout, Model, ModelWriter, Quantized};
+use fedferry_tensor::{Bits, Dtype, Layout, Model, ModelWriter, Quantized, Rounding};
 use half::{bf16, f16};
 
 const FLOATS: [Dtype; 4] = [Dtype::F64, Dtype::F32, Dtype::F16, Dtype::BF16];
@@ -160,19 +160,55 @@ fn values_that_are_not_finite_and_those_that_would_overflow_stay_exact() {
 }
 
 #[test]
+fn only_the_largest_changes_move_each_by_one_of_two_sizes() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    for dtype in FLOATS {
+        let start = model(&path("start"), dtype, &[0.0; 8]);
+        let changes = [0.5, -9.0, 1.0, 7.0, -3.0, 0.0, 1.0, -1.0];
+        let trained = model(&path("trained"), dtype, &changes);
+        let first = Quantized::new(&trained, &start, None, Rounding::Largest(0.5)).unwrap();
+        let moved = [0.0, -8.0, 2.0, 8.0, -2.0, 0.0, 0.0, 0.0];
+        assert_eq!(values(&first.model, "w"), moved);
+        let left = [0.5, -1.0, -1.0, -1.0, -1.0, 0.0, 1.0, -1.0];
+        assert_eq!(values(&first.error, "w"), left);
+        assert_eq!(values(&first.model, "norm"), changes[..3]);
+
+        let carried = Some(&first.error);
+        let second = Quantized::new(&start, &start, carried, Rounding::Largest(0.01)).unwrap();
+        assert_eq!(
+            values(&second.model, "w"),
+            [0.0, -1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]
+        );
+
+        let broken = model(
+            &path("trained"),
+            dtype,
+            &[0.5, 1.0, 2.0, f64::INFINITY, 3.0, 0.0, 0.0, 0.0],
+        );
+        let exact = Quantized::new(&broken, &start, None, Rounding::Largest(0.01)).unwrap();
+        assert_eq!(values(&exact.model, "w"), values(&broken, "w"));
+        for share in [0.0, 1.5, f64::NAN] {
+            assert!(Quantized::new(&start, &start, None, Rounding::Largest(share)).is_err());
+        }
+    }
+}
+
+#[test]
 fn any_range_of_bytes_reads_as_in_the_whole() {
     let folder = tempfile::tempdir().unwrap();
     let mut dice = fastrand::Rng::with_seed(2);
-    for dtype in FLOATS {
+    let roundings = [Bits::Four.into(), Rounding::Largest(0.03)].into_iter();
+    for (dtype, rounding) in roundings.flat_map(|it| FLOATS.map(|dtype| (dtype, it))) {
         let [start, trained] = ["start", "trained"].map(|name| {
-            let values: Vec<_> = (0..700).map(|_| dice.f64()).collect();
+            let values: Vec<_> = (0..5000).map(|_| dice.f64()).collect();
             model(&folder.path().join(name), dtype, &values)
         });
-        let quantized = Quantized::new(&trained, &start, None, Bits::Four).unwrap();
+        let quantized = Quantized::new(&trained, &start, None, rounding).unwrap();
         for model in [quantized.model, quantized.error] {
             let mut whole = vec![0; model.layout().data_len() as usize];
             model.read_at(0, &mut whole).unwrap();
-            for _ in 0..100 {
+            for _ in 0..20 {
                 let from = dice.usize(..whole.len());
                 let mut part = vec![0; dice.usize(..=whole.len() - from)];
                 model.read_at(from as u64, &mut part).unwrap();

@@ -7,8 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use fedferry_core::{Map, Value};
 use fedferry_net::{Body, Cell, Message, Security};
-use fedferry_tensor::net::{Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic};
-use fedferry_tensor::{Bits, Dtype, Error, Layout, Model, ModelWriter, Quantized};
+use fedferry_tensor::net::{
+    Placement, QuantizedWriter, ReceiverSettings, TensorReceiver, TensorSender, Topic,
+};
+use fedferry_tensor::{Bits, Dtype, Error, Layout, Model, ModelWriter, Quantized, Rounding};
 use tokio::sync::Notify;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -284,10 +286,15 @@ async fn a_quantised_model_travels_as_its_steps_to_a_receiver_that_has_its_start
         writer.write(&data).unwrap();
         writer.finish_unsynced().unwrap()
     };
-    for (bits, task, most) in [(Bits::Four, "four", 0.13), (Bits::Eight, "eight", 0.25)] {
+    for (rounding, task, most) in [
+        (Bits::Four.into(), "four", 0.13),
+        (Bits::Eight.into(), "eight", 0.25),
+        // The entropy of the places, signs and sizes is 0.8%.
+        (Rounding::Largest(0.03), "sparse", 0.009),
+    ] {
         let start = noise();
         let whole = pair.send(task, &start).await.unwrap() as f64;
-        let quantized = Quantized::new(&noise(), &start, None, bits).unwrap();
+        let quantized = Quantized::new(&noise(), &start, None, rounding).unwrap();
         let saved = quantized.model.save_unsynced(&out).unwrap();
         let share = pair.send(task, &saved).await.unwrap() as f64 / whole;
         assert!(share < most, "{share}");
@@ -296,6 +303,26 @@ async fn a_quantised_model_travels_as_its_steps_to_a_receiver_that_has_its_start
             .await
             .unwrap();
         assert!(to_a_stranger as f64 > 0.5 * whole);
+
+        // In one pass, and sent meanwhile, it has the same bytes and travels as the same steps.
+        let task = format!("{task}-growing");
+        pair.sender().send(&task, &start, drop).await.unwrap();
+        pair.receiver.take("site-1", &task).unwrap();
+        let error = quantized.error.fingerprint().unwrap();
+        let [values_file, error_file] = [(&quantized.model, "values"), (&quantized.error, "error")]
+            .map(|(model, name)| {
+                ModelWriter::create(&out.with_file_name(name), model.layout().clone()).unwrap()
+            });
+        let writer = QuantizedWriter::new(&quantized, Some(values_file), error_file).unwrap();
+        let growing = writer.growing();
+        let writing = async { tokio::task::spawn_blocking(|| writer.write(|_| true)).await };
+        let (sent, written) = tokio::join!(pair.send(&task, growing.model()), writing);
+        assert_eq!(sent.unwrap() as f64 / whole, share);
+        assert_eq!(
+            written.unwrap().unwrap().error.fingerprint().unwrap(),
+            error
+        );
+        assert!(fs::read(out.with_file_name("values")).unwrap() == fs::read(&out).unwrap());
     }
 
     let start = noise();

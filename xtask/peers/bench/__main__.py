@@ -46,6 +46,7 @@ USUAL = {
     "slow": slow.slow,
     "bits": slow.bits,
     "finetune": finetune.finetune,
+    "sparse": finetune.sparse,
 }
 SECTIONS = USUAL | {"soak": soak.soak, "tenfold": tenfold.tenfold}
 

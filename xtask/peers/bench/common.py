@@ -132,9 +132,10 @@ class Relay(contextlib.AbstractContextManager["Relay"]):
         self._process = start(PROBE, "relay", port, self.MBIT, delay_ms, stdin=subprocess.PIPE)
         self.port = int(self._process.stdout.readline())
 
-    def carried(self) -> int:
+    def carried(self) -> list[int]:
+        """The bytes so far, in each direction."""
         print(file=self._process.stdin, flush=True)
-        return int(self._process.stdout.readline())
+        return [int(count) for count in self._process.stdout.readline().split()]
 
     def __exit__(self, *_: object) -> None:
         self._process.communicate()
@@ -164,7 +165,7 @@ def transfer(model: Path, kits: Path | None, scheme: str = "tcp", to: Path = RAM
         finish(receiver)
         if not filecmp.cmp(model, inbox / "copy", shallow=False):
             raise RuntimeError("the copy differs")
-        wire = {"wire": relay.carried()} if relay else {}
+        wire = {"wire": sum(relay.carried())} if relay else {}
     return sent | wire | {"mb_s": sent["bytes"] / 1e6 / sent["seconds"], "peak": max(sent["mib"], peak.mib)}
 
 

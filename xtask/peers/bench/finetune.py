@@ -1,9 +1,10 @@
-"""What `bits` costs a real fine-tune: distilgpt2 on Python's own documentation, at two sites."""
+"""What `bits` and `keep` cost a real fine-tune: distilgpt2 on Python's own documentation, at two sites."""
 
 from __future__ import annotations
 
 import json
 import sysconfig
+from collections import defaultdict
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from statistics import mean
@@ -20,6 +21,7 @@ from federation import Json
 NAME = "distilbert/distilgpt2"
 ROUNDS, STEPS, LENGTH = 20, 2, 128
 HELD_OUT = 16
+MOST_SPARSE_ROUNDS = 32
 
 TRAINER = """\
 import sys
@@ -40,6 +42,10 @@ while flare.is_running() and (model := flare.receive()):
     with torch.no_grad():
         loss = net(texts["held_out"][site, None], labels=texts["held_out"][site, None]).loss.item()
     writer.add_scalar("loss", loss, model.current_round)
+    if model.current_round >= {scored_from}:
+        half = texts["held_out"].chunk(2)[site]
+        with torch.no_grad():
+            writer.add_scalar("whole loss", net(half, labels=half).loss.item(), model.current_round)
     for batch in texts["train"][site, model.current_round]:
         net(batch[None], labels=batch[None]).loss.backward()
         optimizer.step()
@@ -48,14 +54,14 @@ while flare.is_running() and (model := flare.receive()):
 """
 
 
-def split_texts() -> dict[str, torch.Tensor]:
+def split_texts(rounds: int = ROUNDS) -> dict[str, torch.Tensor]:
     from transformers import AutoTokenizer
 
     words = AutoTokenizer.from_pretrained(NAME)("".join(topics.values()), verbose=False).input_ids
     passages = torch.tensor(words[: len(words) // LENGTH * LENGTH]).view(-1, LENGTH).unique(dim=0)
     passages = passages[torch.randperm(len(passages), generator=torch.Generator().manual_seed(0))]
-    train = passages[HELD_OUT:][: 2 * ROUNDS * STEPS]
-    return {"held_out": passages[:HELD_OUT], "train": train.view(2, ROUNDS, STEPS, LENGTH)}
+    train = passages[HELD_OUT:][: 2 * rounds * STEPS]
+    return {"held_out": passages[:HELD_OUT], "train": train.view(2, rounds, STEPS, LENGTH)}
 
 
 def held_out_loss(weights: Json, passages: torch.Tensor) -> float:
@@ -67,18 +73,22 @@ def held_out_loss(weights: Json, passages: torch.Tensor) -> float:
         return float(net(passages, labels=passages).loss)
 
 
-def tune(texts: dict[str, torch.Tensor], bits: int | None) -> Json:
+def tune(texts: dict[str, torch.Tensor], setting: str | None, rounds: int = ROUNDS) -> Json:
     model = checkpoints("f32")[0]
     with folder() as root:
         torch.save(texts, root / "texts.pt")
-        script = TRAINER.format(tools=sysconfig.get_path("purelib"), name=NAME)
-        job = write_job(root, model, script, 2, ROUNDS, format="pytorch")
-        options = [f"--set=transfer.bits={bits}"] if bits else []
+        script = TRAINER.format(tools=sysconfig.get_path("purelib"), name=NAME, scored_from=ROUNDS + 4)
+        job = write_job(root, model, script, 2, rounds, format="pytorch")
+        options = [f"--set=transfer.{setting}"] if setting else []
         result = finish(start(FEDFERRY, "--json", "run", job, "--out", root / "out", *options))
         records = [json.loads(line) for line in (root / "out/checkpoint/rounds.jsonl").read_text().splitlines()]
         logged = [json.loads(line) for line in (root / "out/metrics.jsonl").read_text().splitlines()]
+        values = defaultdict(list)
+        for it in logged:
+            values[it["tag"], it["step"]].append(it["value"])
         return {
-            "curve": [mean(it["value"] for it in logged if it["step"] == step) for step in range(ROUNDS)],
+            "curve": [mean(values["loss", step]) for step in range(rounds)],
+            "later losses": {step: mean(both) for (tag, step), both in values.items() if tag == "whole loss"},
             "percent": [25 * sum(record["traffic"].values()) / model.stat().st_size for record in records[1:]],
             "loss": held_out_loss(load_file(result["model"]), texts["held_out"]),
         }
@@ -114,7 +124,7 @@ def chart(curves: dict[str, list[float]]) -> str:
 
 def finetune() -> Iterator[Row]:
     texts = split_texts()
-    exact, runs = tune(texts, None), {bits: tune(texts, bits) for bits in (8, 4)}
+    exact, runs = tune(texts, None), {bits: tune(texts, f"bits={bits}") for bits in (8, 4)}
     curves = {"exact": exact["curve"]} | {f"bits = {bits}": run["curve"] for bits, run in runs.items()}
     (TARGET / "finetune.svg").write_text(chart(curves))
     yield Row("distilgpt2's held-out loss at the start", [held_out_loss({}, texts["held_out"])], "")
@@ -123,3 +133,17 @@ def finetune() -> Iterator[Row]:
         gap = 100 * abs(runs[bits]["loss"] / exact["loss"] - 1)
         yield Row(f"How far it is from that with bits = {bits}", [gap], "%", at_most=most)
         yield Row("The share of the raw bytes in that job", runs[bits]["percent"], "%")
+
+
+def sparse() -> Iterator[Row]:
+    texts = split_texts(MOST_SPARSE_ROUNDS)
+    exact, run = tune(texts, None), tune(texts, "keep=0.03", MOST_SPARSE_ROUNDS)
+    losses = run["later losses"] | {MOST_SPARSE_ROUNDS: run["loss"]}
+    needed = min((rounds for rounds, loss in losses.items() if loss <= exact["loss"]), default=None)
+    work = f"The loss after {MOST_SPARSE_ROUNDS} rounds with keep = 0.03"
+    yield Row(work, [run["loss"]], "", f"{ROUNDS} exact rounds", [exact["loss"]], 1)
+    if needed:
+        yield Row("The rounds in which it reaches that loss", [needed], "", at_most=MOST_SPARSE_ROUNDS)
+        # Round 0 has the first model. So its result is counted as a later one, and so is the model that it makes.
+        sent = sum(run["percent"][: needed - 1]) * needed / (needed - 1)
+        yield Row("Their bytes, as a share of the exact job's raw bytes", [sent / ROUNDS], "%", at_most=2.5)

@@ -22,6 +22,8 @@ from federation import SERVER, Federation, Json
 ROUNDS = 8
 # Their rounds are long, and vary little.
 PEERS_ROUNDS = 4
+# Native and stock sites differ by less than their rounds do.
+NATIVE_ROUNDS = 9
 
 ADDER = """\
 import sys, time
@@ -92,6 +94,7 @@ def on_nvflare(
     slow: bool = False,
     within: Path = RAM,
     quantization: str | None = None,
+    rounds: int = PEERS_ROUNDS,
 ) -> Json:
     """With its default, NumPy, on the wire; over the `slow` relay with torch, since NumPy has no bf16."""
     with folder(within) as root, contextlib.ExitStack() as stack:
@@ -105,7 +108,7 @@ def on_nvflare(
         stack.callback(federation.stop)
         torch.save(load_file(model), root / "initial.pt")
         server = jobs.fedavg("pytorch", sites=sites)
-        server.config["workflows"][0]["args"]["num_rounds"] = PEERS_ROUNDS
+        server.config["workflows"][0]["args"]["num_rounds"] = rounds
         server.config["components"][0]["args"] = {
             "source_ckpt_file_full_name": str(root / "initial.pt"),
             "allow_numpy_conversion": not slow,
@@ -137,10 +140,12 @@ def rounds() -> Iterator[Row]:
     before, stock, after = ours(model, 2, TARGET), on_nvflare(model, within=TARGET), ours(model, 2, TARGET)
     check_sum(stock.pop("model"), model, 2, PEERS_ROUNDS)
     work, on_disk = "A round of GPT-2, two sites, on a disk", before["seconds"] + after["seconds"]
-    yield Row(work, on_disk, "s", "NVFlare", stock["seconds"], 4)
-    yield Row(work, on_disk, "s", "a bare round", bare(model), 0.8)
+    yield Row(work, on_disk, "s", "NVFlare", stock["seconds"], 5)
+    yield Row(work, on_disk, "s", "a bare round", bare(model), 0.9)
     # On a disk, since the files of eight sites and their coordinator take 19 GB.
-    more = ours(model, 8, TARGET, rounds=2)["server"] - max(before["server"], after["server"])
+    eight = ours(model, 8, TARGET, rounds=2)["server"]
+    yield Row("The coordinator's peak memory with 8 sites", [eight], "MiB", at_most=128)
+    more = eight - max(before["server"], after["server"])
     yield Row("The coordinator's memory for each further site up to 8, on a disk", [more / 6], "MiB", at_most=4)
 
 
@@ -155,7 +160,7 @@ def in_memory() -> Iterator[Row]:
     before, stock, after = ours(model, 2), on_nvflare(model), ours(model, 2)
     check_sum(stock.pop("model"), model, 2, PEERS_ROUNDS)
     yield Row(
-        "That round in a RAM-backed folder", before["seconds"] + after["seconds"], "s", "NVFlare", stock["seconds"], 5
+        "That round in a RAM-backed folder", before["seconds"] + after["seconds"], "s", "NVFlare", stock["seconds"], 6
     )
     peaks = [before["server"], after["server"]]
     yield Row("The coordinator's peak memory", peaks, "MiB", "NVFlare", [stock["server"]], at_most=128)
@@ -165,8 +170,8 @@ def native() -> Iterator[Row]:
     """One job of NVFlare's Client API, with stock sites and with native ones whose Python has no NVFlare."""
     model, runs = gpt2(), []
     for is_native in [False, True]:
-        runs.append(on_nvflare(model, is_native, within=TARGET))
-        check_sum(runs[-1].pop("model"), model, 2, PEERS_ROUNDS)
+        runs.append(on_nvflare(model, is_native, within=TARGET, rounds=NATIVE_ROUNDS))
+        check_sum(runs[-1].pop("model"), model, 2, NATIVE_ROUNDS)
     stock, ours = runs
     yield Row("A round of an unchanged NVFlare job, native", ours["seconds"], "s", "stock sites", stock["seconds"], 1)
     yield Row("Such a site's peak memory, without its trainer", [ours["site"]], "MiB", at_most=128)

@@ -139,12 +139,4 @@ def sites() -> Iterator[Row]:
     ]:
         tenfold = [10 * median(runs[100][key])]
         yield Row(f"{work}, 1,000 sites", runs[1000][key], unit, "ten times that with 100", tenfold, 1)
-    tenfold = [10 * runs[100]["server"]]
-    yield Row(
-        "The coordinator's peak memory, 1,000 sites",
-        [runs[1000]["server"]],
-        "MiB",
-        "ten times that with 100",
-        tenfold,
-        1,
-    )
+    yield Row("The coordinator's peak memory, 1,000 sites", [runs[1000]["server"]], "MiB", at_most=400)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -69,26 +70,30 @@ def check(final: Json, expected: Path, within: float = 0) -> None:
     torch.testing.assert_close(dict(final), load_file(expected), rtol=within, atol=within)
 
 
-def ours(models: list[Path], bits: int | None = None) -> Json:
-    """Also the bytes on the wire in each round but the first, as a percentage of two whole models."""
+def ours(models: list[Path], setting: str | None = None, within: float = 0) -> Json:
+    """Also, for each round but the first, its bytes on the wire as a percentage of two whole models, and the time that
+    those of its slower direction take on the link."""
     with folder() as root, Relay(port := provision(root)) as relay, contextlib.ExitStack() as stack:
-        config, times, marks = root / "kits/site-1/startup/fed_client.json", root / "site-1.times", list[int]()
+        config, times = root / "kits/site-1/startup/fed_client.json", root / "site-1.times"
         config.write_text(config.read_text().replace(f":{port}", f":{relay.port}"))
         job = write_job(root, models[0], replayer(models), 1, ROUNDS, format="pytorch")
-        options = [f"--set=transfer.bits={bits}"] if bits else []
+        options = [f"--set=transfer.{setting}"] if setting else []
         serve = start(FEDFERRY, "--json", "serve", root / "kits/server", job, "--out", root / "out", *options)
         site = start(FEDFERRY, "site", root / "kits/site-1", stderr=subprocess.DEVNULL)
         stack.callback(site.communicate)
         stack.callback(site.terminate)
+        marks: list[list[int]] = []
         while len(marks) < ROUNDS and serve.poll() is None:
             if times.exists() and times.read_text().count("\n") > len(marks):
                 marks.append(relay.carried())
             time.sleep(0.005)
-        check(load_file(finish(serve)["model"]), models[ROUNDS % 2], 0.01 / 2**bits if bits else 0)
-        percent = [
-            50 * (after - before) / models[0].stat().st_size for before, after in zip(marks, marks[1:], strict=False)
-        ]
-        return {"seconds": intervals(root), "percent": percent}
+        check(load_file(finish(serve)["model"]), models[ROUNDS % 2], within)
+        carried = np.diff(marks, axis=0)
+        return {
+            "seconds": intervals(root),
+            "percent": list(50 * carried.sum(axis=1) / models[0].stat().st_size),
+            "slower": list(8 * carried.max(axis=1) / (Relay.MBIT * 1e6)),
+        }
 
 
 def slow() -> Iterator[Row]:
@@ -97,7 +102,9 @@ def slow() -> Iterator[Row]:
     check(theirs["model"], halves[PEERS_ROUNDS % 2])
     yield Row("A bf16 round of distilgpt2 at 200 Mbit/s", runs["seconds"], "s", "NVFlare", theirs["seconds"], 3)
     yield Row("Its share of the raw bytes", runs["percent"], "%", at_most=30)
-    yield Row("The same in f32", ours(checkpoints("f32"))["percent"], "%", at_most=65)
+    exact = ours(checkpoints("f32"))
+    yield Row("The same in f32", exact["percent"], "%", at_most=65)
+    yield Row("That f32 round", exact["seconds"], "s", "its slower direction alone", exact["slower"], 1 / 1.2)
     with folder() as root:
         provision(root)
         sent = [transfer(checkpoints("f32")[0], root / "kits", delay_ms=100) for _ in range(2)]
@@ -108,12 +115,17 @@ def slow() -> Iterator[Row]:
 
 def bits() -> Iterator[Row]:
     models = checkpoints("f32")
-    runs = {count: ours(models, count) for count in (8, 4)}
+    runs = {count: ours(models, f"bits={count}", 0.01 / 2**count) for count in (8, 4)}
+    # A sparse job is still far from each answer, so this catches only gross faults. `sparse` checks what it learns.
+    sparse = ours(models, "keep=0.03", 0.01)
     for count, most in [(8, 25), (4, 13)]:
         yield Row(f"An f32 round's share of the raw bytes, bits = {count}", runs[count]["percent"], "%", at_most=most)
+    yield Row("An f32 round's share of the raw bytes, keep = 0.03", sparse["percent"], "%")
     yield Row("That round at 200 Mbit/s, bits = 8", runs[8]["seconds"], "s")
     # Its filters of 8 and 4 bits need a GPU.
     for peer, quantization, target in [("NVFlare", None, 10), ("its float16 filters", "float16", None)]:
         theirs = on_nvflare(models[0], script=replayer(models), sites=1, slow=True, quantization=quantization)
         check(theirs["model"], models[PEERS_ROUNDS % 2], 1e-3 if quantization else 0)
         yield Row("That round at 200 Mbit/s, bits = 4", runs[4]["seconds"], "s", peer, theirs["seconds"], target)
+        if not quantization:
+            yield Row("That round at 200 Mbit/s, keep = 0.03", sparse["seconds"], "s", peer, theirs["seconds"], 20)

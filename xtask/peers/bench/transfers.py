@@ -49,7 +49,7 @@ def large() -> Iterator[Row]:
             }
         )
     rate = {name: each(figures, "mb_s") for name, figures in runs.items()}
-    for name, target in [("NVFlare", 4), ("its tensor stream", None), ("a bare copy", 0.8)]:
+    for name, target in [("NVFlare", 4), ("its tensor stream", None), ("a bare copy", 0.9)]:
         yield Row("GPT-2 under TLS", rate["tcp"], "MB/s", name, rate[name], target)
     for scheme in ["http", "grpc"]:
         yield Row(f"GPT-2 on {scheme}", rate[scheme], "MB/s", "our tcp", rate["tcp"], 0.7)

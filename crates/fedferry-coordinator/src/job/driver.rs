@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use fedferry_job::proto::task::{Fingerprints, NextTask};
+use fedferry_job::proto::task::{Fingerprints, NextTask, Task};
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{blocking, spawn};
 use tokio::sync::{mpsc, oneshot};
@@ -57,11 +57,16 @@ impl Driver {
     ) -> Result<(), JobError> {
         let _ends = self.ended.clone().drop_guard();
         let mut is_stopping = false;
+        let mut later = None;
         loop {
             self.stand_in_line();
             if let Some(outcome) = self.carry_out_actions().await {
                 self.inbox.leave_last(self.snapshot(outcome.as_ref().err()));
                 return outcome;
+            }
+            if let Some(input) = later.take() {
+                self.take(input).await;
+                continue;
             }
             let deadline = self.machine.next_deadline();
             tokio::select! {
@@ -71,7 +76,7 @@ impl Driver {
                     self.stop_on_request("interrupted".into());
                 }
                 Some(()) = wait_until(deadline) => self.handle(Event::Tick),
-                Some(input) = inputs.recv() => self.take(input).await,
+                Some(input) = inputs.recv() => later = self.take_waiting(input, &mut inputs).await,
                 () = self.place.changed(), if self.machine.awaits_turn() => {}
             }
         }
@@ -112,7 +117,38 @@ impl Driver {
         });
     }
 
+    /// Takes `first` and, if it is routine, all such inputs that wait behind it. Returns the one that comes after them.
+    async fn take_waiting(
+        &mut self,
+        first: Input,
+        inputs: &mut mpsc::UnboundedReceiver<Input>,
+    ) -> Option<Input> {
+        if !first.is_routine() {
+            self.take(first).await;
+            return None;
+        }
+        let mut next = Some(first);
+        for _ in 0..self.spec.sites.len() {
+            let Some(input) = next.take_if(|input| input.is_routine()) else {
+                break;
+            };
+            self.note_or_take(input).await;
+            next = inputs.try_recv().ok();
+        }
+        self.machine.settle();
+        next
+    }
+
     async fn take(&mut self, input: Input) {
+        let is_routine = input.is_routine();
+        self.note_or_take(input).await;
+        if is_routine {
+            self.machine.settle();
+        }
+    }
+
+    /// After a routine input, the machine has yet to be settled.
+    async fn note_or_take(&mut self, input: Input) {
         match input {
             Input::Event(event) => self.handle(event),
             Input::Heartbeat {
@@ -128,8 +164,10 @@ impl Driver {
                 held,
                 reply: channel,
             } => {
-                self.handle_site(&site, SiteEvent::AskedForTask);
-                self.asking.insert(site, (channel, held));
+                self.asking.insert(site.clone(), (channel, held));
+                let event = SiteEvent::AskedForTask;
+                self.machine
+                    .note(Instant::now(), Event::Site { site, event });
             }
             Input::CheckTask {
                 site,
@@ -147,13 +185,12 @@ impl Driver {
                 if let Ok(usable) = &result {
                     self.log_scores(&site, &task_id, usable).await;
                 }
-                self.handle(Event::Result {
-                    site,
-                    id: task_id,
-                    result,
-                });
+                let id = task_id;
+                self.machine
+                    .note(Instant::now(), Event::Result { site, id, result });
                 reply(channel, ());
             }
+            Input::SendAhead { model, after } => self.transfers.send_ahead(&model, &after),
             Input::StopOnRequest { cause } => self.stop_on_request(cause),
             Input::Snapshot(channel) => _ = reply(channel, self.snapshot(self.machine.failure())), // whoever asked may have given up
         }
@@ -277,9 +314,14 @@ impl Driver {
             && let Some(inputs) = exchange.request.step.sites.get(site)
             && let Some((channel, held)) = self.asking.remove(site)
         {
-            let task = exchange.request.task(inputs);
+            let ahead = self.transfers.take_ahead(site, &exchange.request, &held);
+            let task = Task {
+                sent_ahead: ahead.as_ref().map(|ahead| ahead.id.clone()),
+                ..exchange.request.task(inputs)
+            };
             if reply(channel, NextTask::Ready(Box::new(task))) {
-                self.transfers.send(site, exchange.request.clone(), held);
+                self.transfers
+                    .send(site, exchange.request.clone(), held, ahead);
             }
         }
     }

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use fedferry_job::proto::task::{Fingerprints, NextTask};
 use fedferry_net::Fault;
+use fedferry_tensor::Growing;
 use tokio::sync::{mpsc, oneshot};
 
 use super::machine::{self, SiteEvent, Usable};
@@ -40,11 +41,26 @@ pub(crate) enum Input {
         result: Result<Usable<SiteResult>, String>,
         reply: oneshot::Sender<()>,
     },
+    /// The sites of the request `after` are to get this model with their next task.
+    SendAhead {
+        model: Growing,
+        after: Arc<Request>,
+    },
     Snapshot(oneshot::Sender<Snapshot>),
     /// Someone wants the job stopped, which is no failure.
     StopOnRequest {
         cause: String,
     },
+}
+
+impl Input {
+    /// Whether it is one of those that every site sends in every step. Several of these can be taken in one go.
+    pub(super) fn is_routine(&self) -> bool {
+        matches!(
+            self,
+            Self::AskTask { .. } | Self::CheckTask { .. } | Self::Result { .. }
+        )
+    }
 }
 
 /// The queue has no bound of its own. A peer can add to it only by requests, which its link limits.

@@ -4,6 +4,8 @@
 //! the driver through its inbox.
 
 mod activity;
+mod ahead;
+mod arrivals;
 mod commander;
 mod driver;
 pub(crate) mod inbox;

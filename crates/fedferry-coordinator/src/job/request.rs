@@ -6,8 +6,9 @@ use fedferry_job::proto::task::{MODEL, Task};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
 
+use super::arrivals::Arrivals;
 use super::machine::RequiredSites;
-use super::step::{Inputs, SiteResult, Step, Traffic};
+use super::step::{Input, Inputs, SiteResult, Step, Traffic};
 
 pub(crate) struct Request {
     /// That of its task, and of its exchange.
@@ -22,6 +23,7 @@ pub(crate) struct Request {
     /// By name: earlier models, from which a slow link carries only the difference.
     pub(super) bases: Mutex<BTreeMap<String, Model>>,
     pub(super) traffic: Mutex<Traffic>,
+    pub(super) arrivals: Arrivals,
 }
 
 impl Request {
@@ -34,6 +36,7 @@ impl Request {
             seconds_before: 0.0,
             bases: Mutex::default(),
             traffic: Mutex::default(),
+            arrivals: Arrivals::default(),
         }
     }
 
@@ -55,6 +58,10 @@ impl Request {
 
     pub(super) fn drop_bases(&self) {
         self.bases.lock().clear();
+    }
+
+    pub(super) fn main_model(&self, site: &str) -> Option<&Input> {
+        self.step.sites.get(site)?.models.get(MODEL)
     }
 
     pub(super) fn task(&self, inputs: &Inputs) -> Task {

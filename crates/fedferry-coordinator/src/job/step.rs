@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fedferry_core::Map;
+use fedferry_job::proto::job::Preview;
 use fedferry_job::proto::task::{MODEL, TaskResult, Withheld};
 use fedferry_tensor::masks::Seed;
-use fedferry_tensor::{Error, Model};
+use fedferry_tensor::{Error, Growing, Model};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
@@ -150,7 +151,33 @@ pub(crate) trait Combine: Send + Sync + 'static {
         results: &SiteResults,
         ended: &CancellationToken,
     ) -> Result<Self::Combined, Error>;
+
+    fn overlap(&self) -> Overlap {
+        Overlap::None
+    }
+
+    /// As [`combine`](Self::combine), of [expected](SiteResult::expected) results. It is called only with an overlap.
+    fn combine_early(
+        &self,
+        results: &SiteResults,
+        ended: &CancellationToken,
+        _: OnBegin,
+    ) -> Result<Self::Combined, Error> {
+        self.combine(results, ended)
+    }
 }
+
+/// What can be done while the models of a step's results are still arriving.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Overlap {
+    None,
+    Combine,
+    /// The next step gives the combined model to the same sites.
+    CombineAndSend,
+}
+
+/// It is given the combined model when making that begins.
+pub(crate) type OnBegin = Box<dyn Fn(Growing) + Send + Sync>;
 
 /// For a step whose results are used each by itself.
 pub(crate) struct Each;
@@ -188,6 +215,28 @@ pub(crate) struct SiteResult {
     pub(super) timing: Option<Timing>,
     /// How long its trainer has had the task.
     pub(super) trainer_seconds: Option<f64>,
+}
+
+impl SiteResult {
+    /// One of which nothing more is known yet. Its main `model` may still be growing.
+    pub(super) fn expected(preview: Preview, model: Model) -> Self {
+        Self {
+            weight: preview.weight,
+            scores: Scores::default(),
+            metrics: Map::new(),
+            meta: Map::new(),
+            state: None,
+            models: [(MODEL.into(), model)].into(),
+            is_difference: preview.is_difference,
+            withheld: Withheld::default(),
+            overridden: Vec::new(),
+            from_site: Map::new(),
+            seed: None,
+            arrived: Instant::now(),
+            timing: None,
+            trainer_seconds: None,
+        }
+    }
 }
 
 /// A site's `model` without its own mask, if it has a [seed](SiteResult::seed).

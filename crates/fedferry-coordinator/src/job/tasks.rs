@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use fedferry_core::{Map, Value};
 use fedferry_job::kit::{MetricKinds, POLICY};
-use fedferry_job::proto::job::{AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, TASK_CHANNEL};
+use fedferry_job::proto::job::{
+    AUX_CHANNEL, JobReply, JobRequest, NumberedBatch, Preview, TASK_CHANNEL,
+};
 use fedferry_job::proto::task::{Fingerprints, MODEL, NextTask, TaskResult, transfer_id};
 use fedferry_job::support::names::{is_cell_of_person, site_of};
 use fedferry_job::support::{blocking, first_line};
@@ -69,15 +71,7 @@ impl TaskHandler {
                 JobReply::Ok
             }
             JobRequest::GetTask { held } => JobReply::Task(self.next_task(site, held).await),
-            JobRequest::CheckTask { id, weight } => {
-                if let Some(weight) = weight {
-                    self.observer.note_weight(site, weight);
-                }
-                match self.awaited(site, &id).await? {
-                    Some(_) => JobReply::Ok,
-                    None => JobReply::TaskUnknown,
-                }
-            }
+            JobRequest::CheckTask { id, preview } => self.check_task(site, &id, preview).await?,
             JobRequest::Submit(result) => {
                 self.take_result(&origin, *result).await?;
                 JobReply::Submitted
@@ -115,6 +109,24 @@ impl TaskHandler {
             Ok(Err(_)) => NextTask::TryAgain(None),
             Err(_) => NextTask::TryAgain(Some(Duration::ZERO)),
         }
+    }
+
+    async fn check_task(
+        &self,
+        site: &str,
+        task_id: &str,
+        preview: Option<Preview>,
+    ) -> Result<JobReply, Fault> {
+        if let Some(weight) = preview.and_then(|it| it.weight) {
+            self.observer.note_weight(site, weight);
+        }
+        let Some(request) = self.awaited(site, task_id).await? else {
+            return Ok(JobReply::TaskUnknown);
+        };
+        if let Some(preview) = preview {
+            request.arrivals.note_preview(site, preview);
+        }
+        Ok(JobReply::Ok)
     }
 
     async fn awaited(&self, site: &str, task_id: &str) -> Result<Option<Arc<Request>>, Fault> {

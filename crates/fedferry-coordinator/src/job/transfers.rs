@@ -4,17 +4,18 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fedferry_job::proto::task::{Fingerprints, split_transfer_id, transfer_id};
+use fedferry_job::proto::task::{Fingerprints, MODEL, split_transfer_id, transfer_id};
 use fedferry_job::support::names::{job_cell, site_of};
 use fedferry_job::support::spawn;
 use fedferry_net::Cell;
-use fedferry_tensor::Error;
 use fedferry_tensor::net::{
     Ended, Offer, Placement, ReceiverSettings, TensorReceiver, TensorSender, Topic,
 };
+use fedferry_tensor::{Error, Growing};
 use tokio_util::sync::CancellationToken;
 
 use super::activity::Activity;
+use super::ahead::Ahead;
 use super::inbox::{Inbox, Input};
 use super::request::Request;
 
@@ -47,6 +48,8 @@ struct Sender {
     /// It learns how fast the site's link is.
     sender: TensorSender,
     cancel: CancellationToken,
+    /// Until the site is given its next task.
+    ahead: Option<Ahead>,
 }
 
 impl Transfers {
@@ -60,6 +63,7 @@ impl Transfers {
         let sender = |site: &str| Sender {
             sender: TensorSender::new(cell, &job_cell(site, job), Topic::TaskData),
             cancel: CancellationToken::new(),
+            ahead: None,
         };
         Self {
             senders: sites
@@ -71,15 +75,49 @@ impl Transfers {
         }
     }
 
-    /// Sends a site its models in the background, but for those that it has `held`.
-    pub(super) fn send(&self, site: &str, request: Arc<Request>, held: Fingerprints) {
-        let Some(Sender { sender, cancel }) = self.senders.get(site) else {
+    /// Starts to send `model` to the sites of the request that it is being made `after`.
+    pub(super) fn send_ahead(&mut self, model: &Growing, after: &Request) {
+        for (site, to) in &mut self.senders {
+            let send = |basis| Ahead::send(&to.sender, model.clone(), basis);
+            to.ahead = after.main_model(site).map(send);
+        }
+    }
+
+    /// What has been sent ahead to a site, if that is the main model of `request`. Anything else is ended.
+    pub(super) fn take_ahead(
+        &mut self,
+        site: &str,
+        request: &Request,
+        held: &Fingerprints,
+    ) -> Option<Ahead> {
+        let ahead = self.senders.get_mut(site)?.ahead.take()?;
+        ahead
+            .brings(request.main_model(site)?, held)
+            .then_some(ahead)
+    }
+
+    /// Sends a site its models in the background, but for those that it has `held` and one that is `ahead` already.
+    pub(super) fn send(
+        &self,
+        site: &str,
+        request: Arc<Request>,
+        mut held: Fingerprints,
+        ahead: Option<Ahead>,
+    ) {
+        let Some(Sender { sender, cancel, .. }) = self.senders.get(site) else {
             return;
         };
         let (sender, site) = (sender.clone(), site.to_owned());
         let (inbox, activity) = (self.inbox.clone(), self.activity.clone());
         activity.assign(&site);
         let sending = async move {
+            if let Some((ahead, main)) = ahead.zip(request.main_model(&site)) {
+                let Some(sent) = ahead.finish(activity.follow_model(&site, MODEL)).await else {
+                    return;
+                };
+                request.traffic.lock().sent += sent.bytes_sent;
+                held.insert(MODEL.into(), main.fingerprint.clone());
+            }
             match send_lacking(&sender, &site, &request, &held, &activity).await {
                 Ok(()) => activity.model_arrived(&site),
                 // The site hears of the failure too, and either asks again or reports why it cannot go on.
@@ -172,12 +210,17 @@ impl ResultReceiver {
         }
         // The site is awaited, so its name is one from the job file and is safe in a path.
         let files = ResultFiles::of(&output.folder, site);
-        Ok(Placement::at(files.whole)
+        let placement = Placement::at(files.whole)
             .recycle(files.spare)
             .resume_from(files.partial)
             .basis(Some(output.like.clone()))
             .unsynced()
-            .on_progress(self.activity.follow_result(site)))
+            .on_progress(self.activity.follow_result(site));
+        if name != MODEL || !request.arrivals.is_watched() {
+            return Ok(placement);
+        }
+        let site = site.to_owned();
+        Ok(placement.on_begin(move |model| request.arrivals.note_model(site, model)))
     }
 
     fn awaited(&self, site: &str, task_id: &str) -> Option<Arc<Request>> {

@@ -1,6 +1,7 @@
 //! What the user sees of a job: its snapshot while it runs, and its output folder as a page or a table.
 
 mod analysis;
+mod bottleneck;
 mod charts;
 mod comparison;
 mod cross_site;

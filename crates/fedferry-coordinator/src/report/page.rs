@@ -22,7 +22,7 @@ pub(super) fn history(run: &Run, more_scores: Markup) -> Markup {
         (evaluation(run))
         (logged(run))
         (privacy::section(&run.stored))
-        (rounds::time_and_bytes(&run.rounds, run.detail))
+        (rounds::time_and_bytes(run))
         (rounds::attendance(&run.rounds, run.detail))
         (settings(&run.stored.periods))
         (overridden(run))

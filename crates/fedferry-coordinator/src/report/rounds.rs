@@ -7,20 +7,27 @@ use fedferry_job::support::{size, span};
 use itertools::Itertools;
 use maud::{Markup, html};
 
+use super::bottleneck;
 use super::curve::{Curve, Detail};
 use super::document::{in_natural_order, name, prose, table, text};
 use super::drawing::{Chart, Line, Style};
-use super::run::{Round, Rounds};
+use super::run::{Round, Rounds, Run};
 
 /// The parts of a round's time, each with what it means.
 const PARTS: [(&str, &str); 6] = [
-    ("Down", "the model on its way to the slowest site"),
+    (
+        "Down",
+        "the model on its way to the slowest site, less what was sent ahead",
+    ),
     (
         "Training",
         "at that site; the first round includes the trainer's start",
     ),
     ("Up", "its result on the way back"),
-    ("Aggregating", "making the next model"),
+    (
+        "Aggregating",
+        "making the next model, after the last result",
+    ),
     ("Evaluating", "the sites scoring that model"),
     ("Waiting", "for sites that were late or away"),
 ];
@@ -38,18 +45,18 @@ const MAX_CAUSES: usize = 200;
 /// In the order of [`PARTS`].
 fn parts_of(round: &Round) -> Option<[f64; 6]> {
     let it = round.timing.as_ref()?;
-    let waiting = round.seconds - it.down - it.training - it.up - it.aggregating - round.evaluating;
     Some([
         it.down,
         it.training,
         it.up,
         it.aggregating,
         round.evaluating,
-        waiting.max(0.0),
+        round.waiting(),
     ])
 }
 
-pub(super) fn time_and_bytes(rounds: &Rounds, detail: Detail) -> Markup {
+pub(super) fn time_and_bytes(run: &Run) -> Markup {
+    let (rounds, detail) = (&run.rounds, run.detail);
     let count = rounds.list.len();
     if count == 0 {
         return html! {};
@@ -59,9 +66,15 @@ pub(super) fn time_and_bytes(rounds: &Rounds, detail: Detail) -> Markup {
     let mut unfolded = BTreeSet::from_iter(count.saturating_sub(UNFOLDED)..count);
     unfolded.extend(by_time.into_iter().take(SLOWEST));
     let traffic = rounds.tally.traffic;
+    let settings = run
+        .stored
+        .settings()
+        .filter(|_| !run.stored.is_of_analysis());
+    let bottleneck = settings.and_then(|it| bottleneck::sentence(&rounds.list, it));
     html! {
         section #time {
             h2 { "Time and bytes" }
+            @if let Some(sentence) = bottleneck { p #bottleneck { (prose(&sentence)) } }
             @if traffic.sent > 0 {
                 p { (size(traffic.sent)) " of models went down to the sites, and " (size(traffic.received)) " of results came up." }
             }

@@ -45,6 +45,14 @@ pub(super) struct Round {
     pub(super) evaluating: f64,
 }
 
+impl Round {
+    /// The seconds that no other part accounts for.
+    pub(super) fn waiting(&self) -> f64 {
+        let at_work = |it: &Timing| it.down + it.training + it.up + it.aggregating;
+        (self.seconds - self.timing.as_ref().map_or(0.0, at_work) - self.evaluating).max(0.0)
+    }
+}
+
 pub(super) struct Scores {
     pub(super) of_sites: CurveSet,
     /// Of the same tags.

@@ -81,11 +81,10 @@ pub(super) fn native_config(native: &Native) -> Json {
 impl Native {
     /// The name of any setting that works only with fedferry's coordinator.
     pub fn needs_coordinator(&self) -> Option<&'static str> {
-        let bits = self.transfer.bits().map(|_| "bits");
         let outputs = (!self.outputs.is_empty()).then_some("outputs");
         self.secure_aggregation
             .map(|_| "secure aggregation")
-            .or(bits)
+            .or(self.transfer.key())
             .or(outputs)
             .or(self.analysis.as_ref().map(|_| "an analysis"))
     }

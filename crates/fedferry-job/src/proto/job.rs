@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 use fedferry_core::{Map, Protocol, Shareable, Value};
 use fedferry_net::{Fault, Message, Request};
-use fedferry_pipe::{Metric, MetricBatch, without_arrays};
+use fedferry_pipe::{Metric, MetricBatch, Params, without_arrays};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -32,6 +32,7 @@ const LOG_TOPIC: &str = "live_log";
 
 const HELD: &str = "fedferry_held";
 const WEIGHT: &str = "fedferry_weight";
+const IS_DIFFERENCE: &str = "fedferry_is_difference";
 /// Why the trainer waits in a scheduler's queue, while it does.
 const QUEUED: &str = "fedferry_queued";
 const MAX_REASON_CHARS: usize = 200;
@@ -72,6 +73,31 @@ pub struct NumberedBatch {
 pub struct LogFile {
     pub name: String,
     pub content: Bytes,
+}
+
+/// What a site says of a result before it sends its model. With that, the coordinator can use the model's blocks as
+/// they arrive, and say what it loses if the result is late.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Preview {
+    pub weight: Option<f64>,
+    pub is_difference: bool,
+}
+
+impl Preview {
+    /// `None` for a result without a model.
+    pub fn of(result: &TaskResult) -> Option<Self> {
+        Some(Self {
+            is_difference: result.params? == Params::Difference,
+            weight: result.weight().ok()?,
+        })
+    }
+
+    fn decode(headers: &Map) -> Option<Self> {
+        Some(Self {
+            is_difference: headers.get(IS_DIFFERENCE)?.as_bool()?,
+            weight: headers.f64(WEIGHT),
+        })
+    }
 }
 
 /// A site's request, ready to be sent.
@@ -115,14 +141,14 @@ impl Call {
     }
 
     /// Asks whether the server still wants a task's result. [`is_task_wanted`] reads the reply.
-    /// With the `weight` of a result that is ready, the coordinator can say what it loses if that is late.
-    pub fn check_task(sender: &JobContext, id: &str, weight: Option<f64>) -> Self {
+    pub fn check_task(sender: &JobContext, id: &str, preview: Option<Preview>) -> Self {
         Self::aux(
             sender,
             CHECK_TASK,
             Shareable::new()
                 .with_header(task::ID, id)
-                .with_header(WEIGHT, weight),
+                .with_header(WEIGHT, preview.and_then(|it| it.weight))
+                .with_header(IS_DIFFERENCE, preview.map(|it| it.is_difference)),
         )
     }
 
@@ -205,9 +231,16 @@ pub fn is_task_wanted(reply: Value) -> Result<bool> {
 /// A site's request, as the coordinator reads it.
 pub enum JobRequest {
     Hello,
-    Heartbeat { queued: Option<String> },
-    GetTask { held: Fingerprints },
-    CheckTask { id: String, weight: Option<f64> },
+    Heartbeat {
+        queued: Option<String>,
+    },
+    GetTask {
+        held: Fingerprints,
+    },
+    CheckTask {
+        id: String,
+        preview: Option<Preview>,
+    },
     Submit(Box<TaskResult>),
     Metrics(NumberedBatch),
     Privacy(PrivacyReport),
@@ -231,7 +264,7 @@ impl JobRequest {
             },
             CHECK_TASK => Self::CheckTask {
                 id: body.headers.str(task::ID).unwrap_or_default().into(),
-                weight: body.headers.f64(WEIGHT),
+                preview: Preview::decode(&body.headers),
             },
             SUBMIT => Self::Submit(Box::new(TaskResult::decode(&body))),
             METRICS => {

@@ -46,6 +46,7 @@ const INPUTS: &str = "fedferry_inputs";
 const OUTPUTS: &str = "fedferry_outputs";
 const AFTER: &str = "fedferry_after";
 const KEPT: &str = "fedferry_kept";
+const SENT_AHEAD: &str = "fedferry_sent_ahead";
 const STATE: &str = "fedferry_state";
 const MODELS: &str = "fedferry_models";
 const FOR_SITE: &str = "fedferry_for_site";
@@ -115,6 +116,8 @@ pub struct Task {
     pub after: Option<String>,
     /// Another task whose state is still needed, such as that of the best model.
     pub kept: Option<String>,
+    /// If its main model has set out before it: what stands for the task's id in that of the transfer.
+    pub sent_ahead: Option<String>,
     /// The [state](TaskResult::state) that the trainer goes on from.
     pub state: Option<String>,
     /// Values that the site reads itself, and no trainer sees.
@@ -164,6 +167,7 @@ impl Task {
             .with_header(OUTPUTS, Value::from_iter(self.outputs))
             .with_header(AFTER, self.after)
             .with_header(KEPT, self.kept)
+            .with_header(SENT_AHEAD, self.sent_ahead)
             .with_header(STATE, self.state)
             .with_header(FOR_SITE, self.for_site)
             .with_dxo(dxo)
@@ -198,6 +202,7 @@ impl Task {
             outputs,
             after: headers.str(AFTER).map(String::from),
             kept: headers.str(KEPT).map(String::from),
+            sent_ahead: headers.str(SENT_AHEAD).map(String::from),
             state: headers.str(STATE).map(String::from),
             for_site: headers.map(FOR_SITE).cloned().unwrap_or_default(),
             kind,

@@ -1,9 +1,9 @@
 //! `[tensors]`: which parts of the model are trained together, which are not trained, and which each site keeps.
-//! `[transfer]`: in how many bits their change travels.
+//! `[transfer]`: how their change is rounded for its way.
 
 use std::collections::BTreeSet;
 
-use fedferry_tensor::{Bits, Layout, Model};
+use fedferry_tensor::{Bits, Layout, Model, Reducer, Rounding};
 use serde::{Deserialize, Serialize};
 
 use super::JobSpec;
@@ -131,7 +131,10 @@ keys! {
     #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
     #[serde(deny_unknown_fields, expecting = "a table, [transfer]")]
     pub struct Transfer {
+        #[serde(skip_serializing_if = "Option::is_none")]
         bits: Option<BitCount>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        keep: Option<Share>,
     }
 }
 
@@ -158,25 +161,89 @@ impl Setting for BitCount {
     }
 }
 
+/// Of a change's values.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(try_from = "f64")]
+struct Share(f64);
+
+impl TryFrom<f64> for Share {
+    type Error = String;
+
+    fn try_from(share: f64) -> Result<Self, String> {
+        if (0.001..=0.5).contains(&share) {
+            return Ok(Self(share));
+        }
+        Err(format!(
+            "keep must be a share from 0.001 to 0.5, such as 0.03 for 3%, not {share}; leave it out to send models exactly"
+        ))
+    }
+}
+
+impl Setting for Share {
+    fn store(&self, key: &str, into: &mut FlatSettings) {
+        self.0.store(key, into);
+    }
+}
+
 impl Transfer {
     pub fn is_exact(&self) -> bool {
-        self.bits.is_none()
+        self.key().is_none()
     }
 
-    pub fn bits(self) -> Option<Bits> {
-        match self.bits? {
-            BitCount(4) => Some(Bits::Four),
-            BitCount(_) => Some(Bits::Eight),
+    /// The one that is set.
+    pub fn key(self) -> Option<&'static str> {
+        let bits = self.bits.map(|_| "bits");
+        bits.or(self.keep.map(|_| "keep"))
+    }
+
+    /// With its table's name, for a message.
+    pub(super) fn full_key(self) -> &'static str {
+        match self.bits {
+            Some(_) => "transfer.bits",
+            None => "transfer.keep",
         }
+    }
+
+    /// That of a site's change.
+    pub fn rounding_up(self) -> Option<Rounding> {
+        match (self.bits, self.keep) {
+            (Some(BitCount(4)), _) => Some(Bits::Four.into()),
+            (Some(_), _) => Some(Bits::Eight.into()),
+            (None, keep) => keep.map(|Share(share)| Rounding::Largest(share)),
+        }
+    }
+
+    /// That of the coordinator's. The sites' largest changes are in different places, so it keeps twice their share.
+    pub fn rounding_down(self) -> Option<Rounding> {
+        Some(match self.rounding_up()? {
+            Rounding::Largest(share) => Rounding::Largest(2.0 * share),
+            steps => steps,
+        })
     }
 }
 
 impl JobSpec {
     pub(super) fn check_transfer(&self) -> Result<(), Mistake> {
+        let transfer = self.transfer;
+        let Some(key) = transfer.key() else {
+            return Ok(());
+        };
         require(
-            self.transfer.is_exact() || self.secure_aggregation.is_none(),
-            "transfer.bits",
-            "bits cannot be used with [secure_aggregation], since a masked value needs all its bits; leave one of them out",
+            transfer.bits.is_none() || transfer.keep.is_none(),
+            "transfer.keep",
+            "bits and keep are two ways to shrink a change; leave one of them out",
+        )?;
+        require(
+            self.secure_aggregation.is_none(),
+            transfer.full_key(),
+            format!(
+                "{key} cannot be used with [secure_aggregation], since every masked value must travel with all its bits; leave one of them out"
+            ),
+        )?;
+        require(
+            transfer.keep.is_none() || self.strategy.reducer() == Reducer::Mean,
+            "transfer.keep",
+            "keep cannot be used with the strategies median and trimmed_mean: most sites send no change of any one value, so those would drop nearly all of them; use bits, or another strategy",
         )
     }
 

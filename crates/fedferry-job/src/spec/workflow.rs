@@ -148,7 +148,7 @@ impl JobSpec {
                 "the workflow combines the results itself",
             ),
             (
-                "transfer.bits",
+                self.transfer.full_key(),
                 !self.transfer.is_exact(),
                 "a workflow's models travel exactly",
             ),

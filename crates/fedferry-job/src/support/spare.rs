@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use fedferry_tensor::{Error, Layout, ModelWriter};
+
 use super::{files, linux};
 
 /// Gives a file that is no longer needed the name `spare`, or else discards it.
@@ -19,4 +21,13 @@ pub fn claim(spare: &Path) -> bool {
         files::discard(spare);
     }
     is_unused
+}
+
+/// Starts the model `path`, over `spare` if that can be [claimed](claim).
+pub fn writer(spare: &Path, path: &Path, layout: Layout) -> Result<ModelWriter, Error> {
+    if claim(spare) {
+        ModelWriter::recycle(spare, path, layout)
+    } else {
+        ModelWriter::create(path, layout)
+    }
 }

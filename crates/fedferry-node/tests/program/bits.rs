@@ -1,4 +1,4 @@
-//! `[transfer] bits`.
+//! `[transfer]`: `bits` and `keep`.
 
 use std::fs;
 
@@ -49,6 +49,66 @@ fn a_quantised_job_moves_few_bytes_stays_near_the_exact_one_and_resumes_to_the_s
         let [whole, resumed] =
             ["whole", "resumed"].map(|out| fs::read(place.path(out).join(file)).unwrap());
         assert!(whole == resumed, "{file}");
+    }
+}
+
+#[test]
+fn a_sparse_job_moves_few_bytes_loses_nothing_and_resumes_to_the_same_bytes() {
+    let place = Place::new();
+    job(&place, 4, "[transfer]\nkeep = 0.03");
+    place.ok("run job.toml --out whole");
+    for round in &place.lines("whole/checkpoint/rounds.jsonl")[1..] {
+        for direction in ["sent", "received"] {
+            let bytes = round["traffic"][direction].as_u64().unwrap();
+            assert!(bytes < (2 * 4 * VALUES / 50) as u64, "{round}");
+        }
+    }
+    // Each round moves every value by 2.5. What the model lacks of that is still with the coordinator or a site.
+    let of_site = |site: &str| {
+        let folder = format!("whole/checkpoint/rounding/{site}");
+        let files = place.list(&folder).into_iter();
+        let residuals = files.map(|file| place.values(&format!("{folder}/{file}")));
+        residuals
+            .max_by_key(|values| values.iter().sum::<f32>() as u64)
+            .unwrap()
+    };
+    let [start, model, carried] = [
+        "start.safetensors",
+        "whole/model.safetensors",
+        "whole/checkpoint/rounding-after-4.safetensors",
+    ]
+    .map(|file| place.values(file));
+    let (light, heavy) = (of_site("site-1"), of_site("site-3"));
+    assert_ne!(start, model);
+    for at in 0..VALUES {
+        let total = model[at] + carried[at] + (light[at] + 3.0 * heavy[at]) / 4.0;
+        assert!((total - start[at] - 10.0).abs() < 1e-4, "{at}: {total}");
+    }
+
+    place.ok("run job.toml --out resumed --set rounds=2");
+    place.fails(
+        "run job.toml --out resumed --set transfer.keep=0.1",
+        &["transfer.keep was 0.03 and is 0.1"],
+    );
+    place.ok("run job.toml --out resumed");
+    assert!(place.values("resumed/model.safetensors") == model);
+}
+
+#[test]
+fn keep_is_refused_where_it_makes_no_sense() {
+    let place = Place::new();
+    for (tables, words) in [
+        ("keep = 3", "such as 0.03 for 3%, not 3"),
+        ("keep = 0", "not 0"),
+        ("keep = nan", "not NaN"),
+        ("keep = 0.03\nbits = 4", "leave one of them out"),
+        (
+            "keep = 0.03\n[strategy]\nname = 'median'",
+            "most sites send no change",
+        ),
+    ] {
+        job(&place, 1, &format!("[transfer]\n{tables}"));
+        place.fails("run job.toml", &[words]);
     }
 }
 

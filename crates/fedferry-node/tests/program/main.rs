@@ -25,6 +25,7 @@ mod logs;
 mod machines;
 mod members;
 mod operating;
+mod overlap;
 mod pairs;
 mod policy;
 mod protocol;

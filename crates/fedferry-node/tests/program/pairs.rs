@@ -80,6 +80,7 @@ fn features() -> Vec<Feature> {
         feature("sampling", "sampling", JobKey, "sites_per_round = 3"),
         feature("bits", "bits", JobTable, "[transfer]\nbits = 8"),
         feature("bits", "bits", JobTable, "[transfer]\nbits = 4"),
+        feature("bits", "keep", JobTable, "[transfer]\nkeep = 0.5"),
         feature(
             "secure",
             "secure_aggregation",
@@ -128,6 +129,11 @@ impl Pair {
         chosen.map_or("fedavg", |feature| feature.name)
     }
 
+    /// With `keep`, every other value is too large to change, so that all changes are among the half that is sent.
+    fn odd_value(&self) -> f32 {
+        if self.has("keep") { 1e30 } else { 0.0 }
+    }
+
     /// Returns whether it has run. Site-1 has the policy.
     fn check(&self, cluster: &OnceLock<Cluster>) -> bool {
         let place = Place::new();
@@ -146,9 +152,15 @@ impl Pair {
             "['site-1', 'site-3']",
             &json!(SITES).to_string(),
         );
+        let mut values = [0.0; VALUES];
+        values
+            .iter_mut()
+            .skip(1)
+            .step_by(2)
+            .for_each(|it| *it = self.odd_value());
         place.tensors(
             "start.safetensors",
-            &[("body", &[1.0]), ("head", &[2.0]), ("w", &[0.0; VALUES])],
+            &[("body", &[1.0]), ("head", &[2.0]), ("w", &values)],
         );
         let mut policy = self.text(Text::PolicyKey) + &self.text(Text::PolicyTable);
         if !policy.contains("approve") {
@@ -194,12 +206,18 @@ impl Pair {
             );
         }
         // With `bits`, what is still carried is at most a 256th of a round's change, as all values change alike.
-        let share = if self.has("bits") { 0.01 } else { 1e-5 };
-        for value in place.values("out/model.safetensors") {
+        let is_rounded = self.has("bits") || self.has("keep");
+        let share = if is_rounded { 0.01 } else { 1e-5 };
+        let starts = [0.0, f64::from(self.odd_value())].into_iter().cycle();
+        for (value, start) in place
+            .values("out/model.safetensors")
+            .into_iter()
+            .zip(starts)
+        {
+            let expected = start + server.value;
             assert!(
-                (f64::from(value) / server.value - 1.0).abs() < share,
-                "{value} is not {}",
-                server.value
+                (f64::from(value) / expected - 1.0).abs() < share,
+                "{value} is not {expected}"
             );
         }
         let model = fedferry_tensor::Model::open(&place.path("out/model.safetensors")).unwrap();

@@ -9,7 +9,7 @@ use fedferry_core::Map;
 use fedferry_job::app::Native;
 use fedferry_job::proto::task::{MODEL, TaskResult};
 use fedferry_pipe::Params;
-use fedferry_tensor::Bits;
+use fedferry_tensor::Rounding;
 
 use super::models::{TaskInputs, Tensors, Written};
 use super::quantize::ErrorFeedback;
@@ -22,7 +22,7 @@ pub(crate) use super::quantize::Residual;
 #[derive(Clone)]
 pub(crate) enum Packing {
     Exact,
-    Quantized(Bits),
+    Quantized(Rounding),
     Masked(Arc<Masker>),
 }
 
@@ -35,18 +35,20 @@ pub(crate) enum Packer {
 }
 
 pub(super) enum Packed {
-    Tensors(Written, Option<Residual>),
+    Tensors(Written, Option<Box<Residual>>),
     /// The tensors stay until the coordinator answers this with a roster.
     Announcement(Map),
 }
 
 impl Packing {
     pub(crate) fn of(native: &Native, job: SecureJob<'_>) -> Result<Self> {
-        Ok(match (native.secure_aggregation, native.transfer.bits()) {
-            (Some(secure), _) => Self::Masked(Arc::new(Masker::of_job(job, native, secure)?)),
-            (None, Some(bits)) => Self::Quantized(bits),
-            (None, None) => Self::Exact,
-        })
+        Ok(
+            match (native.secure_aggregation, native.transfer.rounding_up()) {
+                (Some(secure), _) => Self::Masked(Arc::new(Masker::of_job(job, native, secure)?)),
+                (None, Some(rounding)) => Self::Quantized(rounding),
+                (None, None) => Self::Exact,
+            },
+        )
     }
 
     /// Whether the server is not to learn the tensors, so that nothing may leave which could hold them.
@@ -58,8 +60,8 @@ impl Packing {
         let start = || inputs.start.clone().context("the task has no model");
         Ok(match self {
             Self::Exact => Packer::Exact,
-            Self::Quantized(bits) => Packer::Quantized(ErrorFeedback::new(
-                *bits,
+            Self::Quantized(rounding) => Packer::Quantized(ErrorFeedback::new(
+                *rounding,
                 start()?,
                 &inputs.task,
                 inputs.entry,
@@ -123,7 +125,7 @@ impl Packer {
                     let kind = Params::Full;
                     *tensors = Tensors { kind, model };
                 }
-                Packed::Tensors(written, residual)
+                Packed::Tensors(written, residual.map(Box::new))
             }
             (Self::Masked(masker, Some(round)), tensors)
                 if tensors.is_some() || round.is_of_workflow() =>

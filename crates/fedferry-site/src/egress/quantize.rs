@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fedferry_job::proto::task::{POSITIVE, Task};
+use fedferry_job::support::spare;
 use fedferry_pipe::Params;
-use fedferry_tensor::{Average, Bits, Error, Model, Quantized};
+use fedferry_tensor::net::QuantizedWriter;
+use fedferry_tensor::{Average, Error, Model, Quantized, Rounding};
 
 use crate::store::tasks::{Carried, Entry};
 
 /// That of one task.
 pub(crate) struct ErrorFeedback {
-    bits: Bits,
+    rounding: Rounding,
     /// The task's shared tensors.
     start: Model,
     positive: BTreeSet<String>,
@@ -22,19 +24,21 @@ pub(crate) struct ErrorFeedback {
 /// What a result's rounding has left out. It stays at the site, and must be on disk before that result can count.
 #[derive(Clone)]
 pub(crate) struct Residual {
-    error: Model,
+    quantized: Quantized,
     file: PathBuf,
+    /// An earlier one that is needed no more, to be written over.
+    spare: PathBuf,
 }
 
 impl ErrorFeedback {
-    pub(super) fn new(bits: Bits, start: Model, task: &Task, entry: Entry) -> Self {
+    pub(super) fn new(rounding: Rounding, start: Model, task: &Task, entry: Entry) -> Self {
         let positive = task
             .for_site
             .list(POSITIVE)
             .iter()
             .filter_map(|name| name.as_str());
         Self {
-            bits,
+            rounding,
             start,
             positive: positive.map(String::from).collect(),
             entry,
@@ -58,14 +62,15 @@ impl ErrorFeedback {
             &trained,
             &self.start,
             self.carried()?.as_ref(),
-            self.bits,
+            self.rounding,
             self.positive.clone(),
         )?;
-        let error = Residual {
-            error: quantized.error,
+        let residual = Residual {
+            quantized,
             file: self.entry.new_file(Carried::Residual)?,
+            spare: self.entry.spare_residual(),
         };
-        Ok(Some((quantized.model, error)))
+        Ok(Some((residual.quantized.model.clone(), residual)))
     }
 
     fn trained(&self, result: &Model, kind: Params, scratch: &Path) -> Result<Option<Model>> {
@@ -101,7 +106,10 @@ impl ErrorFeedback {
 }
 
 impl Residual {
-    pub(crate) fn save(&self) -> Result<(), Error> {
-        self.error.save(&self.file).map(drop)
+    /// What saves it. That makes the result's blocks too, so they can be sent meanwhile.
+    pub(crate) fn writer(&self) -> Result<QuantizedWriter, Error> {
+        let layout = self.quantized.error.layout().clone();
+        let error = spare::writer(&self.spare, &self.file, layout)?;
+        QuantizedWriter::new(&self.quantized, None, error)
     }
 }

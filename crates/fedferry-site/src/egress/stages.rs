@@ -235,7 +235,7 @@ impl Permitted {
                     model,
                     further: written.further,
                     outline,
-                    residual,
+                    residual: residual.map(|residual| *residual),
                     ..OutgoingResult::bare(result, kind)
                 }
             }

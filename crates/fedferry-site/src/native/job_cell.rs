@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use fedferry_core::Value;
 use fedferry_job::proto::JobContext;
-use fedferry_job::proto::job::{self, AUX_CHANNEL, Call, Hello, ServerNotice};
+use fedferry_job::proto::job::{self, AUX_CHANNEL, Call, Hello, Preview, ServerNotice};
 use fedferry_job::proto::outcome::{ExitReport, code};
 use fedferry_job::support::Limits;
 use fedferry_job::support::names::{SERVER, job_cell};
@@ -87,9 +87,9 @@ impl JobCell {
         reply.await?.body.value().await
     }
 
-    /// Whether the server still wants the result of a task. One that is ready has a `weight`.
-    pub(super) async fn is_wanted(&self, task_id: &str, weight: Option<f64>) -> Result<bool> {
-        let check = || self.ask(Call::check_task(&self.context, task_id, weight));
+    /// Whether the server still wants the result of a task. One that is ready has a `preview`.
+    pub(super) async fn is_wanted(&self, task_id: &str, preview: Option<Preview>) -> Result<bool> {
+        let check = || self.ask(Call::check_task(&self.context, task_id, preview));
         job::is_task_wanted(self.persist("checking the task", check).await?)
             .context("cannot check the task")
     }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use fedferry_core::{Limits, Map, Value, msgpack};
 use fedferry_job::proto::task::{MODEL, Task};
-use fedferry_job::support::files;
+use fedferry_job::support::{files, spare};
 use fedferry_pipe::{Outcome, Params};
 use fedferry_tensor::Model;
 use parking_lot::Mutex;
@@ -125,6 +125,11 @@ impl TaskStore {
         Ok(file)
     }
 
+    /// It has the name of a draft, so it goes with those if it is not written over at once.
+    fn spare_residual(&self) -> PathBuf {
+        self.residuals.join(".fedferry-spare.partial")
+    }
+
     fn stored_output(&self, name: &str) -> PathBuf {
         match name {
             MODEL => self.result.join(RESULT_TENSORS),
@@ -165,10 +170,12 @@ impl TaskStore {
             if needed.contains(&file) || !files::name_of(&file).starts_with(kind.prefix()) {
                 continue;
             }
-            if made.remove(&file) || !self.is_in_kit {
-                files::discard(&file);
-            } else {
+            if !made.remove(&file) && self.is_in_kit {
                 earlier.push(file);
+            } else if kind == Carried::Residual {
+                spare::keep(&file, &self.spare_residual());
+            } else {
+                files::discard(&file);
             }
         }
         earlier.sort_by_cached_key(|file| file.metadata().and_then(|about| about.modified()).ok());
@@ -195,6 +202,11 @@ impl Entry {
         let needed = needed.collect::<Result<Vec<_>>>()?;
         self.store.keep_only(kind, &needed, most_earlier);
         Ok(self.after.as_ref().and(needed.into_iter().next()))
+    }
+
+    /// A residual that [`carried`](Self::carried) has found to be needed no more, if this file exists.
+    pub(crate) fn spare_residual(&self) -> PathBuf {
+        self.store.spare_residual()
     }
 
     /// Where this task keeps what it leaves. That must be on disk before its result can count.
@@ -338,6 +350,7 @@ mod tests {
                 fs::write(&file, "").unwrap();
                 assert_eq!(entry.carried(Carried::Residual).unwrap(), Some(file));
             }
+            assert!(fs::remove_file(store.spare_residual()).is_ok());
             assert_eq!(folder.read_dir().unwrap().count(), 1 + job.min(8));
         }
     }

@@ -16,20 +16,22 @@ mod reducer;
 mod step;
 
 use std::collections::BTreeSet;
+use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::model::Computed;
 use crate::parts::is_tied;
 use crate::writer::Durability;
-use crate::{Error, Model, ModelWriter, Progress, TensorInfo, mismatch};
+use crate::{Error, Growing, Model, ModelWriter, Progress, TensorInfo, mismatch};
 use block::{Changes, Scratch};
 use prepared::Prepared;
 use step::States;
 
 pub use arithmetic::{Operand, Operation};
 pub use optimizer::Optimizer;
-pub use quantize::{Bits, Quantized};
+pub use quantize::{Bits, Quantized, Rounding};
 pub use reducer::Reducer;
 
 /// The weighted mean of models, or another [`Reducer`]. The same inputs give the same bytes, in whatever order they were added.
@@ -51,6 +53,15 @@ pub struct Average {
     positive: Option<BTreeSet<String>>,
     spare: Option<PathBuf>,
     spare_of_state: Option<PathBuf>,
+    on_begin: Option<OnBegin>,
+}
+
+struct OnBegin(AssertUnwindSafe<Box<dyn Fn(Growing) + Send + Sync>>);
+
+impl fmt::Debug for OnBegin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("OnBegin")
+    }
 }
 
 /// What an optimiser's step has written.
@@ -134,6 +145,12 @@ impl Average {
         self.spare_of_state = Some(spare.into());
     }
 
+    /// Gives `on_begin` the model when writing it begins, so that its first blocks can be sent while later ones are
+    /// made. The inputs may be [`Growing`] too.
+    pub fn on_begin(&mut self, on_begin: impl Fn(Growing) + Send + Sync + 'static) {
+        self.on_begin = Some(OnBegin(AssertUnwindSafe(Box::new(on_begin))));
+    }
+
     /// The average as a model with no file, whose values are made as they are read. Names, shapes and weights are
     /// checked now, and values then.
     pub fn computed(&self) -> Result<Model, Error> {
@@ -201,6 +218,9 @@ impl Average {
             Some(spare) => ModelWriter::recycle(spare, path, layout)?,
             None => ModelWriter::create(path, layout)?,
         };
+        if let Some(OnBegin(AssertUnwindSafe(on_begin))) = &self.on_begin {
+            on_begin(writer.grow()?);
+        }
         let maker = || {
             let prepared = &prepared;
             let mut scratch = Scratch::default();

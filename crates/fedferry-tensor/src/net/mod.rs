@@ -8,7 +8,7 @@ mod placement;
 mod receiver;
 mod store;
 
-pub use blocks::{Sent, TensorSender};
+pub use blocks::{QuantizedWriter, Sent, TensorSender};
 pub use fedferry_core as core;
 pub use fedferry_net as cells;
 pub use nvflare::{Flavor, Form, MergeError, Outlined, Params};

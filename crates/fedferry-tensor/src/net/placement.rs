@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use crate::{Layout, Model, Progress};
+use crate::{Growing, Layout, Model, Progress};
 
 /// A fedferry peer's wish to send a model.
 #[derive(Debug)]
@@ -23,6 +23,7 @@ pub struct Placement {
     pub(super) basis: Option<Model>,
     pub(super) durable: bool,
     pub(super) on_progress: Option<Box<dyn FnMut(Progress) + Send>>,
+    pub(super) on_begin: Option<Box<dyn FnOnce(Growing) + Send>>,
 }
 
 impl Placement {
@@ -62,6 +63,15 @@ impl Placement {
     pub fn unsynced(self) -> Self {
         Self {
             durable: false,
+            ..self
+        }
+    }
+
+    /// Gives `on_begin` the model before its first block, so that each block can be used as soon as it is verified.
+    /// That model is given up if this attempt fails.
+    pub fn on_begin(self, on_begin: impl FnOnce(Growing) + Send + 'static) -> Self {
+        Self {
+            on_begin: Some(Box::new(on_begin)),
             ..self
         }
     }

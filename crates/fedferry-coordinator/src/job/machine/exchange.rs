@@ -25,6 +25,10 @@ const WEIGHTS: RangeInclusive<f64> = 1e-100..=1e100;
 
 const NO_WEIGHT: &str = "it has no weight, while those of other sites have one; give the number of examples, as in send(model, weight=count) or under NUM_STEPS_CURRENT_ROUND in meta";
 
+pub(crate) fn is_valid_weight(weight: f64) -> bool {
+    weight == 0.0 || WEIGHTS.contains(&weight)
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Exchange<R> {
     /// No other exchange of the job has it.
@@ -297,7 +301,7 @@ impl<R, P: Clone> OpenExchange<R, P> {
             required,
             payload,
         } = result;
-        if let Some(weight) = weight.filter(|weight| *weight != 0.0 && !WEIGHTS.contains(weight)) {
+        if let Some(weight) = weight.filter(|weight| !is_valid_weight(*weight)) {
             let (least, most) = WEIGHTS.into_inner();
             return Err(format!(
                 "its weight must be 0, or from {least:e} to {most:e}, not {weight:?}"

@@ -22,6 +22,7 @@ use shutdown::Shutdown;
 use site::Site;
 
 pub(crate) use exchange::CloseRule;
+pub(super) use exchange::is_valid_weight;
 pub(super) use exchange::{Exchange, LeastWeighted, Loss, Report, RequiredSites, Terms, Usable};
 pub(super) use messages::{Action, Command, CommandOutcome, Notice};
 pub(crate) use messages::{JobError, SiteEvent};
@@ -167,6 +168,21 @@ impl<R, P: Clone> Machine<R, P> {
         }
         self.context.now = now;
         self.apply(event);
+        self.settle();
+    }
+
+    /// As [`handle`](Self::handle), but nothing follows from the event until the machine is [settled](Self::settle).
+    /// That looks at every site, so with many sites it pays to do it once for many answers.
+    pub(super) fn note(&mut self, now: Instant, event: Event<R, P>) {
+        self.context.now = now;
+        self.apply(event);
+    }
+
+    /// Does all that is due.
+    pub(super) fn settle(&mut self) {
+        if matches!(self.phase, Phase::Ended) {
+            return;
+        }
         while let Some(next) = self.advance() {
             self.phase = next;
         }

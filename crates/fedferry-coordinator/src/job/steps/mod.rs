@@ -1,5 +1,6 @@
 //! A workflow, and how its steps become the machine's exchanges.
 
+mod early;
 pub(super) mod secure;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,8 @@ use super::metrics::MetricsLog;
 use super::request::Request;
 use super::snapshot::{Label, Snapshot};
 use super::step::{Collect, Combine, Results, SiteResult, SiteResults, Step, Timing};
+
+use early::Early;
 
 /// What a job runs.
 pub(crate) trait Workflow: Send {
@@ -131,6 +134,9 @@ impl Steps {
     ) -> Result<Ended<C::Combined>> {
         let request = Arc::new(request);
         request.swap_bases(&mut self.previous);
+        if early::suits(&request.step, combine.overlap()) {
+            request.arrivals.begin_watching();
+        }
         self.inbox.tell(Event::Open(Exchange {
             id: request.id.clone(),
             label: request.step.label.clone(),
@@ -142,7 +148,12 @@ impl Steps {
             },
             request: request.clone(),
         }));
-        let ended = self.collect(&request, combine).await;
+        let mut early = None;
+        let ended = self.collect(&request, combine, &mut early).await;
+        request.arrivals.stop_watching();
+        if let Some(early) = early {
+            early.stop().await;
+        }
         // An upload that has stopped short may still hold the file which the site's next one needs.
         self.receiver.clear().await;
         ended
@@ -150,17 +161,35 @@ impl Steps {
 
     async fn collect<C: Combine>(
         &mut self,
-        request: &Request,
+        request: &Arc<Request>,
         combine: Arc<C>,
+        early: &mut Option<Early<C::Combined>>,
     ) -> Result<Ended<C::Combined>> {
         let mut standing = None;
         loop {
-            match self.reports.recv().await.context("the job has ended")? {
+            let report = tokio::select! {
+                biased;
+                all = request.arrivals.all(request.step.sites.len()) => {
+                    let (inbox, ended) = (self.inbox.clone(), self.ended.clone());
+                    *early = Early::begin(request, all, combine.clone(), inbox, ended);
+                    continue;
+                }
+                report = self.reports.recv() => report.context("the job has ended")?,
+            };
+            match report {
                 Report::Enough { results, opened } => {
                     request.drop_bases(); // so that their files can be written over
+                    request.arrivals.stop_watching();
                     let began = Instant::now();
+                    let made = match early.take() {
+                        Some(early) => early.finish(&results).await,
+                        None => None,
+                    };
                     let (combine, ended) = (combine.clone(), self.ended.clone());
-                    let work = move || Ok((combine.combine(&results, &ended), results));
+                    let work = move || {
+                        let combined = made.map_or_else(|| combine.combine(&results, &ended), Ok);
+                        Ok((combined, results))
+                    };
                     match blocking(work).await? {
                         (Err(Error::Refused { input, cause, .. }), _) => {
                             self.inbox.tell(Event::Refuse { site: input, cause });

@@ -1,16 +1,20 @@
 //! From a round's results to the next model. It blocks.
 
-use std::sync::Arc;
+use std::panic::resume_unwind;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use fedferry_job::proto::task::MODEL;
 use fedferry_job::support::{Meters, spare};
-use fedferry_tensor::{Average, Bits, Error, Progress, Quantized};
+use fedferry_tensor::net::QuantizedWriter;
+use fedferry_tensor::{Average, Error, Model, Progress, Quantized, Rounding};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::checkpoint::{Checkpoint, OutputFolder};
 use super::setup::Study;
-use crate::job::step::{Combine, SiteResults, uncovered, weights_of};
+use crate::job::step::{Combine, OnBegin, Overlap, SiteResults, uncovered, weights_of};
 
 /// That of one round.
 pub(super) struct Aggregation {
@@ -30,7 +34,7 @@ impl Combine for Aggregation {
         results: &SiteResults,
         ended: &CancellationToken,
     ) -> Result<Checkpoint, Error> {
-        let mut written = self.write(results, ended);
+        let mut written = self.write(results, ended, Box::new(drop));
         if let Err(Error::Refused { input, cause, .. }) = &mut written
             && let Some(remedy) = self.remedy(results, input)
         {
@@ -38,66 +42,123 @@ impl Combine for Aggregation {
         }
         written
     }
+
+    fn overlap(&self) -> Overlap {
+        let job = &self.study.job;
+        let plan = self.study.plan();
+        let is_last_step =
+            self.round + 1 >= plan.rounds && plan.evaluate_every.is_none() && !plan.delivers;
+        if job.secure_aggregation.is_some() {
+            Overlap::None
+        } else if is_last_step || job.sites_per_round() < job.sites.len() {
+            Overlap::Combine
+        } else {
+            Overlap::CombineAndSend
+        }
+    }
+
+    fn combine_early(
+        &self,
+        results: &SiteResults,
+        ended: &CancellationToken,
+        on_begin: OnBegin,
+    ) -> Result<Checkpoint, Error> {
+        self.write(results, ended, on_begin)
+    }
 }
 
 impl Aggregation {
     /// Writes the checkpoint after the round.
-    fn write(&self, results: &SiteResults, stop: &CancellationToken) -> Result<Checkpoint, Error> {
-        let Self { study, output, .. } = self;
+    fn write(
+        &self,
+        results: &SiteResults,
+        stop: &CancellationToken,
+        on_begin: OnBegin,
+    ) -> Result<Checkpoint, Error> {
         let mut average = self.average(results)?;
-        average.set_positive(study.positive.clone());
-        let spare = output.result_files().spare_checkpoint();
-        if spare::claim(&spare) {
-            average.recycle(spare);
-        }
-        let spare = output.result_files().spare_optimizer();
-        if spare::claim(&spare) {
-            average.recycle_state(spare);
-        }
+        average.set_positive(self.study.positive.clone());
         let mut meter = self.meters.begin("averaging", &Span::current());
         let go_on = |progress: Progress| {
             meter(progress.done, progress.total);
             !stop.is_cancelled()
         };
-        let names = output.files();
-        let bits = study.job.transfer.bits();
-        let path = match bits {
-            Some(_) => names.unrounded(),
-            None => names.model_after(self.round + 1),
+        let Some(rounding) = self.study.job.transfer.rounding_down() else {
+            average.on_begin(on_begin);
+            let path = self.output.files().model_after(self.round + 1);
+            let spare = self.output.result_files().spare_checkpoint();
+            return self.write_exact(average, &path, spare, go_on);
         };
-        let (model, optimizer) = match &study.optimizer {
+        if self.study.optimizer.is_none() {
+            return self.quantize(&average.computed()?, rounding, on_begin, go_on);
+        }
+        // The optimiser's step is quantised while it is being written.
+        let (give, begun) = mpsc::channel();
+        average.on_begin(move |model| _ = give.send(model));
+        let path = self.output.files().unrounded();
+        let spare = self.output.result_files().spare_unrounded();
+        thread::scope(|scope| {
+            let step = || self.write_exact(average, &path, spare, |_| !stop.is_cancelled());
+            let stepping = thread::Builder::new().spawn_scoped(scope, step);
+            let stepping = stepping
+                .map_err(|error| Error::Invalid(format!("cannot start a thread: {error}")))?;
+            let quantized = match begun.recv() {
+                Ok(exact) => self.quantize(exact.model(), rounding, on_begin, go_on),
+                Err(_) => Err(Error::Cancelled),
+            };
+            // Its error comes first, since that cancels the quantising.
+            let exact = stepping
+                .join()
+                .unwrap_or_else(|panic| resume_unwind(panic))?;
+            Ok(Checkpoint {
+                optimizer: exact.optimizer,
+                ..quantized?
+            })
+        })
+    }
+
+    fn write_exact(
+        &self,
+        mut average: Average,
+        path: &Path,
+        spare: PathBuf,
+        go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<Checkpoint, Error> {
+        if spare::claim(&spare) {
+            average.recycle(spare);
+        }
+        let spare = self.output.result_files().spare_optimizer();
+        if spare::claim(&spare) {
+            average.recycle_state(spare);
+        }
+        let (model, optimizer) = match &self.study.optimizer {
             Some(optimizer) => {
                 let state = self.start.optimizer.as_ref();
-                let state_path = names.optimizer_after(self.round + 1);
-                let stepped = average.write_step(optimizer, state, &path, &state_path, go_on)?;
+                let state_path = self.output.files().optimizer_after(self.round + 1);
+                let stepped = average.write_step(optimizer, state, path, &state_path, go_on)?;
                 (stepped.model, Some(stepped.state))
             }
-            None if bits.is_some() => (average.write_unsynced(&path, go_on)?, None),
-            None => (average.write(&path, go_on)?, None),
+            None => (average.write(path, go_on)?, None),
         };
-        let exact = Checkpoint {
+        Ok(Checkpoint {
             model,
             optimizer,
             rounding_error: None,
-        };
-        match bits {
-            Some(bits) => self.quantize(exact, bits),
-            None => Ok(exact),
-        }
+        })
     }
 
     /// The global model is what the sites will make of the quantised change.
-    fn quantize(&self, exact: Checkpoint, bits: Bits) -> Result<Checkpoint, Error> {
+    fn quantize(
+        &self,
+        exact: &Model,
+        rounding: Rounding,
+        on_begin: OnBegin,
+        go_on: impl FnMut(Progress) -> bool,
+    ) -> Result<Checkpoint, Error> {
         let study = &self.study;
-        let names = self.output.files();
         let start = &self.start.model;
-        let quantized = Quantized::keeping_positive(
-            &exact.model,
-            start,
-            self.start.rounding_error.as_ref(),
-            bits,
-            study.positive.clone(),
-        )?;
+        let carried = self.start.rounding_error.as_ref();
+        let quantized =
+            Quantized::keeping_positive(exact, start, carried, rounding, study.positive.clone())?;
         let is_kept_by_optimizer = |name: &str| {
             let both = study.optimizer.as_ref().zip(start.layout().tensor(name));
             both.is_some_and(|(optimizer, tensor)| optimizer.keeps_copy_of(tensor))
@@ -105,10 +166,25 @@ impl Aggregation {
         let error = quantized
             .error
             .select(|tensor| !is_kept_by_optimizer(&tensor.name))?;
+
+        let (names, spares) = (self.output.files(), self.output.result_files());
+        let values = spare::writer(
+            &spares.spare_checkpoint(),
+            &names.model_after(self.round + 1),
+            quantized.model.layout().clone(),
+        )?;
+        let error = spare::writer(
+            &spares.spare_rounding_error(),
+            &names.rounding_error_after(self.round + 1),
+            error.layout().clone(),
+        )?;
+        let writer = QuantizedWriter::new(&quantized, Some(values), error)?;
+        on_begin(writer.growing());
+        let written = writer.write(go_on)?;
         Ok(Checkpoint {
-            model: quantized.model.save(&names.model_after(self.round + 1))?,
-            rounding_error: Some(error.save(&names.rounding_error_after(self.round + 1))?),
-            ..exact
+            model: written.model,
+            optimizer: None,
+            rounding_error: Some(written.error),
         })
     }
 

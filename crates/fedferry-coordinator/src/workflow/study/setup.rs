@@ -38,18 +38,18 @@ impl Study {
         };
         job.check_patterns(initial.layout())?;
         let shared = job.tensors.select(&initial, Role::Shared)?;
-        if let Some(bits) = job.transfer.bits()
-            && Quantized::new(&shared, &shared, None, bits)?
+        if let Some((key, rounding)) = job.transfer.key().zip(job.transfer.rounding_up())
+            && Quantized::new(&shared, &shared, None, rounding)?
                 .error
                 .layout()
                 .data_len()
                 == 0
         {
             tracing::warn!(
-                "bits saves nothing here, since integers and short vectors always travel exactly"
+                "{key} saves nothing here, since integers and short vectors always travel exactly"
             );
         }
-        // With `bits`, the rounding error keeps what a 16-bit model leaves out.
+        // With `[transfer]`, the rounding error keeps what a 16-bit model leaves out.
         let plain = Optimizer::plain_if_needed(shared.layout()).filter(|_| job.transfer.is_exact());
         Ok(Self {
             positive: shared.positive_tensors()?,

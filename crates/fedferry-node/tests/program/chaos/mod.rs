@@ -76,13 +76,21 @@ const SECURE: u64 = 16;
 const CONFINED: u64 = 32;
 const BITS: u64 = 64;
 const MEDIAN: u64 = 128;
-const ALL_FEATURES: u64 = 255;
+const KEEP: u64 = 256;
+const ALL_FEATURES: u64 = 511;
 /// It takes the place of the built-in rounds, and goes with only a few features.
-const WORKFLOW: u64 = 256;
+const WORKFLOW: u64 = 512;
 
 /// Seed 0 has no feature, and the next go through every other choice, those with the most features first.
 fn features_of(seed: u64) -> u64 {
-    let excluded = [SECURE | BITS, SECURE | MEDIAN, OPTIMIZER | MEDIAN];
+    let excluded = [
+        SECURE | BITS,
+        SECURE | MEDIAN,
+        OPTIMIZER | MEDIAN,
+        KEEP | BITS,
+        KEEP | SECURE,
+        KEEP | MEDIAN,
+    ];
     let is_possible = |features: &u64| excluded.iter().all(|pair| features & pair != *pair);
     let mut choices: Vec<_> = (0..=ALL_FEATURES).filter(is_possible).collect();
     choices[1..].sort_by_key(|features| std::cmp::Reverse(features.count_ones()));
@@ -113,6 +121,7 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
         with(EVALUATION, EVALUATE),
         with(SECURE, "[secure_aggregation]"),
         with(BITS, "[transfer]\nbits = 4"),
+        with(KEEP, "[transfer]\nkeep = 0.03"),
         with(MEDIAN, "[strategy]\nname = 'median'"),
     ];
     let write = match features & WORKFLOW {
@@ -215,8 +224,12 @@ fn run(kits: &Kits, seed: u64, features: u64, mut faults: u32) -> Outcome {
             }
         }
         if due == 0 {
-            // With `bits`, next to nothing travels after the first model.
-            let most = if has(BITS) { 1_000_000 } else { 20_000_000 };
+            // With `[transfer]`, next to nothing travels after the first model.
+            let most = match features & (BITS | KEEP) {
+                KEEP => 200_000,
+                BITS => 1_000_000,
+                _ => 20_000_000,
+            };
             due = traffic()
                 + [dice.u64(1..30_000), dice.u64(1..most), dice.u64(1..most)][dice.usize(..3)];
         }
@@ -268,7 +281,7 @@ fn run(kits: &Kits, seed: u64, features: u64, mut faults: u32) -> Outcome {
             "out/checkpoint/optimizer-after-{ROUNDS}.safetensors"
         ));
     }
-    if has(BITS) {
+    if has(BITS | KEEP) {
         files.push(format!(
             "out/checkpoint/rounding-after-{ROUNDS}.safetensors"
         ));

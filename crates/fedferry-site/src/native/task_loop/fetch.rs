@@ -48,6 +48,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
                 Ok(Arrival::Withdrawn) => {
                     tracing::warn!("round {round}: it has closed before its model had arrived");
                 }
+                Ok(Arrival::AskAgain) => {}
                 Err(error) if error.is_transient() => {
                     self.cell.back_off("receiving the model", &error).await
                 }

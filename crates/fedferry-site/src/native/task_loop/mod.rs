@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use fedferry_job::app::Native;
-use fedferry_job::proto::job::Call;
+use fedferry_job::proto::job::{Call, Preview};
 use fedferry_job::proto::outcome::{ExitReport, code};
 use fedferry_job::proto::task::{DELIVER, MODEL, START_ROUND, Task};
 use fedferry_job::software::Versions;
@@ -342,9 +342,9 @@ impl<U: Upstream> TaskLoop<'_, U> {
     /// Says whether the server has taken the result.
     async fn deliver(&self, outgoing: &Cleared<OutgoingResult>) -> Result<bool> {
         let result = &outgoing.result;
-        let weight = result.params.and(result.weight().ok().flatten());
+        let preview = Preview::of(result);
         let mut refusal = None;
-        while self.cell.is_wanted(&result.task_id, weight).await? {
+        while self.cell.is_wanted(&result.task_id, preview).await? {
             if let Some(error) = refusal {
                 bail!("cannot return the result: {error}");
             }

@@ -73,6 +73,8 @@ pub(super) enum Arrival {
     },
     /// The task's round has closed meanwhile.
     Withdrawn,
+    /// What was sent ahead of the task is of no use. Asking for the task again brings its model in the usual way.
+    AskAgain,
 }
 
 /// A model that has come with the hashes of its blocks.

@@ -1,7 +1,11 @@
-//! A model's change in a few bits a value.
+//! A model's change in a few bits a value, or less.
 
+pub(crate) mod codes;
+mod dense;
 pub(crate) mod group;
 mod other_type;
+mod rounding;
+mod sparse;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,35 +15,17 @@ use super::number::for_dtype;
 use crate::blocks::Piece;
 use crate::model::{Codec, Computed};
 use crate::{Dtype, Error, Layout, Model, TensorInfo};
-use group::{GROUP, Inputs, Rounded, width_of};
+use group::{Inputs, Rounded, width_of};
 use other_type::convert;
+
+pub use rounding::{Bits, Rounding};
 
 /// Vectors up to this length go exactly. They are biases and the statistics of norms, which take next to no room.
 const SHORT_VECTOR: u64 = 8192;
 /// The bytes of one value's rounding error.
 const ERROR_WIDTH: u64 = 4;
 
-/// How many bits the change of one value takes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Bits {
-    /// From -7 to 7 steps.
-    Four,
-    /// From -100 to 100 steps, so that a coded value takes less than 8 bits with its share of the step.
-    Eight,
-}
-
-impl Bits {
-    fn most_steps(self) -> f64 {
-        match self {
-            Self::Four => 7.0,
-            Self::Eight => 100.0,
-        }
-    }
-}
-
-/// A trained model whose change is rounded to whole steps, and the error of that rounding. Each group of 128 values has
-/// a step of its own. The same inputs give the same bytes.
+/// A trained model whose change is [rounded](Rounding), and the error of that rounding. The same inputs give the same bytes.
 ///
 /// These stay exact: tensors that are not `f16`, `bf16`, `f32` or `f64`, vectors of up to 8,192 values, each group in
 /// which a value has changed to or from one that is not finite, and each group of a positive tensor in which a value
@@ -66,10 +52,16 @@ impl Quantized {
         trained: &Model,
         start: &Model,
         carried: Option<&Model>,
-        bits: Bits,
+        rounding: impl Into<Rounding>,
     ) -> Result<Self, Error> {
         let vectors = start.select(|tensor| tensor.shape.len() == 1)?;
-        Self::keeping_positive(trained, start, carried, bits, vectors.positive_tensors()?)
+        Self::keeping_positive(
+            trained,
+            start,
+            carried,
+            rounding,
+            vectors.positive_tensors()?,
+        )
     }
 
     /// As [`new`](Self::new), with the names of the positive tensors, which may have any shape.
@@ -77,9 +69,11 @@ impl Quantized {
         trained: &Model,
         start: &Model,
         carried: Option<&Model>,
-        bits: Bits,
+        rounding: impl Into<Rounding>,
         positive: BTreeSet<String>,
     ) -> Result<Self, Error> {
+        let rounding = rounding.into();
+        rounding.check()?;
         let aligned = start.aligned()?;
         let layout = aligned.layout().clone();
         let trained = trained.aligned()?;
@@ -113,7 +107,7 @@ impl Quantized {
             start,
             carried: carried.cloned(),
             positive,
-            bits,
+            rounding,
         });
         let computed = |made: &Layout, output| {
             Model::computed(made.clone(), |tensor| {
@@ -167,7 +161,7 @@ pub(crate) struct Quantizer {
     pub(crate) start: Model,
     carried: Option<Model>,
     positive: BTreeSet<String>,
-    pub(crate) bits: Bits,
+    pub(crate) rounding: Rounding,
 }
 
 impl Codec for Quantizer {}
@@ -183,7 +177,12 @@ impl Quantizer {
     /// Adds a piece of the starting model's layout, which is of whole groups, to `rounded`.
     pub(crate) fn round(&self, piece: Piece<'_>, rounded: &mut Rounded) -> Result<(), Error> {
         let Some(width) = self.width_if_inexact(piece.tensor) else {
-            group::keep_exact(piece, &read_piece(&self.trained, piece)?, rounded);
+            group::keep_exact(
+                piece,
+                &read_piece(&self.trained, piece)?,
+                self.rounding,
+                rounded,
+            );
             return Ok(());
         };
         let name = &piece.tensor.name;
@@ -206,7 +205,7 @@ impl Quantizer {
             read_piece(&self.trained, piece)?
         };
         if !is_rounded(piece.tensor) {
-            group::keep_exact(piece, &trained, rounded);
+            group::keep_exact(piece, &trained, self.rounding, rounded);
             rounded
                 .error
                 .iter_mut()
@@ -217,7 +216,7 @@ impl Quantizer {
             trained: &trained,
             start: &read_piece(&self.start, piece)?,
             carried: &carried,
-            most_steps: self.bits.most_steps(),
+            rounding: self.rounding,
             is_positive,
         };
         group::round(piece, &inputs, rounded);
@@ -235,8 +234,7 @@ impl Quantizer {
         if let Some(carried) = &self.carried
             && let Some(tensor) = carried.layout().tensor(&piece.tensor.name)
         {
-            let skipped = (piece.offset - piece.tensor.offset) / width;
-            carried.read_at(tensor.offset + skipped * ERROR_WIDTH, &mut bytes)?;
+            carried.read_at(tensor.offset + error_offset(piece), &mut bytes)?;
         }
         Ok(bytes)
     }
@@ -247,6 +245,11 @@ impl Quantizer {
             .chain(&self.carried)
             .try_for_each(Model::check_unchanged)
     }
+}
+
+/// Where the error of a piece is within that of its tensor.
+pub(crate) fn error_offset(piece: Piece<'_>) -> u64 {
+    (piece.offset - piece.tensor.offset) * 8 / piece.tensor.dtype.bits() * ERROR_WIDTH
 }
 
 /// `model` has the piece's tensor in the same dtype, though maybe in another place.
@@ -295,10 +298,9 @@ impl Computed for ComputedTensor {
         // What is asked for, in the starting model's data and widened to whole groups.
         let from = tensor.offset + position / made_width * width;
         let to = tensor.offset + (position + buffer.len() as u64).div_ceil(made_width) * width;
-        let from = (from - from % (GROUP * width)).max(tensor.offset);
-        let to = to
-            .next_multiple_of(GROUP * width)
-            .min(tensor.offset + tensor.bytes);
+        let group = quantizer.rounding.group() * width;
+        let from = (from - from % group).max(tensor.offset);
+        let to = to.next_multiple_of(group).min(tensor.offset + tensor.bytes);
 
         let mut rounded = Rounded::new(*output == Output::Error);
         quantizer.round(

@@ -5,12 +5,14 @@
 mod coding;
 mod pace;
 mod partial;
+mod quantized;
 mod record;
 mod send;
 mod steps;
 
 pub(super) use pace::Appetite;
 pub(super) use partial::Partial;
+pub use quantized::QuantizedWriter;
 pub use send::{Sent, TensorSender};
 
 use std::sync::OnceLock;
@@ -71,6 +73,11 @@ fn hash_of(model: &Model, offset: u64, len: usize, buffer: &mut Vec<u8>) -> Resu
 }
 
 impl Model {
+    /// Keeps the hash of the block at `offset`.
+    pub(crate) fn note_hash(&self, offset: u64, hash: blake3::Hash) {
+        hashes(self)[(offset / BLOCK) as usize].get_or_init(|| hash.into());
+    }
+
     /// A hash of its layout and all its data, in hexadecimal: BLAKE3 of the header, and then of each 512 KiB of data's
     /// own BLAKE3. Sending the model or a clone afterwards uses those hashes again.
     pub fn fingerprint(&self) -> Result<String, Error> {

@@ -11,12 +11,15 @@ use tempfile::TempPath;
 
 use super::{Record, blocks, coding, hashes, steps};
 use crate::blocks::BLOCK;
+use crate::growing::Feed;
 use crate::net::Placement;
 use crate::net::store::Store;
 use crate::writer::{check_place, check_room, is_only_name};
 use crate::{Error, Layout, Model, ModelWriter};
 
 pub(in crate::net) struct Partial {
+    /// If its blocks are used as they arrive. It comes first, so that its readers have stopped before the file is let go.
+    feed: Option<Feed>,
     writer: ModelWriter,
     pub(in crate::net) placement: Placement,
     /// Of the blocks in the file, each computed from its data.
@@ -55,10 +58,11 @@ impl Partial {
             old.layout().header() == layout.header() && old.placement.path == placement.path
         };
         if let Some(earlier) = earlier.filter(is_same) {
-            return Ok(Self {
+            let resumed = Self {
                 placement,
                 ..earlier
-            });
+            };
+            return resumed.begin();
         }
         let writer = match (&placement.path, &placement.partial) {
             (Some(path), Some(partial)) => {
@@ -88,12 +92,24 @@ impl Partial {
                 from: writer.layout.data_start() + writer.written,
             })
         });
-        Ok(Self {
+        let partial = Self {
+            feed: None,
             hashes: found.collect(),
             stale_end,
             writer,
             placement,
-        })
+        };
+        partial.begin()
+    }
+
+    /// Each attempt has a feed of its own, since it may write over the blocks of the one before.
+    fn begin(mut self) -> Result<Self, Error> {
+        self.feed = None;
+        if let Some(on_begin) = self.placement.on_begin.take() {
+            let feed = self.feed.insert(Feed::new(self.writer.reader()?));
+            on_begin(feed.growing().clone());
+        }
+        Ok(self)
     }
 
     /// Whether its file outlives it.
@@ -155,6 +171,15 @@ impl Partial {
         hash: Hash,
         record: Record,
     ) -> Result<(), Error> {
+        self.write(offset, len, hash, record)?;
+        if let Some(feed) = &self.feed {
+            feed.growing().model().note_hash(offset, hash);
+            feed.add(offset, len);
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, offset: u64, len: usize, hash: Hash, record: Record) -> Result<(), Error> {
         let index = (offset / BLOCK) as usize;
         let damaged = || {
             Error::Damaged(format!(
@@ -194,6 +219,9 @@ impl Partial {
         } else {
             self.writer.finish_unsynced()
         }?;
+        if let Some(feed) = self.feed {
+            return Ok(feed.finish(model));
+        }
         model.hashes.get_or_init(|| {
             self.hashes
                 .into_iter()

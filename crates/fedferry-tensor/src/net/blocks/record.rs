@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use fedferry_net::Buffer;
 
+use super::quantized::KeptSteps;
 use super::{
     DIFFERENCE, FOLLOWS, HELD, Hash, PLANES, RECORD_HEAD, STEPS, coding, hash_of, hashes, steps,
 };
@@ -53,12 +54,17 @@ impl Block {
     /// If it is quantised, and the receiver has the block that it started from. A saved model can still be sent in other
     /// ways when what it was made from can no longer be read.
     fn as_steps(&self) -> Option<Bytes> {
+        if let Some(kept) = KeptSteps::of(&self.model) {
+            let coded = kept.read(self.index, self.held?)?;
+            let hash = hashes(&self.model)[self.index].get()?;
+            return Some(coded_record(STEPS, hash, &coded));
+        }
         let quantizer = Quantizer::of(&self.model)?;
         if self.held? != hash_of(&quantizer.start, self.offset, self.len, &mut Vec::new()).ok()? {
             return None;
         }
         let rounded = steps::round(quantizer, self.offset, self.len).ok()?;
-        let coded = steps::encode(&rounded.codes, quantizer.bits, self.len)?;
+        let coded = steps::encode(&rounded.codes, quantizer.rounding, self.len)?;
         Some(coded_record(STEPS, self.hash(&rounded.values), &coded))
     }
 

@@ -168,6 +168,7 @@ impl TensorSender {
             .iter();
         let (mut bytes_sent, workers) = (0, self.cell.workers());
         for (index, (offset, len)) in blocks(model.layout()).enumerate() {
+            let has_waited = wait_for_block(model, offset + len as u64, writer).await?;
             let is_coded = self.pace.lock().is_coding();
             let began = Instant::now();
             let (basis, held) = (self.basis.clone(), held.next().copied());
@@ -185,8 +186,8 @@ impl TensorSender {
             if !writer.write(record).await {
                 return Ok(bytes_sent); // the request has ended, and knows why
             }
-            // A block of next to nothing does not show how fast the link is.
-            if size > LEAST_TIMED {
+            // A block of next to nothing does not show how fast the link is, nor does one that found it idle.
+            if size > LEAST_TIMED && !has_waited {
                 self.pace.lock().note(made - began, made.elapsed());
             }
             if size < len as u64 && index % FLUSH_EVERY == 0 {
@@ -202,4 +203,17 @@ impl TensorSender {
         model.check_unchanged()?;
         Ok(bytes_sent)
     }
+}
+
+/// If the model is still growing, waits for its data before `end`, and says whether it has had to.
+async fn wait_for_block(model: &Model, end: u64, writer: &BodyWriter) -> Result<bool, Error> {
+    let Some(growth) = &model.growth else {
+        return Ok(false);
+    };
+    let must_wait = growth.lacks(end);
+    if must_wait {
+        writer.flush().await;
+    }
+    growth.reach(end).await?;
+    Ok(must_wait)
 }

@@ -462,13 +462,19 @@ impl OutputFolder {
             self.best()
                 .map(|best| self.files.model_after(best.number())),
         );
-        let before = self.files.model_after(done.saturating_sub(1));
-        if !kept.contains(&before) {
-            spare::keep(&before, &self.results.spare_checkpoint());
-        }
-        let state_before = self.files.optimizer_after(done.saturating_sub(1));
-        if !kept.contains(&state_before) && state_before.exists() {
-            spare::keep(&state_before, &self.results.spare_optimizer());
+        let (files, spares, before) = (&self.files, &self.results, done.saturating_sub(1));
+        for (old, spare) in [
+            (files.model_after(before), spares.spare_checkpoint()),
+            (files.optimizer_after(before), spares.spare_optimizer()),
+            (
+                files.rounding_error_after(before),
+                spares.spare_rounding_error(),
+            ),
+            (files.unrounded(), spares.spare_unrounded()),
+        ] {
+            if !kept.contains(&old) && old.exists() {
+                spare::keep(&old, &spare);
+            }
         }
         for entry in files::entries(&self.files.public(CHECKPOINT)) {
             let is_ours = entry

@@ -230,6 +230,14 @@ impl ResultFolder {
         self.files_of(&format!("{SERVER}.optimizer")).spare
     }
 
+    pub(crate) fn spare_rounding_error(&self) -> PathBuf {
+        self.files_of(&format!("{SERVER}.rounding")).spare
+    }
+
+    pub(crate) fn spare_unrounded(&self) -> PathBuf {
+        self.files_of(&format!("{SERVER}.unrounded")).spare
+    }
+
     /// Makes spares of a finished round's results.
     pub(crate) fn recycle(&self) {
         for result in self.all_files() {
@@ -241,6 +249,8 @@ impl ResultFolder {
     pub(super) fn discard_whole(&self) {
         files::discard(&self.spare_checkpoint());
         files::discard(&self.spare_optimizer());
+        files::discard(&self.spare_rounding_error());
+        files::discard(&self.spare_unrounded());
         for result in self.all_files() {
             files::discard(&result.whole);
             files::discard(&result.spare);

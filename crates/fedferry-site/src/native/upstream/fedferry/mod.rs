@@ -12,8 +12,8 @@ use fedferry_job::proto::job::{Call, NumberedBatch};
 use fedferry_job::proto::outcome::ExitReport;
 use fedferry_job::proto::task::{MODEL, Task, transfer_id};
 use fedferry_job::support::{blocking, files};
-use fedferry_tensor::net::{Offer, Received, TensorReceiver, TensorSender, Topic};
-use fedferry_tensor::{Error, Model};
+use fedferry_tensor::net::{Offer, QuantizedWriter, Received, TensorReceiver, TensorSender, Topic};
+use fedferry_tensor::{Error, Growing, Model};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
@@ -78,7 +78,7 @@ impl<'a> Fedferry<'a> {
     }
 
     /// In the order of their names, in which the coordinator sends them. The task's own model goes into `file`.
-    async fn receive_lacking(&self, task: &Task, file: &Path) -> Result<(), Error> {
+    async fn receive_lacking(&self, task: &Task, file: &Path) -> Result<Arrival, Error> {
         let models = &self.models;
         // First, since a model that arrives takes the place of the one that has had its name.
         let mut copies = BTreeMap::new();
@@ -102,7 +102,13 @@ impl<'a> Fedferry<'a> {
             }
             let arrived = match copy {
                 Some(copy) => copy,
-                None => self.receive(&transfer_id(&task.id, name)).await?,
+                None => match task.sent_ahead.as_ref().filter(|_| name == MODEL) {
+                    Some(id) => match self.receive_ahead(id, fingerprint).await {
+                        Some(arrived) => arrived,
+                        None => return Ok(Arrival::AskAgain),
+                    },
+                    None => self.receive(&transfer_id(&task.id, name)).await?,
+                },
             };
             let fingerprint = fingerprint.clone();
             let take = move || Ok(slot.take(arrived, &fingerprint, &file)?);
@@ -112,7 +118,17 @@ impl<'a> Fedferry<'a> {
         if !task.inputs.contains_key(MODEL) {
             Model::empty()?.save_unsynced(file)?;
         }
-        Ok(())
+        Ok(Arrival::Whole)
+    }
+
+    /// The main model, which has set out before its task was there, unless anything has gone wrong with it.
+    async fn receive_ahead(&self, id: &str, fingerprint: &str) -> Option<Held> {
+        let received = self.receive(&transfer_id(id, MODEL)).await;
+        let note = |error: &_| tracing::debug!("what was sent ahead has not arrived: {error}");
+        // Its blocks were hashed as they arrived, so this reads nothing.
+        let is_the_task_s =
+            |held: &Held| held.model.fingerprint().is_ok_and(|it| it == fingerprint);
+        received.inspect_err(note).ok().filter(is_the_task_s)
     }
 
     async fn receive(&self, id: &str) -> Result<Held, Error> {
@@ -190,7 +206,7 @@ impl Upstream for Fedferry<'_> {
             () = self.withdrawn(&task.id) => None,
         };
         let arrival = match received {
-            Some(Ok(())) => Arrival::Whole,
+            Some(Ok(arrival)) => arrival,
             // The coordinator stops sending when the round closes, which looks like any other failure.
             Some(Err(error)) if error.is_transient() || !self.is_withdrawn(&task.id).await => {
                 return Err(error);
@@ -209,9 +225,15 @@ impl Upstream for Fedferry<'_> {
     }
 
     async fn send_result(&self, outgoing: &Cleared<OutgoingResult>) -> Result<(), Error> {
+        let residual = outgoing.residual.clone();
+        let begin = move || Ok(residual.as_ref().map(Residual::writer).transpose()?);
+        let writer = blocking(begin).await.map_err(invalid)?;
+        let quantized = writer.as_ref().map(QuantizedWriter::growing);
         let sending = async {
             for (name, model) in outgoing.models() {
                 let basis = self.held(MODEL).filter(|_| name == MODEL);
+                let quantized = quantized.as_ref().filter(|_| name == MODEL);
+                let model = quantized.map_or(model, Growing::model);
                 let sender = self.sender.clone().basis(basis.map(|held| held.model));
                 let mut meter = Meter::new(&self.models.job, Direction::Sending);
                 let id = transfer_id(&outgoing.result.task_id, name);
@@ -219,8 +241,7 @@ impl Upstream for Fedferry<'_> {
             }
             Ok::<_, Error>(())
         };
-        let residual = outgoing.residual.clone();
-        let saving = blocking(move || Ok(residual.iter().try_for_each(Residual::save)?));
+        let saving = blocking(move || Ok(writer.map(|it| it.write(|_| true)).transpose()?));
         let (sent, saved) = tokio::join!(sending, saving);
         saved.map_err(invalid)?;
         sent?;

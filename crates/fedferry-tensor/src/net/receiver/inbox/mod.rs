@@ -2,7 +2,7 @@
 
 mod ticket;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -25,6 +25,7 @@ use crate::{Error, Model, Progress};
 /// Stands for the task of what a peer sends before it has named one.
 pub(in crate::net) const UNNAMED: &str = "";
 const MAX_TASK: usize = 1024;
+const MANY_SLOTS: usize = 64;
 
 type Key = (String, String);
 type Outcome = Result<Received, Error>;
@@ -71,7 +72,9 @@ pub(in crate::net) struct Inbox {
     pub(in crate::net) store: Store,
     pub(in crate::net) workers: Workers,
     on_end: Option<OnEnd>,
-    slots: Mutex<HashMap<Key, Slot>>,
+    slots: Mutex<BTreeMap<Key, Slot>>,
+    /// When those that had expired were last removed.
+    swept: Mutex<Instant>,
     sweeper: Once,
 }
 
@@ -159,7 +162,7 @@ impl Drop for Slot {
     }
 }
 
-fn usage(slots: &HashMap<Key, Slot>) -> Unclaimed {
+fn usage(slots: &BTreeMap<Key, Slot>) -> Unclaimed {
     let size = |slot: &Slot| {
         slot.whole
             .as_ref()
@@ -188,13 +191,20 @@ impl Inbox {
             workers,
             on_end,
             slots: Mutex::default(),
+            swept: Mutex::new(Instant::now()),
             sweeper: Once::new(),
         })
     }
 
-    /// Locks the slots, less those that have expired.
-    fn slots(&self) -> MutexGuard<'_, HashMap<Key, Slot>> {
+    /// Locks the slots, less those that have expired. Many are looked through only now and then, or the work would
+    /// grow with the square of their number.
+    fn slots(&self) -> MutexGuard<'_, BTreeMap<Key, Slot>> {
         let mut slots = self.slots.lock();
+        let mut swept = self.swept.lock();
+        if slots.len() > MANY_SLOTS && swept.elapsed() < self.settings.keep_for / 8 {
+            return slots;
+        }
+        *swept = Instant::now();
         slots.retain(|_, slot| {
             let is_awaited = !slot.ending.initialized() && Arc::strong_count(&slot.ending) > 1;
             is_awaited
@@ -229,7 +239,8 @@ impl Inbox {
         let (mut slots, limit) = (self.slots(), self.settings.max_models);
         forget_unnamed_failure(&mut slots, peer);
         let known = slots.get(&key(peer, task));
-        if known.is_none_or(|slot| slot.attempt.is_none()) && usage(&slots).models >= limit {
+        let is_full = slots.len() >= limit && usage(&slots).models >= limit;
+        if is_full && known.is_none_or(|slot| slot.attempt.is_none()) {
             let error = Error::Invalid(format!("the limit of {limit} unclaimed models is reached"));
             if let Some(slot) = known {
                 _ = slot.ending.set(Err(error.clone())); // an earlier outcome stays
@@ -269,8 +280,9 @@ impl Inbox {
         number: Option<u64>,
     ) -> Option<Ticket> {
         self.slots()
-            .iter()
-            .filter(|(key, slot)| key.0 == peer && !slot.ending.initialized())
+            .range(key(peer, UNNAMED)..)
+            .take_while(|(key, _)| key.0 == peer)
+            .filter(|(_, slot)| !slot.ending.initialized())
             .find_map(|(key, slot)| {
                 let attempt = slot
                     .attempt
@@ -371,7 +383,7 @@ impl Inbox {
     pub(in crate::net) async fn cancel(&self, is_chosen: impl Fn(&str, &str) -> bool) {
         let slots: Vec<_> = self
             .slots()
-            .extract_if(|(peer, task), _| is_chosen(peer, task))
+            .extract_if(.., |(peer, task), _| is_chosen(peer, task))
             .collect();
         for ((peer, task), slot) in slots {
             if slot.attempt.is_some()
@@ -396,7 +408,7 @@ impl Inbox {
 }
 
 /// A failure from before a task was named counts for every task that the peer has not begun.
-fn outcome(slots: &HashMap<Key, Slot>, peer: &str, task: &str) -> Option<Outcome> {
+fn outcome(slots: &BTreeMap<Key, Slot>, peer: &str, task: &str) -> Option<Outcome> {
     let own = slots.get(&key(peer, task));
     let unnamed = slots
         .get(&key(peer, UNNAMED))
@@ -404,7 +416,12 @@ fn outcome(slots: &HashMap<Key, Slot>, peer: &str, task: &str) -> Option<Outcome
     own.and_then(Slot::outcome).or_else(|| unnamed?.outcome())
 }
 
-fn forget_unnamed_failure(slots: &mut HashMap<Key, Slot>, peer: &str) {
-    slots
-        .retain(|(from, task), slot| from != peer || task != UNNAMED || !slot.ending.initialized());
+fn forget_unnamed_failure(slots: &mut BTreeMap<Key, Slot>, peer: &str) {
+    let unnamed = key(peer, UNNAMED);
+    if slots
+        .get(&unnamed)
+        .is_some_and(|slot| slot.ending.initialized())
+    {
+        slots.remove(&unnamed);
+    }
 }

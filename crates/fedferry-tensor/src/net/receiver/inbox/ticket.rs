@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
@@ -31,7 +31,7 @@ impl Ticket {
         self.attempt.appetite.lock()
     }
 
-    fn slot<'a>(&self, slots: &'a mut HashMap<Key, Slot>) -> Option<&'a mut Slot> {
+    fn slot<'a>(&self, slots: &'a mut BTreeMap<Key, Slot>) -> Option<&'a mut Slot> {
         slots
             .get_mut(&self.key)
             .filter(|_| !self.attempt.outdated.is_cancelled())
