@@ -140,13 +140,13 @@ impl Site {
                 (_, Some(id)) => {
                     let transfer = format!("{id}/model");
                     let model = receiver.wait(&peer, &transfer).await?.model;
-                    sender
-                        .send(
-                            &transfer,
-                            &crate::add_one(&model, &self.kit.join("result"))?,
-                            drop,
-                        )
-                        .await?;
+                    let trained = crate::add_one(&model, &self.kit.join("result"))?;
+                    let preview = Shareable::new()
+                        .with_header(TASK_ID, id)
+                        .with_header("fedferry_is_difference", false);
+                    let check = Message::new(preview);
+                    ask(&cell, &peer, "aux_communication", "__task_check__", check).await?;
+                    sender.send(&transfer, &trained, drop).await?;
                     let result = Shareable::new()
                         .with_header(TASK_ID, id)
                         .with_header(COOKIES, headers.get(COOKIES).cloned())

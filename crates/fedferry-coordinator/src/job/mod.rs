@@ -20,6 +20,7 @@ pub(crate) mod step;
 pub(crate) mod steps;
 mod tasks;
 pub(crate) mod transfers;
+mod turns;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -45,6 +46,7 @@ use metrics::MetricsLog;
 use steps::{Steps, Workflow};
 use tasks::{Rehearsal, TaskHandler};
 use transfers::{ResultReceiver, Transfers};
+use turns::Turns;
 
 pub(crate) use commander::AppZip;
 
@@ -132,6 +134,8 @@ impl Job {
             observer: workflow.observer(),
             activity: activity.clone(),
             rehearsal: rehearsal.clone(),
+            turns: Turns::new(host.limits.idle()),
+            uploading: Default::default(),
             receiver: receiver.clone(),
         }
         .serve(&cell);

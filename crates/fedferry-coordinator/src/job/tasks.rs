@@ -28,6 +28,7 @@ use super::request::Request;
 use super::scores::Scores;
 use super::step::SiteResult;
 use super::steps::Observer;
+use super::turns::{Turn, Turns};
 
 /// How long a request for a task is held before the site is told to ask again.
 const HOLD: Duration = Duration::from_secs(30);
@@ -42,6 +43,10 @@ pub(super) struct TaskHandler {
     /// Only under `run`.
     pub(super) rehearsal: Option<Arc<Rehearsal>>,
     pub(super) receiver: TensorReceiver,
+    /// For sending a result.
+    pub(super) turns: Turns,
+    /// By site.
+    pub(super) uploading: Mutex<BTreeMap<String, Turn>>,
 }
 
 impl TaskHandler {
@@ -125,6 +130,9 @@ impl TaskHandler {
         };
         if let Some(preview) = preview {
             request.arrivals.note_preview(site, preview);
+            // The site sends its model once it has this answer.
+            let turn = self.turns.take().await;
+            self.uploading.lock().insert(site.into(), turn);
         }
         Ok(JobReply::Ok)
     }
@@ -140,6 +148,7 @@ impl TaskHandler {
 
     async fn take_result(&self, origin: &str, sent: TaskResult) -> Result<(), Fault> {
         let site = site_of(origin);
+        self.uploading.lock().remove(site);
         let Some(request) = self.awaited(site, &sent.task_id).await? else {
             return Ok(()); // a repeat, or too late
         };

@@ -18,6 +18,7 @@ use super::activity::Activity;
 use super::ahead::Ahead;
 use super::inbox::{Inbox, Input};
 use super::request::Request;
+use super::turns::Turns;
 
 /// One site's files in the folder of an output.
 pub(crate) struct ResultFiles {
@@ -41,6 +42,7 @@ impl ResultFiles {
 pub(super) struct Transfers {
     pub(super) activity: Activity,
     inbox: Inbox,
+    turns: Turns,
     senders: HashMap<String, Sender>,
 }
 
@@ -70,6 +72,7 @@ impl Transfers {
                 .iter()
                 .map(|site| (site.clone(), sender(site)))
                 .collect(),
+            turns: Turns::new(cell.settings().idle),
             inbox,
             activity,
         }
@@ -109,6 +112,7 @@ impl Transfers {
         };
         let (sender, site) = (sender.clone(), site.to_owned());
         let (inbox, activity) = (self.inbox.clone(), self.activity.clone());
+        let turns = self.turns.clone();
         activity.assign(&site);
         let sending = async move {
             if let Some((ahead, main)) = ahead.zip(request.main_model(&site)) {
@@ -118,6 +122,7 @@ impl Transfers {
                 request.traffic.lock().sent += sent.bytes_sent;
                 held.insert(MODEL.into(), main.fingerprint.clone());
             }
+            let _turn = turns.take().await;
             match send_lacking(&sender, &site, &request, &held, &activity).await {
                 Ok(()) => activity.model_arrived(&site),
                 // The site hears of the failure too, and either asks again or reports why it cannot go on.

@@ -13,7 +13,7 @@ use crate::net::blocks::{
     DIFFERENCE, FOLLOWS, HELD, PLANES, Partial, RECORD_HEAD, Record, STEPS, blocks, step,
 };
 use crate::net::{Form, Offer};
-use crate::{Error, Layout, Progress};
+use crate::{Error, Progress};
 
 /// What an offer may hold beside its layout.
 const OFFER_SLACK: u64 = 4096;
@@ -111,8 +111,7 @@ async fn prepare(
         {
             return Err(Error::Damaged("the layout does not match its hash".into()));
         }
-        let layout = Layout::parse(header.into()).map_err(Error::Damaged)?;
-        intake.inbox.settings.check(&layout)?;
+        let layout = intake.layout_of(&header)?;
         // An earlier attempt must let go of its file, or whoever places this one would find that in use.
         drop(unfinished.blocks.take_if(|earlier| earlier.is_on_disk()));
         let placement = (intake.place)(&Offer {

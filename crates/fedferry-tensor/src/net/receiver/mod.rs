@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use fedferry_core::{Shareable, Value};
 use fedferry_net::{Cell, Fault};
+use parking_lot::Mutex;
 
 pub use inbox::{Ended, Received, Unclaimed};
 pub use settings::ReceiverSettings;
 
 use super::nvflare::{self, Traffic};
 use super::{Flavor, MergeError, Offer, Placement, Topic};
-use crate::{Error, Progress};
+use crate::{Error, Layout, Progress};
 use inbox::{Inbox, OnEnd};
 
 type Admit = Box<dyn Fn(&str) -> bool + Send + Sync>;
@@ -83,6 +84,7 @@ impl ReceiverBuilder {
             admit,
             place,
             traffic,
+            latest_layout: Mutex::default(),
         });
         blocks::serve(cell, &intake);
         if intake.inbox.settings.nvflare {
@@ -99,9 +101,22 @@ pub(super) struct Intake {
     pub(super) place: Place,
     pub(super) traffic: Traffic,
     admit: Admit,
+    latest_layout: Mutex<Option<Layout>>,
 }
 
 impl Intake {
+    /// Many peers send models with the same header, and those share one layout.
+    fn layout_of(&self, header: &[u8]) -> Result<Layout, Error> {
+        let latest = self.latest_layout.lock().clone();
+        if let Some(same) = latest.filter(|layout| layout.header() == header) {
+            return Ok(same);
+        }
+        let layout = Layout::parse(header.into()).map_err(Error::Damaged)?;
+        self.inbox.settings.check(&layout)?;
+        *self.latest_layout.lock() = Some(layout.clone());
+        Ok(layout)
+    }
+
     pub(super) fn admit(&self, peer: &str) -> Result<(), Fault> {
         (self.admit)(peer)
             .then_some(())
