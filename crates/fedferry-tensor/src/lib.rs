@@ -5,7 +5,6 @@ mod blocks;
 mod dtype;
 mod error;
 mod folder;
-mod growing;
 mod layout;
 mod linux;
 mod mapped;
@@ -27,10 +26,9 @@ pub use average::{
 pub use dtype::Dtype;
 pub use error::Error;
 pub use folder::FolderFiles;
-pub use growing::Growing;
 pub use layout::{Layout, Metadata, TensorInfo};
 pub use mapped::MappedModel;
-pub use model::Model;
+pub use model::{Growing, Model};
 pub use writer::ModelWriter;
 
 /// How far a long piece of work has come, in bytes of tensor data.

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use tempfile::TempPath;
 
 use crate::blocks::for_each_block;
-use crate::growing::Feed;
-use crate::model::Source;
+use crate::model::{Feed, Source};
 use crate::{Error, Growing, Layout, Model, Progress};
 
 /// While a file that is to be durable is filled, the disk gets what there is of it each time that this much is new.

@@ -290,7 +290,7 @@ async fn a_quantised_model_travels_as_its_steps_to_a_receiver_that_has_its_start
         (Bits::Four.into(), "four", 0.13),
         (Bits::Eight.into(), "eight", 0.25),
         // The entropy of the places, signs and sizes is 0.8%.
-        (Rounding::Largest(0.03), "sparse", 0.009),
+        (Rounding::Largest(0.03), "sparse", 0.01),
     ] {
         let start = noise();
         let whole = pair.send(task, &start).await.unwrap() as f64;

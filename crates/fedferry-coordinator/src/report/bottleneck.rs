@@ -108,11 +108,13 @@ fn fewer_bytes(settings: &FlatSettings) -> &'static str {
     let is_robust = settings
         .get("strategy.name")
         .is_some_and(|name| name.contains("median") || name.contains("trimmed_mean"));
-    if has("secure_aggregation") || has("workflow") || (has("transfer.") && is_robust) {
+    let is = |key: &str, value: &str| settings.get(key).is_some_and(|it| it == value);
+    let has_least = is("transfer.keep", "0.001") || (is("transfer.bits", "4") && is_robust);
+    if has("secure_aggregation") || has("workflow") || has_least {
         "training only a part of the model, with `train` under `[tensors]`, would shorten them"
     } else if has("transfer.keep") {
         "a lower `keep` under `[transfer]` would shorten them, though the job would need more of them"
-    } else if has("transfer.bits") {
+    } else if is("transfer.bits", "4") {
         "`keep = 0.03` in place of `bits` would shorten them, though the job would need more of them"
     } else {
         "`bits = 4` under `[transfer]` would shorten them"
@@ -139,7 +141,8 @@ mod tests {
         };
         let first = round(&("first", [0.0, 999.0, 0.0, 0.0]));
         let rounds = Vec::from_iter([first].into_iter().chain(rounds.iter().map(round)));
-        let settings = keys.iter().map(|key| (key.to_string(), "4".into()));
+        let settings = keys.iter().map(|it| it.split_once('=').unwrap());
+        let settings = settings.map(|(key, value)| (key.into(), value.into()));
         sentence(&rounds, &settings.collect()).unwrap()
     }
 
@@ -151,8 +154,14 @@ mod tests {
         );
         let (link, training) = ([6.0, 3.0, 1.0, 0.0], [4.0, 5.0, 1.0, 0.0]);
         for (rounds, keys, words) in [
-            (&[("a", link)][..], &["transfer.bits"][..], "`keep = 0.03`"),
-            (&[("a", link)], &["secure_aggregation.range"], "`train`"),
+            (
+                &[("a", link)][..],
+                &["transfer.bits=4"][..],
+                "`keep = 0.03`",
+            ),
+            (&[("a", link)], &["transfer.bits=8"], "`bits = 4`"),
+            (&[("a", link)], &["transfer.keep=0.001"], "`train`"),
+            (&[("a", link)], &["secure_aggregation.range=1"], "`train`"),
             (&[("b", training)], &[], "the training at b, with 50%"),
             (
                 &[("a", training), ("b", training)],

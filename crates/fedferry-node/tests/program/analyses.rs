@@ -137,7 +137,7 @@ fn under_masks_a_dataset_is_bound_to_the_sites_of_its_first_sum() {
     assert!(job["sums"].as_u64() > Some(0) && job["sums"] == job["sums_masked"]);
     let without_d =
         format!(r#"{serve} --set sites=["a","b","c"] --set analysis.categories=["ill"]"#);
-    place.fails(&without_d, &["this dataset", "a, b, c, d"]);
+    place.fails(&without_d, &["the dataset heart", "a, b, c, d"]);
     assert!(
         !place.path("out/result.json").exists() && place.path("out/result-earlier.json").exists()
     );

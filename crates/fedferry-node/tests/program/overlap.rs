@@ -58,6 +58,8 @@ impl Stalled {
         self.serve.ends_with(0);
         let expected: Vec<_> = self.start.iter().map(|it| round(round(*it))).collect();
         assert!(self.place.values("out/model.safetensors") == expected);
+        let report = self.place.read("out/report.html");
+        assert!(report.contains("The rounds were bounded by "));
     }
 }
 

@@ -11,7 +11,7 @@ use tempfile::TempPath;
 
 use super::{Record, blocks, coding, hashes, steps};
 use crate::blocks::BLOCK;
-use crate::growing::Feed;
+use crate::model::Feed;
 use crate::net::Placement;
 use crate::net::store::Store;
 use crate::writer::{check_place, check_room, is_only_name};

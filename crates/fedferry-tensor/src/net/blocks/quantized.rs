@@ -11,8 +11,7 @@ use super::{Hash, blocks, hash_of, steps};
 use crate::average::quantize::group::Rounded;
 use crate::average::quantize::{Quantizer, error_offset};
 use crate::blocks::{BLOCK, for_each_block, pieces};
-use crate::growing::Feed;
-use crate::model::Codec;
+use crate::model::{Codec, Feed};
 use crate::writer::SYNC_EVERY;
 use crate::{Dtype, Error, Growing, Model, ModelWriter, Progress, Quantized};
 

@@ -1,3 +1,5 @@
+mod growing;
+
 use std::any::Any;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,8 +9,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 use std::{fmt, io};
 
-use crate::growing::Growth;
 use crate::{Error, Layout, Metadata, TensorInfo};
+
+pub use growing::Growing;
+pub(crate) use growing::{Feed, Growth};
 
 /// A model on disk, in one file or several, read a piece at a time. Clones are cheap.
 ///

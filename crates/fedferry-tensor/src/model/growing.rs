@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock};
 use std::task::Waker;
 
-use crate::model::Computed;
+use super::Computed;
 use crate::{Error, Model};
 
 /// A model whose blocks are still being written or received. Clones share it.
