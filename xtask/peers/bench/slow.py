@@ -88,7 +88,7 @@ def ours(models: list[Path], setting: str | None = None, within: float = 0) -> J
                 marks.append(relay.carried())
             time.sleep(0.005)
         check(load_file(finish(serve)["model"]), models[ROUNDS % 2], within)
-        carried = np.diff(marks, axis=0)
+        carried = np.diff(np.array(marks), axis=0)
         return {
             "seconds": intervals(root),
             "percent": list(50 * carried.sum(axis=1) / models[0].stat().st_size),
