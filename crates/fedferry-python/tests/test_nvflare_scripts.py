@@ -87,5 +87,5 @@ def test_the_names_of_writers_have_nvflare_s_values(place):
 
     place.python(f"""
         from fedferry._nvflare.stand_ins import LogWriterName
-        assert {{it.name: it.value for it in LogWriterName}} == {({it.name: it.value for it in LogWriterName})}
+        assert {{it.name: it.value for it in LogWriterName}} == { ({it.name: it.value for it in LogWriterName}) }
     """)
