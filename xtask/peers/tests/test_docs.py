@@ -68,7 +68,7 @@ def test_every_block_is_one_that_is_run_below():
         "docs/hospital.md": "toml",
         "docs/jobs.md": "toml sh",
         "docs/launchers.md": "toml text toml text toml",
-        "docs/links.md": "toml",
+        "docs/links.md": "toml toml",
         "docs/machines.md": "sh sh sh ini sh sh sh toml",
         "docs/nvflare.md": "sh json",
         "docs/operating.md": "sh ini sh",
@@ -108,7 +108,7 @@ def test_the_first_job(shell, tmp_path, page):
 
 
 def test_a_private_study_and_a_site_s_budget(shell, tmp_path):
-    shown = shell(blocks("docs/privacy.md")[0])
+    shown = shell(blocks("docs/privacy.md")[0], PYTHONPATH=sysconfig.get_path("purelib"))
     assert "site-2 has spent ε = 2.279 of 8 at δ = 1e-5 on patients" in shown
     shell("fedferry provision kits --server 127.0.0.1:8002 --sites a")
     (tmp_path / "kits/a/local/datasets.toml").write_text(blocks("docs/privacy.md", "toml")[0])
@@ -195,8 +195,9 @@ def test_an_analysis_here_and_on_real_sites_and_a_trainer_s_dataset(shell, tmp_p
     assert "/hungarian.csv" in (tmp_path / "out/logs/site-2.trainer.log").read_text()
 
 
-def test_fewer_bits(shell, tmp_path):
-    shell(f"fedferry new job\ncat >> job/job.toml <<END\n{blocks('docs/links.md', 'toml')[0]}END")
+@pytest.mark.parametrize("table", blocks("docs/links.md", "toml"), ids=["bits", "keep"])
+def test_fewer_bytes(shell, tmp_path, table):
+    shell(f"fedferry new job\ncat >> job/job.toml <<END\n{table}END")
     shell("fedferry run job/job.toml --out out --set rounds=1")
     assert (tmp_path / "out/checkpoint/rounding-after-1.safetensors").exists()
 
@@ -309,4 +310,6 @@ def test_joining_nvflare_and_the_doctor_beside_a_running_site(shell, federate):
 def test_each_launcher_s_policy_is_read(shell, tmp_path, policy):
     shell("fedferry provision kits --server 127.0.0.1:1 --sites a")
     (tmp_path / "kits/a/local/policy.toml").write_text(policy)
-    assert json.loads(shell("fedferry review kits/a --json"))["warnings"] == []
+    assert json.loads(shell("fedferry review kits/a --json"))["ok"]
+    (tmp_path / "kits/a/local/policy.toml").write_text(policy.replace("kind", "kinds"))
+    assert "kinds" in json.loads(shell("fedferry review kits/a --json || true"))["error"]
