@@ -46,8 +46,8 @@ fn image() -> String {
     std::env::var("FEDFERRY_IMAGE").expect("`cargo xtask containers` runs this test")
 }
 
-/// One whose site-1 has the image under this `kind` of launcher.
-fn place_with_image(kind: &str) -> Place {
+/// One with kits, and the files that a trainer tries to reach.
+fn place_with_files() -> Place {
     let place = Place::new();
     place.provision("tcp");
     for file in [
@@ -59,6 +59,12 @@ fn place_with_image(kind: &str) -> Place {
     ] {
         place.write(file, "");
     }
+    place
+}
+
+/// One whose site-1 has the image under this `kind` of launcher.
+fn place_with_image(kind: &str) -> Place {
+    let place = place_with_files();
     let path = |name| json!(place.path(name));
     let [heart, cancer] = ["records/heart.csv", "records/cancer.csv"].map(path);
     place.write(
@@ -128,17 +134,7 @@ fn a_slurm_job_in_an_image_reaches_no_more() {
 /// The same script shows that each of its tries can succeed.
 #[test]
 fn a_trainer_can_pry_outside_an_image() {
-    let place = Place::new();
-    place.provision("tcp");
-    for file in [
-        "records/heart.csv",
-        "records/cancer.csv",
-        "da,t:a/atlas",
-        "notes/can",
-        "kits/site-1/other-job/log.txt",
-    ] {
-        place.write(file, "");
-    }
+    let place = place_with_files();
     let mut site = place.command("site kits/site-1");
     site.env("HOME", place.path("notes"))
         .env("WORDS", "$(echo run); `id`");

@@ -144,15 +144,19 @@ impl Model {
     }
 
     fn in_one_piece(source: Origin, position: u64, layout: Layout) -> Self {
+        let whole = Extent {
+            offset: 0,
+            len: layout.data_len(),
+            source,
+            position,
+        };
+        Self::of_extents(layout, vec![whole])
+    }
+
+    fn of_extents(layout: Layout, extents: Vec<Extent>) -> Self {
         Self {
-            extents: [Extent {
-                offset: 0,
-                len: layout.data_len(),
-                source,
-                position,
-            }]
-            .into(),
             layout,
+            extents: extents.into(),
             hashes: Arc::default(),
             quantizer: None,
             growth: None,
@@ -174,14 +178,7 @@ impl Model {
                 position: 0,
             });
         }
-        Ok(Self {
-            layout,
-            extents: extents.into(),
-            hashes: Arc::default(),
-            quantizer: None,
-            growth: None,
-            left_out: None,
-        })
+        Ok(Self::of_extents(layout, extents))
     }
 
     /// A model with no file, whose data is what `computed` gives.
@@ -221,14 +218,7 @@ impl Model {
                 }
             }
         }
-        Ok(Self {
-            layout,
-            extents: extents.into(),
-            hashes: Arc::default(),
-            quantizer: None,
-            growth: None,
-            left_out: None,
-        })
+        Ok(Self::of_extents(layout, extents))
     }
 
     /// The same tensors, laid out as [`Layout::new`] does. No data is copied.

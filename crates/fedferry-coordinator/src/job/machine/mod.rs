@@ -166,8 +166,7 @@ impl<R, P: Clone> Machine<R, P> {
         if matches!(self.phase, Phase::Ended) {
             return;
         }
-        self.context.now = now;
-        self.apply(event);
+        self.note(now, event);
         self.settle();
     }
 
