@@ -12,13 +12,27 @@ use bytes::Bytes;
 use fedferry_core::stream::{Packet, Receiver, StreamId};
 use fedferry_core::{Frame, Limits, Shareable, fobs};
 use fedferry_job::spec::JobSpec;
-use fedferry_job::{app, kit, support};
+use fedferry_job::{app, datasets, kit, support};
+use fedferry_pipe::workflow::wire;
 use fedferry_pipe::{JsonLinesWriter, Message, MetricsReceiver, Outcome, Task};
 use fedferry_resource::{GpuPool, Manager, Settings};
 use fedferry_tensor::{Average, Error, Model};
 
 static TARGET: LazyLock<String> = LazyLock::new(|| env::var("FUZZ_TARGET").unwrap());
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("FUZZ_FOLDER").unwrap().into());
+static SERVER: LazyLock<kit::Kit> = LazyLock::new(|| {
+    let url = "tcp://localhost:1".parse().unwrap();
+    kit::provision(
+        &FOLDER.join("kits"),
+        &url,
+        &kit::NewMembers::default(),
+        Some(&FOLDER.join("authority")),
+        &Default::default(),
+    )
+    .unwrap();
+    kit::request(&FOLDER.join("site"), Some("site-1")).unwrap();
+    kit::Kit::open(&FOLDER.join("kits/server")).unwrap()
+});
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| match TARGET.as_str() {
     "frames" => frame(data),
@@ -35,6 +49,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| match TARGET.as_str() {
     "audit" => audit(data),
     "app" => app_config(data),
     "tables" => table(data),
+    "requests" => request(data),
+    "workflow" => workflow_call(data),
+    "ledger" => ledger(data),
     "blocks" => blocks::receive(data),
     other => panic!("there is no target {other}"),
 });
@@ -231,7 +248,7 @@ fn kit(data: &[u8]) {
     }
 }
 
-/// As a site's `policy.toml`, and as its `config.toml`.
+/// As a site's `policy.toml`, `config.toml` and `datasets.toml`, and as the server's policy.
 fn policy(data: &[u8]) {
     file("local/policy.toml", data);
     if let Ok(policy) = kit::SitePolicy::read(&FOLDER, kit::Federation::Fedferry) {
@@ -240,25 +257,15 @@ fn policy(data: &[u8]) {
             policy.lets_out("dice/liver"),
         );
     }
+    _ = kit::ServerPolicy::read(&FOLDER);
     file("local/config.toml", data);
     _ = kit::read_own_config(&FOLDER);
+    file(datasets::DATASETS, data);
+    _ = datasets::Datasets::read(&FOLDER);
 }
 
 /// As a request for a certificate, as the answer to one, and as a revocation list.
 fn membership(data: &[u8]) {
-    static SERVER: LazyLock<kit::Kit> = LazyLock::new(|| {
-        let url = "tcp://localhost:1".parse().unwrap();
-        kit::provision(
-            &FOLDER.join("kits"),
-            &url,
-            &kit::NewMembers::default(),
-            Some(&FOLDER.join("authority")),
-            &Default::default(),
-        )
-        .unwrap();
-        kit::request(&FOLDER.join("site"), Some("site-1")).unwrap();
-        kit::Kit::open(&FOLDER.join("kits/server")).unwrap()
-    });
     _ = fedferry_net::Revocations::from_pem(data, &SERVER.roots);
     let path = file("file.pem", data);
     _ = kit::accept(&FOLDER.join("site"), &path, None, |_| Ok(()));
@@ -292,5 +299,35 @@ fn app_config(data: &[u8]) {
         let path = file(&format!("config/config_fed_client.{ending}"), data);
         _ = app::Runs::read(&variables);
         fs::remove_file(path).unwrap();
+    }
+}
+
+/// What a researcher sends to a standing server.
+fn request(data: &[u8]) {
+    _ = fedferry_coordinator::read_as_request(&String::from_utf8_lossy(data), &SERVER.roots);
+}
+
+/// As the body of a workflow's call, and of the reply to one.
+fn workflow_call(data: &[u8]) {
+    let empty = wire::encode(&(), Bytes::new()).unwrap();
+    let fields = empty.data.into_map().unwrap();
+    let message = Message::new(
+        &empty.topic,
+        fields.with("body", Bytes::copy_from_slice(data)),
+    );
+    _ = wire::decode::<wire::Request>(&message, "the workflow");
+    _ = wire::decode::<wire::Reply>(&message, "the coordinator");
+}
+
+/// Its first line gets the right hash. What opens must be a number, and a charge must not lower it.
+fn ledger(data: &[u8]) {
+    use fedferry_admin::{Budget, Charge, Ledger};
+    let line = data.split(|byte| *byte == b'\n').next().unwrap();
+    let hash = format!("\n{}\n", blake3::hash(line));
+    let ledger = Ledger::new(file("heart.ledger", &[line, hash.as_bytes()].concat()));
+    if let Ok(before) = ledger.spent(Budget::UNLIMITED) {
+        _ = ledger.charge(Charge::new(1.0, 1.0, 1).unwrap(), Budget::UNLIMITED);
+        let after = ledger.spent(Budget::UNLIMITED);
+        assert!(before >= 0.0 && after.ok().is_none_or(|after| after >= before));
     }
 }

@@ -1,4 +1,4 @@
-"""Secure aggregation's masks, as docs/formats.md gives them. It prints the known answers for the Rust."""
+"""Secure aggregation's masks, as docs/dev/formats.md gives them. It prints the known answers for the Rust."""
 
 import hashlib
 import json

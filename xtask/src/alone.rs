@@ -107,7 +107,7 @@ pub(crate) fn check_layers() -> Result<()> {
         )))?;
         let is_forbidden = |used: &&str| forbidden.iter().any(|start| used.starts_with(start));
         if let Some(used) = tree.lines().skip(1).find(is_forbidden) {
-            bail!("fedferry-{name} must not depend on {used}; see docs/architecture.md");
+            bail!("fedferry-{name} must not depend on {used}; see docs/dev/architecture.md");
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use xtask::{cargo, output, root, run, target};
 
 /// Each target, and the samples under `crates` that it starts from.
-const TARGETS: [(&str, &[&str]); 15] = [
+const TARGETS: [(&str, &[&str]); 18] = [
     ("frames", &["fedferry-core/tests/vectors/frames"]),
     ("fobs", &["fedferry-core/tests/vectors/fobs"]),
     ("streams", &["fedferry-core/tests/vectors/frames"]),
@@ -30,11 +30,17 @@ const TARGETS: [(&str, &[&str]); 15] = [
     ("app", &["fedferry-node/tests/golden/apps-v1"]),
     ("blocks", &[]),
     ("tables", &[]),
+    ("requests", &["fedferry-node/tests/golden/jobs-v1"]),
+    ("workflow", &[]),
+    ("ledger", &["fedferry-admin/tests/golden"]),
 ];
 
 /// Further samples, for those that have too few files.
-const SAMPLES: [(&str, &[u8]); 7] = [
+const SAMPLES: [(&str, &[u8]); 10] = [
     ("policy", b"approve = true\nmay_vary = ['lr']\nmetrics = ['val_*']\nsecure_aggregation = true\npeers = []\n[launcher]\nkind = 'slurm'\noptions = ['--time=1']"),
+    ("policy", b"[heart]\npath = 'a.csv'\nanalyses = ['glm']\nepsilon = 8\ndelta = 1e-5\nmissing = { a = [0] }\nrecode = { a = { 2 = 1 } }"),
+    ("requests", br#"{"Submit": {"text": "{}", "signature": ""}}"#),
+    ("requests", br#"{"About": ["380863b9", {"Read": {"start": 1, "name": "a", "offset": 0}}]}"#),
     ("membership", include_bytes!("../fuzz/request.pem")),
     ("app", br#"{"n": 1, "executors": [{"tasks": ["train"], "executor": {"path": "nvflare.app_common.executors.client_api_executor.ClientAPIExecutor", "args": {"execution_mode": "external_process", "command": "python3 {JOB_CUSTOM_DIR}/train.py {n}"}}}]}"#),
     ("blocks", b"\x04\x04\x80\x3f\0\0\0\0\0\0\0\0\0\0\0\0\xff\xff|\x12\x34|\x01"),
@@ -76,7 +82,10 @@ pub(crate) fn run_targets(seconds: &str, names: &[&str]) -> Result<()> {
         SAMPLES
             .iter()
             .filter(|sample| sample.0 == name)
-            .try_for_each(|(_, bytes)| fs::write(corpus.join("first"), bytes))?;
+            .enumerate()
+            .try_for_each(|(number, (_, bytes))| {
+                fs::write(corpus.join(number.to_string()), bytes)
+            })?;
         let mut fuzzer = Command::new(home.join(host).join("fuzz/fuzz"));
         fuzzer.arg(corpus).args(
             samples

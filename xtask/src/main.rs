@@ -40,7 +40,7 @@ fn run_task(arguments: &[String]) -> Result<()> {
         ["bench", ref sections @ ..] => bench(sections),
         ["conformance", ref cases @ ..] => conformance(cases),
         ["soak"] => bench(&["soak", "huge", "tenfold"]),
-        ["pairs"] => run(long_test("pairs")?.env("FEDFERRY_PAIRS_EVERY", "1")),
+        ["pairs"] => long_test("pairs", &[("FEDFERRY_PAIRS_EVERY", "1")]),
         ["chaos"] => chaos("500", "0"),
         ["chaos", runs] => chaos(runs, "0"),
         ["chaos", runs, seed] => chaos(runs, seed),
@@ -79,19 +79,21 @@ fn conformance(cases: &[&str]) -> Result<()> {
 }
 
 fn chaos(runs: &str, seed: &str) -> Result<()> {
-    run(long_test("chaos")?
-        .env("FEDFERRY_CHAOS_RUNS", runs)
-        .env("FEDFERRY_CHAOS_SEED", seed))
+    let choices = [("FEDFERRY_CHAOS_RUNS", runs), ("FEDFERRY_CHAOS_SEED", seed)];
+    long_test("chaos", &choices)
 }
 
-/// The command for one module of the program's tests, in the quick build.
-fn long_test(module: &str) -> Result<Command> {
+/// Runs one module of the program's tests in the quick build, with those that need a container.
+fn long_test(module: &str, environment: &[(&str, &str)]) -> Result<()> {
+    let image = containers::Image::build()?;
     run(&mut cargo(
         "build --locked --profile quick --package fedferry-node --examples",
     ))?;
-    Ok(cargo(&format!(
-        "test --locked --profile quick --package fedferry-node --test program {module}:: -- --nocapture"
-    )))
+    // One test at a time, since each runs several federations at once.
+    let mut tests = cargo(&format!(
+        "test --locked --profile quick --package fedferry-node --test program {module}:: -- --nocapture --include-ignored --test-threads 1"
+    ));
+    run(image.give_to(&mut tests).envs(environment.iter().copied()))
 }
 
 /// Runs the named sections of the benchmark, or its usual ones.

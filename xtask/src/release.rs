@@ -78,6 +78,10 @@ fn check_interfaces(release: &Release) -> Result<()> {
     let changelog = fs::read_to_string(root().join("CHANGELOG.md"))?;
     for name in LIBRARIES {
         let file = format!("{}.json", name.replace('-', "_"));
+        if !before.path().join(&file).exists() {
+            eprintln!("{name} is new since that release, so it has nothing to break");
+            continue;
+        }
         let mut semver = tool("cargo-semver-checks", "0.51")?;
         semver.args(["semver-checks", "--release-type", "minor"]);
         semver
@@ -125,7 +129,9 @@ fn describe_interfaces(workspace: &Path) -> Result<TempDir> {
     let built = target().join("interfaces");
     _ = fs::remove_dir_all(built.join("doc")); // the other workspace's
     let mut doc = cargo("doc --locked --lib --all-features --no-deps");
-    doc.args(LIBRARIES.map(|name| format!("--package={name}")));
+    let is_there = |name: &&&str| workspace.join("crates").join(name).exists();
+    let names = LIBRARIES.iter().filter(is_there);
+    doc.args(names.map(|name| format!("--package={name}")));
     // As cargo-semver-checks does itself, since the JSON is not stable yet.
     doc.env("RUSTC_BOOTSTRAP", "1");
     doc.env("RUSTDOCFLAGS", "-Zunstable-options --output-format=json --document-private-items --document-hidden-items --cap-lints=allow");

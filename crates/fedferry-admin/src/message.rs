@@ -112,7 +112,7 @@ impl AdminMessage {
     pub fn outcome(&self, outcome: Result<String, String>) -> Self {
         match outcome {
             Ok(text) => self.reply(text).with_header(RETURN_CODE, "_ok"),
-            Err(reason) => self.failed(&reason).refusing(&reason.into()),
+            Err(reason) => self.failed(&reason).with_refusal(&reason.into()),
         }
     }
 
@@ -133,11 +133,11 @@ impl AdminMessage {
             ),
             _ => self.failed(reason),
         };
-        reply.refusing(refusal)
+        reply.with_refusal(refusal)
     }
 
     /// This reply as one that says no, whatever its body is.
-    pub fn refusing(self, refusal: &Refusal) -> Self {
+    pub fn with_refusal(self, refusal: &Refusal) -> Self {
         self.with_header(REFUSAL, refusal.encode())
     }
 

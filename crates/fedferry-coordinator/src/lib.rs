@@ -28,5 +28,5 @@ pub use report::{Finished, Reports, Viewers, ask_status, write_reports};
 pub use server::{Server, ServerOptions};
 pub use standing::{JobLogs, StandingServer, describe_server_audit};
 pub use study_job::{PreparedStudy, SiteSupervisor, StudyJob};
-pub use wire::{JobId, JobRow};
+pub use wire::{JobId, JobRow, read_as_request};
 pub use workflow::study::scored::evaluating;

@@ -226,7 +226,7 @@ impl StudyJob {
             let folder = folder.display();
             tracing::info!("{folder} holds all the rounds already; {AFRESH}");
         } else {
-            report::withdraw(output.files());
+            report::remove_outdated(output.files());
         }
         let limits = job.host.limits;
         let first_round = match first_step {
@@ -318,7 +318,7 @@ fn finish(study: &Study, output: &OutputFolder) -> Result<Finished> {
     Finished::read(
         output.files().folder(),
         scored,
-        report::leave(output.files()),
+        report::write_final(output.files()),
     )
 }
 
@@ -344,12 +344,18 @@ fn warn_of_best(study: &Study, output: &OutputFolder) {
     }
 }
 
+/// With the causes of thousands of sites, it could outgrow the file that records it.
+pub(crate) fn stored_cause(cause: &anyhow::Error) -> String {
+    const MAX_CHARS: usize = 100_000;
+    format!("{cause:#}").chars().take(MAX_CHARS).collect()
+}
+
 /// Returns `cause`, with how to go on.
 fn fail(output: &OutputFolder, cause: anyhow::Error) -> anyhow::Error {
     output.leave_unfinished();
-    match output.record_outcome(RunOutcome::Failed(format!("{cause:#}"))) {
+    match output.record_outcome(RunOutcome::Failed(stored_cause(&cause))) {
         Ok(()) => {
-            let report = report::leave(output.files());
+            let report = report::write_final(output.files());
             // The owner of a submitted job gets one of her own from `fetch`.
             if let Some(report) = report.filter(|_| !output.is_submitted()) {
                 tracing::info!("the report of the job so far is {}", report.display());

@@ -50,10 +50,9 @@ impl Datasets {
             if let Some(version) = table.remove(VERSION_KEY) {
                 files::check_version(version.try_into()?, FORMAT_VERSION)?;
             }
-            Self::of_table(table)
+            Self::of_table(table)?.seen_from(path.parent().unwrap_or(kit))
         };
-        let datasets = read().with_context(|| format!("cannot use {}", path.display()))?;
-        datasets.seen_from(path.parent().unwrap_or(kit))
+        read().with_context(|| format!("cannot use {}", path.display()))
     }
 
     /// As [`read`](Self::read), with an error that the server may hear.
@@ -87,7 +86,24 @@ impl Datasets {
         for Entry { dataset, .. } in self.0.values_mut() {
             dataset.path = std::path::absolute(files::resolve(folder, &dataset.path))?;
         }
+        self.check_budgets_stand_alone()?;
         Ok(self)
+    }
+
+    /// A ledger goes by its dataset's name, so a second name for the same rows would get around it.
+    fn check_budgets_stand_alone(&self) -> Result<()> {
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        let places = Vec::from_iter(self.iter().map(|(name, it)| (name, real(&it.path))));
+        let with_budget = places.iter().filter(|it| self.privacy_of(it.0).is_some());
+        for (name, place) in with_budget {
+            let overlaps = |other: &Path| other.starts_with(place) || place.starts_with(other);
+            if let Some((other, _)) = places.iter().find(|it| it.0 != *name && overlaps(&it.1)) {
+                bail!(
+                    "the datasets {name} and {other} have the same files, so training on {other} would not count towards the privacy budget of {name}; give those files one name"
+                );
+            }
+        }
+        Ok(())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&String, &Dataset)> {
@@ -184,4 +200,15 @@ fn read_entry(entry: Value) -> Result<Entry> {
         "its path has a line's end or another control character; write paths with /"
     );
     Ok(Entry { dataset, privacy })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_each_key_once() {
+        let keys = Dataset::KEYS.into_iter().chain(PrivacyRules::KEYS);
+        crate::manual::assert_lists("site-files.md", "Datasets", keys);
+    }
 }

@@ -12,6 +12,8 @@
 pub mod app;
 pub mod datasets;
 pub mod kit;
+#[cfg(test)]
+mod manual;
 pub mod privacy;
 pub mod proto;
 pub mod software;

@@ -116,9 +116,22 @@ def test_another_site_is_drawn_in_place_of_a_spent_one(place, flow):
 
 
 def test_a_charge_to_one_dataset_does_not_lift_the_refusal_of_another(place):
-    entry = "epsilon = 1}\nlung = {path = 'heart.csv', delta = 1e-5, epsilon = 8"
+    (place.path / "lung.csv").write_text("age\n1\n")
+    entry = "epsilon = 1}\nlung = {path = 'lung.csv', delta = 1e-5, epsilon = 8"
     job(place, {"a": entry}, "[config]\non_refusal = 'other'", datasets=["heart", "lung"])
     assert "dataset heart is spent" in place.fedferry("run", "job.toml", ok=False)["error"]
+
+
+def test_another_name_does_not_get_around_a_budget(place):
+    job(place, {"a": "epsilon = 3}\nalias = {path = 'heart.csv'"}, datasets=["alias"])
+    assert "have the same files" in place.fedferry("run", "job.toml", ok=False)["error"]
+
+    job(place, {"a": "epsilon = 3"}, rounds=1)
+    place.fedferry("run", "job.toml", "--out", "out")
+    for file in place.path.rglob("heart.ledger*"):
+        file.rename(file.with_name(file.name.replace("heart", "earlier")))
+    error = place.fedferry("run", "job.toml", "--out", "out", "--set", "rounds=2", ok=False)["error"]
+    assert "may have been renamed" in error and "ledger for earlier" in (place.path / "out/logs/a.log").read_text()
 
 
 def test_a_site_asks_for_approval_counts_over_jobs_and_stops_at_a_damaged_ledger(place):

@@ -123,7 +123,7 @@ def test_settings_reach_the_trainer_and_scores_are_weighted(place):
 @pytest.mark.parametrize(
     ("answer", "words"),
     [
-        ("params=model.params, metrics={'acc': 1}", 'no number "accuracy" for the task validate; it sent params and'),
+        ("params=model.params, metrics={'acc': 1}", 'no number "accuracy" for the task validate; it sent'),
         ("metrics={'acc': 1}", "no weights for the task train; it sent"),
     ],
 )
@@ -170,8 +170,18 @@ def test_a_trainer_that_keeps_its_local_tensors_back_is_told_to_send_them(place)
         flare.send(flare.FLModel(params={"w": model.params["w"]}))
     """
     place.job(script, "[tensors]\nlocal = ['head']")
-    place.fedferry("run", "job.toml")
-    assert "sends none of the local tensors" in place.log
+    assert "it has none of the local tensors" in place.fedferry("run", "job.toml", ok=False)["error"]
+
+
+@pytest.mark.parametrize("added", [0, 1])
+def test_scores_that_come_with_a_changed_model_are_refused(place, added):
+    script = f"""
+    flare.init()
+    while model := flare.receive():
+        flare.send(flare.FLModel(params={{"w": model.params["w"] + {added}}}, metrics={{"loss": 1}}))
+    """
+    result = place.run(script, ok=not added, tables="[evaluate]")
+    assert ("a changed model for the task validate" in result.get("error", "")) == bool(added)
 
 
 HEAD_TRAINER = """

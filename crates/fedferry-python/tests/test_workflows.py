@@ -268,3 +268,12 @@ def test_under_masks_each_output_has_one_mean_and_its_sum(place):
     place.workflow(flow, ADD, OUTPUTS + "[secure_aggregation]", sites=SITES)
     run(place)
     run(place)
+
+
+def test_a_free_output_keeps_one_array_under_both_of_its_names(place):
+    trainer = ADD.replace(
+        "    answer = ", '    models["free"] = {"w": params["w"], "copy": params["w"]}\n    answer = '
+    )
+    flow = 'assert set(job.ask("train", job.model)[0].models["free"].to_numpy()) == {"w", "copy"}\njob.save(job.model)'
+    place.workflow(flow, trainer, OUTPUTS, sites=["a"])
+    assert run(place)["ok"]

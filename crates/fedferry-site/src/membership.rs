@@ -127,7 +127,8 @@ impl<'a> Membership<'a> {
         });
     }
 
-    /// A site that was upgraded has kept its token, and so would not learn from registering that its coordinator was not.
+    /// A site that was upgraded has kept its token, and so would not learn from registering that its coordinator speaks
+    /// another protocol. It would then take jobs that it misreads.
     async fn check_protocol(&self) -> Result<()> {
         let Site { kit, cell, .. } = &**self.site;
         if kit.federation.is_fedferry()

@@ -109,6 +109,9 @@ impl Answers {
         let mut refusals = Vec::new();
         for (site, reply) in replies {
             match reply {
+                Ok(_) if by_site.contains_key(&site) => {
+                    refusals.push((site, Error::data("two sites have this name")));
+                }
                 Ok(answer) => _ = by_site.insert(site, answer),
                 Err(error) => refusals.push((site, error)),
             }

@@ -67,7 +67,7 @@ impl Model {
     /// Its tensors that `start`, the model that it was trained from, has too. Any other must be tied to one of those,
     /// which is to say that it has the same values.
     pub fn without_tied(&self, start: &Layout) -> Result<Self, Error> {
-        let untied = self.less_tied(start)?;
+        let untied = self.without_tied_copies(start)?;
         let mut tensors = untied.layout().tensors().iter();
         let Some(extra) = tensors.find(|info| start.tensor(&info.name).is_none()) else {
             return Ok(untied);
@@ -102,7 +102,7 @@ impl Model {
     }
 
     /// As [`without_tied`](Self::without_tied), but any other tensor stays.
-    pub fn less_tied(&self, start: &Layout) -> Result<Self, Error> {
+    pub fn without_tied_copies(&self, start: &Layout) -> Result<Self, Error> {
         let mut tied = HashSet::new();
         for info in self.layout().tensors() {
             if start.tensor(&info.name).is_none() && is_tied(self, info, start)? {

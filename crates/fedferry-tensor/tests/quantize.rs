@@ -163,31 +163,37 @@ fn values_that_are_not_finite_and_those_that_would_overflow_stay_exact() {
 fn only_the_largest_changes_move_each_by_one_of_two_sizes() {
     let folder = tempfile::tempdir().unwrap();
     let path = |name: &str| folder.path().join(name);
+    let large = |name, dtype, first: &[f64]| {
+        let mut values = first.to_vec();
+        values.resize(3 * 4096, 0.0);
+        model(&path(name), dtype, &values)
+    };
+    let [one, four] = [1.0, 4.0].map(|count| Rounding::Largest(count / 4096.0));
     for dtype in FLOATS {
-        let start = model(&path("start"), dtype, &[0.0; 8]);
+        let start = large("start", dtype, &[]);
         let changes = [0.5, -9.0, 1.0, 7.0, -3.0, 0.0, 1.0, -1.0];
-        let trained = model(&path("trained"), dtype, &changes);
-        let first = Quantized::new(&trained, &start, None, Rounding::Largest(0.5)).unwrap();
+        let trained = large("trained", dtype, &changes);
+        let first = Quantized::new(&trained, &start, None, four).unwrap();
         let moved = [0.0, -8.0, 2.0, 8.0, -2.0, 0.0, 0.0, 0.0];
-        assert_eq!(values(&first.model, "w"), moved);
+        assert_eq!(values(&first.model, "w")[..8], moved);
         let left = [0.5, -1.0, -1.0, -1.0, -1.0, 0.0, 1.0, -1.0];
-        assert_eq!(values(&first.error, "w"), left);
+        assert_eq!(values(&first.error, "w")[..8], left);
         assert_eq!(values(&first.model, "norm"), changes[..3]);
 
-        let carried = Some(&first.error);
-        let second = Quantized::new(&start, &start, carried, Rounding::Largest(0.01)).unwrap();
+        let second = Quantized::new(&start, &start, Some(&first.error), one).unwrap();
         assert_eq!(
-            values(&second.model, "w"),
+            values(&second.model, "w")[..8],
             [0.0, -1.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]
         );
 
-        let broken = model(
-            &path("trained"),
-            dtype,
-            &[0.5, 1.0, 2.0, f64::INFINITY, 3.0, 0.0, 0.0, 0.0],
-        );
-        let exact = Quantized::new(&broken, &start, None, Rounding::Largest(0.01)).unwrap();
+        let broken = large("trained", dtype, &[0.5, 1.0, 2.0, f64::INFINITY, 3.0]);
+        let exact = Quantized::new(&broken, &start, None, one).unwrap();
         assert_eq!(values(&exact.model, "w"), values(&broken, "w"));
+
+        let zeros = model(&path("zeros"), dtype, &[0.0; 8]);
+        let small = model(&path("small"), dtype, &changes);
+        let exact = Quantized::new(&small, &zeros, None, one).unwrap();
+        assert_eq!(values(&exact.model, "w"), changes);
         for share in [0.0, 1.5, f64::NAN] {
             assert!(Quantized::new(&start, &start, None, Rounding::Largest(share)).is_err());
         }

@@ -1,4 +1,7 @@
-"""Prints the table of the named sections, or of the usual ones, and draws its chart into the target folder."""
+"""Prints the table of the named sections, or of the usual ones, with the profile of each missed target.
+
+It draws its chart into the target folder.
+"""
 
 import contextlib
 import os
@@ -21,6 +24,7 @@ from bench import (
     workflows,
 )
 from bench.common import TARGET
+from bench.profiles import explain_miss
 
 USUAL = {
     "large": transfers.large,
@@ -57,11 +61,16 @@ def main() -> None:
         raise SystemExit(f"the sections are {', '.join(SECTIONS)}")
     os.environ["PYTHONPATH"] = os.getcwd()  # for the processes of the peers' cases
     print(table.HEAD)
+    missed = []
     with contextlib.redirect_stdout(sys.stderr):  # NVFlare prints its progress
         for name in names:
             for row in SECTIONS[name]():
                 rows.append(row)
                 print(row, file=out, flush=True)
+                if row.is_met is False and name not in missed:
+                    missed.append(name)
+    for name in missed:
+        print(f"\n{explain_miss(name)}")
     (TARGET / "performance.svg").write_text(table.chart(rows))
 
 

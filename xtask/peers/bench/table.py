@@ -39,21 +39,32 @@ class Row:
         ratio = median(self.ours) / median(self.theirs)
         return ratio if self.unit.endswith("/s") else 1 / ratio
 
-    def __str__(self) -> str:
-        goal, is_met = "", None
+    @property
+    def is_met(self) -> bool | None:
+        """`None` if it has no target."""
         if self.target is not None:
-            goal, is_met = f"{self.target:.3g}x", self.ratio >= self.target
+            return bool(self.ratio >= self.target)
+        if self.at_most is not None:
+            return bool(max(self.ours) <= self.at_most)
+        if self.at_least is not None:
+            return bool(median(self.ours) >= self.at_least)
+        return None
+
+    def __str__(self) -> str:
+        goal = ""
+        if self.target is not None:
+            goal = f"{self.target:.3g}x"
         elif self.at_most is not None:
-            goal, is_met = f"at most {self.at_most:g}", max(self.ours) <= self.at_most
+            goal = f"at most {self.at_most:g}"
         elif self.at_least is not None:
-            goal, is_met = f"at least {self.at_least:g}", median(self.ours) >= self.at_least
+            goal = f"at least {self.at_least:g}"
         beside = [f"{self.peer}: {shown(self.theirs, self.unit)}", f"{self.ratio:.3g}x"] if self.theirs else ["", ""]
         cells = [
             self.work,
             shown(self.ours, self.unit),
             *beside,
             goal,
-            {True: "yes", False: "**no**", None: ""}[is_met],
+            {True: "yes", False: "**no**", None: ""}[self.is_met],
         ]
         return f"| {' | '.join(cells)} |"
 

@@ -1,4 +1,4 @@
-"""A trainer for the tests, written from the description of the pipe in docs/formats.md. Each task's meta steers it."""
+"""A trainer for the tests, written from the pipe's description in docs/dev/formats.md. Each task's meta steers it."""
 
 import os
 import socket

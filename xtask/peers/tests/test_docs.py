@@ -20,7 +20,7 @@ import jobs
 from federation import SERVER, alive, free_port
 
 ROOT = Path(__file__).parents[3]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("crates/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("crates/*/README.md")]
 
 # These build or install. The tests get what they make from `cargo xtask test`, and `cargo xtask dist` tries installing.
 BUILDS = r"(?m)^(cargo (xtask ci|build --release|install --locked)|pip install \./crates/fedferry-python)\b.*$"
@@ -63,24 +63,28 @@ def test_every_block_is_one_that_is_run_below():
     assert {page: " ".join(kinds) for page, kinds in found.items() if kinds and not is_doctest[page]} == {
         "README.md": "sh",
         "crates/fedferry-python/README.md": "sh",
-        "docs/architecture.md": "text",
-        "docs/first-job.md": "sh sh sh",
-        "docs/hospital.md": "toml",
-        "docs/jobs.md": "toml sh",
-        "docs/launchers.md": "toml text toml text toml",
-        "docs/links.md": "toml toml",
-        "docs/machines.md": "sh sh sh ini sh sh sh toml",
+        "docs/dev/architecture.md": "text",
+        "docs/federation.md": "sh sh sh toml sh sh sh",
         "docs/nvflare.md": "sh json",
-        "docs/operating.md": "sh ini sh",
-        "docs/privacy.md": "sh toml",
-        "docs/python.md": "python",
-        "docs/secure.md": "toml toml",
-        "docs/statistics.md": "toml sh toml",
-        "docs/studies.md": "sh sh toml python sh",
-        "docs/submitting.md": "sh sh",
-        "docs/watching.md": "sh",
-        "docs/workflows.md": "sh python toml toml",
+        "docs/reference/job-file.md": "toml sh",
+        "docs/reference/python.md": "python",
+        "docs/researcher/first-job.md": "sh sh sh",
+        "docs/researcher/privacy.md": "sh",
+        "docs/researcher/statistics.md": "toml sh",
+        "docs/researcher/studies.md": "sh toml sh python sh toml toml",
+        "docs/researcher/submitting.md": "sh sh",
+        "docs/researcher/workflows.md": "sh python toml",
+        "docs/site/launchers.md": "toml text toml text toml",
+        "docs/site/running.md": "sh toml toml toml ini",
     }
+
+
+def test_the_manual_is_short():
+    for_users = [page for page in ROOT.glob("docs/**/*.md") if page.parent.name != "dev"]
+    words = [
+        word for page in [ROOT / "README.md", ROOT / "SECURITY.md", *for_users] for word in page.read_text().split()
+    ]
+    assert len(words) <= 16_000
 
 
 def test_every_link_leads_somewhere():
@@ -99,7 +103,7 @@ def test_the_readme_s_demo_ends_as_its_picture(shell):
     assert re.search(r"report: .*/runs/digits/report.html\n$", printed)
 
 
-@pytest.mark.parametrize("page", ["docs/first-job.md", "crates/fedferry-python/README.md"])
+@pytest.mark.parametrize("page", ["docs/researcher/first-job.md", "crates/fedferry-python/README.md"])
 def test_the_first_job(shell, tmp_path, page):
     shell("".join(blocks(page)[:2]))
     assert (
@@ -108,10 +112,10 @@ def test_the_first_job(shell, tmp_path, page):
 
 
 def test_a_private_study_and_a_site_s_budget(shell, tmp_path):
-    shown = shell(blocks("docs/privacy.md")[0], PYTHONPATH=sysconfig.get_path("purelib"))
+    shown = shell(blocks("docs/researcher/privacy.md")[0], PYTHONPATH=sysconfig.get_path("purelib"))
     assert "site-2 has spent ε = 2.279 of 8 at δ = 1e-5 on patients" in shown
     shell("fedferry provision kits --server 127.0.0.1:8002 --sites a")
-    (tmp_path / "kits/a/local/datasets.toml").write_text(blocks("docs/privacy.md", "toml")[0])
+    (tmp_path / "kits/a/local/datasets.toml").write_text("".join(blocks("docs/site/running.md", "toml")[:2]))
     assert "heart has spent ε = 0.000 of 8 at δ = 1e-5" in shell("fedferry privacy kits/a")
 
 
@@ -119,24 +123,24 @@ def test_a_private_study_and_a_site_s_budget(shell, tmp_path):
 def test_fine_tuning_a_published_model(shell, tmp_path):
     example = "crates/fedferry-python/examples/resnet"
     shutil.copytree(ROOT / example, tmp_path / example)
-    shell(blocks("docs/first-job.md")[2], PYTHONPATH=sysconfig.get_path("purelib"))
+    shell(blocks("docs/researcher/first-job.md")[2], PYTHONPATH=sysconfig.get_path("purelib"))
     lines = map(json.loads, next(tmp_path.rglob("metrics.jsonl")).read_text().splitlines())
     scores = [line["value"] for line in lines if "accuracy" in line["tag"]]
     assert scores[0] < 0.3 and scores[-1] > 0.6
 
 
 def test_a_workflow_on_one_machine_and_from_a_notebook_on_a_server(shell, tmp_path):
-    page = "docs/workflows.md"
+    page = "docs/researcher/workflows.md"
     new, run = blocks(page)[0].splitlines()
     shell(f"{new}\nfedferry provision kits --server 127.0.0.1:{free_port()} --sites a --researchers ana --no-approval")
-    outputs, policy = blocks(page, "toml")
+    [outputs], [policy] = blocks(page, "toml"), blocks("docs/federation.md", "toml")
     job = (tmp_path / "mine/job.toml").read_text().replace('outputs = ["dc"]', outputs)
     job = re.sub(r"sites = .*\nsites_per_round = 2", 'sites = ["a"]', job)
     (tmp_path / "mine/job.toml").write_text(job)
     (tmp_path / "mine/app/flow.py").write_text(blocks(page, "python")[0])
     (tmp_path / "kits/server/local").mkdir(exist_ok=True)
     (tmp_path / "kits/server/local/policy.toml").write_text(policy)
-    notebook = blocks("docs/python.md", "python")[0].replace("job.toml", "mine/job.toml")
+    notebook = blocks("docs/reference/python.md", "python")[0].replace("job.toml", "mine/job.toml")
     (tmp_path / "notebook.py").write_text(f"import fedferry, pandas\n{notebook}")
     served = 'behind fedferry serve kits/server\nfedferry site kits/a\nPYTHONPATH="$PACKAGES" python notebook.py'
     shell(f"{run}\n{served}", PACKAGES=sysconfig.get_path("purelib"))
@@ -147,10 +151,11 @@ def test_a_workflow_on_one_machine_and_from_a_notebook_on_a_server(shell, tmp_pa
 
 
 def test_the_study_its_settings_and_fedprox(shell, tmp_path):
-    page = "docs/studies.md"
+    page = "docs/researcher/studies.md"
     printed = shell(
         "".join(blocks(page)[:2]), {"1,2,3": "1,2", "0.1,0.02": "0.1", "--baselines": "--baselines --set rounds=1"}
     )
+    assert "config.lr = 0.02" in (tmp_path / "comparison.html").read_text() and (tmp_path / "scores.csv").exists()
     assert "site-2 alone" in printed and "The seed had no effect" in printed
     assert "stopped early" in printed and "weighted mean: test_loss 0.0" in printed
 
@@ -168,7 +173,7 @@ def test_the_study_its_settings_and_fedprox(shell, tmp_path):
 
 
 def test_an_analysis_here_and_on_real_sites_and_a_trainer_s_dataset(shell, tmp_path):
-    job, entry = blocks("docs/statistics.md", "toml")
+    job, entry = blocks("docs/researcher/statistics.md", "toml")[0], blocks("docs/site/running.md", "toml")[0]
     (tmp_path / "job.toml").write_text(job)
     names, random = ["cleveland", "hungarian", "va"], np.random.default_rng(0)
     shell(f"fedferry provision kits --server 127.0.0.1:{free_port()} --sites {','.join(names)} --researchers ana")
@@ -182,7 +187,9 @@ def test_an_analysis_here_and_on_real_sites_and_a_trainer_s_dataset(shell, tmp_p
         "print(server.fetch(job, 'there').result['n'], server.datasets()[2].datasets[0]['columns'])"
     )
     sites = "".join(f"fedferry site kits/{name}\n" for name in names)
-    printed = shell(f"{blocks('docs/statistics.md')[0]}behind fedferry serve kits/server\n{sites}python notebook.py")
+    printed = shell(
+        f"{blocks('docs/researcher/statistics.md')[0]}behind fedferry serve kits/server\n{sites}python notebook.py"
+    )
     assert printed.endswith("600 ['age', 'chol', 'sex', 'cp', 'disease']\n")
     assert (tmp_path / "risk/result.json").read_text() == (tmp_path / "there/result.json").read_text()
 
@@ -195,24 +202,18 @@ def test_an_analysis_here_and_on_real_sites_and_a_trainer_s_dataset(shell, tmp_p
     assert "/hungarian.csv" in (tmp_path / "out/logs/site-2.trainer.log").read_text()
 
 
-@pytest.mark.parametrize("table", blocks("docs/links.md", "toml"), ids=["bits", "keep"])
+@pytest.mark.parametrize("table", blocks("docs/researcher/studies.md", "toml")[1:], ids=["bits", "keep"])
 def test_fewer_bytes(shell, tmp_path, table):
     shell(f"fedferry new job\ncat >> job/job.toml <<END\n{table}END")
     shell("fedferry run job/job.toml --out out --set rounds=1")
     assert (tmp_path / "out/checkpoint/rounding-after-1.safetensors").exists()
 
 
-def test_watching_and_comparing_runs(shell, tmp_path):
-    shell(blocks("docs/watching.md")[0], {"9470": free_port()})
-    assert "config.lr = 0.02" in (tmp_path / "comparison.html").read_text()
-    assert len((tmp_path / "scores.csv").read_text().splitlines()) == 1 + 2 * 10 * 3
-
-
 @pytest.mark.download
 def test_fine_tuning_with_lora(shell, tmp_path):
     example = "crates/fedferry-python/examples/lora"
     shutil.copytree(ROOT / example, tmp_path / example)
-    printed = shell(blocks("docs/studies.md")[2], PYTHONPATH=sysconfig.get_path("purelib"))
+    printed = shell(blocks("docs/researcher/studies.md")[2], PYTHONPATH=sysconfig.get_path("purelib"))
     lines = map(json.loads, (tmp_path / example / "out/evaluation.jsonl").read_text().splitlines())
     losses = [line["metrics"]["loss"] for line in lines if line["site"] is None]
     assert losses[-1] < losses[0] - 0.05 and "\nThe return statement " in printed
@@ -222,10 +223,10 @@ def test_the_job_file_and_the_trainer_in_rust(shell, tmp_path):
     (tmp_path / "target").mkdir()
     (tmp_path / "target/release").symlink_to(Path(os.environ["FEDFERRY"]).parent)
     save_file({"w": np.zeros(3, "f4")}, tmp_path / "model.safetensors")
-    shell(blocks("docs/jobs.md")[0])
+    shell(blocks("docs/reference/job-file.md")[0])
     assert load_file(tmp_path / "out/model.safetensors")["w"] == pytest.approx([5] * 3)
 
-    (tmp_path / "job.toml").write_text(blocks("docs/jobs.md", "toml")[0])
+    (tmp_path / "job.toml").write_text(blocks("docs/reference/job-file.md", "toml")[0])
     (tmp_path / "app/train").write_text("#!/bin/sh\nexec ./add_trainer\n")
     shell(
         "chmod +x app/train; mkdir gpt2; mv model.safetensors gpt2; env -u CUDA_VISIBLE_DEVICES fedferry run job.toml"
@@ -234,8 +235,8 @@ def test_the_job_file_and_the_trainer_in_rust(shell, tmp_path):
 
 
 def test_several_machines_submitting_and_operating_a_site(shell, tmp_path):
-    provision, start, approve, one_job, *members = blocks("docs/machines.md")
-    first, later = blocks("docs/submitting.md")
+    provision, start, approve, one_job, *members = blocks("docs/federation.md")
+    first, later = blocks("docs/researcher/submitting.md")
     # People type the id and the hashes that `jobs` has printed, and the root's fingerprint that they were read.
     lookups = r"""
         job_id() { fedferry jobs kits/ana | grep -oP '^[0-9a-f]{8}'; }
@@ -254,30 +255,28 @@ def test_several_machines_submitting_and_operating_a_site(shell, tmp_path):
     assert (tmp_path / "results/model.safetensors").exists() and (tmp_path / "kits/server/startup/revoked.pem").exists()
 
     (tmp_path / "kits/server/local").mkdir()
-    (tmp_path / "kits/server/local/policy.toml").write_text(blocks("docs/machines.md", "toml")[0])
-    server = configparser.ConfigParser()
-    server.read_string(blocks("docs/machines.md", "ini")[0])
-    script = f"behind {server['Service']['ExecStart']}\ncurl 127.0.0.1:9465/metrics\n! fedferry jobs kits/ben 2>&1"
-    printed = shell(script, {"/opt/fedferry/bin/": "", "/srv/fedferry/server": "kits/server", "9465": free_port()})
+    (tmp_path / "kits/server/local/policy.toml").write_text(blocks("docs/federation.md", "toml")[0])
+    page, monitors = "docs/site/running.md", (ROOT / "docs/reference/output.md").read_text()
+    unit = configparser.ConfigParser()
+    unit.read_string(blocks(page, "ini")[0])
+    script = f"behind {unit['Service']['ExecStart']}\ncurl 127.0.0.1:9464/metrics\n! fedferry jobs kits/ben 2>&1"
+    as_server = {"/opt/fedferry/bin/": "", "site /srv/fedferry/kit": "serve kits/server", "9464": free_port()}
+    printed = shell(script, as_server)
     metrics = re.findall(r"(?m)^fedferry_(\w+)", printed)
-    assert metrics and all(f"`{name}`" in (ROOT / "docs/machines.md").read_text() for name in metrics)
+    assert metrics and all(f"`{name}`" in monitors for name in metrics)
     assert "ben is barred" in printed
 
     shell(start.split("\n", 1)[1] + one_job)
     assert (tmp_path / "out/model.safetensors").exists()
-    (tmp_path / "my-kit/local/policy.toml").write_text(blocks("docs/hospital.md", "toml")[0])
+    (tmp_path / "my-kit/local/policy.toml").write_text(blocks(page, "toml")[2])
     assert "No app waits" in shell("fedferry review my-kit")
 
-    serve, page = "behind fedferry serve kits/server my-job/job.toml\n", "docs/operating.md"
-    printed = shell(serve + "".join(blocks(page)), {"KIT": "kits/site-1", "9464": free_port()}, HOME=str(tmp_path))
-    assert (
-        "site-1 is connected" in printed and (tmp_path / ".local/share/bash-completion/completions/fedferry").exists()
-    )
+    serve = "behind fedferry serve kits/server my-job/job.toml\n"
+    printed = shell(serve + blocks(page)[0], {"KIT": "kits/site-1", "9464": free_port()})
+    assert "site-1 is connected" in printed
     metrics = re.findall(r"(?m)^fedferry_(\w+) ", printed)
-    assert metrics and all(f"`{name}`" in (ROOT / page).read_text() for name in metrics)
+    assert metrics and all(f"`{name}`" in monitors for name in metrics)
 
-    unit = configparser.ConfigParser()
-    unit.read_string(blocks(page, "ini")[0])
     here = {"/opt/fedferry/bin/": "", "/srv/fedferry/kit": "kits/site-1", "9464": free_port()}
     assert "site-1 is waiting" in shell(unit["Service"]["ExecStart"] + "\nfedferry status kits/site-1", here)
 
@@ -306,7 +305,7 @@ def test_joining_nvflare_and_the_doctor_beside_a_running_site(shell, federate):
     assert "was lost" not in federation.log("site-1")
 
 
-@pytest.mark.parametrize("policy", blocks("docs/launchers.md", "toml"), ids=["sandbox", "apptainer", "slurm"])
+@pytest.mark.parametrize("policy", blocks("docs/site/launchers.md", "toml"), ids=["sandbox", "apptainer", "slurm"])
 def test_each_launcher_s_policy_is_read(shell, tmp_path, policy):
     shell("fedferry provision kits --server 127.0.0.1:1 --sites a")
     (tmp_path / "kits/a/local/policy.toml").write_text(policy)

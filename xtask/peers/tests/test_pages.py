@@ -80,7 +80,7 @@ def test_the_page_follows_a_job_and_the_report_tells_how_it_ended(job, browser):
     check_is_text_and_fits(page)
     metrics = build_opener(ProxyHandler({})).open(url.replace("/?", "/metrics?")).read().decode()
     samples = {it.name: it.value for family in text_string_to_metric_families(metrics) for it in family.samples}
-    manual = (Path(__file__).parents[3] / "docs/watching.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/output.md").read_text()
     assert samples["fedferry_best_value"] == 0.75 and all(f"`{name[9:]}`" in manual for name in samples)
 
     sites[2].terminate()

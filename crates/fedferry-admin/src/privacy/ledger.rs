@@ -108,6 +108,9 @@ impl Ledger {
     /// Keeps `weight` unless it has one, and returns that which it then has. A weight has no noise, so a dataset
     /// should give away only one.
     pub fn keep_first_weight(&self, weight: f64) -> Result<f64, StoreError> {
+        if !weight.is_finite() {
+            return Err("a weight must be a finite number").at(&self.file);
+        }
         let lock = self.lock()?;
         let mut count = self.read()?;
         if let Some(first) = count.first_weight {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use fedferry_job::spec::{JobSpec, Override};
 use serde_json::json;
 
@@ -44,6 +44,11 @@ impl Baselines {
             overrides.push(change.parse()?);
         }
         let job = JobSpec::read(&self.study.file, &overrides)?;
+        ensure!(
+            job.written.has_text_of(&self.study.written),
+            "{} has changed since the study began, so its baselines would not be those of that study; run the command again",
+            job.file.display()
+        );
         Ok(JobSpec {
             has_baselines: true,
             ..job

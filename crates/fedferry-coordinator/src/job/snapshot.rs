@@ -3,7 +3,7 @@
 use std::fmt;
 
 use fedferry_job::proto::outcome::before_quoted_log;
-use fedferry_job::support::{counted, printable, span};
+use fedferry_job::support::{counted, duration, printable};
 use serde::{Deserialize, Serialize};
 
 use super::scores;
@@ -212,7 +212,7 @@ impl SiteStatus {
         let state = self.state.words();
         let doing = match (self.percent, self.seconds) {
             (Some(percent), _) => format!("{state} {percent}%"),
-            (None, Some(seconds)) => format!("{state} for {}", span(seconds)),
+            (None, Some(seconds)) => format!("{state} for {}", duration(seconds)),
             (None, None) => state.into(),
         };
         match &self.cause {
@@ -311,14 +311,14 @@ impl Snapshot {
             .step_seconds
             .filter(|_| self.phase != Phase::Aggregating)
         {
-            line += &format!(" for {}", span(seconds));
+            line += &format!(" for {}", duration(seconds));
         }
         if self.is_slower_than_usual() {
             line += ", which is longer than usual";
         }
         // A step that is overdue may take any time.
         if let Some(seconds) = self.seconds_left.filter(|_| !self.is_slower_than_usual()) {
-            line += &format!("; about {} left", span(seconds));
+            line += &format!("; about {} left", duration(seconds));
         }
         line
     }

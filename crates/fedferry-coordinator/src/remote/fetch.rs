@@ -49,7 +49,7 @@ impl Remote {
         let out = out.to_owned();
         blocking(move || {
             fetched.install(&manifest)?;
-            let report = report::leave(&StoredRun::open(&out)?.files);
+            let report = report::write_final(&StoredRun::open(&out)?.files);
             let mut summary = Finished::read(&out, manifest.scored, report)?.summary()?;
             let job = manifest.job;
             summary.json["id"] = json!(job.id);

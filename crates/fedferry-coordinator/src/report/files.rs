@@ -20,7 +20,7 @@ use crate::workflow::study::checkpoint::{OutputFiles, is_output};
 const COMPARISON: &str = "comparison.html";
 
 /// Writes the report of a job that has ended. A failure to do so is no failure of the job.
-pub(crate) fn leave(output: &OutputFiles) -> Option<PathBuf> {
+pub(crate) fn write_final(output: &OutputFiles) -> Option<PathBuf> {
     let path = output.report();
     let write = || {
         check_page_may_go(&path)?;
@@ -39,7 +39,7 @@ pub(crate) fn leave(output: &OutputFiles) -> Option<PathBuf> {
 }
 
 /// Removes an earlier attempt's report, which the attempt that begins would make untrue.
-pub(crate) fn withdraw(output: &OutputFiles) {
+pub(crate) fn remove_outdated(output: &OutputFiles) {
     if check_page_may_go(&output.report()).is_ok() {
         files::discard(&output.report());
     }

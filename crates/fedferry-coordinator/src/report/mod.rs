@@ -24,7 +24,7 @@ mod whole;
 
 pub(crate) use analysis::publish;
 pub use files::{Reports, write_reports};
-pub(crate) use files::{leave, withdraw};
+pub(crate) use files::{remove_outdated, write_final};
 pub(crate) use live::{LocalJob, Shown, StatusSocket, history_of};
 pub use live::{Viewers, ask_status};
 pub use summary::Finished;

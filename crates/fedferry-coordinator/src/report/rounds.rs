@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use fedferry_job::proto::outcome::before_quoted_log;
-use fedferry_job::support::{size, span};
+use fedferry_job::support::{duration, size};
 use itertools::Itertools;
 use maud::{Markup, html};
 
@@ -104,7 +104,7 @@ fn totals(rounds: &Rounds) -> Markup {
             @for ((name, meaning), total) in PARTS.iter().zip(totals) {
                 tr {
                     td.words { strong { (name) } br; span.note { (meaning) } }
-                    td { (span(total)) }
+                    td { (duration(total)) }
                     td { (format!("{:.0}%", 100.0 * total / all)) }
                 }
             }
@@ -149,9 +149,9 @@ fn tables_of(rounds: &Rounds, places: impl Iterator<Item = usize>) -> Markup {
         @for round in &shown {
             tr {
                 td { (round.number) }
-                td { strong { (span(round.seconds)) } }
+                td { strong { (duration(round.seconds)) } }
                 @if let Some(parts) = parts_of(round) {
-                    @for seconds in parts { td { (span(seconds)) } }
+                    @for seconds in parts { td { (duration(seconds)) } }
                 } @else {
                     td.note colspan=(PARTS.len()) { "not recorded" }
                 }

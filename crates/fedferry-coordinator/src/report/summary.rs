@@ -51,7 +51,7 @@ pub struct Finished {
 impl Finished {
     /// It writes the folder's report again, with what its baselines have found since.
     pub fn of_folder(folder: &Path) -> Result<Self> {
-        let report = super::files::leave(&StoredRun::open(folder)?.files);
+        let report = super::files::write_final(&StoredRun::open(folder)?.files);
         Self::read(folder, None, report)
     }
 

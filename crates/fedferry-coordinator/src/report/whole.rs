@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fedferry_job::proto::outcome::before_quoted_log;
-use fedferry_job::support::{counted, hashes, printable, span};
+use fedferry_job::support::{counted, duration, hashes, printable};
 use itertools::Itertools;
 use maud::{Markup, html};
 use time::OffsetDateTime;
@@ -54,7 +54,7 @@ fn ending(run: &Run) -> Markup {
         "{} with {}, in {}",
         counted(count, "round"),
         counted(run.rounds.weights.len(), "site"),
-        span(run.seconds())
+        duration(run.seconds())
     );
     html! {
         @match run.stored.outcome() {

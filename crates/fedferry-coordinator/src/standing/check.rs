@@ -19,6 +19,7 @@ impl Queue {
         person: &Person,
     ) -> Result<Receipt> {
         self.check_count(&self.jobs.lock(), &person.name)?;
+        let _checking = self.checking.acquire().await?;
         let staged = match self.stage(signed, person, &person.name).await? {
             Ok(staged) => staged,
             Err(lacking) => return Ok(Receipt::Lacks(lacking)),

@@ -20,7 +20,7 @@ use super::stored_job::{Live, StoredJob};
 use crate::job::Ticket;
 use crate::job::line::KeptAhead;
 use crate::report::LocalJob;
-use crate::study_job::{PreparedStudy, StudyJob};
+use crate::study_job::{PreparedStudy, StudyJob, stored_cause};
 use crate::wire::{APP, JobState, Signed, Submission};
 
 /// Keeps a job live until it is dropped.
@@ -210,7 +210,7 @@ impl Queue {
         let (state, error) = match outcome {
             Ok(()) => (JobState::Finished, None),
             Err(_) if job.record().state == JobState::Stopped => (JobState::Stopped, None),
-            Err(cause) => (JobState::Failed, Some(format!("{cause:#}"))),
+            Err(cause) => (JobState::Failed, Some(stored_cause(&cause))),
         };
         match &error {
             Some(cause) => tracing::info!("the job {} has failed: {}", job.id, first_line(cause)),

@@ -24,6 +24,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use fedferry_job::kit::Kit;
+use fedferry_job::kit::state_folder;
 use fedferry_job::support::blocking;
 use fedferry_job::support::http::Monitor;
 use fedferry_net::Url;
@@ -56,7 +57,7 @@ impl StandingServer {
     ) -> Result<Self> {
         let mut monitor = Monitor::listen(monitor, "/metrics and /health").await?;
         if let Some(monitor) = &mut monitor {
-            monitor.keep_token_in(&kit.folder.join(".fedferry"), "/metrics")?;
+            monitor.keep_token_in(&state_folder(&kit.folder), "/metrics")?;
         }
         let folder = std::path::absolute(folder.unwrap_or(kit.folder.join("jobs")))?;
         let server = Server::for_all(kit, options)?;

@@ -19,7 +19,7 @@ impl Person {
     }
 
     /// And change.
-    pub(super) fn may_see(&self, job: &StoredJob) -> bool {
+    pub(super) fn may_manage(&self, job: &StoredJob) -> bool {
         self.name == SUBMITTER_NAME || job.is_of(&self.name)
     }
 }

@@ -37,6 +37,8 @@ const SITE_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 const SITE_LISTS_WITHIN: Duration = Duration::from_secs(20);
 /// Opening a job reads its whole model.
 const OPENED_AT_ONCE: usize = 4;
+/// Checking a job holds its app in memory. Further checks wait.
+const CHECKED_AT_ONCE: usize = 4;
 const ERROR_OF_ANOTHER: &str = "only its owner can see the cause";
 
 pub(super) struct Queue {
@@ -50,6 +52,7 @@ pub(super) struct Queue {
     submitting: Mutex<BTreeMap<JobId, Arc<tokio::sync::Mutex<()>>>>,
     latest_start: AtomicU64,
     pub(super) opening: Semaphore,
+    pub(super) checking: Semaphore,
     /// Cancelled when the server stops.
     pub(super) closing: CancellationToken,
     /// The jobs that run, and the changes that are under way.
@@ -86,6 +89,7 @@ impl Queue {
             submitting: Mutex::default(),
             latest_start: latest_start.unwrap_or(0).into(),
             opening: Semaphore::new(OPENED_AT_ONCE),
+            checking: Semaphore::new(CHECKED_AT_ONCE),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
             server,
@@ -125,7 +129,7 @@ impl Queue {
         let job =
             job.with_context(|| format!("there is no job {id}; `fedferry jobs` lists them"))?;
         ensure!(
-            person.may_see(&job),
+            person.may_manage(&job),
             "the job {id} belongs to {}; only its owner and the server's own kit can read or change it",
             job.record().owner
         );
@@ -248,7 +252,7 @@ pub(super) async fn describe(job: &StoredJob, person: &Person) -> (JobRow, Optio
             .flatten();
     }
     let record = job.record();
-    let may_see = person.may_see(job);
+    let may_manage = person.may_manage(job);
     let open = snapshot.as_ref().filter(|_| !record.state.has_ended());
     let row = JobRow {
         id: job.id.clone(),
@@ -260,9 +264,9 @@ pub(super) async fn describe(job: &StoredJob, person: &Person) -> (JobRow, Optio
             .map_or(0, |it| it.rounds_done)
             .max(record.rounds_done),
         rounds: record.rounds,
-        waiting: open.and_then(|it| it.waiting(may_see)),
+        waiting: open.and_then(|it| it.waiting(may_manage)),
         error: record.error.map(|cause| {
-            if may_see {
+            if may_manage {
                 cause
             } else {
                 ERROR_OF_ANOTHER.into()

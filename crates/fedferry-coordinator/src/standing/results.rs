@@ -95,6 +95,11 @@ impl OpenModels {
 /// A piece of a file in the manifest with this `start`. It blocks.
 pub(super) fn read_result(job: &StoredJob, start: u64, name: &Path, offset: u64) -> Result<Bytes> {
     check_is_inside(name)?;
+    ensure!(
+        Export::may_have(name),
+        "{} is no part of a job's results",
+        name.display()
+    );
     let piece = read_piece(&job.out().join(name), offset);
     ensure!(
         job.record().start == start,

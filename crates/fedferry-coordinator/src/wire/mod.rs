@@ -14,7 +14,7 @@ use bytes::Bytes;
 use fedferry_core::{Map, Protocol};
 use fedferry_job::kit::SUBMITTER_NAME;
 use fedferry_job::support::names::site_of;
-use fedferry_net::Message;
+use fedferry_net::{Message, Roots};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -181,6 +181,18 @@ pub(crate) struct Manifest {
     /// With their lengths.
     pub(crate) files: BTreeMap<PathBuf, u64>,
     pub(crate) texts: BTreeMap<PathBuf, String>,
+}
+
+/// For the fuzzer, which cannot sign: reads `json` as a request, and as the submission within one.
+pub fn read_as_request(json: &str, roots: &Roots) -> Result<()> {
+    if let Ok(Ask::Submit(signed) | Ask::Check(signed)) = serde_json::from_str(json) {
+        signed.verify(roots)?;
+    }
+    let submission: Submission = serde_json::from_str(json)?;
+    _ = submission.seals.signer(roots);
+    submission.files()?;
+    submission.spec(PathBuf::new())?.settings();
+    Ok(())
 }
 
 /// Whether the same request may succeed once the link or the server is back.

@@ -134,13 +134,10 @@ impl TryFrom<String> for BlobId {
 
 impl Submission {
     pub(crate) fn zip(&self) -> Result<Blob> {
+        let id = BlobId::try_from(self.seals.app.clone()).map_err(anyhow::Error::msg)?;
+        ensure!(!id.is_of_model(), "the submission names a model as its app");
         Ok(Blob {
-            id: self
-                .seals
-                .app
-                .clone()
-                .try_into()
-                .map_err(anyhow::Error::msg)?,
+            id,
             bytes: self.zip_bytes,
         })
     }

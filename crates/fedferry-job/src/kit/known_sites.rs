@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::state_folder;
 use crate::support::files;
 
 const FORMAT_VERSION: u32 = 1;
@@ -18,7 +19,7 @@ pub struct KnownSites {
 }
 
 fn file_in(kit: &Path) -> PathBuf {
-    kit.join(".fedferry/sites.json")
+    state_folder(kit).join("sites.json")
 }
 
 impl KnownSites {
@@ -42,7 +43,7 @@ impl KnownSites {
     }
 
     pub fn save(&self, kit: &Path) -> Result<()> {
-        files::create_durable_folder(&kit.join(".fedferry"))?;
+        files::create_durable_folder(&state_folder(kit))?;
         files::write_durably(&file_in(kit), &serde_json::to_vec_pretty(self)?)
     }
 }

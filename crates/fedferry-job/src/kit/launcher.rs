@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use crate::datasets::DatasetPaths;
 use crate::spec::Size;
 use crate::support::names;
 
@@ -149,7 +150,7 @@ impl LauncherSettings {
     }
 
     /// Whether a trainer could read this file itself, and none could put a link in its place.
-    pub fn shows(&self, file: &Path, kit: &Path) -> bool {
+    pub fn shows(&self, file: &Path, kit: &Path, datasets: &DatasetPaths) -> bool {
         let Some(confinement) = self.confinement() else {
             return true;
         };
@@ -157,7 +158,9 @@ impl LauncherSettings {
             let real = path.canonicalize().ok().zip(folder.canonicalize().ok());
             real.is_some_and(|(path, folder)| path.starts_with(folder))
         };
-        let mut closed = confinement.write.iter().map(PathBuf::as_path).chain([kit]);
+        let hidden = datasets.to_hide();
+        let closed = confinement.write.iter().chain(&hidden);
+        let mut closed = closed.map(PathBuf::as_path).chain([kit]);
         file.is_absolute()
             && !closed.any(|folder| file.ancestors().any(|step| is_within(step, folder)))
             && confinement
@@ -283,5 +286,28 @@ impl SlurmSettings {
             "Slurm would not read the #SBATCH lines of setup in [launcher]; move them to options"
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::datasets::Datasets;
+    use crate::support::files;
+
+    #[test]
+    fn a_dataset_that_the_job_does_not_list_is_not_shown_even_within_read() {
+        let folder = tempfile::tempdir().unwrap();
+        let [data, kit] = ["data", "kit"].map(|name| folder.path().join(name));
+        let [token, rows] = ["token", "rows.csv"].map(|name| data.join(name));
+        for file in [&token, &rows] {
+            files::write(file, "").unwrap();
+        }
+        let launcher = format!("kind = 'sandbox'\nread = [{data:?}]");
+        let launcher: LauncherSettings = toml::from_str(&launcher).unwrap();
+        let datasets: Datasets = toml::from_str(&format!("heart = {rows:?}")).unwrap();
+        let datasets = datasets.paths_for(&[]).unwrap();
+        assert!(launcher.shows(&token, &kit, &datasets));
+        assert!(!launcher.shows(&rows, &kit, &datasets));
     }
 }

@@ -14,7 +14,7 @@ use toml::Table;
 use super::authority::RESEARCHER;
 use super::launcher::SlurmSettings;
 use super::policy::{POLICY, SitePolicy};
-use super::provision::rights_to_run_jobs;
+use super::provision::{rights_to_run_jobs, usual_rights};
 use super::resources::{self, Component, Inventory};
 use super::{Kit, Route};
 use crate::datasets::Datasets;
@@ -25,7 +25,7 @@ pub struct Local {
     pub rights: Policy,
     /// As it was when the site started.
     pub first_policy: SitePolicy,
-    pub privacy: Option<Privacy>,
+    pub privacy: Option<PrivacyScopes>,
     /// To the server, or to a relay.
     pub route: Route,
     /// Unless the kit says, NVFlare takes this as true, and we send nothing that a job has printed.
@@ -117,6 +117,13 @@ impl Local {
             Policy::parse(&files::read_text(&path)?, &kit.identity.certificate().org)
                 .with_context(|| context(&path))
         });
+        // Under NVFlare a kit without one lets everyone do everything.
+        ensure!(
+            rights.is_some() || !kit.federation.is_fedferry(),
+            "{} has no local/authorization.json, which says whose jobs the site takes; restore it, or write it anew as {}",
+            kit.folder.display(),
+            usual_rights()
+        );
         let for_workers = match find(kit, "comm_config.json")? {
             Some(path) => {
                 WorkerListener::read(&files::read_json(&path)?).with_context(|| context(&path))?
@@ -262,7 +269,7 @@ pub fn read_own_config(kit: &Path) -> Result<Table> {
 }
 
 #[derive(Deserialize)]
-pub struct Privacy {
+pub struct PrivacyScopes {
     #[serde(default)]
     scopes: Vec<Scope>,
     pub default_scope: Option<String>,
@@ -277,7 +284,7 @@ pub struct Scope {
     pub task_result_filters: Vec<Json>,
 }
 
-impl Privacy {
+impl PrivacyScopes {
     /// The scope that a job asks for, or the default if it names none.
     pub fn scope(&self, asked: &str) -> Result<Option<&Scope>> {
         if self.scopes.is_empty() {

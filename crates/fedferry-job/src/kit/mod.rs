@@ -54,6 +54,11 @@ const REQUEST: &str = "request.pem";
 const CLIENT: &str = "client";
 const SUBMITTER: &str = "submitter";
 
+/// Where fedferry keeps its own files within a kit.
+pub fn state_folder(kit: &Path) -> PathBuf {
+    kit.join(".fedferry")
+}
+
 /// What a site, a researcher or a server needs to take part.
 pub struct Kit {
     /// Absolute, since jobs run in other folders.

@@ -206,6 +206,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_manual_has_each_key_once() {
+        let of_launcher = LauncherSettings::KEYS.map(|key| format!("launcher.{key}"));
+        let keys = KEYS.map(String::from).into_iter().chain(of_launcher);
+        crate::manual::assert_lists("site-files.md", "The policy", keys);
+    }
+
+    #[test]
     fn a_launcher_s_mistakes_are_named() {
         for (lines, words) in [
             ("read = []", "missing field `kind`"),

@@ -166,11 +166,9 @@ pub(super) fn write_site_settings(
 ) -> Result<()> {
     let mut resources = resources_for(&local.cloned().unwrap_or_default())?;
     resources["allow_log_streaming"] = local.is_some().into();
-    let permissions = json!({LEAD: rights_to_run_jobs(), RESEARCHER: rights_to_run_jobs()});
-    let rights = json!({"format_version": "1.0", "permissions": permissions});
     for (name, content) in [
         ("resources.json", resources),
-        ("authorization.json", rights),
+        ("authorization.json", usual_rights()),
     ] {
         let path = kit.join("local").join(name);
         if !files::is_there(&path)? {
@@ -183,6 +181,12 @@ pub(super) fn write_site_settings(
     client["is_leaf"] = json!(true);
     // Last, since it is what makes a folder a kit.
     write_dialer_config(&kit.join("startup").join(SITE_CONFIG), client, server)
+}
+
+/// The `authorization.json` of a new kit.
+pub(super) fn usual_rights() -> Json {
+    let permissions = json!({LEAD: rights_to_run_jobs(), RESEARCHER: rights_to_run_jobs()});
+    json!({"format_version": "1.0", "permissions": permissions})
 }
 
 pub(super) fn rights_to_run_jobs() -> Json {

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Kit;
+use super::state_folder;
 use crate::support::files;
 
 pub(super) const REVOKED: &str = "revoked.pem";
@@ -62,7 +63,7 @@ impl RevocationFile {
     pub(super) fn of_kit(kit: &Path, roots: &Roots) -> Self {
         Self {
             path: kit.join("startup").join(REVOKED),
-            seen: kit.join(".fedferry").join(REVOKED),
+            seen: state_folder(kit).join(REVOKED),
             roots: roots.clone(),
         }
     }
@@ -108,7 +109,7 @@ impl KnownRevocations {
     pub fn of_kit(kit: &Kit) -> Self {
         Self {
             own: kit.revocation_file(),
-            from_server: kit.folder.join(".fedferry/revoked-from-server.pem"),
+            from_server: state_folder(&kit.folder).join("revoked-from-server.pem"),
         }
     }
 
@@ -174,7 +175,7 @@ pub struct Renewals {
 impl Renewals {
     pub fn of_kit(kit: &Kit) -> Result<Self> {
         let renewals = Self {
-            folder: (!kit.is_throwaway).then(|| kit.folder.join(".fedferry")),
+            folder: (!kit.is_throwaway).then(|| state_folder(&kit.folder)),
             newest: Mutex::default(),
         };
         *renewals.newest.lock() = renewals.read()?;

@@ -28,3 +28,16 @@ impl ServerPolicy {
             .with_context(|| format!("cannot use {}", path.display()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_each_key_once() {
+        let error = toml::from_str::<ServerPolicy>("other = 1").err().unwrap();
+        let (_, expected) = error.message().split_once("expected").unwrap();
+        let keys = expected.split('`').skip(1).step_by(2);
+        crate::manual::assert_lists("site-files.md", "The server's policy", keys);
+    }
+}

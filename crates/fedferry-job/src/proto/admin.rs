@@ -202,7 +202,7 @@ pub fn shell_reply(command: &AdminMessage, output: Result<String, Refusal>) -> A
         Ok(text) => command.reply(text),
         Err(refusal) => command
             .reply(format!("Error: {refusal}"))
-            .refusing(&refusal),
+            .with_refusal(&refusal),
     }
 }
 

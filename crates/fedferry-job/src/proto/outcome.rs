@@ -5,8 +5,7 @@ use std::path::Path;
 use fedferry_core::Map;
 use serde::{Deserialize, Serialize};
 
-/// The most of a reason that the coordinator keeps.
-const MAX_REASON: usize = 16 << 10;
+use crate::support::bounded_cause;
 
 /// NVFlare's codes. A stock worker may name others.
 pub mod code {
@@ -60,9 +59,7 @@ impl JobOutcome {
 
     pub(super) fn decode(fields: &Map) -> Self {
         let code = fields.get("code").and_then(|code| code.as_i64());
-        let reason = fields
-            .str("reason")
-            .map(|reason| reason[..reason.floor_char_boundary(MAX_REASON)].into());
+        let reason = fields.str("reason").map(bounded_cause);
         Self {
             job: fields.str("job_id").unwrap_or_default().into(),
             ending: ExitReport {

@@ -9,6 +9,7 @@ use fedferry_pipe::{Outcome, Params};
 
 use super::{JobContext, texts};
 use crate::spec::Role;
+use crate::support::bounded_cause;
 use crate::support::names::MAX_NAME;
 
 pub const TRAIN: &str = "train";
@@ -54,15 +55,14 @@ const FOR_COORDINATOR: &str = "fedferry_for_coordinator";
 const OVERRIDDEN: &str = "fedferry_overridden";
 const WITHHELD_SCORES: &str = "fedferry_withheld_scores";
 const WITHHELD_VALUES: &str = "fedferry_withheld_values";
-const LACKS_LOCAL: &str = "fedferry_lacks_local";
 const SECONDS: &str = "fedferry_seconds";
-const WITHHELD: &str = "fedferry_withheld";
-/// Headers that the trainer gets in its meta.
+const TRAINED_UNASKED: &str = "fedferry_trained_unasked";
+/// Headers that the trainer gets in its meta, without the underscores around them.
 const FOR_THE_TRAINER: [&str; 4] = [
     "start_round",
     "submit_model_name",
-    "validate_type",
-    "model_owner",
+    "_validate_type",
+    "_model_owner_",
 ];
 
 /// Each model's fingerprint by its name.
@@ -181,7 +181,7 @@ impl Task {
         };
         for key in FOR_THE_TRAINER {
             if let Some(value) = headers.get(key) {
-                meta.insert(key, value.clone());
+                meta.insert(key.trim_matches('_'), value.clone());
             }
         }
         // NVFlare takes whatever a trainer returns.
@@ -249,10 +249,8 @@ pub struct TaskResult {
     pub models: Vec<String>,
     /// The site's random name for what its trainer has left in its folder of state, if anything.
     pub state: Option<String>,
-    /// Whether the trainer wrote tensors that the task had no use for.
-    pub has_withheld_params: bool,
-    /// Whether the trainer has returned none of the job's local tensors.
-    pub lacks_local: bool,
+    /// Whether the trainer has changed the model in a task that wants none back.
+    pub has_trained_unasked: bool,
     /// How long the trainer has had the task, which leaves out its own start.
     pub seconds: Option<f64>,
     pub scores: Map,
@@ -296,7 +294,7 @@ impl TaskResult {
     }
 
     pub fn has_trained(&self) -> bool {
-        self.params.is_some() || self.has_withheld_params
+        self.params.is_some() || self.has_trained_unasked
     }
 
     /// How much it counts in the average, if its trainer has said. It fails if that is no number.
@@ -320,8 +318,8 @@ impl TaskResult {
                 .with_header(CODE, if self.is_aborted { ABORTED } else { FAILED })
                 .with_header(FAILURE, failure);
         }
-        if self.has_withheld_params {
-            envelope = envelope.with_header(WITHHELD, true);
+        if self.has_trained_unasked {
+            envelope = envelope.with_header(TRAINED_UNASKED, true);
         }
         if !self.models.is_empty() {
             envelope = envelope.with_header(MODELS, Value::from_iter(&self.models));
@@ -331,9 +329,6 @@ impl TaskResult {
         }
         if let Some(seconds) = self.seconds {
             envelope = envelope.with_header(SECONDS, seconds);
-        }
-        if self.lacks_local {
-            envelope = envelope.with_header(LACKS_LOCAL, true);
         }
         if self.withheld.values > 0 {
             envelope = envelope
@@ -383,11 +378,10 @@ impl TaskResult {
             params,
             models: texts(headers.list(MODELS)),
             state: headers.str(STATE).map(|id| format!("{id:.MAX_NAME$}")),
-            has_withheld_params: headers.is_set(WITHHELD),
+            has_trained_unasked: headers.is_set(TRAINED_UNASKED),
             seconds: headers
                 .f64(SECONDS)
                 .filter(|it| it.is_finite() && *it >= 0.0),
-            lacks_local: headers.is_set(LACKS_LOCAL),
             for_coordinator: headers.map(FOR_COORDINATOR).cloned().unwrap_or_default(),
             scores: scores.unwrap_or_default(),
             meta: dxo.meta,
@@ -396,7 +390,7 @@ impl TaskResult {
                 values: headers.u64(WITHHELD_VALUES).unwrap_or(0),
             },
             overridden: texts(headers.list(OVERRIDDEN)),
-            failure: headers.str(FAILURE).map(Into::into),
+            failure: headers.str(FAILURE).map(bounded_cause),
             is_aborted: headers.str(CODE) == Some(ABORTED),
         }
     }

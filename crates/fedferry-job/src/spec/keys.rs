@@ -260,3 +260,22 @@ pub fn check_size<'a>(tables: impl IntoIterator<Item = &'a Table>) -> Result<()>
     );
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::JobSpec;
+
+    #[test]
+    fn the_manual_has_each_key_once() {
+        let with_inner = |key: &Key| {
+            let inner = key
+                .keys
+                .iter()
+                .map(|it| format!("{}.{}", key.name, it.name));
+            Vec::from_iter(inner.chain([key.name.into()]))
+        };
+        let keys = JobSpec::KEYS.iter().flat_map(with_inner);
+        crate::manual::assert_lists("job-file.md", "Keys", keys);
+    }
+}

@@ -28,6 +28,11 @@ impl JobText {
         }
     }
 
+    /// Whether both come from the same file's text, whatever their `--set`.
+    pub fn has_text_of(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+
     /// This with nothing of a top `key`, which is not to leave the machine. A text that had it loses its comments too.
     pub(super) fn without(mut self, key: &str) -> Result<Self> {
         let mut table: Table = self.text.parse()?;

@@ -20,8 +20,8 @@ use tracing::{Instrument, Span};
 
 pub use limits::Limits;
 pub use words::{
-    Meter, Meters, Summary, Unfinished, a_few, columns, counted, first_line, job_span, printable,
-    size, span,
+    Meter, Meters, Summary, Unfinished, a_few, bounded_cause, columns, counted, duration,
+    first_line, job_span, printable, size,
 };
 
 /// Runs blocking work off the async threads, as part of the same job in the log.

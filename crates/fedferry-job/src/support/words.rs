@@ -93,7 +93,7 @@ pub fn a_few(names: impl IntoIterator<Item = impl Display>) -> String {
 }
 
 /// Such as `0.25 s`, `42 s`, `3 min` or `2 h 5 min`.
-pub fn span(seconds: f64) -> String {
+pub fn duration(seconds: f64) -> String {
     let minutes = (seconds / 60.0).round() as u64;
     match seconds {
         ..1.0 => format!("{:.2} s", seconds.max(0.0)),
@@ -111,6 +111,12 @@ pub fn first_line(text: &str) -> String {
         Some((end, _)) => format!("{}…", &line[..end]),
         None => line.into(),
     }
+}
+
+/// As much of a cause as is passed on or stored, since a peer has chosen its length.
+pub fn bounded_cause(text: &str) -> String {
+    const MAX_BYTES: usize = 16 << 10;
+    text[..text.floor_char_boundary(MAX_BYTES)].into()
 }
 
 /// Text from a file or a peer, with its control characters spelt out so that it cannot steer a terminal.

@@ -1,20 +1,27 @@
 //! The command line.
 
+mod arguments;
+mod help;
+mod kit;
 mod remote;
+mod values;
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use fedferry_job::kit::Fingerprint;
-use fedferry_job::spec::{Override, Sweep};
-use fedferry_job::support::{counted, limits};
-use fedferry_net::{Scheme, Url};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use fedferry_job::support::limits;
+use fedferry_net::Url;
 
 use crate::ui::{LogFormat, logs};
+use values::monitor;
 
+pub(crate) use arguments::{
+    Algorithm, AverageArguments, Experiment, JobArguments, ServeArguments, SiteArguments,
+    StatelessStrategy,
+};
+pub(crate) use kit::{KitCommand, ProvisionArguments};
 pub(crate) use remote::{JobOnServer, RemoteCommand};
 
 /// Train one model across sites that keep their data to themselves.
@@ -54,7 +61,7 @@ pub(crate) enum Command {
     New {
         /// The job's folder
         dir: PathBuf,
-        /// Write this algorithm as a workflow, in place of plain federated averaging
+        /// Start from this example, in place of plain federated averaging
         #[arg(long, value_name = "NAME")]
         from: Option<Algorithm>,
     },
@@ -240,234 +247,11 @@ pub(crate) enum Command {
     SlurmRelay { folder: PathBuf },
 }
 
-#[derive(Subcommand)]
-pub(crate) enum KitCommand {
-    /// At a site or a researcher: make a key, and write KIT/request.pem
-    #[command(after_help = "Example:\n  fedferry kit request my-kit --name site-3")]
-    Request {
-        /// A new folder, or the kit to renew
-        kit: PathBuf,
-        /// The site's name, or the researcher's [default: that of the kit to renew]
-        #[arg(long)]
-        name: Option<String>,
-    },
-    /// At the authority: answer a request
-    #[command(after_help = "Example:\n  fedferry kit sign authority request.pem --out site-3.pem")]
-    Sign {
-        /// The folder from `provision --authority`
-        authority: PathBuf,
-        /// The request.pem of a kit
-        request: PathBuf,
-        /// The answer, which goes back to that kit
-        #[arg(long, value_name = "FILE")]
-        out: PathBuf,
-        /// The request is from a site or a researcher that has had a certificate before
-        #[arg(long)]
-        renew: bool,
-        /// The request is from the server's kit
-        #[arg(long)]
-        server: bool,
-        /// The request is from a researcher, who may then submit jobs
-        #[arg(long, conflicts_with = "server")]
-        researcher: bool,
-    },
-    /// At a site or a researcher: complete the kit with the answer
-    #[command(after_help = "Example:\n  fedferry kit accept my-kit site-3.pem")]
-    Accept {
-        /// The kit that has made the request
-        kit: PathBuf,
-        /// The answer from `kit sign`
-        file: PathBuf,
-        /// The root's fingerprint, as the authority has read it to you [default: ask at the terminal; a renewal needs none]
-        #[arg(long, value_name = "FINGERPRINT")]
-        root: Option<Fingerprint>,
-    },
-    /// Show who has a certificate, and until when
-    #[command(after_help = "Example:\n  fedferry kit list authority")]
-    List {
-        /// The folder from `provision --authority`
-        authority: PathBuf,
-    },
-    /// Bar a site or a researcher, by writing AUTHORITY/revoked.pem
-    #[command(after_help = "Example:\n  fedferry kit revoke authority site-3")]
-    Revoke {
-        /// The folder from `provision --authority`
-        authority: PathBuf,
-        /// The site's name, or the researcher's
-        name: String,
-    },
-}
-
-#[derive(Args)]
-pub(crate) struct ProvisionArguments {
-    /// Where the kits go
-    pub(crate) dir: PathBuf,
-    /// The address at which sites reach the coordinator
-    #[arg(long, value_name = "HOST:PORT", value_parser = target)]
-    pub(crate) server: String,
-    /// The names of the sites whose kits and keys are to be made here
-    #[arg(
-        long,
-        value_name = "A,B",
-        value_delimiter = ',',
-        required_unless_present = "authority"
-    )]
-    pub(crate) sites: Vec<String>,
-    /// The names of the researchers whose kits and keys are to be made here
-    #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    pub(crate) researchers: Vec<String>,
-    /// Keep the root key in this folder, so that sites can join, renew and be revoked later
-    #[arg(long, value_name = "DIR")]
-    pub(crate) authority: Option<PathBuf>,
-    /// Let these sites run every app without approval, if all their machines are yours
-    #[arg(long, requires = "sites")]
-    pub(crate) no_approval: bool,
-    /// How frames are carried: tcp, http or grpc
-    #[arg(long, value_name = "S", default_value = "tcp")]
-    pub(crate) scheme: Scheme,
-}
-
-#[derive(Args)]
-pub(crate) struct ServeArguments {
-    /// The server's kit
-    pub(crate) kit: PathBuf,
-    /// Run just this job, and exit [default: stay up, and take researchers' jobs]
-    #[arg(value_name = "JOB.toml")]
-    pub(crate) job: Option<PathBuf>,
-    /// Change a key of that job file, such as config.lr=0.1; it may be given several times
-    #[arg(long, value_name = "KEY=VALUE", requires = "job")]
-    pub(crate) set: Vec<Override>,
-    /// Train nothing, and score this model, or the best one of this output folder, at every site
-    #[arg(long, value_name = "MODEL", requires = "job")]
-    pub(crate) evaluate: Option<PathBuf>,
-    /// That job's output folder; one that was used before goes on from its last round [default: runs/NAME.served]
-    #[arg(long, value_name = "DIR", requires = "job")]
-    pub(crate) out: Option<PathBuf>,
-    /// Where a standing server keeps its jobs [default: KIT/jobs]
-    #[arg(long, value_name = "DIR", conflicts_with = "job")]
-    pub(crate) jobs: Option<PathBuf>,
-    /// The address to listen on [default: the kit's port on every address, or on loopback for a loopback kit]
-    #[arg(long, value_name = "HOST:PORT", value_parser = target)]
-    pub(crate) listen: Option<String>,
-    /// Serve /metrics and /health, or one job's live page, on this port of loopback, or with a token on this address
-    #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
-    pub(crate) monitor: Option<SocketAddr>,
-}
-
-#[derive(Args)]
-pub(crate) struct SiteArguments {
-    /// The site's kit, which also holds its state
-    pub(crate) kit: PathBuf,
-    /// The Python that runs NVFlare's jobs: one with NVFlare, or with the fedferry package
-    #[arg(long, value_name = "PATH", default_value = "python3")]
-    pub(crate) python: PathBuf,
-    /// Run NVFlare's Client API jobs natively even if that Python has NVFlare
-    #[arg(long)]
-    pub(crate) prefer_native: bool,
-    /// How long NVFlare's worker may take to start
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
-    pub(crate) start_within: u32,
-    /// Serve /metrics and /health on this port of loopback, or with a token on this address
-    #[arg(long, value_name = "[IP:]PORT", value_parser = monitor)]
-    pub(crate) monitor: Option<SocketAddr>,
-    /// Remove a job's folder this many days after its end, or "never"
-    #[arg(long, value_name = "DAYS", default_value = "30", value_parser = days)]
-    pub(crate) prune_after: Duration,
-    /// Use no proxy, and stop when standard input closes, as it does when `run` ends in any way.
-    /// Trainers print into this file
-    #[arg(long, hide = true)]
-    pub(crate) under_run: Option<PathBuf>,
-    /// The output folder of that `run`
-    #[arg(long, hide = true, requires = "under_run")]
-    pub(crate) run_output: Option<PathBuf>,
-    /// The folder that its app is a copy of
-    #[arg(long, hide = true, requires = "under_run")]
-    pub(crate) own_app: Option<PathBuf>,
-    /// Trainers read this file, and print to standard output
-    #[arg(long, hide = true, requires = "under_run")]
-    pub(crate) debug_input: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub(crate) struct AverageArguments {
-    /// The models
-    #[arg(value_name = "MODEL", required = true)]
-    pub(crate) models: Vec<PathBuf>,
-    /// One weight for each model [default: all 1]
-    #[arg(long, value_name = "3,1", value_delimiter = ',', allow_hyphen_values = true, value_parser = weight)]
-    pub(crate) weights: Vec<f64>,
-    /// How the models are combined
-    #[arg(long, value_name = "NAME", default_value = "fedavg")]
-    pub(crate) strategy: StatelessStrategy,
-    /// For trimmed_mean: the share of the values that is dropped at each end [default: 0.2]
-    #[arg(long, value_name = "SHARE")]
-    pub(crate) trim: Option<f64>,
-    /// The safetensors file to write
-    #[arg(long, value_name = "FILE")]
-    pub(crate) out: PathBuf,
-}
-
-/// What `run` and `submit` are to run.
-#[derive(Args, Clone)]
-pub(crate) struct JobArguments {
-    /// The job file
-    #[arg(value_name = "JOB.toml")]
-    pub(crate) job: PathBuf,
-    /// Change a key of the job file, such as config.lr=0.1; it may be given several times
-    #[arg(long, value_name = "KEY=VALUE")]
-    pub(crate) set: Vec<Override>,
-    /// Train nothing, and score this model, or the best one of this output folder, at every site
-    #[arg(long, value_name = "MODEL")]
-    pub(crate) evaluate: Option<PathBuf>,
-}
-
-/// What makes several jobs of one.
-#[derive(Args)]
-pub(crate) struct Experiment {
-    /// Run the job with each of these values of a key, and compare the runs; it may be given several times
-    #[arg(long, value_name = "KEY=A,B")]
-    pub(crate) sweep: Vec<Sweep>,
-    /// Also train each site alone, and have every site score every such model
-    #[arg(long, conflicts_with = "evaluate")]
-    pub(crate) baselines: bool,
-}
-
-impl Experiment {
-    pub(crate) fn is_one_job(&self) -> bool {
-        self.sweep.is_empty() && !self.baselines
-    }
-}
-
-/// Those that `new` can write.
-#[derive(Clone, Copy, ValueEnum)]
-pub(crate) enum Algorithm {
-    /// SCAFFOLD, with sites drawn for each round
-    Scaffold,
-    /// One site trains after the other
-    Cyclic,
-    /// k-means clustering
-    Kmeans,
-    /// Boosted trees, with XGBoost
-    Xgboost,
-    /// Krum, which withstands a site that sends nonsense
-    Krum,
-    /// DP-SGD with Opacus, within each site's privacy budget
-    Opacus,
-}
-
-/// The strategies that need nothing from an earlier round.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-#[value(rename_all = "snake_case")]
-pub(crate) enum StatelessStrategy {
-    Fedavg,
-    Median,
-    TrimmedMean,
-}
-
 impl Cli {
     /// Reads the command line, or exits with status 2.
     pub(crate) fn read() -> Self {
-        let cli = Self::parse();
+        let matches = help::grouped(Self::command()).get_matches();
+        let cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         if let Command::Average(average) = &cli.command
             && let Some(message) = average.conflict()
         {
@@ -489,65 +273,14 @@ impl Command {
     }
 }
 
-impl AverageArguments {
-    /// Why its arguments do not go together, if they do not.
-    fn conflict(&self) -> Option<String> {
-        let weights = &self.weights;
-        if self.trim.is_some() && self.strategy != StatelessStrategy::TrimmedMean {
-            Some("--trim needs --strategy trimmed_mean".into())
-        } else if weights.is_empty() {
-            None
-        } else if self.strategy != StatelessStrategy::Fedavg {
-            Some("this strategy ignores weights; leave out --weights".into())
-        } else {
-            let given = counted(weights.len(), "number");
-            let message = format!(
-                "--weights has {given} for {}; give one for each",
-                counted(self.models.len(), "model")
-            );
-            (weights.len() != self.models.len()).then_some(message)
-        }
-    }
-}
-
-fn target(text: &str) -> Result<String, fedferry_net::Error> {
-    Url::new(Scheme::Tcp, text).map(|url| url.target())
-}
-
-fn weight(text: &str) -> Result<f64, &'static str> {
-    let weight = text
-        .trim()
-        .parse()
-        .ok()
-        .filter(|weight: &f64| weight.is_finite() && *weight >= 0.0);
-    weight.ok_or("a weight is a number, 0 or more")
-}
-
-fn monitor(text: &str) -> Result<SocketAddr, &'static str> {
-    let on_loopback = text
-        .trim_start_matches("localhost:")
-        .parse()
-        .map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
-    on_loopback
-        .or_else(|_| text.parse())
-        .map_err(|_| "write a port, or an address and port such as 0.0.0.0:9464")
-}
-
-fn days(text: &str) -> Result<Duration, &'static str> {
-    match text.parse::<u32>() {
-        Ok(days @ 1..) => Ok(days * Duration::from_hours(24)),
-        _ if text == "never" => Ok(Duration::MAX),
-        _ => Err("write a number of days from 1, or never"),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn each_command_s_help_has_an_example_that_parses_and_the_manual_has_its_flags() {
-        let manual = std::fs::read_to_string(xtask::root().join("docs/commands.md")).unwrap();
+        let manual =
+            std::fs::read_to_string(xtask::root().join("docs/reference/commands.md")).unwrap();
         let cli = Cli::command();
         let shown = cli.get_subcommands().filter(|it| !it.is_hide_set());
         let commands = shown.flat_map(|command| match command.get_name() {

@@ -7,7 +7,8 @@ use clap::{Args, Subcommand};
 use fedferry_coordinator::JobId;
 use fedferry_job::spec::Override;
 
-use super::{Experiment, JobArguments, monitor};
+use super::values::monitor;
+use super::{Experiment, JobArguments};
 
 #[derive(Subcommand)]
 pub(crate) enum RemoteCommand {

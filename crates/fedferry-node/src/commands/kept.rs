@@ -35,8 +35,7 @@ pub(super) fn discard(folder: &Path, typed: Option<&str>) -> Result<Summary> {
 }
 
 fn check_is_not_running(kit: &Path, study: &str) -> Result<()> {
-    // A site that does not answer runs no job.
-    let status = fedferry_site::ask_status(kit).unwrap_or_default();
+    let status = fedferry_site::ask_status(kit)?.unwrap_or_default();
     let jobs = status["jobs"].as_array().into_iter().flatten();
     let mut ids = jobs.filter_map(|job| job["id"].as_str());
     ensure!(

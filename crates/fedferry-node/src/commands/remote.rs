@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use fedferry_coordinator::{Ended, Finished, JobId, Remote, Viewers, check_can_fetch_into};
-use fedferry_job::kit::{self, Kit};
+use fedferry_job::kit::{self, Kit, state_folder};
 use fedferry_job::spec::JobSpec;
 use fedferry_job::support::{Limits, Summary, Unfinished, blocking, printable, unless_stopped};
 use serde_json::json;
@@ -168,7 +168,7 @@ impl Caller<'_> {
 
     async fn viewers(&self, monitor: Option<SocketAddr>) -> Result<Viewers> {
         let mut viewers = ui::viewers(monitor).await?;
-        viewers.keep_token_in(&self.kit.join(".fedferry"))?;
+        viewers.keep_token_in(&state_folder(&self.kit))?;
         Ok(viewers)
     }
 

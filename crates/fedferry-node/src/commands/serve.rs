@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv6Addr, TcpListener};
 use anyhow::Result;
 use fedferry_coordinator::{PreparedStudy, Server, ServerOptions, StandingServer};
 use fedferry_job::kit::Kit;
+use fedferry_job::kit::state_folder;
 use fedferry_job::support::{Meters, Summary};
 use fedferry_net::Url;
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -54,7 +55,7 @@ pub(super) async fn run(
     let sites = job.sites.clone();
     let kit_folder = kit.folder.clone();
     let mut viewers = viewers(arguments.monitor).await?;
-    viewers.keep_token_in(&kit_folder.join(".fedferry"))?;
+    viewers.keep_token_in(&state_folder(&kit_folder))?;
     let server = Server::for_sites(kit, &sites, server_options(options.limits))?;
     let prepared = PreparedStudy::new(job, &out, &server).await?;
     // The port comes first, so that a second `serve` on it leaves the output folder alone.

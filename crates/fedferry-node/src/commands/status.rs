@@ -17,7 +17,15 @@ pub(super) fn ask(kit: &Path) -> Result<Summary> {
     let (folder, config) =
         kit::find_config(kit).with_context(|| format!("cannot use the kit {}", kit.display()))?;
     match kit::kind_of(&config) {
-        Kind::Site => fedferry_site::ask_status(&folder).map(describe_site),
+        Kind::Site => {
+            let status = fedferry_site::ask_status(&folder)?.with_context(|| {
+                let shown = folder.display();
+                format!(
+                    "no fedferry site is running on the kit {shown}; start one with `fedferry site`"
+                )
+            });
+            status.map(describe_site)
+        }
         Kind::Researcher => bail!(
             "{0} is a researcher's kit, on which nothing runs; `fedferry jobs {0}` and `fedferry sites {0}` ask its server",
             kit.display()

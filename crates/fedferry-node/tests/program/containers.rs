@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::cluster::Cluster;
 use crate::federation::{ONE_GPU, SERVE};
-use crate::harness::{Place, Running, started_by, until};
+use crate::harness::{Place, Running, examples, started_by, until};
 use crate::policy::POLICY;
 use crate::sandbox::{DATASETS, LEASED_GPU, NOTE_GPUS, start_with_gpus};
 
@@ -44,6 +44,15 @@ const ALLOWED: &str = "read dataset\nread data\nwrite app\nlarge tmp\ntext as it
 
 fn image() -> String {
     std::env::var("FEDFERRY_IMAGE").expect("`cargo xtask containers` runs this test")
+}
+
+/// The policy's table with which the example trainers run in the image.
+pub(crate) fn launcher_for_examples() -> String {
+    format!(
+        "[launcher]\nkind = 'apptainer'\nimages.default = {}\nread = [{}]\nenv = ['PLACE', 'STUDY', 'LD_LIBRARY_PATH=/opt/env/lib']",
+        json!(image()),
+        json!(examples())
+    )
 }
 
 /// One with kits, and the files that a trainer tries to reach.

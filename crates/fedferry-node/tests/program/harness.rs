@@ -219,7 +219,7 @@ impl Place {
     }
 
     pub(crate) fn command(&self, arguments: &str) -> Command {
-        let add = Path::new(PROGRAM).with_file_name("examples/add_trainer");
+        let add = examples().join("add_trainer");
         assert!(
             add.exists(),
             "build the examples first: cargo build --examples"
@@ -289,6 +289,11 @@ impl Place {
             .map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap())
             .collect()
     }
+}
+
+/// The folder with the example trainers.
+pub(crate) fn examples() -> PathBuf {
+    Path::new(PROGRAM).with_file_name("examples")
 }
 
 /// Waits for something that only another process can bring about.

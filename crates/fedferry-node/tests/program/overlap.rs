@@ -99,6 +99,26 @@ fn the_next_model_sets_out_before_the_round_ends_and_a_lost_result_makes_it_star
 }
 
 #[test]
+fn a_round_whose_mean_has_set_out_is_not_finished_without_one_of_its_sites() {
+    let mut job = Stalled::new("");
+    until("site-1 has the next model's first blocks", || {
+        job.sent_ahead_to_site_1() > BLOCK
+    });
+    job.serve.kill();
+    job.relay.cut();
+    let refused = |set: &str| {
+        let words = ["a part of the mean of round 0", "sent-ahead.json"];
+        job.place.fails(&format!("{SERVE} --set {set}"), &words);
+    };
+    refused("min_sites=1");
+    job.place.copy_golden("sent-ahead-v1", "out/checkpoint");
+    refused("sites=['site-1']");
+    refused("sites_per_round=1");
+    job.serve = job.place.start(SERVE);
+    job.ends_with_two_rounds_of(mean_of_both);
+}
+
+#[test]
 fn nothing_sets_out_early_if_the_round_may_close_without_a_site() {
     let mut job = Stalled::new("min_sites = 1\ngrace = 600");
     job.relay.allow(BYTES + BYTES * 3 / 4);

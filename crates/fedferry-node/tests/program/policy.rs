@@ -23,6 +23,19 @@ fn hash(app: &Json) -> &str {
 }
 
 /// Stored approvals, sums and updates are found by this hash, so no release may change it.
+/// Approves all that waits at a site, and returns how much that was.
+pub(crate) fn approve_all(place: &Place, site: &str) -> usize {
+    let waiting = place.ok(&format!("review kits/{site}"))["waiting"].take();
+    let waiting = waiting.as_array().unwrap();
+    for app in waiting {
+        place.ok(&format!(
+            "approve kits/{site} {}",
+            app["hash"].as_str().unwrap()
+        ));
+    }
+    waiting.len()
+}
+
 #[test]
 fn an_app_keeps_the_hash_that_it_was_approved_by() {
     let sites = ["site-1", "site-3", "site-4"];

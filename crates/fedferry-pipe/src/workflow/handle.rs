@@ -159,7 +159,7 @@ impl Handle {
     /// All its tensors. The coordinator keeps them as long as the job's output folder, to give them again when the job
     /// goes on.
     pub fn to_arrays(&self) -> Result<Vec<Array>, Error> {
-        let mut turn = self.0.link.turn();
+        let mut turn = self.0.link.turn()?;
         let (Reply::Arrays(listed), _) = turn.call(Call::Open(self.number()), Bytes::new())? else {
             return Err(unexpected());
         };

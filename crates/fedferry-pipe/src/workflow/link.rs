@@ -46,25 +46,26 @@ impl Link {
         })
     }
 
-    pub(super) fn turn(&self) -> Turn<'_> {
-        Turn {
+    pub(super) fn turn(&self) -> Result<Turn<'_>, Error> {
+        // Before the lock, which a forked child may have inherited as taken.
+        if std::process::id() != self.owner {
+            let cause = "only the workflow's own process can use its job and its models";
+            return Err(Error::Refused(cause.into()));
+        }
+        Ok(Turn {
             link: self,
             pipe: lock(&self.pipe),
-        }
+        })
     }
 
     pub(super) fn call(&self, call: Call) -> Result<Reply, Error> {
-        Ok(self.turn().call(call, Bytes::new())?.0)
+        Ok(self.turn()?.call(call, Bytes::new())?.0)
     }
 }
 
 impl Turn<'_> {
     /// Tensor data goes beside a call or a reply.
     pub(super) fn call(&mut self, call: Call, data: Bytes) -> Result<(Reply, Bytes), Error> {
-        if std::process::id() != self.link.owner {
-            let cause = "only the workflow's own process can use its job and its models";
-            return Err(Error::Refused(cause.into()));
-        }
         let released = std::mem::take(&mut *lock(&self.link.released));
         let request = Request { released, call };
         let sent = wire::encode(&request, data).and_then(|message| self.pipe.send(message));

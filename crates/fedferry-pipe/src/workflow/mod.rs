@@ -128,7 +128,7 @@ impl Workflow {
 
     /// A model with these tensors.
     pub fn model_of(&self, arrays: Vec<Array>) -> Result<Handle, Error> {
-        let mut turn = self.link.turn();
+        let mut turn = self.link.turn()?;
         let described = arrays.iter().map(ArrayInfo::from).collect();
         let (Reply::Arrays(in_order), _) = turn.call(Call::Create(described), Bytes::new())? else {
             return Err(unexpected());

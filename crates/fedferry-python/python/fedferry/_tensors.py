@@ -113,15 +113,18 @@ def _typed(raw: Any, info: Info, as_torch: bool) -> Any:
     return raw.view([(info.dtype, "<u2" if info.dtype == "BF16" else "u1")]).reshape(shape)
 
 
-def save(path: Path, params: Mapping[Any, Any], given: Layout, frozen: ModelFile | None = None) -> None:
+def save(
+    path: Path, params: Mapping[Any, Any], given: Layout, frozen: ModelFile | None = None, keeps_tied: bool = False
+) -> None:
     """Writes a result of the model `given`. At most one tensor is copied at a time.
 
     Of its frozen tensors, only those are written that differ from the file `frozen`, for the site to judge.
     """
     tensors = flat(params, given)
-    # A model file holds tied weights under one name, and a state dict under all of them.
-    expected = {_place(tensor) for name, tensor in tensors.items() if name in given.tensors}
-    tensors = {name: it for name, it in tensors.items() if name in given.tensors or _place(it) not in expected}
+    if not keeps_tied:
+        # A model file holds tied weights under one name, and a state dict under all of them.
+        expected = {_place(tensor) for name, tensor in tensors.items() if name in given.tensors}
+        tensors = {name: it for name, it in tensors.items() if name in given.tensors or _place(it) not in expected}
     # The site needs the frozen tensors only to tell whether a name that it does not know is tied to one of them.
     if tensors.keys() <= given.tensors.keys():
         for name in given.frozen & tensors.keys():

@@ -183,8 +183,9 @@ impl Deployer {
     }
 
     pub(super) fn check_dataset(&self, name: &str) -> Result<()> {
-        Datasets::read_for_command(&self.site.kit.folder)?.get(name)?;
-        self.site.ledgers().check(name)
+        let datasets = Datasets::read_for_command(&self.site.kit.folder)?;
+        datasets.get(name)?;
+        self.site.ledgers().check(name, &datasets)
     }
 
     /// Fails if the app's trainer is confined, and would see other datasets than it lists.

@@ -48,7 +48,7 @@ pub(super) struct Selected {
     task: pipe::Task,
     written: Written,
     outline: Option<Map>,
-    lacks_local: bool,
+    has_trained_unasked: bool,
     is_charged: bool,
 }
 
@@ -76,8 +76,8 @@ pub(crate) struct OutgoingResult {
 }
 
 impl Trained {
-    /// With `only_the_model_s`, any tensor that is not of the task's model fails it.
-    pub(super) fn select(mut self, wanted: &[String], only_the_model_s: bool) -> Result<Selected> {
+    /// With `must_fit_model`, any tensor that is not of the task's model fails it.
+    pub(super) fn select(mut self, wanted: &[String], must_fit_model: bool) -> Result<Selected> {
         let outline = self
             .outcome
             .outline
@@ -89,12 +89,15 @@ impl Trained {
             .params
             .or(outline.as_ref().map(|_| Params::Full));
         let mut tensors = None;
-        let mut lacks_local = false;
-        if let Some(kind) = written.filter(|_| !wanted.is_empty()) {
+        let mut has_trained_unasked = false;
+        if let Some(kind) = written {
             let model = Model::open(self.file_of(MODEL)?)?.aligned()?;
-            let parts = self.parts.as_ref();
-            lacks_local = parts.is_some_and(|parts| parts.lacks_local(&model));
-            tensors = Some(self.select_tensors(Tensors { kind, model }, only_the_model_s)?);
+            let written = Tensors { kind, model };
+            if wanted.is_empty() {
+                has_trained_unasked = self.has_changed(&written)?;
+            } else {
+                tensors = Some(self.select_tensors(written, must_fit_model)?);
+            }
         }
         let written = Written {
             tensors,
@@ -107,9 +110,18 @@ impl Trained {
             task: self.task,
             written,
             outline,
-            lacks_local,
+            has_trained_unasked,
             is_charged: self.is_charged,
         })
+    }
+
+    fn has_changed(&self, written: &Tensors) -> Result<bool> {
+        let given = Model::open(&self.task.trainable)?;
+        let changed = match written.kind {
+            Params::Difference => written.model.changed_by_difference(&given)?,
+            _ => written.model.changed_from(&given)?,
+        };
+        Ok(!changed.is_empty())
     }
 
     fn file_of(&self, output: &str) -> Result<&std::path::Path> {
@@ -139,7 +151,7 @@ impl Trained {
     }
 
     /// In the layout of the model that they came from, so that unchanged blocks are in the same places.
-    fn select_tensors(&self, written: Tensors, only_the_model_s: bool) -> Result<Tensors> {
+    fn select_tensors(&self, written: Tensors, must_fit_model: bool) -> Result<Tensors> {
         let Tensors {
             mut kind,
             mut model,
@@ -157,7 +169,7 @@ impl Trained {
                 "its model is a free output, and so cannot be a difference; send all of it"
             );
             model = outputs::checked(&self.outputs, MODEL, &model, self.given()?.layout())?;
-        } else if only_the_model_s {
+        } else if must_fit_model {
             let given = self.given()?;
             ensure!(
                 !given.layout().tensors().is_empty() || model.layout().tensors().is_empty(),
@@ -210,14 +222,13 @@ impl Permitted {
             outcome,
             written,
             outline,
-            lacks_local,
+            has_trained_unasked,
             ..
         } = self.selected;
         let kind = written.tensors.as_ref().map(|tensors| tensors.kind);
-        result.has_withheld_params = kind.is_none() && outcome.params.is_some();
+        result.has_trained_unasked = has_trained_unasked;
         result.params = outcome.params.and(kind);
         result.models = written.further.keys().cloned().collect();
-        result.lacks_local = lacks_local;
         result.withheld.scores = self.withheld_scores;
         result.scores = outcome.metrics;
         result.meta = outcome.meta;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use fedferry_job::proto::outcome::ExitReport;
-use fedferry_job::support::{self, Meters, job_span, span};
+use fedferry_job::support::{self, Meters, duration, job_span};
 use fedferry_launch::Queued;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -119,7 +119,7 @@ impl RunningJob {
         let (what, since) = progress.wait?;
         Some(format!(
             "{what} ({} so far)",
-            span(since.elapsed().as_secs_f64())
+            duration(since.elapsed().as_secs_f64())
         ))
     }
 

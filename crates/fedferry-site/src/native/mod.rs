@@ -75,6 +75,9 @@ pub(crate) fn start(
     let mut program = program(site, job, app, &native, order, scratch.path(), config)?;
     program.image = software.image;
     give_datasets(&mut program, &native.datasets, &datasets)?;
+    if let Some(api) = api {
+        script::adapt(&mut program, api, site)?;
+    }
     files::create_folder(&program.results())?;
     let setup = Setup {
         launcher: site.launcher.clone(),
@@ -182,8 +185,7 @@ fn program(
     } else if site.has_gpus && program.gpus.is_empty() {
         tracing::warn!("{job} asks for no GPUs, so its trainer sees none of this site's");
     }
-    if let Some(api) = &native.client_api {
-        script::adapt(&mut program, api, site)?;
+    if native.client_api.is_some() {
         return Ok(program);
     }
 
@@ -276,7 +278,7 @@ impl NativeJob {
 
     async fn run_with<U: Upstream>(&self, upstream: U, mut trainer: Trainer) -> ExitReport {
         self.job.reach(Stage::Started);
-        let stored_in = U::CAN_GO_ON.then(|| self.study_files.clone());
+        let stored_in = U::IS_COORDINATOR.then(|| self.study_files.clone());
         let state = TrainerState::new(self.scratch.path().into(), trainer.results(), stored_in);
         let tasks = TaskLoop {
             state: Arc::new(state),

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use fedferry_job::app::{CUSTOM, ClientApi};
+use fedferry_job::datasets::DatasetPaths;
 use fedferry_job::support::files;
 use fedferry_launch::{Image, Modules, Program};
 
@@ -33,7 +34,7 @@ pub(super) fn adapt(program: &mut Program, api: &ClientApi, site: &Site) -> Resu
     let command = program
         .command
         .iter()
-        .map(|word| with_secrets(word, site))
+        .map(|word| with_secrets(word, site, &program.datasets))
         .collect::<Result<Vec<_>>>()?;
     let custom = [
         program.app.join(CUSTOM),
@@ -61,7 +62,7 @@ pub(super) fn adapt(program: &mut Program, api: &ClientApi, site: &Site) -> Resu
 }
 
 /// Fills in each `${secret:VARIABLE}` and `${secret:file:PATH}`.
-fn with_secrets(word: &str, site: &Site) -> Result<String> {
+fn with_secrets(word: &str, site: &Site, datasets: &DatasetPaths) -> Result<String> {
     let launcher = &site.local.first_policy.launcher;
     let mut filled = String::new();
     let mut rest = word;
@@ -69,7 +70,7 @@ fn with_secrets(word: &str, site: &Site) -> Result<String> {
         && let Some((name, after)) = after.split_once('}')
     {
         let secret = match name.strip_prefix("file:") {
-            Some(path) if !launcher.shows(path.as_ref(), &site.kit.folder) => {
+            Some(path) if !launcher.shows(path.as_ref(), &site.kit.folder, datasets) => {
                 Err(anyhow!("the site's sandbox has no such file"))
             }
             Some(path) => files::read_text(path.as_ref())

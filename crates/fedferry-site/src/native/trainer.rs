@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use fedferry_job::app::{ClientApi, Waits};
 use fedferry_job::proto::outcome::{ExitReport, MISSES_A_FILE, code, tells_of_missing_file};
-use fedferry_job::support::{files, span, spawn};
+use fedferry_job::support::{duration, files, spawn};
 use fedferry_launch::{Exception, Exit, Launcher, Processes, Program, Queued};
 use fedferry_pipe::{Event, Handler, Outcome, Task};
 use tokio::sync::watch;
@@ -220,7 +220,7 @@ impl Trainer {
             Ok(connected) => connected.map(drop),
             Err(_) => bail!(
                 "the trainer did not call init() within {}, the app's launch_timeout",
-                span(limit.as_secs_f64())
+                duration(limit.as_secs_f64())
             ),
         }
     }
@@ -234,7 +234,7 @@ impl Trainer {
             anyhow!(
                 "the trainer did not answer round {} within {}, the app's result_wait_timeout",
                 task.round,
-                span(limit.as_secs_f64())
+                duration(limit.as_secs_f64())
             )
         })?
     }
@@ -318,7 +318,7 @@ impl Trainer {
         if let (Err(_), Some(waits)) = (&ended, waits) {
             tracing::warn!(
                 "ending the trainer, which still runs {} after its last task; the app's shutdown_timeout can give it longer",
-                span(waits.shutdown.as_secs_f64())
+                duration(waits.shutdown.as_secs_f64())
             );
             self.processes.terminate_within(waits.stop).await;
             return ExitReport::DONE;

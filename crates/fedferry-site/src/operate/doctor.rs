@@ -80,7 +80,11 @@ pub async fn examine(kit: &Path, python: Option<&Path>, limits: Limits) -> Summa
             found.fail(if is_untrusted { "certificate" } else { "files" }, error);
         }
     }
-    let line = |it: &Finding| format!("{:8} {:12} {}", it.state, it.name, printable(&it.detail));
+    let line = |it: &Finding| {
+        let lines = Vec::from_iter(it.detail.lines().map(printable));
+        let detail = lines.join(&format!("\n{:22}", ""));
+        format!("{:8} {:12} {detail}", it.state, it.name)
+    };
     let lines: Vec<_> = found.0.iter().map(line).collect();
     let failures = found.0.iter().filter(|it| it.state == "failed");
     let causes: Vec<_> = failures.map(|it| it.detail.as_str()).collect();

@@ -99,12 +99,8 @@ fn describe(observer: &Observer<'_>) -> Json {
     })
 }
 
-/// Asks the site that runs on the kit in `folder`.
-pub fn ask_status(folder: &Path) -> Result<Json> {
-    let shown = folder.display();
-    let status = socket::ask_status(&socket(&Workspace::new(folder)))
-        .with_context(|| format!("cannot ask the site on {shown}"))?;
-    status.with_context(|| {
-        format!("no fedferry site is running on the kit {shown}; start one with `fedferry site`")
-    })
+/// Asks the site that runs on the kit in `folder`, if there is one.
+pub fn ask_status(folder: &Path) -> Result<Option<Json>> {
+    socket::ask_status(&socket(&Workspace::new(folder)))
+        .with_context(|| format!("cannot ask the site on {}", folder.display()))
 }

@@ -52,6 +52,9 @@ pub(crate) async fn probe_python(kit: &Kit, program: &Path) -> Result<Lacks> {
         Err(error) => Some(format!(
             "NVFlare is not installed, since {python} cannot be started: {error}"
         )),
+        Ok("") => Some(format!(
+            "NVFlare is not installed, since {python} is no working Python"
+        )),
         Ok("missing") => Some(format!("NVFlare is not installed for {python}")),
         Ok(version)
             if version.starts_with("2.")

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use fedferry_admin::{Budget, Ledger, StoreError};
 use fedferry_job::datasets::Datasets;
 use fedferry_job::privacy::{LEDGER, Spending, ledger_in, ledgers_in_output};
@@ -49,10 +49,24 @@ impl Ledgers {
         )?)
     }
 
-    /// Fails if the dataset's ledger is damaged.
-    pub(crate) fn check(&self, dataset: &str) -> Result<()> {
+    /// Fails if the dataset's ledger is damaged, or if its count may stand under an earlier name.
+    pub(crate) fn check(&self, dataset: &str, datasets: &Datasets) -> Result<()> {
         let spent = self.of(dataset).spent(Budget::UNLIMITED);
-        spent.map(drop).map_err(|error| unusable(dataset, &error))
+        let spent = spent.map_err(|error| unusable(dataset, &error))?;
+        if spent > 0.0 || datasets.privacy_of(dataset).is_none() {
+            return Ok(());
+        }
+        let is_orphan = |name: &String| datasets.iter().all(|(named, _)| named != name);
+        let Some(orphan) = self.names()?.into_iter().find(is_orphan) else {
+            return Ok(());
+        };
+        let folder = self.0.display();
+        tracing::warn!(
+            "{folder} has a ledger for {orphan}, which is no dataset any more. If {dataset} has its rows, rename its two files after {dataset}; if not, move them out of that folder"
+        );
+        bail!(
+            "the dataset {dataset} may have been renamed, and its privacy budget would then count from 0; the site's log tells its operator what to do"
+        )
     }
 }
 

@@ -71,18 +71,11 @@ impl ModelParts {
         Ok(self.trained()?.overlay(&self.frozen)?)
     }
 
-    /// Whether the job has local tensors, and `result` has none of them.
-    pub(crate) fn lacks_local(&self, result: &Model) -> bool {
-        let mut tensors = self.local.layout().tensors().iter();
-        self.rules.has_local()
-            && tensors.all(|tensor| result.layout().tensor(&tensor.name).is_none())
-    }
-
     /// Fails if the trainer has changed a tensor that no pattern names, since that training would be dropped.
     pub(crate) fn check_unnamed(&self, result: &Model, is_difference: bool) -> Result<()> {
         let unnamed = result.select(|tensor| self.rules.is_unnamed(&tensor.name))?;
         let changed = if is_difference {
-            unnamed.changes_to(&self.frozen)?
+            unnamed.changed_by_difference(&self.frozen)?
         } else {
             unnamed.changed_from(&self.frozen)?
         };
@@ -101,6 +94,10 @@ impl ModelParts {
             return Ok(());
         }
         let sent = self.rules.select(result, Role::Local)?;
+        ensure!(
+            !sent.layout().tensors().is_empty(),
+            "it has none of the local tensors, so the site's own model would keep their starting values; send them with the others, and the site keeps them back"
+        );
         let before = self
             .local
             .select(|tensor| sent.layout().tensor(&tensor.name).is_some())?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use fedferry_job::kit::state_folder;
 use fedferry_job::support::files;
 use tokio::sync::Notify;
 use tokio::time::sleep;
@@ -27,7 +28,7 @@ impl Workspace {
 
     /// The site's private folder. No job's id starts with a dot.
     pub(crate) fn state(&self) -> PathBuf {
-        self.kit.join(".fedferry")
+        state_folder(&self.kit)
     }
 
     pub(crate) fn journal(&self) -> PathBuf {

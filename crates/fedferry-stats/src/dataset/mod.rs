@@ -216,18 +216,18 @@ impl Dataset {
                 .to_string_lossy()
                 .to_lowercase()
         };
-        files.retain(|path| {
-            ![".", "readme", "licen"]
-                .iter()
-                .any(|it| name_of(path).starts_with(it))
-        });
-        files.sort();
-        // Any other file might hold rows, which would then be left out unnoticed.
         let is_table = |path: &PathBuf| {
             [".csv", ".tsv"]
                 .iter()
                 .any(|it| name_of(path).ends_with(it))
         };
+        let is_note = |path: &PathBuf| {
+            let name = name_of(path);
+            !is_table(path) && ["readme", "licen"].iter().any(|it| name.starts_with(it))
+        };
+        files.retain(|path| !name_of(path).starts_with('.') && !is_note(path));
+        files.sort();
+        // Any other file might hold rows, which would then be left out unnoticed.
         if files.is_empty() || !files.iter().all(is_table) {
             return Err(Error::data(
                 "its folder must hold .csv or .tsv files, and beside a README nothing else; set path to one file, or to such a folder",

@@ -142,12 +142,9 @@ impl Sheet {
         let Records { record, line, .. } = &self.records;
         let width = self.names().len();
         if self.records.spans_lines {
-            // A note may have several lines, but not ones that look like rows.
-            let is_row = |text: &[u8]| {
-                !text.is_empty() && text.split(|it| *it == self.dialect.delimiter).count() >= width
-            };
-            let holds_rows = |cell: &[u8]| cell.split(|it| *it == b'\n').skip(1).any(is_row);
-            if let Some(place) = record.iter().position(holds_rows) {
+            let delimiter = self.dialect.delimiter;
+            let takes_in_rows = |(place, cell)| holds_rows(cell, place, width, delimiter);
+            if let Some(place) = record.iter().enumerate().position(takes_in_rows) {
                 return Err(Error::data(format!(
                     "line {line}, column {}: a quote begins there and takes in the rows below; close it",
                     place + 1
@@ -163,4 +160,18 @@ impl Sheet {
         }
         Ok(())
     }
+}
+
+/// Whether the cell at `place` is the work of a stray quote. A note may have several lines, but not ones that look like
+/// rows of this `width`, or like the end of one row and the start of the next.
+fn holds_rows(cell: &[u8], place: usize, width: usize, delimiter: u8) -> bool {
+    let count_cells = |line: &[u8]| line.split(|it| *it == delimiter).count();
+    let lines = cell.split(|it| *it == b'\n').collect_vec();
+    let [first, .., last] = lines[..] else {
+        return false;
+    };
+    let is_row = |line: &&[u8]| !line.is_empty() && count_cells(line) >= width;
+    let joins_two =
+        width > 1 && place + count_cells(first) == width && count_cells(last) == place + 1;
+    joins_two || lines[1..].iter().any(is_row)
 }

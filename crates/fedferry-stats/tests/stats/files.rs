@@ -131,6 +131,12 @@ fn what_is_ambiguous_or_damaged_is_named_by_line_and_column_and_never_quoted() {
             format!("{clean}Mean,50,6,0\nSD,7,1,0\n"),
             &["line 42", "sum up"],
         ),
+        (
+            clean
+                .replace("P5,45,", "P5,\"45,")
+                .replace("P6,46,", "P6,46\","),
+            &["line 7", "a quote begins there"],
+        ),
         (with("P5,45,4.55,01"), &["line 7", "written otherwise"]),
         (
             with("P5,45,4.55,\"1,000\""),
@@ -225,7 +231,7 @@ fn sites_may_spell_a_level_differently() {
 fn a_folder_is_read_as_one_table_unless_it_holds_other_files() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
-    write("2023.csv", "age,sex\n50,1\n51,0\n");
+    write("licensed-2023.csv", "age,sex\n50,1\n51,0\n");
     write("2024.TSV", "Sex\tAge\n1\t70\n");
     write("README.md", "");
     let dataset = Dataset::at(folder.path());
@@ -238,7 +244,7 @@ fn a_folder_is_read_as_one_table_unless_it_holds_other_files() {
     write("Smith.csv", "age,sex\nold,1\n");
     let analysis = analysis("kind = 'describe'; columns = ['age']");
     let open = || Site::open("a", &analysis, &dataset, &Scratch::in_folder(folder.path()));
-    assert_fails(open(), &["file 3 of 3: line 2"]);
+    assert_fails(open(), &["file 2 of 3: line 2"]);
     write("2025.xlsx", "");
     assert_fails(open(), &["nothing else"]);
 }

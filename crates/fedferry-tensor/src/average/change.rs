@@ -154,7 +154,7 @@ impl Model {
     }
 
     /// As [`changed_from`](Self::changed_from), for a difference from `start`.
-    pub fn changes_to(&self, start: &Model) -> Result<BTreeSet<String>, Error> {
+    pub fn changed_by_difference(&self, start: &Model) -> Result<BTreeSet<String>, Error> {
         changed_tensors(Trained {
             start,
             result: self,

@@ -287,7 +287,11 @@ impl Average {
             let cause = match layout.tensor(name) {
                 None => format!(
                     "it lacks the tensor {name:?}, which {owner} has {}",
-                    mismatch::describe(input.model.less_tied(expected)?.layout(), expected, owner)
+                    mismatch::describe(
+                        input.model.without_tied_copies(expected)?.layout(),
+                        expected,
+                        owner
+                    )
                 ),
                 Some(has) if self.start.is_some() && has.can_follow(want) => continue,
                 Some(has) if (&has.shape, has.dtype) == (&want.shape, want.dtype) => continue,

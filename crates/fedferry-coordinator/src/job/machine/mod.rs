@@ -9,6 +9,7 @@ mod launch;
 mod messages;
 mod shutdown;
 mod site;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -21,11 +22,12 @@ use launch::Launch;
 use shutdown::Shutdown;
 use site::Site;
 
-pub(crate) use exchange::CloseRule;
-pub(super) use exchange::is_valid_weight;
-pub(super) use exchange::{Exchange, LeastWeighted, Loss, Report, RequiredSites, Terms, Usable};
 pub(super) use messages::{Action, Command, CommandOutcome, Notice};
 pub(crate) use messages::{JobError, SiteEvent};
+pub(crate) use terms::CloseRule;
+pub(super) use terms::{
+    Exchange, LeastWeighted, Loss, Report, RequiredSites, Terms, Usable, is_valid_weight,
+};
 
 pub(super) struct MachineConfig {
     pub(super) sites: Vec<String>,

@@ -56,9 +56,7 @@ impl<T: Send + 'static> Early<T> {
             (site.clone(), SiteResult::expected(arrival.preview, model))
         };
         let results: SiteResults = arrivals.iter().map(expected).collect();
-        // Blocks of one mean with a site and of another without it would show the other sites its update.
-        let are_all_required = request.step.close.quorum >= request.step.sites.len();
-        let may_send = are_all_required && combine.overlap() == Overlap::CombineAndSend;
+        let may_send = combine.overlap() == Overlap::CombineAndSend;
         let after = request.clone();
         let on_begin = move |model: Growing| {
             if may_send {

@@ -1,6 +1,6 @@
 //! The page of a comparison.
 
-use fedferry_job::support::{counted, printable, span};
+use fedferry_job::support::{counted, duration, printable};
 use itertools::Itertools;
 use maud::{Markup, html};
 
@@ -111,7 +111,7 @@ impl Comparison<'_> {
             row.extend(cells([
                 ending(run.stored.outcome()).into(),
                 run.rounds.list.len().to_string(),
-                span(run.seconds()),
+                duration(run.seconds()),
             ]));
             Row {
                 heading: name(&self.labels.name_of(run)),

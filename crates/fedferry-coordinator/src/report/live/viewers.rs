@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use fedferry_job::kit::state_folder;
 use fedferry_job::support::http::Monitor;
 use fedferry_job::support::socket::{self, Listener};
 use fedferry_job::support::{Summary, files};
@@ -72,7 +73,7 @@ impl StatusSocket {
 
 /// In the server's kit. Several coordinators may share a kit, each with a port of its own.
 fn status_folder(kit: &Path) -> PathBuf {
-    kit.join(".fedferry/coordinators")
+    state_folder(kit).join("coordinators")
 }
 
 impl Viewers {

@@ -99,7 +99,7 @@ impl ScriptProcess {
         script.console = if is_debugged {
             terminal()?
         } else {
-            logged_output()?
+            logged_output(limits.log)?
         };
         let folder = script.folder.clone();
         let (started, connections) = script.start().await?;
@@ -231,18 +231,30 @@ fn terminal() -> Result<Console> {
 }
 
 /// One whose output goes into the job's log, where the script's author sees it.
-fn logged_output() -> Result<Console> {
+fn logged_output(most_bytes: u64) -> Result<Console> {
     let (reader, writer) = std::io::pipe()?;
     let span = tracing::Span::current();
-    std::thread::Builder::new().spawn(move || span.in_scope(|| log_lines(reader)))?;
+    std::thread::Builder::new().spawn(move || span.in_scope(|| log_lines(reader, most_bytes)))?;
     Ok(Console::Output(Arc::new(writer.into())))
 }
 
-fn log_lines(reader: PipeReader) {
+/// It logs only a share of what a job's log holds, so that a script can neither fill the server's nor push warnings out.
+fn log_lines(reader: PipeReader, log_limit: u64) {
+    /// About what the log adds to a line.
+    const LINE_OVERHEAD: u64 = 100;
     let (mut reader, mut line) = (BufReader::new(reader), Vec::new());
+    let mut room = log_limit / 4;
     while let Ok(1..) = (&mut reader).take(MAX_LINE).read_until(b'\n', &mut line) {
-        let text = String::from_utf8_lossy(&line);
-        tracing::info!("workflow: {}", printable(text.trim_end()));
+        let text = printable(String::from_utf8_lossy(&line).trim_end());
+        let Some(left) = room.checked_sub(text.len() as u64 + LINE_OVERHEAD) else {
+            tracing::warn!(
+                "the workflow prints more than --limit log allows here; the rest is only in logs/{LOG}"
+            );
+            _ = std::io::copy(&mut reader, &mut std::io::sink()); // or the script would block
+            return;
+        };
+        tracing::info!("workflow: {text}");
+        room = left;
         line.clear();
     }
 }

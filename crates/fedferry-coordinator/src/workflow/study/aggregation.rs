@@ -12,7 +12,7 @@ use fedferry_tensor::{Average, Error, Model, Progress, Quantized, Rounding};
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::checkpoint::{Checkpoint, OutputFolder};
+use super::checkpoint::{Checkpoint, OutputFolder, sent_ahead};
 use super::setup::Study;
 use crate::job::step::{Combine, OnBegin, Overlap, SiteResults, uncovered, weights_of};
 
@@ -50,7 +50,7 @@ impl Combine for Aggregation {
             self.round + 1 >= plan.rounds && plan.evaluate_every.is_none() && !plan.delivers;
         if job.secure_aggregation.is_some() {
             Overlap::None
-        } else if is_last_step || job.sites_per_round() < job.sites.len() {
+        } else if is_last_step || !sent_ahead::is_safe_for(job) {
             Overlap::Combine
         } else {
             Overlap::CombineAndSend
@@ -63,6 +63,10 @@ impl Combine for Aggregation {
         ended: &CancellationToken,
         on_begin: OnBegin,
     ) -> Result<Checkpoint, Error> {
+        if self.overlap() == Overlap::CombineAndSend {
+            let noted = sent_ahead::note(self.output.files(), self.round, &self.study.job);
+            noted.map_err(|error| Error::Invalid(format!("{error:#}")))?;
+        }
         self.write(results, ended, on_begin)
     }
 }

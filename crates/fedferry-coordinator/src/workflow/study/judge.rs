@@ -16,26 +16,6 @@ const BRANCH: &str = "A trainer tells its tasks apart like this:
     # train, and then
     flare.send(flare.FLModel(params=params), weight=count)";
 
-/// Each is given once in a run.
-pub(crate) struct Warnings {
-    /// Of a trainer that trains when it is asked to evaluate.
-    needless_training: Once,
-    /// Of one that does not return its local tensors.
-    unkept_local: Once,
-    /// Of a site whose privacy budget keeps its scores back.
-    private_scores: Once,
-}
-
-impl Default for Warnings {
-    fn default() -> Self {
-        Self {
-            needless_training: Once::new(),
-            unkept_local: Once::new(),
-            private_scores: Once::new(),
-        }
-    }
-}
-
 /// That of one step.
 pub(crate) struct StudyJudge {
     pub(crate) kind: StepKind,
@@ -43,7 +23,8 @@ pub(crate) struct StudyJudge {
     pub(crate) metric: Option<String>,
     pub(crate) most_tags: u64,
     pub(crate) recorder: Arc<Recorder>,
-    pub(crate) warnings: Arc<Warnings>,
+    /// Of a site whose privacy budget keeps its scores back. It is given once in a run.
+    pub(crate) warning: Arc<Once>,
 }
 
 impl Judge for StudyJudge {
@@ -53,11 +34,6 @@ impl Judge for StudyJudge {
         sent: &TaskResult,
         result: &mut SiteResult,
     ) -> Result<Option<f64>, String> {
-        if sent.lacks_local {
-            self.warnings.unkept_local.call_once(|| {
-                tracing::warn!("the trainer of {site} sends none of the local tensors, so they keep their starting values. Send them with the others; the site keeps them, and they do not leave it");
-            });
-        }
         match self.kind {
             StepKind::Train if sent.params.is_none() => {
                 Err(self.lacking("no weights for the task train", sent, result))
@@ -86,7 +62,7 @@ impl StudyJudge {
         let lacking = match &self.metric {
             _ if result.weight == Some(0.0) => None,
             _ if numbers.is_empty() && self.recorder.output.may_lack_scores(site) => {
-                self.warnings.private_scores.call_once(|| {
+                self.warning.call_once(|| {
                     tracing::warn!("{site} gives no scores, since they have no noise and its dataset has a privacy budget; only its operator can let them out, with scores = true for that dataset");
                 });
                 return Ok(Some(result.weight.unwrap_or(0.0)));
@@ -99,9 +75,8 @@ impl StudyJudge {
             return Err(self.lacking(&format!("{lacking} for the task validate"), sent, result));
         }
         if sent.has_trained() {
-            self.warnings.needless_training.call_once(|| {
-                tracing::warn!("{site} answered validate with params, which are not used; if it trains before it scores, its scores are not those of the global model. Branch on is_evaluate()");
-            });
+            let what = "a changed model for the task validate, so its scores may not be those of the global model";
+            return Err(self.lacking(what, sent, result));
         }
         // A site that no round has drawn yet cannot have a weight. Its scores are recorded, and do not count.
         let has_yet_to_weigh_in = self.recorder.tally().has_yet_to_weigh_in(site);

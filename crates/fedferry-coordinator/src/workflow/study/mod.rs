@@ -12,7 +12,7 @@ pub(crate) mod setup;
 pub(crate) mod tally;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use anyhow::Result;
 use fedferry_core::{Map, Value};
@@ -27,7 +27,7 @@ use crate::job::step::{Collect, Each, Input, Inputs, Output, Step};
 use crate::job::steps::{Observer, Steps, TooFew, Workflow};
 use aggregation::Aggregation;
 use checkpoint::{Checkpoint, Made, OutputFolder};
-use judge::{StudyJudge, Warnings};
+use judge::StudyJudge;
 use plan::{PlannedStep, StepKind};
 use recorder::Recorder;
 use setup::Study;
@@ -43,7 +43,7 @@ pub(crate) struct StudyWorkflow {
     start_round: u64,
     limits: Limits,
     meters: Meters,
-    warnings: Arc<Warnings>,
+    warning: Arc<Once>,
 }
 
 impl Workflow for StudyWorkflow {
@@ -105,7 +105,7 @@ impl StudyWorkflow {
             checkpoint: start,
             limits,
             meters,
-            warnings: Arc::default(),
+            warning: Arc::new(Once::new()),
         }
     }
 
@@ -180,7 +180,7 @@ impl StudyWorkflow {
                 metric: self.study.metric().map(String::from),
                 most_tags: self.limits.tags,
                 recorder: self.recorder.clone(),
-                warnings: self.warnings.clone(),
+                warning: self.warning.clone(),
             }),
         };
         Ok((step, drawn))

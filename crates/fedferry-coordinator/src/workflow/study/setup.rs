@@ -46,7 +46,7 @@ impl Study {
                 == 0
         {
             tracing::warn!(
-                "{key} saves nothing here, since integers and short vectors always travel exactly"
+                "{key} saves nothing here, since integers and small tensors always travel exactly"
             );
         }
         // With `[transfer]`, the rounding error keeps what a 16-bit model leaves out.
@@ -89,7 +89,7 @@ impl Study {
 
     /// What follows the cause for which `result` was refused, if that lacks some tensors of `sent`.
     pub(crate) fn remedy_for_lacking(&self, result: &Model, sent: &Model) -> Option<String> {
-        let untied = result.less_tied(sent.layout()).ok()?;
+        let untied = result.without_tied_copies(sent.layout()).ok()?;
         let line = self
             .job
             .tensors
@@ -163,7 +163,7 @@ impl Study {
             if job.is_debugged {
                 Duration::MAX
             } else {
-                span(seconds)
+                duration_of(seconds)
             }
         };
         CloseRule {
@@ -204,6 +204,6 @@ impl Study {
     }
 }
 
-pub(crate) fn span(seconds: f64) -> Duration {
+pub(crate) fn duration_of(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }

@@ -1,14 +1,14 @@
 //! A job whose coordinator, workflow, sites, trainers and links are killed at seeded moments. `cargo xtask chaos` runs more seeds.
 
+mod experiments;
 mod lost;
 mod standing;
 
 use std::collections::BTreeMap;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::Command;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -16,8 +16,8 @@ use rustix::process::{Signal, kill_process};
 use serde_json::{Value as Json, json};
 
 use crate::federation::{ONE_GPU, SERVE, give_a_gpu};
-use crate::harness::{LONG, Place, Running, gpu_0, until};
-use crate::policy::POLICY;
+use crate::harness::{LONG, Place, Running, examples, gpu_0, until};
+use crate::policy::{POLICY, approve_all};
 use crate::relay::Relay;
 use crate::studies::EVALUATE;
 use crate::workflows::scaffold;
@@ -80,6 +80,11 @@ const KEEP: u64 = 256;
 const ALL_FEATURES: u64 = 511;
 /// It takes the place of the built-in rounds, and goes with only a few features.
 const WORKFLOW: u64 = 512;
+const STATE: u64 = 1024;
+/// Site-1 has a privacy budget.
+const LEDGER: u64 = 2048;
+/// Site-1's trainer runs in an image.
+const CONTAINER: u64 = 4096;
 
 /// Seed 0 has no feature, and the next go through every other choice, those with the most features first.
 fn features_of(seed: u64) -> u64 {
@@ -113,7 +118,9 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
             String::new()
         }
     };
-    let keys = with(SAMPLING, &format!("sites_per_round = {}", sites.len() - 1)) + "restarts = 1";
+    let keys = with(SAMPLING, &format!("sites_per_round = {}", sites.len() - 1))
+        + &with(LEDGER, "datasets = ['heart']")
+        + "restarts = 1";
     let tables = [
         // The best round is one in the middle.
         with(OPTIMIZER, "[strategy]\nname = 'fedadam'\nlearning_rate = 1"),
@@ -134,15 +141,35 @@ fn write_job(place: &Place, features: u64, sites: &[&str]) {
         "['site-1', 'site-3']",
         &json!(sites).to_string(),
     );
-    let examples = Path::new(env!("CARGO_BIN_EXE_fedferry")).with_file_name("examples");
     let sandbox = format!(
         "[launcher]\nkind = 'sandbox'\nread = [{}]\nenv = ['PLACE', 'STUDY']",
-        json!(examples)
+        json!(examples())
     );
     place.write(
         POLICY,
         "approve = false\n".to_owned() + &with(CONFINED, &format!("metrics = ['*']\n{sandbox}")),
     );
+    if features & CONTAINER != 0 {
+        let launcher = crate::containers::launcher_for_examples();
+        place.write(POLICY, format!("approve = false\n{launcher}"));
+    }
+    let counting = with(STATE, "counts_rounds = true");
+    place.edit("job.toml", "[config]\n", &format!("[config]\n{counting}"));
+    if features & LEDGER != 0 {
+        place.write("records/heart.csv", "");
+        let entry = format!(
+            "[heart]\npath = {}\n",
+            json!(place.path("records/heart.csv"))
+        );
+        let budget = "epsilon = 100\ndelta = 1e-5\nscores = true";
+        for site in sites {
+            let budget = if *site == SITES[0] { budget } else { "" };
+            place.write(
+                &format!("kits/{site}/local/datasets.toml"),
+                entry.clone() + budget,
+            );
+        }
+    }
 }
 
 /// What a job has ended with.
@@ -151,6 +178,8 @@ struct Outcome {
     files: BTreeMap<String, Vec<u8>>,
     /// The site, tag and step of each metric, sorted.
     points: Vec<String>,
+    /// Of site-1's privacy budget.
+    spent: Option<f64>,
     /// How many faults struck before the end.
     struck: u64,
     /// Of every process that it had.
@@ -170,6 +199,8 @@ impl Outcome {
             self.logs
         );
         assert_eq!(self.points, undisturbed.points, "{}", self.logs);
+        // A round that is done again is charged again, and none may go uncharged.
+        assert!(self.spent >= undisturbed.spent, "{}", self.logs);
     }
 }
 
@@ -193,6 +224,9 @@ fn run(kits: &Kits, seed: u64, features: u64, mut faults: u32) -> Outcome {
     let start_site = |index: usize| place.start(&format!("site kits/{}", names[index]));
     let mut serve = place.start(SERVE);
     let mut sites: Vec<_> = (0..names.len()).map(start_site).collect();
+    if has(LEDGER) {
+        until("the app is approved", || approve_all(&place, SITES[0]) > 0);
+    }
     let (began, mut logs) = (Instant::now(), String::new());
     let mut keep_log =
         |whose: &str, ended: &Running| logs += &format!("--- {whose}\n{}", ended.log);
@@ -303,8 +337,11 @@ fn run(kits: &Kits, seed: u64, features: u64, mut faults: u32) -> Outcome {
             }
         }
     }
+    let spent = place.ok("privacy kits/site-1")["datasets"][0]["spent"].as_f64();
+    assert_eq!(spent > Some(0.0), has(LEDGER));
     Outcome {
         files: contents,
+        spent,
         points: logged_points(&place, "out"),
         struck,
         logs,
@@ -361,11 +398,11 @@ fn for_each_seed(usual: u64, share: u64, check: impl Fn(u64) -> u64 + Sync) {
 
 fn disturb(usual: u64, share: u64, features_of: fn(u64) -> u64) {
     let kits = Kits::default();
-    let undisturbed: Vec<_> = (0..2 * WORKFLOW).map(|_| OnceLock::new()).collect();
+    let by_features = Mutex::new(BTreeMap::<u64, Arc<OnceLock<Outcome>>>::new());
     for_each_seed(usual, share, |seed| {
         let features = features_of(seed);
         let outcome = run(&kits, seed, features, 6);
-        let undisturbed = &undisturbed[features as usize];
+        let undisturbed = Arc::clone(by_features.lock().unwrap().entry(features).or_default());
         outcome.assert_same_as(undisturbed.get_or_init(|| run(&kits, seed, features, 0)));
         outcome.struck
     });
@@ -379,4 +416,17 @@ fn every_disturbed_run_ends_as_the_undisturbed_one() {
 #[test]
 fn every_disturbed_workflow_ends_as_the_undisturbed_one() {
     disturb(1, 4, features_of_workflow);
+}
+
+#[test]
+fn a_disturbed_run_keeps_its_trainers_states_and_charges_every_round() {
+    disturb(1, 4, |seed| features_of(seed) | STATE | LEDGER);
+}
+
+#[test]
+#[ignore = "it needs Apptainer; run `cargo xtask chaos`"]
+fn every_disturbed_run_in_a_container_ends_as_the_undisturbed_one() {
+    disturb(1, 10, |seed| {
+        features_of(seed) & !CONFINED | STATE | CONTAINER
+    });
 }

@@ -74,7 +74,8 @@ def write_further(task: Task, models: Mapping[str, Any], given: _tensors.Layout)
             raise ValueError(f"{name!r} cannot be an output's name; use one that the job file lists")
         if not isinstance(tensors, Mapping):
             raise TypeError(f"models[{name!r}] is a {type(tensors).__name__}; pass a dict of tensors")
-        _tensors.save(_native.Link.result_of(task.result, name), tensors, given)
+        # A free output may have any names, which only the site knows.
+        _tensors.save(_native.Link.result_of(task.result, name), tensors, given, keeps_tied=True)
 
 
 class TrainerExchange:

@@ -74,11 +74,11 @@ pub(crate) struct Masker {
 
 enum Pending {
     Announced(Box<Waiting>),
-    Masked(Box<Shut>),
+    Masked(Box<MaskedUpdate>),
 }
 
 /// A sum that cannot be opened without this site's seed, which is nowhere but here.
-struct Shut {
+struct MaskedUpdate {
     seed: Seed,
     sites: BTreeSet<String>,
     sum: NewSum,
@@ -284,7 +284,7 @@ impl Masker {
         };
         let seed = round.round.to_le_bytes();
         let update = check(summand.start, summand.result, self.job.range)?
-            .with_seed(&seed)
+            .with_dither(&seed)
             .with_unweighted(summand.unweighted);
         let unmasked = Unmasked::Update(Box::new(update));
         self.hold(unmasked, round, summand.plan, weight)
@@ -395,7 +395,7 @@ impl Masker {
             }
         };
         let sites = BTreeSet::from_iter(verified.into_iter().map(|it| it.statement.site));
-        *self.pending.lock() = Some(Pending::Masked(Box::new(Shut {
+        *self.pending.lock() = Some(Pending::Masked(Box::new(MaskedUpdate {
             seed,
             sites: sites.clone(),
             sum,

@@ -13,7 +13,7 @@ use crate::native::upstream::Upstream;
 impl<U: Upstream> TaskLoop<'_, U> {
     /// Only fedferry's coordinator has a use for it.
     pub(in crate::native) async fn report_privacy(&self) -> Result<()> {
-        if !U::CAN_GO_ON || self.native.datasets.is_empty() {
+        if !U::IS_COORDINATOR || self.native.datasets.is_empty() {
             return Ok(());
         }
         self.reported.update(self.cell, self.egress).await

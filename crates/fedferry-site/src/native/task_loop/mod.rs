@@ -68,7 +68,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
 
     /// Only fedferry's coordinator has a use for it.
     async fn report_software(&self) -> Result<()> {
-        if U::CAN_GO_ON && !self.versions.is_empty() {
+        if U::IS_COORDINATOR && !self.versions.is_empty() {
             let versions = self.egress.versions(self.versions);
             let tell = || self.cell.ask(Call::software(&self.cell.context, &versions));
             self.cell.persist("reporting its packages", tell).await?;
@@ -167,7 +167,7 @@ impl<U: Upstream> TaskLoop<'_, U> {
         let inputs = TaskInputs {
             start: match self.upstream.held(MODEL) {
                 Some(held) if task.inputs.contains_key(MODEL) => Some(held.model),
-                _ => U::CAN_GO_ON.then(Model::empty).transpose()?,
+                _ => U::IS_COORDINATOR.then(Model::empty).transpose()?,
             },
             further: further.map(|(name, held)| (name, held.model)).collect(),
             task: task.clone(),

@@ -24,8 +24,8 @@ pub(super) trait Upstream: Sync {
     /// Whether a site whose trainer has failed stays in the job, and answers each task with that failure.
     const AWAITS_ANSWERS: bool;
 
-    /// Whether a later attempt can go on with a job. Each task then names the trainer's state that it starts from.
-    const CAN_GO_ON: bool;
+    /// Only our own server names the trainer's state that a task starts from, and says which tensors stay local.
+    const IS_COORDINATOR: bool;
 
     fn ask_for_task(&self) -> impl Future<Output = Result<Self::TaskMessage, Error>> + Send;
 

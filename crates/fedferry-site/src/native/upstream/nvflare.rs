@@ -173,7 +173,7 @@ impl Upstream for Nvflare<'_> {
     type TaskMessage = Incoming;
     /// Its workflow then decides whether to go on. A site that reports a failed job would end that for all.
     const AWAITS_ANSWERS: bool = true;
-    const CAN_GO_ON: bool = false;
+    const IS_COORDINATOR: bool = false;
 
     /// A streamed model arrives ahead of the reply.
     async fn ask_for_task(&self) -> Result<Incoming, Error> {

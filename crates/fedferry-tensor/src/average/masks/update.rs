@@ -45,7 +45,7 @@ impl Update {
 
     /// This with a seed, such as the round's number, in place of the roster's context. With the site's name and a
     /// value's place, that decides whether the value is rounded up or down. It must differ from round to round.
-    pub fn with_seed(self, seed: &[u8]) -> Self {
+    pub fn with_dither(self, seed: &[u8]) -> Self {
         Self {
             seed: Some(seed.into()),
             ..self

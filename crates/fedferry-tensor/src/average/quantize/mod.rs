@@ -20,16 +20,16 @@ use other_type::convert;
 
 pub use rounding::{Bits, Rounding};
 
-/// Vectors up to this length go exactly. They are biases and the statistics of norms, which take next to no room.
-const SHORT_VECTOR: u64 = 8192;
+/// Vectors of up to so many values go exactly. They are biases and the statistics of norms, which take next to no room.
+const SMALL_TENSOR: u64 = 8192;
 /// The bytes of one value's rounding error.
 const ERROR_WIDTH: u64 = 4;
 
 /// A trained model whose change is [rounded](Rounding), and the error of that rounding. The same inputs give the same bytes.
 ///
-/// These stay exact: tensors that are not `f16`, `bf16`, `f32` or `f64`, vectors of up to 8,192 values, each group in
-/// which a value has changed to or from one that is not finite, and each group of a positive tensor in which a value
-/// would be rounded from above 0 to 0 or below.
+/// These stay exact: tensors that are not `f16`, `bf16`, `f32` or `f64`, vectors of up to 8,192 values,
+/// any such small tensor under [`Rounding::Largest`], each group in which a value has changed to or from one that is
+/// not finite, and each group of a positive tensor in which a value would be rounded from above 0 to 0 or below.
 ///
 /// Both models are computed as they are read, from the files of the inputs.
 #[derive(Debug, Clone)]
@@ -83,10 +83,9 @@ impl Quantized {
                     .into(),
             ));
         }
-        let with_errors = layout
-            .tensors()
-            .iter()
-            .filter(|tensor| is_rounded(tensor) || is_of_other_type(trained.layout(), tensor));
+        let with_errors = layout.tensors().iter().filter(|tensor| {
+            is_rounded(tensor, rounding) || is_of_other_type(trained.layout(), tensor)
+        });
         let errors = Layout::new(
             with_errors.map(|tensor| (tensor.name.clone(), Dtype::F32, tensor.shape.clone())),
             None,
@@ -126,13 +125,11 @@ impl Quantized {
     }
 }
 
-fn is_rounded(tensor: &TensorInfo) -> bool {
-    let is_short_vector = match tensor.shape[..] {
-        [] => true,
-        [len] => len <= SHORT_VECTOR,
-        _ => false,
-    };
-    width_of(tensor).is_some() && !is_short_vector
+fn is_rounded(tensor: &TensorInfo, rounding: Rounding) -> bool {
+    let is_small = tensor.bytes * 8 / tensor.dtype.bits() <= SMALL_TENSOR;
+    // If only its largest changes were sent, a small matrix would hardly learn.
+    let stays_exact = tensor.shape.len() <= 1 || matches!(rounding, Rounding::Largest(_));
+    width_of(tensor).is_some() && !(is_small && stays_exact)
 }
 
 fn is_of_other_type(trained: &Layout, tensor: &TensorInfo) -> bool {
@@ -199,12 +196,17 @@ impl Quantizer {
             trained.read(name, first..first + piece.len as u64 / width, &mut run)?;
             for_dtype!(
                 piece.tensor.dtype,
-                convert(run, &mut carried, is_positive, is_rounded(piece.tensor))
+                convert(
+                    run,
+                    &mut carried,
+                    is_positive,
+                    is_rounded(piece.tensor, self.rounding)
+                )
             )
         } else {
             read_piece(&self.trained, piece)?
         };
-        if !is_rounded(piece.tensor) {
+        if !is_rounded(piece.tensor, self.rounding) {
             group::keep_exact(piece, &trained, self.rounding, rounded);
             rounded
                 .error
@@ -225,7 +227,8 @@ impl Quantizer {
 
     /// The bytes of one value of a tensor that has an error.
     fn width_if_inexact(&self, tensor: &TensorInfo) -> Option<u64> {
-        let has_error = is_rounded(tensor) || is_of_other_type(self.trained.layout(), tensor);
+        let has_error =
+            is_rounded(tensor, self.rounding) || is_of_other_type(self.trained.layout(), tensor);
         width_of(tensor).filter(|_| has_error)
     }
 

@@ -424,7 +424,7 @@ impl Session {
                 metric: study.metric().map(String::from),
                 most_tags: self.limits.tags,
                 recorder: self.recorder.clone(),
-                warnings: self.warnings.clone(),
+                warning: self.warning.clone(),
             }),
         };
         let ran = Handle::current().block_on(self.steps.run(step, Each));

@@ -10,7 +10,7 @@ mod receiving;
 mod saving;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -25,7 +25,6 @@ use super::journal::{Journal, Learnt};
 use super::node::{Content, Id, Node};
 use super::store::Store;
 use crate::job::steps::Steps;
-use crate::workflow::study::judge::Warnings;
 use crate::workflow::study::recorder::Recorder;
 use answers::StepResults;
 use arrays::Transfer;
@@ -57,7 +56,7 @@ pub(super) struct Session {
     journal: Journal,
     store: Store,
     limits: Limits,
-    warnings: Arc<Warnings>,
+    warning: Arc<Once>,
     saves: Saves,
     transfer: Transfer,
     /// By task: how many steps it has had, less those that have failed.
@@ -89,7 +88,7 @@ impl Session {
             store: Store::open(files.held_models(), &mark.kept, meters, steps.ended())?,
             saves: Saves::new(&recorder.output),
             transfer: Transfer::None,
-            warnings: Arc::default(),
+            warning: Arc::new(Once::new()),
             asked: HashMap::new(),
             round: 0,
             start_round: None,

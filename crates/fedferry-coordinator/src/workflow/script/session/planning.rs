@@ -14,7 +14,7 @@ use crate::job::machine::CloseRule;
 use crate::workflow::script::failure::{Failure, Outcome, require};
 use crate::workflow::script::node::Node;
 use crate::workflow::script::question::{Given, Question};
-use crate::workflow::study::setup::span;
+use crate::workflow::study::setup::duration_of;
 
 /// Reports have a row for each round.
 pub(super) const MAX_ROUND: u64 = u32::MAX as u64;
@@ -85,7 +85,7 @@ impl Session {
                 format!("deadline must be above 0 seconds, not {seconds}")
             })?;
             if !study.job.is_debugged {
-                close.deadline = span(seconds);
+                close.deadline = duration_of(seconds);
             }
         }
         Ok(Planned {

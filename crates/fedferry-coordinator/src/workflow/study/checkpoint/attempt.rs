@@ -16,9 +16,9 @@ use super::home::Home;
 use super::names::{
     CHECKPOINT, EVALUATIONS, HISTORY, MODEL, OutputFiles, ROUNDS, STATE, is_output,
 };
-use super::publish;
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
 use super::state::{AFRESH, RunOutcome, State};
+use super::{publish, sent_ahead};
 use crate::job::metrics;
 use crate::job::snapshot::Resumed;
 use crate::workflow::study::setup::Study;
@@ -55,6 +55,7 @@ pub(super) fn begin(
         state = going_on(earlier, state, is_copy);
     }
     state.home = Some(home);
+    sent_ahead::check(files, state.rounds_done, &study.job)?;
     let mut history = History::read(&files.private(HISTORY))?;
     let changes = history.go_on(
         Period::new(&state, study.job.settings(), app),

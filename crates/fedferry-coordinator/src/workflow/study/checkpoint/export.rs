@@ -3,7 +3,7 @@
 //! It has the results and their records, and not the checkpoints that a job goes on from.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use fedferry_job::support::files;
@@ -13,7 +13,6 @@ use super::history::History;
 use super::names::{
     BEST, BEST_FOLDER, CHECKPOINT, EVALUATION, EVALUATIONS, HISTORY, LATEST, ROUNDS, STATE,
 };
-use super::state::RunOutcome;
 use super::stored::StoredRun;
 use crate::job::metrics::{self, Lengths};
 
@@ -53,15 +52,20 @@ impl Export {
         Path::new(CHECKPOINT).join(STATE)
     }
 
+    /// Whether a copy can have this file. The rest of `checkpoint` holds single sites' updates, among other things.
+    pub(crate) fn may_have(name: &Path) -> bool {
+        let records = [ROUNDS, EVALUATIONS].map(|it| Path::new(CHECKPOINT).join(it));
+        let first = name.components().find(|it| *it != Component::CurDir);
+        let is_private = first.is_some_and(|it| it.as_os_str() == CHECKPOINT);
+        !is_private || records.iter().any(|it| it == name)
+    }
+
     fn take(run: StoredRun, initial: &Path, is_running: bool) -> Result<Self> {
         let mut export = Self {
             study: run.study_id().into(),
             ..Self::default()
         };
-        let is_finished = matches!(
-            run.outcome(),
-            Some(RunOutcome::Finished | RunOutcome::StoppedEarly)
-        );
+        let is_finished = run.is_finished();
         if !is_finished {
             export.add_models_so_far(&run, initial)?;
         }
@@ -150,5 +154,19 @@ impl Export {
             serde_json::to_string_pretty(&history)?,
         );
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_the_checkpoint_only_the_records_are_given_out() {
+        let may_have = |name: &str| Export::may_have(name.as_ref());
+        assert!(may_have("metrics.jsonl") && may_have("checkpoint/rounds.jsonl"));
+        assert!(may_have("tb_events/checkpoint/events"));
+        assert!(!may_have("checkpoint/results/site-1.safetensors"));
+        assert!(!may_have("./checkpoint//results/site-1.safetensors"));
     }
 }

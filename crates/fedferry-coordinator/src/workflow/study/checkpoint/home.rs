@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::Result;
+use fedferry_job::kit::state_folder;
 use fedferry_job::support::files;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -31,7 +32,7 @@ impl Home {
     /// For a study whose folder has no record of where it was: the first folder that went on with it under the server's
     /// `kit`, which may be this one.
     pub(super) fn first_under(&self, kit: &Path, study: &str) -> Result<Self> {
-        let folder = kit.join(".fedferry/homes");
+        let folder = state_folder(kit).join("homes");
         let file = folder.join(format!("{study}.json"));
         if file.try_exists()? {
             return Ok(serde_json::from_value(files::read_versioned(

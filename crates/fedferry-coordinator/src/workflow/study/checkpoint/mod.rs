@@ -9,7 +9,9 @@ mod names;
 mod privacy;
 mod publish;
 mod records;
+mod results;
 mod saved;
+pub(crate) mod sent_ahead;
 mod software;
 mod state;
 mod stored;
@@ -42,13 +44,12 @@ pub(crate) use attempt::{Checkpoint, check_nothing_is_replaced, open_checked};
 pub(crate) use best::Best;
 pub(crate) use export::Export;
 pub(crate) use history::Period;
-pub(crate) use names::{FEDERATED, ResultFolder, SWEEP_MARK, holds_results};
-pub(crate) use names::{OutputFiles, is_output};
+pub(crate) use names::{FEDERATED, OutputFiles, SWEEP_MARK, holds_results, is_output};
 pub(crate) use records::append as append_records;
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
+pub(crate) use results::ResultFolder;
 pub(crate) use state::{AFRESH, JournalMark, RunOutcome, UsedVersions};
-pub(crate) use stored::Goal;
-pub(crate) use stored::StoredRun;
+pub(crate) use stored::{Goal, StoredRun};
 
 /// By site: the tasks that have made its local tensors or rounding error, as of the latest round and of the best.
 pub(crate) struct LocalSources {
@@ -230,17 +231,20 @@ impl OutputFolder {
             .get(site)
             .cloned()
             .unwrap_or_default();
-        if keys.iter().all(|key| known.contains(key)) {
+        let mut keys = Vec::from_iter(keys.iter().filter(|key| !known.contains(*key)));
+        if !keys.is_empty() {
+            let settings = self.study.job.settings();
+            keys.retain(|key| settings.contains_key(*key));
+        }
+        if keys.is_empty() {
             return Ok(());
         }
-        let settings = self.study.job.settings();
-        let keys = keys.iter().filter(|key| settings.contains_key(*key));
         self.update(|state| {
             state
                 .overridden
                 .entry(site.into())
                 .or_default()
-                .extend(keys.cloned())
+                .extend(keys.into_iter().cloned())
         })
     }
 
@@ -302,6 +306,7 @@ impl OutputFolder {
                 );
             }
         })?;
+        sent_ahead::discard(&self.files);
         self.discard_old_models();
         Ok(())
     }

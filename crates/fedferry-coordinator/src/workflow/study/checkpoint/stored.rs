@@ -13,8 +13,7 @@ use super::best::Best;
 use super::history::{History, Period};
 use super::names::{EVALUATIONS, HISTORY, OutputFiles, ROUNDS, STATE, is_output};
 use super::records::{self, EvaluationLine, EvaluationRecord, RoundRecord};
-use super::state::UsedVersions;
-use super::state::{RunOutcome, State};
+use super::state::{RunOutcome, State, UsedVersions};
 use crate::workflow::study::setup::Study;
 
 /// What a job's best model is chosen by.

@@ -177,7 +177,7 @@ impl<'a> Fedferry<'a> {
 impl Upstream for Fedferry<'_> {
     type TaskMessage = Shareable;
     const AWAITS_ANSWERS: bool = false;
-    const CAN_GO_ON: bool = true;
+    const IS_COORDINATOR: bool = true;
 
     async fn ask_for_task(&self) -> Result<Shareable, Error> {
         let reply = self
