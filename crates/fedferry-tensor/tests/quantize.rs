@@ -207,7 +207,7 @@ fn any_range_of_bytes_reads_as_in_the_whole() {
     let roundings = [Bits::Four.into(), Rounding::Largest(0.03)].into_iter();
     for (dtype, rounding) in roundings.flat_map(|it| FLOATS.map(|dtype| (dtype, it))) {
         let [start, trained] = ["start", "trained"].map(|name| {
-            let values: Vec<_> = (0..5000).map(|_| dice.f64()).collect();
+            let values: Vec<_> = (0..9000).map(|_| dice.f64()).collect();
             model(&folder.path().join(name), dtype, &values)
         });
         let quantized = Quantized::new(&trained, &start, None, rounding).unwrap();

@@ -237,7 +237,7 @@ fn a_folder_is_read_as_one_table_unless_it_holds_other_files() {
     let dataset = Dataset::at(folder.path());
     let reading = dataset.read_through().unwrap();
     assert_eq!(
-        (reading.rows, reading.columns[0].range),
+        (reading.rows, reading.columns[1].range),
         (3, Some((50.0, 70.0)))
     );
 
