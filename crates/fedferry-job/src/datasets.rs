@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use crate::privacy::PrivacyRules;
+use crate::spec::nearest;
 use crate::support::{a_few, files, names};
 
 pub const DATASETS: &str = "local/datasets.toml";
@@ -57,10 +58,7 @@ impl Datasets {
 
     /// As [`read`](Self::read), with an error that the server may hear.
     pub fn read_for_command(kit: &Path) -> Result<Self> {
-        Self::read(kit).map_err(|error| {
-            tracing::warn!("{error:#}");
-            anyhow!("the site cannot use its {DATASETS}; its log says why")
-        })
+        Self::read(kit).map_err(|error| files::unusable_at_site(DATASETS, &error))
     }
 
     pub fn write(&self, kit: &Path) -> Result<()> {
@@ -185,7 +183,7 @@ fn read_entry(entry: Value) -> Result<Entry> {
         Value::Table(mut keys) => {
             privacy = PrivacyRules::take_from(&mut keys)?;
             if let Some(key) = keys.keys().find(|it| !Dataset::KEYS.contains(&it.as_str())) {
-                let near = names::nearest(key, Dataset::KEYS.into_iter().chain(PrivacyRules::KEYS));
+                let near = nearest(key, Dataset::KEYS.into_iter().chain(PrivacyRules::KEYS)).0;
                 bail!("{key:?} is not a key of a dataset; the nearest is {near}");
             }
             let read = keys.try_into();

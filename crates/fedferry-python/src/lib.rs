@@ -36,6 +36,13 @@ pyo3::create_exception!(
     Error,
     "A charge would pass the privacy budget of its dataset at this site, so nothing was charged."
 );
+// Only an exception's name reaches the researcher, so this one's says what to do.
+pyo3::create_exception!(
+    fedferry,
+    DatasetNotListedInJobError,
+    Error,
+    "The job file lacks that name under `datasets`."
+);
 
 fn failure(error: impl ToString) -> PyErr {
     Error::new_err(error.to_string())

@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::values::{to_dict, to_image, to_map, to_value};
-use crate::{BudgetSpent, failure};
+use crate::{BudgetSpent, DatasetNotListedInJobError, failure};
 
 /// How long Ctrl-C may go unnoticed.
 const SLICE: Duration = Duration::from_millis(50);
@@ -140,7 +140,13 @@ impl Link {
 
     #[staticmethod]
     fn dataset(name: &str) -> PyResult<std::ffi::OsString> {
-        Ok(Trainer::dataset(name).map_err(failure)?.into())
+        match Trainer::dataset(name) {
+            Ok(path) => Ok(path.into()),
+            Err(error @ Error::UnlistedDataset(_)) => {
+                Err(DatasetNotListedInJobError::new_err(error.to_string()))
+            }
+            Err(other) => Err(failure(other)),
+        }
     }
 
     fn spend_privacy(

@@ -150,3 +150,6 @@ def test_pooled_scores_are_those_of_all_rows_even_where_a_site_has_one_class(pla
     assert result["best"]["value"] == means(result)[0]["metrics"]["auc"]
     assert result["scores"][2]["metrics"] == {"auc": None, "n": 4115, "top": 3, "recall": 3 / 90}
     assert "The pooled ROC curve" in page(result) and "12345" in page(result)
+    assert "The pooled auc is an estimate" in page(result)
+    place.fedferry("report", Path(result["report"]).parent, "--csv", "scores.csv")
+    assert ",all sites," in (place.path / "scores.csv").read_text().splitlines()[-1]

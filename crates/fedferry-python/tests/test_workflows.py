@@ -277,3 +277,8 @@ def test_a_free_output_keeps_one_array_under_both_of_its_names(place):
     flow = 'assert set(job.ask("train", job.model)[0].models["free"].to_numpy()) == {"w", "copy"}\njob.save(job.model)'
     place.workflow(flow, trainer, OUTPUTS, sites=["a"])
     assert run(place)["ok"]
+
+
+def test_the_researcher_learns_that_the_job_lacks_a_dataset(place):
+    place.workflow(FEDAVG, ADD.replace("while task", 'flare.dataset("heart")\nwhile task'), OUTPUTS, sites=["a"])
+    assert "DatasetNotListedInJobError at " in run(place, ok=False)["error"]

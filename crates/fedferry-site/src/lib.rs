@@ -46,7 +46,7 @@ pub use egress::{OtherSum, SumRecord, SumRecords, WITHHELD};
 pub use jobs::{end_orphans, keep_trainers_files};
 pub use operate::{ask_status, examine};
 pub use options::Options;
-pub use store::audit::{Audit, AuditSummary, Entry, JobSummary};
+pub use store::audit::{AUDIT_FILE, Audit, AuditSummary, Entry, JobSummary};
 pub use store::ledgers::Ledgers;
 pub use store::studies::{KeptStudy, Studies};
 

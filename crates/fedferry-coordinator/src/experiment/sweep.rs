@@ -40,7 +40,7 @@ impl SweepFolder {
             page: Some(self.0.join("comparison.html")),
             csv: Some(self.0.join("scores.csv")),
             figures: None,
-            compares_one: true,
+            summary: Some(self.0.join("summary.csv")),
         };
         write_reports(&runs, wanted)
     }

@@ -8,10 +8,8 @@ use serde_json::{Value as Json, json};
 
 use super::document::{Row, in_natural_order, name, text, wide_table};
 use super::run::add_to_its_round;
-use super::scores::{self, score};
+use super::scores::{self, ALL_SITES, score};
 use crate::workflow::study::checkpoint::{EvaluationLine, FEDERATED, StoredRun, is_output};
-
-const ALL_SITES: &str = "all sites";
 
 /// The federated model comes first. It is empty unless some site's own model has been scored after the run's rounds.
 #[derive(Default)]

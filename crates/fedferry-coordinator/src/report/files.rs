@@ -10,12 +10,12 @@ use fedferry_job::support::{Summary, counted, files};
 use itertools::Itertools;
 use serde_json::json;
 
-use super::comparison::Comparison;
+use super::comparison::{Comparison, SUMMARY_COLUMNS};
 use super::curve::Detail;
 use super::drawing::{self, Chart, Drawing};
 use super::run::Run;
 use super::{analysis, charts, document, scores_table, whole};
-use crate::workflow::study::checkpoint::{OutputFiles, is_output};
+use crate::workflow::study::checkpoint::{OutputFiles, SWEEP_MARK, is_output};
 
 const COMPARISON: &str = "comparison.html";
 
@@ -53,15 +53,15 @@ pub struct Reports {
     pub csv: Option<PathBuf>,
     /// A folder for the charts.
     pub figures: Option<PathBuf>,
-    /// Whether even one run gets a comparison.
-    pub compares_one: bool,
+    /// That of a sweep, for the table of its groups. Then even one run gets a comparison.
+    pub summary: Option<PathBuf>,
 }
 
 /// Writes the report of one output folder or the comparison of several.
 pub fn write_reports(folders: &[PathBuf], wanted: Reports) -> Result<Summary> {
-    let runs = read_runs(folders, &wanted)?;
+    let runs = read_runs(&with_runs_of_sweeps(folders)?, &wanted)?;
     let subject = match &runs[..] {
-        [run] if !wanted.compares_one => Subject::Run(run),
+        [run] if wanted.summary.is_none() => Subject::Run(run),
         _ => Subject::Comparison(Comparison::of(&runs)?.into()),
     };
     let path = std::path::absolute(wanted.page.unwrap_or(subject.usual_path()))?;
@@ -98,10 +98,35 @@ pub fn write_reports(folders: &[PathBuf], wanted: Reports) -> Result<Summary> {
         json["figures"] = written.iter().map(|it| it.to_string_lossy()).collect();
     }
     if let Subject::Comparison(comparison) = &subject {
+        if let Some(summary) = &wanted.summary {
+            check(summary, has_summary_columns, "a table", "--csv")?;
+            files::write(summary, comparison.summary_table()?)?;
+            text += &format!("\nWrote {}", summary.display());
+        }
         text = format!("{}\n\n{text}", comparison.as_text());
         json["groups"] = comparison.groups_json();
     }
     Ok(Summary::ok(text, json))
+}
+
+/// A sweep's folder stands for the runs in it.
+fn with_runs_of_sweeps(folders: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut runs = Vec::new();
+    for folder in folders {
+        if !folder.join(SWEEP_MARK).exists() {
+            runs.push(folder.clone());
+            continue;
+        }
+        let mut within = files::list(folder)?;
+        within.retain(|it| is_output(it));
+        ensure!(
+            !within.is_empty(),
+            "the sweep in {} has no run with results yet",
+            folder.display()
+        );
+        runs.extend(within.into_iter().sorted());
+    }
+    Ok(runs)
 }
 
 fn read_runs(folders: &[PathBuf], wanted: &Reports) -> Result<Vec<Run>> {
@@ -203,6 +228,12 @@ fn begins_with(beginning: &str) -> impl FnOnce(File) -> io::Result<bool> {
         file.take(beginning.len() as u64).read_to_end(&mut start)?;
         Ok(start == beginning.as_bytes())
     }
+}
+
+fn has_summary_columns(file: File) -> io::Result<bool> {
+    let mut table = csv::Reader::from_reader(file);
+    let headings = table.headers();
+    Ok(headings.is_ok_and(|it| it.iter().eq(SUMMARY_COLUMNS.split(','))))
 }
 
 fn check_page_may_go(path: &Path) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The section on the best model, or else the latest, with each site's scores.
 
 use fedferry_job::support::counted;
+use fedferry_pipe::Pooled;
 use itertools::Itertools;
 use maud::{Markup, html};
 use serde_json::Value as Json;
@@ -85,6 +86,20 @@ pub(super) fn is_pooled(lines: &[EvaluationLine], tag: &str) -> bool {
     lines.iter().any(|line| line.pooled.contains_key(tag))
 }
 
+/// What stands for a site's name beside the scores of all, if some of those are pooled. No site can have this name.
+pub(super) const ALL_SITES: &str = "all sites";
+
+/// Says so if `tag` is a pooled AUC, whose digits would otherwise pass for exact.
+pub(super) fn note_on_estimate(lines: &[EvaluationLine], tag: &str) -> Option<String> {
+    let parts = EvaluationLine::parts_in(lines, tag);
+    let is_auc = parts
+        .values()
+        .any(|it| matches!(it.pooled(), Some(Pooled::Auc(_))));
+    is_auc.then(|| {
+        format!("The pooled {} is an estimate from bins of at least 5 rows, and with few rows it can be off in its third digit.", text(tag))
+    })
+}
+
 fn by_site(run: &Run, lines: &[EvaluationLine]) -> Markup {
     let Some((mean, of_sites)) = lines.split_last() else {
         return html! {};
@@ -130,6 +145,7 @@ fn by_site(run: &Run, lines: &[EvaluationLine]) -> Markup {
         p.note {
             "A site's weight is how much it counts in a mean, usually the number of its examples."
             @if !pooled.is_empty() { " Pooled over all sites' rows, in place of a weighted mean: " (some_of(pooled.iter().copied())) "." }
+            @for note in pooled.iter().filter_map(|tag| note_on_estimate(lines, tag)) { " " (note) }
         }
         @for tag in &tags { (partial_mean(mean, of_sites, tag)) }
         @if !missing.is_empty() { p.warning { "These sites did not score this model: " (some_of(missing.into_iter())) "." } }

@@ -10,6 +10,7 @@ use serde_json::Value as Json;
 
 use super::labels::Labels;
 use super::run::Run;
+use super::scores::ALL_SITES;
 use crate::workflow::study::checkpoint::{EvaluationLine, StoredRun};
 
 const COLUMNS: [&str; 4] = ["run", "round", "site", "weight"];
@@ -48,11 +49,18 @@ pub(super) fn write(path: &Path, runs: &[Run]) -> Result<u64> {
     for (run, history) in runs.iter().zip(&labels.histories) {
         let name = as_text(&labels.name_of(run));
         let mut outcome = Ok(());
+        let mut has_pooled = false;
         StoredRun::open(run.stored.files.folder())?.new_scores(|line| {
+            has_pooled |= !line.pooled.is_empty();
+            let site = match &line.site {
+                Some(site) => site,
+                None if std::mem::take(&mut has_pooled) => ALL_SITES,
+                None => MEAN,
+            };
             let mut row = vec![
                 name.clone(),
                 line.round.to_string(),
-                as_text(line.site.as_deref().unwrap_or(MEAN)),
+                as_text(site),
                 line.weight.to_string(),
             ];
             let setting = |key: &String| history.get(key).map(|it| it.in_round(key, line.round));
@@ -93,7 +101,7 @@ pub(super) fn is_one(file: impl Read) -> bool {
             row[1].parse::<u64>().is_ok() && row[3].parse::<f64>().is_ok()
         };
         match row.ok().filter(is_ours) {
-            Some(row) => ends_with_mean = &row[2] == MEAN,
+            Some(row) => ends_with_mean = [MEAN, ALL_SITES].contains(&&row[2]),
             None => return false,
         }
     }

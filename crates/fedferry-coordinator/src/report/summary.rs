@@ -13,6 +13,7 @@ use serde_json::json;
 
 use super::cross_site::CrossSite;
 use super::run::add_to_its_round;
+use super::scores::{ALL_SITES, note_on_estimate};
 use super::{analysis, privacy, software};
 use crate::job::metrics;
 use crate::job::scores::{self, Means};
@@ -98,6 +99,10 @@ impl Finished {
         let mut text = self.text()?;
         if let Some(table) = self.cross_site.as_text(self.deciding_metric.as_ref()) {
             text = format!("{table}\n\n{text}");
+        }
+        let deciding = self.deciding_metric.as_ref();
+        if let Some(note) = deciding.and_then(|tag| note_on_estimate(&self.scores, tag)) {
+            text = format!("{note}\n{text}");
         }
         if let Some(report) = &self.report {
             write!(text, "\n  report:  {}", report.display())?;
@@ -216,6 +221,12 @@ impl Finished {
         };
         let mut text = format!("Scores of {}{with}:", model.display());
         let sites = self.scores.iter().filter_map(|line| line.site.clone());
+        let has_pooled = self.scores.iter().any(|line| !line.pooled.is_empty());
+        let of_all = if has_pooled {
+            ALL_SITES
+        } else {
+            "weighted mean"
+        };
         for line in &self.scores {
             // JSON has no NaN, so that is stored as null.
             let numbers = line
@@ -237,7 +248,7 @@ impl Finished {
             write!(
                 text,
                 "\n  {}: {shown}, at weight {}",
-                line.site.as_deref().unwrap_or("weighted mean"),
+                line.site.as_deref().unwrap_or(of_all),
                 line.weight
             )?;
         }

@@ -39,7 +39,7 @@ pub use policy::{POLICY, SitePolicy};
 pub use provision::{Approval, NewMembers, provision};
 pub(crate) use register::REGISTER;
 pub use register::{Register, Signing};
-pub use request::{accept, request};
+pub use request::{KitChange, accept, request};
 pub use revoked::{KnownRevocations, Renewals, RevocationFile, SignedList};
 pub use server_policy::ServerPolicy;
 pub use slurm_pool::{ANY_GPU, slurm_gres};

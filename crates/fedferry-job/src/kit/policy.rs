@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use toml::Table;
 
@@ -92,10 +92,8 @@ impl SitePolicy {
 
     /// As [`read`](Self::read), with an error that the server may hear.
     pub fn read_for_command(kit: &Kit) -> Result<Self> {
-        Self::read(&kit.folder, kit.federation).map_err(|error| {
-            tracing::warn!("{error:#}");
-            anyhow!("the site cannot use its {POLICY}; its log says why")
-        })
+        Self::read(&kit.folder, kit.federation)
+            .map_err(|error| files::unusable_at_site(POLICY, &error))
     }
 
     fn parse(text: String) -> Result<Self> {

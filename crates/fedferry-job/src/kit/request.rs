@@ -24,7 +24,14 @@ pub struct Accepted {
     pub name: String,
     pub server: String,
     pub root_fingerprint: String,
-    pub is_renewal: bool,
+    pub change: KitChange,
+}
+
+pub enum KitChange {
+    Completed,
+    Renewed,
+    /// It has accepted that answer before.
+    None,
 }
 
 /// A kit, or a folder that is to become a site's or a researcher's.
@@ -199,6 +206,18 @@ fn install(kit: &Applicant, answer: &SignedCertificates) -> Result<Accepted> {
             && credentials.iter().zip(&certificates).all(is_ours),
         "it answers no request of this kit; send its {REQUEST} from `fedferry kit request`"
     );
+    let mut pairs = credentials.iter().zip(&certificates);
+    let change = if !kit.is_complete {
+        KitChange::Completed
+    } else if pairs.any(|(own, certificate)| belong_together(certificate, &own.next_key)) {
+        KitChange::Renewed
+    } else {
+        ensure!(
+            credentials.iter().all(|own| !own.next_key.exists()),
+            "it is the answer to an earlier request, and renews nothing; accept the answer to the kit's present {REQUEST}"
+        );
+        KitChange::None
+    };
     let mut is_researcher = false;
     for certificate in &certificates {
         is_researcher = Kind::of(&roots.verify(certificate.as_bytes())?) == Some(Kind::Researcher);
@@ -228,7 +247,7 @@ fn install(kit: &Applicant, answer: &SignedCertificates) -> Result<Accepted> {
         name: if kit.is_server { SERVER.into() } else { name },
         server: answer.server.to_string(),
         root_fingerprint: keys::fingerprint(&answer.root),
-        is_renewal: kit.is_complete,
+        change,
     })
 }
 

@@ -10,9 +10,9 @@ use toml::Table;
 
 use super::JobSpec;
 use super::keys::{FlatSettings, Key, Setting};
+use super::nearest;
 use super::source::{Mistake, require};
 use crate::datasets::{self, Datasets};
-use crate::support::names::nearest;
 
 pub(super) const SITE_DATASETS: &str = "site_datasets";
 /// The keys that a job with an analysis may have.
@@ -76,7 +76,7 @@ impl JobSpec {
             datasets::check_name(&name).map_err(|error| Mistake::new(key, error))?;
         }
         for site in self.site_datasets.keys() {
-            let near = nearest(site, self.sites.iter().map(String::as_str));
+            let near = nearest(site, self.sites.iter().map(String::as_str)).0;
             require(
                 self.sites.contains(site) || sites_in_file.contains(site),
                 &format!("{SITE_DATASETS}.{site}"),

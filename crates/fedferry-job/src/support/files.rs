@@ -330,6 +330,12 @@ pub fn last_bytes(path: &Path, most: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Logs an `error` in one of the site's own files, which may quote that file, and returns one that the server may hear.
+pub fn unusable_at_site(file: &str, error: &anyhow::Error) -> anyhow::Error {
+    tracing::warn!("{error:#}");
+    anyhow::anyhow!("the site cannot use its {file}; its log says why")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,12 +6,14 @@ pub(super) mod way;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Output, Stdio};
+use std::time::Duration;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use fedferry_job::kit::ConfinementSettings;
 use tokio::process::Command;
+use tokio::time::timeout;
 
 use crate::processes::Exit;
 use crate::program::Program;
@@ -53,10 +55,17 @@ pub(super) fn environment(settings: &ConfinementSettings) -> Variables {
     usual.into_iter().chain(settings.environment()).collect()
 }
 
+/// That of a short command, which a hung file system or driver must not turn into a silent wait.
+pub(super) async fn output_of(command: &mut Command) -> io::Result<Output> {
+    const ANSWER_WITHIN: Duration = Duration::from_secs(180);
+    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
+    timeout(ANSWER_WITHIN, output).await?
+}
+
 /// Runs a trial `command` of the tool `name`. It `needs` what an error then names, unless the cause is plain.
 pub(super) async fn try_command(mut command: Command, name: &str, needs: &str) -> Result<()> {
-    let output = command.stdin(Stdio::null()).output().await;
-    let output = output.with_context(|| format!("cannot start {name}"))?;
+    let output = output_of(&mut command).await;
+    let output = output.with_context(|| format!("cannot run {name}"))?;
     let said = String::from_utf8_lossy(&output.stderr);
     let said = said.trim();
     if output.status.success() {

@@ -220,7 +220,7 @@ fn spawn(program: &Program, mut command: Command) -> Result<Processes> {
 }
 
 async fn room_for_files(bwrap: &Path, settings: &ConfinementSettings) -> Result<Option<u64>> {
-    let help = Command::new(bwrap).arg("--help").output().await;
+    let help = confinement::output_of(Command::new(bwrap).arg("--help")).await;
     let help = help.context("cannot start bwrap")?.stdout;
     // RHEL 8 and 9 and Ubuntu 22.04 have releases without it.
     if !String::from_utf8_lossy(&help).contains("--size") {

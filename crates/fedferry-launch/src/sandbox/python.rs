@@ -3,7 +3,6 @@
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use anyhow::{Context, Result};
 use fedferry_job::kit::ConfinementSettings;
@@ -38,7 +37,6 @@ impl Python {
         command
             .args(["-c", QUESTION])
             .current_dir("/")
-            .stdin(Stdio::null())
             .env("PATH", path)
             .env_remove("PYTHONPATH")
             .envs(settings.environment());
@@ -48,7 +46,7 @@ impl Python {
                 program.display()
             )
         };
-        let output = match command.output().await {
+        let output = match crate::confinement::output_of(&mut command).await {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             other => other.with_context(unanswered)?,
         };

@@ -87,7 +87,7 @@ pub(crate) enum Command {
         after_help = "Example:\n  fedferry report runs/a runs/b --out comparison.html --csv scores.csv"
     )]
     Report {
-        /// The jobs' output folders
+        /// The jobs' output folders, or that of a sweep
         #[arg(value_name = "OUT", required = true)]
         folders: Vec<PathBuf>,
         /// The page to write [default: OUT/report.html, or comparison.html for several]
@@ -186,7 +186,7 @@ pub(crate) enum Command {
     /// Verify an audit record, and sum up what has left a site, or who did what at a standing server
     #[command(after_help = "Example:\n  fedferry audit kits/site-1")]
     Audit {
-        /// The site's kit, or the server's
+        /// The site's kit or a copy of its record, or the server's kit
         kit: PathBuf,
         /// Sum up only this job, with all of its attempts
         #[arg(long, value_name = "ID")]

@@ -53,10 +53,24 @@ pub(super) fn review(folder: &Path) -> Result<Summary> {
         lines.push(format!(
             "Decide with `fedferry approve {shown} HASH` or `fedferry reject {shown} HASH`."
         ));
+        if !with(Decision::Waiting)
+            .map(|it| it.app.files_hash())
+            .all_unique()
+        {
+            lines.push(format!(
+                "Some of these have the same files, as the runs of a sweep do. To approve those at once, list the settings that differ under may_vary in {POLICY}. They then come again as one app, with a new hash."
+            ));
+        }
     }
-    for Submission { app, .. } in with(Decision::Approved) {
+    for Submission { app, decision, .. } in all.iter().filter(|it| it.decision != Decision::Waiting)
+    {
+        let verdict = if *decision == Decision::Approved {
+            "Approved"
+        } else {
+            "Rejected"
+        };
         let what = OtherSum::in_app(app).map_or("", |_| "a second sum for ");
-        lines.push(format!("Approved: {} ({what}{})", app.hash(), app.name));
+        lines.push(format!("{verdict}: {} ({what}{})", app.hash(), app.name));
     }
     if !policy.needs_approval() {
         lines.push(format!(
@@ -254,7 +268,7 @@ fn find(kit: &Path, typed: &str) -> Result<App> {
     );
     apps.pop().with_context(|| {
         format!(
-            "this site has been sent no app with the hash {typed:?}; `fedferry review` lists them"
+            "this site has been sent no app with the hash {typed:?}; `fedferry review` has it in the line `hash`"
         )
     })
 }

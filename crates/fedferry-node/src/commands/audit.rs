@@ -1,11 +1,11 @@
 //! `audit`: the site's record, verified and summed up for a data-protection officer.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fedferry_job::kit::{self, Kind};
 use fedferry_job::support::{Summary, counted, printable};
-use fedferry_site::{AuditSummary, JobSummary};
+use fedferry_site::{AUDIT_FILE, AuditSummary, JobSummary};
 use indicatif::DecimalBytes;
 use itertools::Itertools;
 use serde_json::json;
@@ -21,7 +21,7 @@ pub(super) fn run(folder: &Path, job: Option<&str>) -> Result<Summary> {
     {
         return fedferry_coordinator::describe_server_audit(&kit, job);
     }
-    let summary = AuditSummary::read(&kit::site_folder(folder)?, job)?;
+    let summary = AuditSummary::read(&record_at(folder)?, job)?;
     let mut lines = vec![format!(
         "The chain is unbroken from line {} ({}) to line {} ({}), whose hash is {}.",
         summary.first_line,
@@ -32,7 +32,7 @@ pub(super) fn run(folder: &Path, job: Option<&str>) -> Result<Summary> {
     )];
     if summary.first_line > 1 {
         lines.push(
-            "The files with the lines before that are not in the kit, and were not checked.".into(),
+            "The files with the lines before that are not beside it, and were not checked.".into(),
         );
     }
     for job in &summary.jobs {
@@ -45,6 +45,17 @@ pub(super) fn run(folder: &Path, job: Option<&str>) -> Result<Summary> {
 
     let text = lines.iter().map(|line| printable(line)).join("\n");
     Ok(Summary::ok(text, json!(summary)))
+}
+
+/// A site's record may have left its kit, as a copy for an officer does.
+fn record_at(path: &Path) -> Result<PathBuf> {
+    if path.is_file() {
+        return Ok(path.into());
+    }
+    match path.join(AUDIT_FILE) {
+        record if record.is_file() => Ok(record),
+        _ => Ok(kit::site_folder(path)?.join(AUDIT_FILE)),
+    }
 }
 
 fn describe_job(job: &JobSummary) -> Vec<String> {
@@ -63,6 +74,9 @@ fn describe_job(job: &JobSummary) -> Vec<String> {
             format!("  ran:       from {started} to {ended}, and failed: {error}")
         }
     });
+    if let Some(launcher) = job.launcher.as_ref().filter(|_| job.analysis.is_none()) {
+        lines.push(format!("  trainer:   it ran {launcher}"));
+    }
     if let Some(image) = &job.image {
         lines.push(format!(
             "  image:     {}, with the SHA-256 {}",
@@ -74,8 +88,9 @@ fn describe_job(job: &JobSummary) -> Vec<String> {
     }
     for (dataset, steps) in &job.steps_charged {
         lines.push(format!(
-            "  charged:   {} of DP-SGD on {dataset}",
-            counted(steps, "step")
+            "  charged:   {} of DP-SGD on {dataset}, which had then spent ε = {:.3}",
+            counted(steps, "step"),
+            job.spent[dataset]
         ));
     }
     if let Some(analysis) = &job.analysis {
@@ -85,7 +100,7 @@ fn describe_job(job: &JobSummary) -> Vec<String> {
             analysis.columns.join(", ")
         ));
         lines.push(format!(
-            "  sums:      {} left; {} masked",
+            "  sums:      {} were sent; {} masked",
             job.sums, job.sums_masked
         ));
     } else if job.way.as_deref() == Some("stock") {
@@ -95,7 +110,7 @@ fn describe_job(job: &JobSummary) -> Vec<String> {
     }
     if job.log_bytes > 0 {
         lines.push(format!(
-            "  printed:   {} of its log left",
+            "  printed:   {} of its log were sent",
             DecimalBytes(job.log_bytes)
         ));
     }
@@ -109,7 +124,7 @@ fn describe_sendings(job: &JobSummary) -> [String; 5] {
         .map(|(tag, count)| format!("{tag} ({count})"));
     [
         format!(
-            "  tensors:   {} left, with {} and {} in all; {} masked; the server took {}",
+            "  tensors:   {} sent, with {} and {} in all; {} masked; the server took {}",
             counted(job.results, "result"),
             counted(job.tensors, "tensor"),
             DecimalBytes(job.bytes),
@@ -162,7 +177,10 @@ fn describe_commands(summary: &AuditSummary) -> Vec<String> {
             ));
         }
     }
-    section("Admin commands", lines)
+    section(
+        "Admin commands, of which check_resource is refused for as long as a job must wait",
+        lines,
+    )
 }
 
 fn section(heading: &str, lines: Vec<String>) -> Vec<String> {

@@ -92,6 +92,13 @@ fn describe(reading: &Reading) -> Vec<String> {
         reading.columns.iter().map(row),
     );
     lines.extend(table.lines().map(|line| format!("  {line}")));
+    let is_garbled = |it: &ColumnReading| it.name.contains(char::REPLACEMENT_CHARACTER);
+    if reading.columns.iter().any(is_garbled) {
+        lines.push(
+            r#"  Its header is not UTF-8; set encoding in its entry, such as "windows-1252"."#
+                .into(),
+        );
+    }
     // A column of words has one in every line, and that is no news.
     let mixed = reading.columns.iter().filter(|it| it.numbers > 0);
     lines.extend(mixed.filter_map(|it| {

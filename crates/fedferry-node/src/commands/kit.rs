@@ -4,7 +4,9 @@ use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use fedferry_job::kit::{self, Approval, Fingerprint, Issued, NewMembers, Register, Signing};
+use fedferry_job::kit::{
+    self, Approval, Fingerprint, Issued, KitChange, NewMembers, Register, Signing,
+};
 use fedferry_job::support::names::{self, SERVER};
 use fedferry_job::support::{Summary, printable};
 use fedferry_net::Url;
@@ -82,10 +84,10 @@ fn sign(authority: &Path, request: &Path, signing: Signing, out: &Path) -> Resul
 
 fn accept(folder: &Path, answer: &Path, root: Option<&Fingerprint>) -> Result<Summary> {
     let accepted = kit::accept(folder, answer, root, ask_at_terminal)?;
-    let outcome = if accepted.is_renewal {
-        "is renewed; restart what runs on it"
-    } else {
-        "is complete"
+    let outcome = match accepted.change {
+        KitChange::Completed => "is complete",
+        KitChange::Renewed => "is renewed; restart what runs on it",
+        KitChange::None => "has that certificate already, so nothing is renewed",
     };
     let text = format!(
         "The kit of {} for {} {outcome}. Its root's fingerprint is\n  {}",

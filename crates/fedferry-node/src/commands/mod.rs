@@ -86,7 +86,7 @@ pub(crate) async fn run(
                 page: out,
                 csv,
                 figures,
-                compares_one: false,
+                summary: None,
             };
             unless_stopped(&stop, blocking(move || write_reports(&folders, wanted))).await
         }

@@ -68,6 +68,8 @@ fn a_listed_analysis_runs_at_once_and_any_other_waits_for_approval() {
     );
     assert_eq!(it.ok("audit kits/site-1")["jobs"][0]["sums"], 0);
 
+    it.write("kits/site-3/local/datasets.toml", "heart = '/nowhere.csv'");
+    it.fails("doctor kits/site-3", &["cannot find its dataset"]);
     name_dataset(&it, "site-3", "");
     let listed = it.ok("datasets kits/ana");
     let [open, closed] = [0, 1].map(|site| &listed["sites"][site]["datasets"][0]);

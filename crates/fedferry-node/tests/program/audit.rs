@@ -64,6 +64,14 @@ fn the_record_has_all_that_left_and_no_value() {
         (&job["tags"], &job["scores"]),
         (&json!({"train": 2, "validate": 2}), &json!(["distance"]))
     );
+    assert_eq!(job["launcher"], "as plain processes");
+    place.write("copy/audit.jsonl", place.read(RECORD));
+    for copy in ["copy", "copy/audit.jsonl"] {
+        let summary = place.ok(&format!("audit {copy} --job {}", &id[..8]));
+        assert_eq!(summary["jobs"][0], *job);
+    }
+    place.write("copy/audit.jsonl", "");
+    place.fails("audit copy", &["is empty"]);
     place.fails("audit kits/site-1 --job other", &["no job with the id"]);
     place.edit(RECORD, r#""bytes":8"#, r#""bytes":4"#);
     place.fails(

@@ -49,6 +49,13 @@ fn a_sweep_groups_its_seeds_outlives_a_failed_run_and_then_does_only_what_is_mis
         &["lower is better", "The winner is config.add = 5.", "0 of 2"],
     );
 
+    assert_eq!(
+        place.read("all/summary.csv").lines().nth(2).unwrap(),
+        format!("config.add = 1,best,distance,2,8,{}", 2_f64.sqrt())
+    );
+    let again = place.ok("report all --figures figures");
+    assert_eq!(each(&again["groups"], "mean"), each(groups, "mean"));
+
     let starts = place.read(".starts").len();
     let result = place.ok(&sweep.replace("1,x,5", "1,2"));
     assert_eq!(place.read(".starts").len(), starts + 2);
@@ -113,6 +120,11 @@ fn a_standing_server_runs_a_sweep_with_baselines_once() {
     let sweep = "submit kits/ana job.toml --out all --sweep config.seed=0 --baselines";
     let first = standing.ok(sweep);
     assert_eq!(first["runs"][0]["cross_site"], cross_site());
+    let summary = standing.read("all/summary.csv");
+    assert!(
+        summary.contains(r#""final, site-1 alone",distance,1,6.375,"#),
+        "{summary}"
+    );
     assert_eq!(standing.ok(sweep), first);
     assert_eq!(
         standing.ok("jobs kits/ana")["jobs"]

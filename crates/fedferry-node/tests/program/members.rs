@@ -398,3 +398,10 @@ fn the_newest_certificates_of_format_1_still_count() {
     place.write("kits/server/.fedferry/certificates.json", "{");
     place.fails(SERVE, &["certificates.json", "restore"]);
 }
+
+#[test]
+fn an_earlier_answer_does_not_pass_for_a_renewal() {
+    let place = with_authority(&["site-1"]);
+    place.ok("kit request kits/site-1");
+    place.fails("kit accept kits/site-1 answer.pem", &["an earlier request"]);
+}

@@ -112,6 +112,7 @@ impl Engine {
                 .map(|text| hashes::of_bytes(text.as_bytes())),
             datasets: native.iter().flat_map(|it| it.datasets.clone()).collect(),
             image: image.transpose()?,
+            launcher: Some(site.launcher.describe()),
             analysis: native.and_then(|it| it.analysis.as_ref()).map(Into::into),
         };
         // In every job, so that a server cannot hide a revocation later by leaving out its list.

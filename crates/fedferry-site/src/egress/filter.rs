@@ -173,7 +173,7 @@ impl Filter {
         self.count += 1;
         if !std::mem::replace(&mut self.has_withheld, true) {
             tracing::info!(
-                "the site withholds {name:?}; all that it withholds is in {}. Without secure aggregation, metric_kinds and metrics in {POLICY} say what may leave",
+                "the site withholds {name:?}; all that it withholds is in {}. Without secure aggregation, metric_kinds and metrics in {POLICY} say what may leave, and beside a privacy budget its dataset needs scores = true",
                 self.file.display()
             );
         }

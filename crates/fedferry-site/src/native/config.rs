@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use fedferry_core::{Map, msgpack};
 use fedferry_job::kit::{OWN_CONFIG, read_own_config};
 use fedferry_job::proto::seal::Sealed;
@@ -18,10 +18,7 @@ pub(super) struct TrainerConfig {
 
 /// Writes the job's settings, with the site's own laid over them, as `fedferry_pipe::Trainer::job_config` reads them.
 pub(super) fn write(path: &Path, job: &Sealed, kit: &Path) -> Result<TrainerConfig> {
-    let own = read_own_config(kit).map_err(|error| {
-        tracing::warn!("{error:#}");
-        anyhow!("the site cannot use its {OWN_CONFIG}; its log says why")
-    })?;
+    let own = read_own_config(kit).map_err(|error| files::unusable_at_site(OWN_CONFIG, &error))?;
     let mut settings = job.config.clone();
     config::lay_over(&mut settings, config::to_map(&own));
     let overridden = overridden_keys(&job.config, &settings);

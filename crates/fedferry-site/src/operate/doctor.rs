@@ -6,14 +6,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use fedferry_job::datasets::Datasets;
 use fedferry_job::kit::{Federation, Kind, Kit, Local, Resources, Route, expiry};
 use fedferry_job::proto::NVFLARE_RELEASE;
-use fedferry_job::support::{Limits, Summary, files, printable, size};
+use fedferry_job::support::{Limits, Summary, a_few, files, printable, size};
 use fedferry_net::{Cell, Error, Proxy, Security, Stage};
 use rustix::fs::{Access, access, statvfs};
 use serde_json::json;
 
 use super::handover;
+use crate::store::ledgers::Ledgers;
 use crate::{server, stock};
 
 /// A firewall that drops packets says nothing, and someone is waiting for the answer.
@@ -126,6 +128,9 @@ async fn check_site(found: &mut Findings, kit: &Kit, python: Option<&Path>, limi
         let launcher = fedferry_launch::try_launcher(settings, &kit.folder, python).await;
         let described = launcher.map(|it| format!("trainers run {}", it.describe()));
         found.note("launcher", described);
+    }
+    if let Some(outcome) = datasets(kit).transpose() {
+        found.note("datasets", outcome);
     }
     // Only NVFlare has relays, which the site's files may name.
     let route = match local {
@@ -268,6 +273,21 @@ async fn reach_server(
         checked.map_err(|other| found.fail("protocol", other.into()))?;
     }
     Ok(said.protocol.is_none())
+}
+
+/// `None` if the site names none.
+fn datasets(kit: &Kit) -> Result<Option<String>> {
+    let datasets = Datasets::read(&kit.folder)?;
+    let names = Vec::from_iter(datasets.iter().map(|(name, _)| name));
+    for name in &names {
+        datasets.get(name)?;
+        Ledgers::of_kit(&kit.folder).check(name, &datasets)?;
+    }
+    let detail = format!(
+        "the site has {}; `fedferry datasets` reads them",
+        a_few(&names)
+    );
+    Ok((!names.is_empty()).then_some(detail))
 }
 
 fn gpus(resources: Resources) -> Result<String> {

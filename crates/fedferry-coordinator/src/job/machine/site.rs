@@ -425,7 +425,8 @@ impl Site {
             }
         };
         absence.awaited_until = Some(context.now + context.config.absence);
-        if absence.awaited_approval.replace(reason.clone()).is_none() {
+        // The reason names a hash, which changes with the site's `may_vary`.
+        if absence.awaited_approval.replace(reason.clone()).as_ref() != Some(reason) {
             context.say(Notice::AwaitsApproval {
                 site: self.name.clone(),
                 cause: reason.clone(),

@@ -124,7 +124,7 @@ fn table_one(title: String, cohorts: &[Cohort<'_>], analysis: &Analysis) -> Show
     let notes = [
         (
             cohorts.iter().any(holds_back),
-            "A site holds back any figure that is of too few rows, or would give one away. A count that lacks such a part is a range.",
+            "A site holds back any figure that is of too few rows, or would give one away. A count that lacks such a part is a range. The report shows by site where that is; fewer levels, or no `by`, make it rarer.",
         ),
         (
             has("*"),
@@ -132,7 +132,7 @@ fn table_one(title: String, cohorts: &[Cohort<'_>], analysis: &Analysis) -> Show
         ),
         (
             has("≈"),
-            "≈ Estimated from counts on a grid. The report and result.csv have the bounds.",
+            "≈ Estimated from counts on a grid, and rough where many rows have one value. The report and result.csv have the bounds, also of a quartile at the grid's open end, which has no estimate.",
         ),
     ];
     let notes = notes.into_iter().filter(|(is_due, _)| *is_due);

@@ -12,15 +12,18 @@ use fedferry_job::support::{columns, printable};
 use itertools::Itertools;
 use serde_json::{Value as Json, json};
 
-use super::cross_site::CrossSite;
+use super::cross_site::{CrossSite, Scored};
 use super::curve::Curve;
 use super::document::number;
 use super::labels::{Labels, is_seed};
 use super::run::Run;
+use super::scores::note_on_estimate;
+use super::scores_table;
 use crate::workflow::study::checkpoint::Goal;
 use common::CommonSites;
 use groups::{Group, Spread};
 
+pub(super) const SUMMARY_COLUMNS: &str = "group,model,metric,n,mean,sd";
 const NO_SCORE: &str = "no score";
 
 pub(super) struct Comparison<'a> {
@@ -118,14 +121,15 @@ impl<'a> Comparison<'a> {
         })
     }
 
+    /// One of each name, from any run's baselines.
+    fn final_models(&self) -> impl Iterator<Item = &Scored> {
+        let all = self.baselines.iter().flat_map(|it| &it.0);
+        all.unique_by(|it| &it.model)
+    }
+
     /// The headings, and a row for each model with a cell for each group. `None` if no run has baselines.
     fn baselines_table(&self) -> Option<(Vec<&str>, Vec<Vec<String>>)> {
-        let models = self
-            .baselines
-            .iter()
-            .flat_map(|it| &it.0)
-            .unique_by(|it| &it.model);
-        let rows = models.map(|scored| {
+        let rows = self.final_models().map(|scored| {
             let cells = self
                 .groups
                 .iter()
@@ -182,6 +186,8 @@ impl<'a> Comparison<'a> {
         let mut sentences = vec![format!(
             "The score is the {metric} of each run's {model}, and {better} is better."
         )];
+        let mut latest = self.runs.iter().map(|run| &run.scores.latest);
+        sentences.extend(latest.find_map(|lines| note_on_estimate(lines, metric)));
         match &self.leaders()[..] {
             [] => {}
             [winner] if winner.finished.len() == 1 => sentences.push(format!(
@@ -239,6 +245,33 @@ impl<'a> Comparison<'a> {
             ));
         }
         parts.join("\n\n")
+    }
+
+    /// For each group: its score, and with baselines that of each final model.
+    pub(super) fn summary_table(&self) -> Result<Vec<u8>> {
+        let mut table = csv::Writer::from_writer(Vec::new());
+        table.write_record(SUMMARY_COLUMNS.split(','))?;
+        let metric = self.metric().map_or("", String::as_str);
+        let chosen = if self.goal.is_some() { "best" } else { "final" };
+        for group in &self.groups {
+            let mut models = vec![(chosen.to_owned(), self.spread(group))];
+            for scored in self.final_models() {
+                let spread = self.spread_alone(group, &scored.model);
+                models.push((format!("final, {}", scored.label()), spread));
+            }
+            for (model, spread) in models {
+                let words = [&group.label, &model, metric].map(scores_table::as_text);
+                let count = group.finished.len() as f64;
+                let numbers = [
+                    Some(count),
+                    spread.map(|it| it.mean),
+                    spread.and_then(|it| it.sd),
+                ];
+                let numbers = numbers.map(|it| it.map(|it| it.to_string()).unwrap_or_default());
+                table.write_record([words, numbers].concat())?;
+            }
+        }
+        Ok(scores_table::for_excel(table.into_inner()?))
     }
 
     pub(super) fn groups_json(&self) -> Json {

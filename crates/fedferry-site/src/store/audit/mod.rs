@@ -14,7 +14,7 @@ use tokio::task::block_in_place;
 
 pub use summary::{AuditSummary, JobSummary};
 
-const FILE: &str = "audit.jsonl";
+pub const AUDIT_FILE: &str = "audit.jsonl";
 /// Of a name or a reason that a peer or a trainer has chosen, in bytes.
 const MAX_TEXT: usize = 256;
 /// Of the names in one line.
@@ -65,6 +65,9 @@ pub enum Entry {
         analysis: Option<RecordedAnalysis>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         image: Option<RecordedImage>,
+        /// How its trainers run, in words.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        launcher: Option<String>,
     },
     /// Written before the trainer hears that it may take these steps.
     Charge {
@@ -210,7 +213,7 @@ pub struct Audit(AuditLog);
 
 impl Audit {
     pub fn of_kit(kit: &Path, limits: Limits) -> Self {
-        Self(AuditLog::new(kit.join(FILE)).rotating_at(limits.audit))
+        Self(AuditLog::new(kit.join(AUDIT_FILE)).rotating_at(limits.audit))
     }
 
     /// For what is about to be done. It returns once the line is on disk.

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use fedferry_admin::AuditLog;
 use fedferry_job::support::files;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Audit, Entry, FILE, Kind, RecordedAnalysis, RecordedImage, Sending, Sent, Verdict};
+use super::{Entry, Kind, RecordedAnalysis, RecordedImage, Sending, Sent, Verdict};
 
 #[derive(Default, Serialize)]
 pub struct AuditSummary {
@@ -52,8 +53,11 @@ pub struct JobSummary {
     pub way: Option<String>,
     pub datasets: Vec<String>,
     pub image: Option<RecordedImage>,
+    pub launcher: Option<String>,
     /// By dataset: the steps of private training that it has charged.
     pub steps_charged: BTreeMap<String, u64>,
+    /// By dataset: the ε of all jobs so far, after its last charge.
+    pub spent: BTreeMap<String, f64>,
     pub analysis: Option<RecordedAnalysis>,
     /// The numbers that an analysis has let out, and how many of those were masked.
     pub sums: u64,
@@ -75,17 +79,19 @@ pub struct JobSummary {
 }
 
 impl AuditSummary {
-    /// Verifies the whole record. With `job`, it sums up only that: one attempt, or all that share an id.
-    pub fn read(kit: &Path, job: Option<&str>) -> Result<Self> {
+    /// Verifies the whole `record`. With `job`, it sums up only the attempts whose ids begin with that.
+    pub fn read(record: &Path, job: Option<&str>) -> Result<Self> {
+        let shown = record.display();
         ensure!(
-            files::is_there(&kit.join(FILE))?,
-            "{} has no {FILE}; a site begins one when it starts",
-            kit.display()
+            files::is_there(record)?,
+            "there is no {shown}; a site begins one when it starts"
         );
         let mut summary = Self::default();
-        let chain = Audit::of_kit(kit, Default::default())
-            .0
-            .verify(|line| summary.add(line, job))?;
+        let chain = AuditLog::new(record).verify(|line| summary.add(line, job))?;
+        ensure!(
+            chain.last_line > 0,
+            "{shown} is empty, so it shows nothing; a site writes a line as soon as it starts"
+        );
         if let Some(job) = job {
             ensure!(
                 !summary.jobs.is_empty() || !summary.commands.is_empty(),
@@ -110,11 +116,7 @@ impl AuditSummary {
         self.until = Some(time.clone());
         let entry = Entry::deserialize(line).unwrap_or(Entry::Other);
         let id = line["job"].as_str().unwrap_or_default();
-        let is_attempt = |wanted| {
-            id.rsplit_once('-')
-                .is_some_and(|(study, _)| study == wanted)
-        };
-        let is_wanted = only_job.is_none_or(|wanted| id == wanted || is_attempt(wanted));
+        let is_wanted = only_job.is_none_or(|wanted| is_named_by(id, wanted));
         match entry {
             Entry::Approval {
                 hash,
@@ -161,6 +163,7 @@ impl AuditSummary {
                 datasets,
                 analysis,
                 image,
+                launcher,
                 ..
             } => {
                 let job = self.job(id);
@@ -170,10 +173,17 @@ impl AuditSummary {
                 job.datasets = datasets;
                 job.analysis = analysis;
                 job.image = image;
+                job.launcher = launcher;
                 job.started.get_or_insert(time);
                 job.ended = None;
             }
-            Entry::Charge { dataset, steps, .. } => {
+            Entry::Charge {
+                dataset,
+                steps,
+                spent,
+                ..
+            } => {
+                self.job(id).spent.insert(dataset.clone(), spent);
                 let total = self.job(id).steps_charged.entry(dataset).or_default();
                 *total = total.saturating_add(steps);
             }
@@ -198,6 +208,12 @@ impl AuditSummary {
         });
         &mut self.jobs[index]
     }
+}
+
+/// Whether `wanted` is the attempt's whole `id`, or some of its first parts, such as the 8 digits that a server shows.
+fn is_named_by(id: &str, wanted: &str) -> bool {
+    let rest = id.strip_prefix(wanted);
+    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('-'))
 }
 
 impl JobSummary {
