@@ -60,6 +60,10 @@ pub async fn run(folder: &Path, options: Options, stop: CancellationToken) -> Re
         "another site is running on the kit {}; stop it first",
         kit.folder.display()
     );
+    if workspace.has(EndRequest::Shutdown) {
+        // `stop_fl.sh` returns before the site that it stops has ended.
+        stop.run_until_cancelled(until_stopped(&kit.folder)).await;
+    }
     let _lock = files::lock_folder(&workspace.state(), &taken)?;
     let Some(handed_over) = stop
         .run_until_cancelled(handover::wait_for_nvflare(&workspace))
@@ -68,6 +72,10 @@ pub async fn run(folder: &Path, options: Options, stop: CancellationToken) -> Re
         return Ok(());
     };
     handed_over?;
+    let is_of_nvflare = !kit.federation.is_fedferry();
+    let _claim = is_of_nvflare
+        .then(|| handover::Claim::on(&kit.folder))
+        .transpose()?;
     linux::adopt_orphans();
     let counters = Counters::default();
     loop {

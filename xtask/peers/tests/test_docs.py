@@ -297,6 +297,7 @@ def test_joining_nvflare_and_the_doctor_beside_a_running_site(shell, federate):
 
     federation.start_fedferry("site-1", python=f"{os.environ['FEDFERRY_VENV']}/bin/python")
     federation.wait_for_sites()
+    assert "There seems to be one instance" in shell(f"timeout 4 {kit}/startup/sub_start.sh || true")
     assert "has NVFlare 2.9" in shell("fedferry doctor KIT --python /path/to/venv/bin/python", here)
     app = jobs.native()
     app.config = json.loads(blocks(page, "json")[0].replace("pytorch", "numpy"))

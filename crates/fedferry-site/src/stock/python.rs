@@ -49,6 +49,9 @@ pub(crate) async fn probe_python(kit: &Kit, program: &Path) -> Result<Lacks> {
         .as_ref()
         .map(|said| said.lines().next().unwrap_or_default())
     {
+        Err(_) if program.is_dir() => Some(format!(
+            "{python} is a folder, and --python needs the program in it, such as bin/python"
+        )),
         Err(error) => Some(format!(
             "NVFlare is not installed, since {python} cannot be started: {error}"
         )),
