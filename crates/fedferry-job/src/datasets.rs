@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use crate::privacy::PrivacyRules;
-use crate::spec::nearest;
 use crate::support::{a_few, files, names};
 
 pub const DATASETS: &str = "local/datasets.toml";
@@ -183,7 +182,10 @@ fn read_entry(entry: Value) -> Result<Entry> {
         Value::Table(mut keys) => {
             privacy = PrivacyRules::take_from(&mut keys)?;
             if let Some(key) = keys.keys().find(|it| !Dataset::KEYS.contains(&it.as_str())) {
-                let near = nearest(key, Dataset::KEYS.into_iter().chain(PrivacyRules::KEYS)).0;
+                let near = names::nearest_in_spelling(
+                    key,
+                    Dataset::KEYS.into_iter().chain(PrivacyRules::KEYS),
+                );
                 bail!("{key:?} is not a key of a dataset; the nearest is {near}");
             }
             let read = keys.try_into();

@@ -64,7 +64,11 @@ pub fn write_reports(folders: &[PathBuf], wanted: Reports) -> Result<Summary> {
         [run] if wanted.summary.is_none() => Subject::Run(run),
         _ => Subject::Comparison(Comparison::of(&runs)?.into()),
     };
-    let path = std::path::absolute(wanted.page.unwrap_or(subject.usual_path()))?;
+    let usual_path = match folders {
+        [sweep] if is_sweep(sweep) => sweep.join(COMPARISON),
+        _ => subject.usual_path(),
+    };
+    let path = std::path::absolute(wanted.page.unwrap_or(usual_path))?;
     let csv = wanted.csv.map(std::path::absolute).transpose()?;
     ensure!(
         csv.as_deref().map(real_path) != Some(real_path(&path)),
@@ -109,11 +113,15 @@ pub fn write_reports(folders: &[PathBuf], wanted: Reports) -> Result<Summary> {
     Ok(Summary::ok(text, json))
 }
 
+fn is_sweep(folder: &Path) -> bool {
+    folder.join(SWEEP_MARK).exists()
+}
+
 /// A sweep's folder stands for the runs in it.
 fn with_runs_of_sweeps(folders: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut runs = Vec::new();
     for folder in folders {
-        if !folder.join(SWEEP_MARK).exists() {
+        if !is_sweep(folder) {
             runs.push(folder.clone());
             continue;
         }

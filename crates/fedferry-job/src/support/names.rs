@@ -49,6 +49,16 @@ pub(crate) fn check_members(noun: &str, names: &[String]) -> Result<()> {
     Ok(())
 }
 
+/// The one of `known` that `name` is most likely a misspelling of.
+pub(crate) fn nearest_in_spelling<'a>(
+    name: &str,
+    known: impl IntoIterator<Item = &'a str>,
+) -> &'a str {
+    let distance =
+        |it: &&str| strsim::damerau_levenshtein(&name.to_lowercase(), &it.to_lowercase());
+    known.into_iter().min_by_key(distance).unwrap_or_default()
+}
+
 /// The site that a cell belongs to.
 pub fn site_of(cell: &str) -> &str {
     cell.split('.').next().unwrap_or(cell)

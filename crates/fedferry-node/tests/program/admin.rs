@@ -189,7 +189,13 @@ async fn a_job_is_started_as_deployed_shown_and_deleted() {
     text(&server, "train.delete_run", "").await;
     assert_eq!(
         place.list("kits/site-1"),
-        [".fedferry", "audit.jsonl", "local", "startup"]
+        [
+            ".fedferry",
+            "audit.jsonl",
+            "daemon_pid.fl",
+            "local",
+            "startup"
+        ]
     );
 }
 

@@ -216,7 +216,13 @@ async fn only_a_signed_whole_and_authorised_app_is_deployed() {
     }
     assert_eq!(
         place.list("kits/site-1"),
-        [".fedferry", "audit.jsonl", "local", "startup"]
+        [
+            ".fedferry",
+            "audit.jsonl",
+            "daemon_pid.fl",
+            "local",
+            "startup"
+        ]
     );
     assert_eq!(place.list("kits/site-1/.fedferry/scratch"), ["status.sock"]);
 

@@ -53,7 +53,7 @@ fn a_sweep_groups_its_seeds_outlives_a_failed_run_and_then_does_only_what_is_mis
         place.read("all/summary.csv").lines().nth(2).unwrap(),
         format!("config.add = 1,best,distance,2,8,{}", 2_f64.sqrt())
     );
-    let again = place.ok("report all --figures figures");
+    let again = place.ok("report all --figures all/figures");
     assert_eq!(each(&again["groups"], "mean"), each(groups, "mean"));
 
     let starts = place.read(".starts").len();
