@@ -112,7 +112,7 @@ def queued_jobs(count: int) -> float:
         job, kit = write_job(root, many_tensors(root / "model", 1), ADDER, 1, 1), root / "kits/server"
         server = start(FEDFERRY, "serve", kit, stderr=subprocess.DEVNULL)
         try:
-            fedferry("jobs", kit)
+            until("the server is up", lambda: start(FEDFERRY, "jobs", kit).communicate()[0])
             seconds = sum(timed("submit", kit, job)[0] for _ in range(count))
             expect("jobs", len(fedferry("jobs", kit)["jobs"]), count)
             return seconds
