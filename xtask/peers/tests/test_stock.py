@@ -187,7 +187,7 @@ def test_the_gpu_comes_back_after_each_kind_of_failed_start(federate, tmp_path):
     assert f"NVFlare is not installed for {python}" in str(run(stock(), bare)["job_deploy_detail"])
     assert run(native(command=["./missing"]))["status"] == "FINISHED:FAILED_TO_RUN"
     assert run(stock(), "echo no driver; exit 1")["status"] == "FINISHED:ABNORMAL"
-    assert run(stock(), '[ "$1" = -c ] || sleep 600')["status"] == "FINISHED:ABNORMAL"
+    assert run(stock(), '[ "$1" = -c ] && echo 2.9.0 || sleep 600')["status"] == "FINISHED:ABNORMAL"
     causes = ["NVFlare is not installed", "cannot start the trainer", "no driver", "did not start within 2s"]
     assert [cause for cause in causes if cause not in federation.log("site-1")] == []
 
