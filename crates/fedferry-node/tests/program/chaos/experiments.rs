@@ -71,7 +71,9 @@ impl Federation {
             match submitter.exit() {
                 Some(exit) if exit.success() => return,
                 Some(exit) => {
-                    assert_eq!(exit.signal(), Some(9));
+                    // A command that finds no server at its start says so at once.
+                    let found_no_server = submitter.log.contains("error: cannot connect to");
+                    assert!(exit.signal() == Some(9) || found_no_server, "{exit}");
                     submitter = self.place.start(command);
                 }
                 None => {}
