@@ -15,7 +15,7 @@ use super::curve::Detail;
 use super::drawing::{self, Chart, Drawing};
 use super::run::Run;
 use super::{analysis, charts, document, scores_table, whole};
-use crate::workflow::study::checkpoint::{OutputFiles, SWEEP_MARK, is_output};
+use crate::workflow::study::checkpoint::{OutputFiles, is_output, is_sweep};
 
 const COMPARISON: &str = "comparison.html";
 
@@ -111,10 +111,6 @@ pub fn write_reports(folders: &[PathBuf], wanted: Reports) -> Result<Summary> {
         json["groups"] = comparison.groups_json();
     }
     Ok(Summary::ok(text, json))
-}
-
-fn is_sweep(folder: &Path) -> bool {
-    folder.join(SWEEP_MARK).exists()
 }
 
 /// A sweep's folder stands for the runs in it.

@@ -11,6 +11,8 @@ use super::run::Run;
 use crate::workflow::study::checkpoint::{Best, EvaluationLine};
 
 pub(super) const MAX_COLUMNS: usize = 12;
+pub(super) const ALL_SITES: &str = "all sites";
+pub(super) const MEAN: &str = "weighted mean";
 
 pub(super) fn section(run: &Run) -> Markup {
     let Some(latest) = run.scores.latest.last() else {
@@ -86,8 +88,10 @@ pub(super) fn is_pooled(lines: &[EvaluationLine], tag: &str) -> bool {
     lines.iter().any(|line| line.pooled.contains_key(tag))
 }
 
-/// What stands for a site's name beside the scores of all, if some of those are pooled. No site can have this name.
-pub(super) const ALL_SITES: &str = "all sites";
+/// What stands for a site's name beside the scores of all. No site can have either name.
+pub(super) fn name_of_all(has_pooled: bool) -> &'static str {
+    if has_pooled { ALL_SITES } else { MEAN }
+}
 
 /// Says so if `tag` is a pooled AUC, whose digits would otherwise pass for exact.
 pub(super) fn note_on_estimate(lines: &[EvaluationLine], tag: &str) -> Option<String> {

@@ -10,14 +10,12 @@ use serde_json::Value as Json;
 
 use super::labels::Labels;
 use super::run::Run;
-use super::scores::ALL_SITES;
+use super::scores::{ALL_SITES, MEAN, name_of_all};
 use crate::workflow::study::checkpoint::{EvaluationLine, StoredRun};
 
 const COLUMNS: [&str; 4] = ["run", "round", "site", "weight"];
 /// A last column, if some mean is not of all sites.
 const PARTIAL: &str = "partial";
-/// No site can have this name.
-const MEAN: &str = "weighted mean";
 
 /// Returns the number of rows.
 pub(super) fn write(path: &Path, runs: &[Run]) -> Result<u64> {
@@ -54,8 +52,7 @@ pub(super) fn write(path: &Path, runs: &[Run]) -> Result<u64> {
             has_pooled |= !line.pooled.is_empty();
             let site = match &line.site {
                 Some(site) => site,
-                None if std::mem::take(&mut has_pooled) => ALL_SITES,
-                None => MEAN,
+                None => name_of_all(std::mem::take(&mut has_pooled)),
             };
             let mut row = vec![
                 name.clone(),

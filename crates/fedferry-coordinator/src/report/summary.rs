@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::cross_site::CrossSite;
 use super::run::add_to_its_round;
-use super::scores::{ALL_SITES, note_on_estimate};
+use super::scores::{name_of_all, note_on_estimate};
 use super::{analysis, privacy, software};
 use crate::job::metrics;
 use crate::job::scores::{self, Means};
@@ -222,11 +222,6 @@ impl Finished {
         let mut text = format!("Scores of {}{with}:", model.display());
         let sites = self.scores.iter().filter_map(|line| line.site.clone());
         let has_pooled = self.scores.iter().any(|line| !line.pooled.is_empty());
-        let of_all = if has_pooled {
-            ALL_SITES
-        } else {
-            "weighted mean"
-        };
         for line in &self.scores {
             // JSON has no NaN, so that is stored as null.
             let numbers = line
@@ -248,7 +243,7 @@ impl Finished {
             write!(
                 text,
                 "\n  {}: {shown}, at weight {}",
-                line.site.as_deref().unwrap_or(of_all),
+                line.site.as_deref().unwrap_or(name_of_all(has_pooled)),
                 line.weight
             )?;
         }

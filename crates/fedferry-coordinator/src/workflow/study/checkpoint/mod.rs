@@ -44,7 +44,7 @@ pub(crate) use attempt::{Checkpoint, check_nothing_is_replaced, open_checked};
 pub(crate) use best::Best;
 pub(crate) use export::Export;
 pub(crate) use history::Period;
-pub(crate) use names::{FEDERATED, OutputFiles, SWEEP_MARK, holds_results, is_output};
+pub(crate) use names::{FEDERATED, OutputFiles, SWEEP_MARK, holds_results, is_output, is_sweep};
 pub(crate) use records::append as append_records;
 pub(crate) use records::{EvaluationLine, EvaluationRecord, LeftOut, RoundRecord};
 pub(crate) use results::ResultFolder;

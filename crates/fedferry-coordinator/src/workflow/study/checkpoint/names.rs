@@ -149,7 +149,11 @@ pub(crate) fn is_output(path: &Path) -> bool {
 
 /// Whether `path` is the folder of a job or a sweep.
 pub(crate) fn holds_results(path: &Path) -> bool {
-    is_output(path) || path.join(SWEEP_MARK).exists()
+    is_output(path) || is_sweep(path)
+}
+
+pub(crate) fn is_sweep(path: &Path) -> bool {
+    path.join(SWEEP_MARK).exists()
 }
 
 /// Whether a file in `checkpoint` has the name of a model or a draft that a job writes there.
